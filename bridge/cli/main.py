@@ -1,0 +1,46 @@
+"""Chooses the subcommand, and turns an operator's mistake into a message."""
+
+import argparse
+import sys
+
+from bridge import __version__
+from bridge.cli import demo, serve
+from bridge.core.errors import ConfigError
+
+_COMMANDS = {"serve": serve, "demo": demo}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="mcp-bridge",
+        description="Lets MCP clients and servers of different protocol eras work together, unchanged.",
+        epilog="New here? Try: mcp-bridge demo",
+    )
+    parser.add_argument("--version", action="version", version=f"mcp-bridge {__version__}")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        subparser = commands.add_parser(
+            name,
+            help=summary,
+            description=module.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.describe(subparser)
+    # Everything after `--` is the server's own, however much it looks like one of our flags.
+    split = argv.index("--") if "--" in argv else len(argv)
+    arguments, extra = parser.parse_known_args(argv[:split] or ["--help"])
+    if extra:
+        hint = "" if extra[0].startswith("-") else " (put -- before the server's command)"
+        parser.error(f"unrecognized argument: {extra[0]}{hint}")
+    arguments.server_command = argv[split + 1 :]
+    try:
+        status: int = _COMMANDS[arguments.subcommand].run(arguments)
+    except ConfigError as mistake:
+        print(f"mcp-bridge: {mistake}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

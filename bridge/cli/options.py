@@ -1,0 +1,107 @@
+"""The server keys, as flags."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any
+
+from bridge.core.settings import ServerSettings
+from bridge.daemon import logs
+from bridge.daemon.config import server_settings
+
+_DEFAULTS = ServerSettings()
+_TIMES = {
+    "start_timeout": "for the server to start and answer its first request",
+    "queue_timeout": "for a call to get a session",
+    "call_timeout": "for a call to run, not counting waits for the client",
+    "answer_timeout": "for a client to answer a question",
+    "idle_timeout": "before an unused session is closed",
+    "list_ttl": "for which clients may cache a list",
+}
+_WORDS = {"true": True, "false": False}
+
+
+def _pair(separator: str, shape: str) -> Callable[[str], tuple[str, str]]:
+    def parse(text: str) -> tuple[str, str]:
+        key, found, value = text.partition(separator)
+        if not found or not key:
+            raise argparse.ArgumentTypeError(f"write it as {shape}")  # without the text: it may be a secret
+        return (key.strip(), value.strip()) if separator == ":" else (key, value)
+
+    return parse
+
+
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the server").add_argument
+    add("--url", help="the server's URL, in place of a command")
+    add(
+        "--header",
+        dest="headers",
+        action="append",
+        type=_pair(":", "'NAME: VALUE'"),
+        metavar="'K: V'",
+        help="a header to send to --url, such as its credentials; repeatable",
+    )
+    add("--ca-file", metavar="FILE", help="certificates to trust for --url, in place of the system's")
+    add(
+        "--env",
+        action="append",
+        type=_pair("=", "NAME=VALUE"),
+        metavar="K=V",
+        help="a variable for the command, which inherits only PATH, HOME and the like; repeatable",
+    )
+    add("--cwd", metavar="DIR", help="the command's working directory")
+
+    add = parser.add_argument_group("sessions").add_argument
+    add(
+        "--sessions",
+        choices=("pooled", "sticky", "single"),
+        help="pooled: open more as needed; sticky: one per caller, for state between calls; "
+        "single: one in all, for a server that cannot run twice",
+    )
+    add(
+        "--interactive",
+        choices=("auto", *_WORDS),
+        help="whether the server asks questions; auto (the default) finds out, false refuses them",
+    )
+    add(
+        "--roots",
+        action="append",
+        metavar="MODE|DIR",
+        help="who answers roots/list: none, client, upfront (the client, asked before the call), "
+        "or the bridge with these directories (repeatable)",
+    )
+    add("--max-sessions", type=int, metavar="N", help="the most sessions at once (32; 256 for --url)")
+    add("--isolate-callers", choices=tuple(_WORDS), help="false lets callers share sessions (true)")
+
+    add = parser.add_argument_group("limits").add_argument
+    for key, purpose in _TIMES.items():
+        text = f"seconds {purpose} ({getattr(_DEFAULTS, key)})"
+        add("--" + key.replace("_", "-"), type=float, metavar="S", help=text)
+    add("--max-message-bytes", type=int, metavar="N", help=f"either way ({_DEFAULTS.max_message_bytes})")
+
+
+def add_process_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the bridge").add_argument
+    add("--state-dir", metavar="DIR", help="where to keep what outlasts a restart ($STATE_DIRECTORY)")
+    add("--secret-file", metavar="FILE", help="secrets that seal tokens, one a line (made in --state-dir)")
+    add("--log-level", choices=logs.LEVELS, default="info", help="the least that is logged (info)")
+
+
+def state_dir(arguments: argparse.Namespace) -> str | None:
+    # systemd joins several directories with colons.
+    return arguments.state_dir or os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or None
+
+
+def server_from(arguments: argparse.Namespace) -> ServerSettings:
+    given = {key: getattr(arguments, key, None) for key in ServerSettings.__struct_fields__}
+    values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    if arguments.server_command:
+        values["command"], *values["args"] = arguments.server_command
+    for key in values.keys() & {"env", "headers"}:
+        values[key] = dict(values[key])
+    for key in values.keys() & {"interactive", "isolate_callers"}:
+        values[key] = _WORDS.get(values[key], values[key])
+    if values.get("roots") in (["none"], ["client"], ["upfront"]):
+        [values["roots"]] = values["roots"]
+    return server_settings(values)

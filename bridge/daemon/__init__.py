@@ -1,0 +1,1 @@
+"""The wiring: listeners, routes, stored state and logs, around one *server* for each that is configured."""

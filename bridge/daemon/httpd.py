@@ -1,0 +1,271 @@
+"""HTTP/1.1 on hypercorn. This is the only file that touches hypercorn's internals.
+
+It replaces the stock connection handling, which under Trio:
+
+- lets an error on one connection end the process, and has no back-pressure on HTTP/2;
+- shields writes, so a client that stops reading holds up shutdown;
+- deadlocks when a request is answered without its body being read;
+- keeps a closed connection's descriptor until the keep-alive timeout;
+- misses a disconnect once any byte follows a request.
+
+An application is cancelled when its client goes away, so it need not watch `receive()`.
+"""
+
+import math
+import ssl
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, cast
+
+import h11
+import trio
+from hypercorn.config import Config
+from hypercorn.events import Closed, Event, RawData
+from hypercorn.protocol import events as stream_events
+from hypercorn.protocol.h11 import H11Protocol
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.utils import parse_socket_addr
+
+from bridge.core.tasks import Bell, contained
+from bridge.front.exchange import Receive, Scope, Send
+
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+IDLE_TIMEOUT = 75  # for a request's headers to arrive; above the 60 s of most load balancers
+STALL_TIMEOUT = 30  # for any progress in a body, either way
+_LINGER = 2  # seconds of discarding input before closing, or the reset would destroy our response
+_CHUNK = 2**16
+_MAX_UNREAD = 4  # chunks of a body, ahead of the application
+_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError, OSError)
+
+
+class _Config(Config):
+    include_server_header = False
+    keep_alive_max_requests = 2**62
+    h11_max_incomplete_size = _CHUNK
+    errorlog = None
+
+
+class _Protocol(H11Protocol):
+    connection: h11.Connection
+    task_group: Any  # the `_Connection`
+
+    async def _check_protocol(self, event: h11.Request) -> None:
+        """Never upgrade: an offer of h2c is served as HTTP/1.1."""
+
+    async def _create_stream(self, request: h11.Request) -> None:
+        if any(name == b"upgrade" for name, _ in request.headers):  # nor to WebSocket
+            headers = [(name, value) for name, value in request.headers if name != b"upgrade"]
+            request = h11.Request(
+                method=request.method,
+                target=request.target,
+                headers=headers,
+                http_version=request.http_version,
+            )
+        await super()._create_stream(request)
+
+    async def stream_send(self, event: stream_events.Event) -> None:
+        if isinstance(event, stream_events.Response) and self.connection.their_state is h11.SEND_BODY:
+            event.headers.append((b"connection", b"close"))
+        await super().stream_send(event)
+
+    async def _maybe_recycle(self) -> None:
+        await self.task_group.flush()  # first, so that pipelined requests feel back-pressure
+        await super()._maybe_recycle()
+        self.skip_blank_lines()
+
+    def skip_blank_lines(self) -> None:
+        """Some clients send a CRLF after a body, which h11 would refuse (RFC 9112, 2.2)."""
+        if self.connection.their_state is h11.IDLE and self.connection.trailing_data[0][:1] in (b"\r", b"\n"):
+            rest = self.connection.trailing_data[0].lstrip(b"\r\n")
+            self.connection = h11.Connection(h11.SERVER, max_incomplete_event_size=_CHUNK)
+            if rest:
+                self.connection.receive_data(rest)
+
+
+class _Pause:
+    """What the protocol waits on when bytes follow a request. It goes on watching for a disconnect."""
+
+    def __init__(self, connection: "_Connection") -> None:
+        self._connection = connection
+        self._scope = trio.CancelScope()
+
+    async def clear(self) -> None:
+        self._scope = trio.CancelScope()
+
+    async def set(self) -> None:
+        self._scope.cancel()
+
+    async def wait(self) -> None:
+        self._connection.update_deadline()
+        with self._scope:
+            while True:
+                data = await self._connection.read()
+                parser = self._connection.protocol.connection
+                if len(parser.trailing_data[0]) > 16 * _CHUNK:
+                    raise trio.BrokenResourceError
+                parser.receive_data(data)
+
+
+class _Connection:
+    protocol: _Protocol
+    _nursery: trio.Nursery
+
+    def __init__(self, server: "HttpServer", stream: trio.abc.Stream) -> None:
+        self._server = server
+        self._stream = stream
+        self._life = trio.CancelScope(relative_deadline=IDLE_TIMEOUT)
+        self._reading = trio.CancelScope()
+        self._output: list[bytes] = []  # so that headers and body go out in one write
+        self._writing = trio.Lock()
+        self._requests = 0
+
+    async def run(self) -> None:
+        try:
+            with contained("an HTTP connection"), self._life:
+                async with trio.open_nursery() as self._nursery:
+                    with suppress(*_BROKEN):
+                        await self._converse()
+                    self._life.cancel()
+        finally:
+            await trio.aclose_forcefully(self._stream)
+
+    async def _converse(self) -> None:
+        tls = isinstance(self._stream, trio.SSLStream)
+        sock = cast(Any, self._stream).transport_stream.socket if tls else cast(Any, self._stream).socket
+        client, server = (
+            parse_socket_addr(sock.family, at) for at in (sock.getpeername(), sock.getsockname())
+        )
+        untyped: Any = self  # it stands in for hypercorn's application wrapper and task group
+        shared = self._server
+        self.protocol = _Protocol(
+            untyped,
+            shared.config,
+            shared.context,
+            untyped,
+            cast(Any, {}),
+            tls,
+            client,
+            server,
+            self._on_event,
+        )
+        self.protocol.can_read = cast(Any, _Pause(self))
+        with self._reading:
+            while True:
+                data = await self.read()
+                parser = self.protocol.connection
+                parser.receive_data(data)
+                self.protocol.skip_blank_lines()
+                await self.protocol._handle_events()
+                await self.flush()
+                self.update_deadline()
+        self._life.relative_deadline = _LINGER
+        await self.flush()
+        if isinstance(self._stream, trio.SocketStream):
+            await self._stream.send_eof()
+        else:
+            await self._stream.aclose()
+        while True:
+            await self.read()
+
+    def update_deadline(self) -> None:
+        if self._requests:
+            in_body = self.protocol.connection.their_state is h11.SEND_BODY
+            self._life.relative_deadline = STALL_TIMEOUT if in_body else math.inf
+
+    async def read(self) -> bytes:
+        data = await self._stream.receive_some(_CHUNK)
+        if not data:
+            raise trio.BrokenResourceError
+        return bytes(data)
+
+    async def _on_event(self, event: Event) -> None:
+        if isinstance(event, RawData):
+            if event.data:
+                self._output.append(event.data)
+        elif isinstance(event, Closed):
+            self._reading.cancel()
+
+    async def flush(self) -> None:
+        if not self._output:
+            return
+        try:
+            self._writing.acquire_nowait()
+        except trio.WouldBlock:
+            await self._writing.acquire()
+        data, self._output = memoryview(b"".join(self._output)), []
+        try:
+            for start in range(0, len(data), 4 * _CHUNK):
+                with trio.fail_after(STALL_TIMEOUT):
+                    await self._stream.send_all(data[start : start + 4 * _CHUNK])
+        except (*_BROKEN, trio.TooSlowError):
+            self._life.cancel()
+            await trio.lowlevel.checkpoint()
+        finally:
+            self._writing.release()
+
+    async def spawn_app(
+        self, app: object, config: Config, scope: Scope, send: Callable[[Any], Awaitable[None]]
+    ) -> Callable[[dict[str, Any]], Awaitable[None]]:
+        events: deque[dict[str, Any]] = deque()
+        arrived, taken = Bell(), Bell()
+
+        async def put(event: dict[str, Any]) -> None:
+            events.append(event)
+            arrived.ring()
+            while event.get("more_body") and len(events) > _MAX_UNREAD:
+                await taken.wait()
+
+        async def receive() -> dict[str, Any]:
+            while not events:
+                await arrived.wait()
+            taken.ring()
+            return events.popleft()
+
+        async def send_now(event: dict[str, Any]) -> None:
+            await send(event)
+            if event.get("more_body"):
+                await self.flush()
+
+        async def handle() -> None:
+            try:
+                with contained("an HTTP request"):
+                    await self._server.app(scope, receive, send_now)
+                await send(None)
+            finally:
+                self._requests -= 1
+                self._server.count(-1)
+            if not self._requests and not self._reading.cancel_called:
+                self._life.relative_deadline = IDLE_TIMEOUT
+
+        self._requests += 1
+        self._server.count(+1)
+        self._life.deadline = math.inf
+        self._nursery.start_soon(handle)
+        return put
+
+
+class HttpServer:
+    def __init__(self, app: App) -> None:
+        self.app = app
+        self.config = _Config()
+        self.context = WorkerContext(None)
+        self._requests = 0
+        self._quiet = Bell()
+
+    async def serve(self, listeners: list[trio.SocketListener]) -> None:
+        await trio.serve_listeners(self._handle, listeners)
+
+    async def _handle(self, stream: trio.SocketStream) -> None:
+        await _Connection(self, stream).run()
+
+    def count(self, change: int) -> None:
+        self._requests += change
+        if not self._requests:
+            self._quiet.ring()
+
+    async def finish_requests(self) -> None:
+        """Wait until every request has had its response."""
+        while self._requests:
+            await self._quiet.wait()

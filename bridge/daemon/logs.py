@@ -1,0 +1,48 @@
+"""Logs go to stderr: readable on a terminal, and one JSON object a line anywhere else."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+
+import structlog
+from structlog.typing import Processor
+
+LEVELS = ("debug", "info", "warning", "error")
+
+
+class _Stderr:
+    def msg(self, line: str) -> None:
+        with suppress(OSError):  # a closed terminal or log pipe must not fail calls
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+
+    debug = info = warning = error = exception = critical = msg
+
+
+def configure(level: str = "info") -> None:
+    processors: list[Processor] = [structlog.processors.add_log_level]
+    if sys.stderr.isatty():
+        processors += [
+            structlog.processors.TimeStamper("%H:%M:%S", utc=False),
+            # Values are shown by repr, so that a server's text cannot drive the terminal. Tracebacks
+            # are plain, since the rich ones print local variables, and so arguments and secrets.
+            structlog.dev.ConsoleRenderer(
+                colors=not os.environ.get("NO_COLOR"),
+                repr_native_str=True,
+                sort_keys=False,
+                exception_formatter=structlog.dev.plain_traceback,
+            ),
+        ]
+    else:
+        processors += [
+            structlog.processors.TimeStamper("iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ]
+    structlog.configure(
+        processors,
+        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
+        logger_factory=lambda *_: _Stderr(),
+        cache_logger_on_first_use=True,
+    )

@@ -1,0 +1,38 @@
+"""Which part serves a request. MCP routes are bare ASGI, which takes half the time of a Quart route."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from quart_trio import QuartTrio
+
+from bridge.core.interface import ANONYMOUS
+from bridge.daemon.guard import Guard
+from bridge.daemon.server import Server
+from bridge.front.exchange import Exchange, HttpError, Receive, Scope, Send
+
+
+class Routes:
+    def __init__(self, servers: Mapping[str, Server], guard: Guard, health: QuartTrio) -> None:
+        self._guard = guard
+        self._health = health
+        self._servers = {f"/servers/{name}/mcp": server for name, server in servers.items()}
+        if len(servers) == 1:
+            [self._servers["/mcp"]] = servers.values()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path: str = scope["path"]
+        if path.endswith(("/healthz", "/readyz")):
+            # Probes come with any Host, and learn nothing worth guarding.
+            headers = [(b"host", b"localhost")]
+            await cast(Any, self._health)({**scope, "headers": headers}, receive, send)
+            return
+        exchange = Exchange(scope, receive, send)
+        try:
+            self._guard.check(exchange.headers)
+            server = self._servers.get(path.removesuffix("/"))
+            if server is None:
+                where = "/mcp" if "/mcp" in self._servers else "/servers/NAME/mcp"
+                raise HttpError(404, f"There is nothing at this path. MCP is served at {where}.")
+            await server.endpoint.serve(exchange, ANONYMOUS)
+        except HttpError as error:
+            await exchange.refuse(error)

@@ -1,0 +1,94 @@
+"""What the bridge keeps between runs. docs/configuration.md gives the formats."""
+
+import hashlib
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+import structlog
+
+from bridge.core.errors import ConfigError
+from bridge.core.settings import ServerSettings
+
+_MIN_SECRET = 32
+
+
+def _write(path: Path, data: bytes, *, replace: bool = True) -> None:
+    """Write a file whole or not at all, readable by its owner only."""
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        with draft.open("wb") as file:
+            draft.chmod(0o600)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            draft.replace(path)
+        else:
+            path.hardlink_to(draft)
+
+
+def load_secrets(secret_file: str | None, state_dir: str | None) -> list[bytes]:
+    if secret_file is None and state_dir is None:
+        return [secrets.token_bytes(32)]
+    path = Path(secret_file) if secret_file else Path(state_dir or "", "secret")
+    try:
+        if secret_file is None and not path.exists():
+            text = f"# mcp-bridge secrets, format 1. The first seals; all open.\n{secrets.token_hex(32)}\n"
+            with suppress(FileExistsError):  # another instance got there first
+                _write(path, text.encode(), replace=False)
+        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+    except OSError as cause:
+        raise ConfigError(f"{path}: {cause.strerror}. Check secret_file and state_dir.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+    found = [line.encode() for line in lines if line and not line.startswith("#")]
+    if not found or min(map(len, found)) < _MIN_SECRET:
+        raise ConfigError(
+            f"{path}: each line must be a secret of {_MIN_SECRET} characters or more, "
+            "such as `openssl rand -hex 32` prints."
+        )
+    return found
+
+
+class _Record(msgspec.Struct):
+    version: int
+    target: str  # a digest of the command or URL, so that another server of this name starts afresh
+    interactive: bool = False
+
+
+class Memory:
+    """What has been learned about one server. Losing it costs only learning it again."""
+
+    def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
+        target = hashlib.sha256(msgspec.json.encode([server.command, server.args, server.url])).hexdigest()
+        self._log = structlog.get_logger().bind(server=server.name)
+        self._path = Path(state_dir, "servers", quote(server.name, safe="") + ".json") if state_dir else None
+        self._record = _Record(1, target)
+        if self._path:
+            try:
+                stored = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=_Record)
+            except FileNotFoundError:
+                return
+            except (OSError, ValueError) as cause:
+                self._log.warning("ignored an unreadable state file", path=str(self._path), why=str(cause))
+                return
+            if (stored.version, stored.target) == (1, target):
+                self._record = stored
+
+    @property
+    def has_asked(self) -> bool:
+        return self._record.interactive
+
+    def remember_asking(self) -> None:
+        self._record.interactive = True
+        if self._path:
+            try:
+                _write(self._path, msgspec.json.encode(self._record))
+            except OSError as cause:
+                self._log.warning("could not write a state file", path=str(self._path), why=cause.strerror)

@@ -1,0 +1,97 @@
+"""One HTTP request and its response, over bare ASGI."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
+
+from bridge.protocol import framing, jsonrpc
+from bridge.protocol.jsonrpc import ProtocolError, Response
+
+Scope = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[dict[str, Any]], Awaitable[None]]
+Header = tuple[bytes, bytes]
+
+_JSON = (b"content-type", b"application/json")
+_STREAM = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class HttpError(Exception):
+    """A request is refused with this status."""
+
+    def __init__(self, status: int, cause: ProtocolError | str, headers: Iterable[Header] = ()) -> None:
+        super().__init__(str(cause))
+        self.status = status
+        self.cause = ProtocolError(jsonrpc.INVALID_REQUEST, cause) if isinstance(cause, str) else cause
+        self.headers = list(headers)
+
+
+def _accepts(accept: bytes, kind: bytes) -> bool:
+    """The most specific range that covers `kind` decides (RFC 9110, 12.5.1)."""
+    ranges = {}
+    for item in accept.lower().replace(b" ", b"").replace(b"\t", b"").split(b","):
+        name, *parameters = item.split(b";")
+        ranges[name] = not any(p.startswith(b"q=0") and not p[3:].strip(b".0") for p in parameters)
+    covering = (kind, kind.partition(b"/")[0] + b"/*", b"*/*")
+    return next((ranges[name] for name in covering if name in ranges), False)
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        if len(self.headers) < len(scope["headers"]):
+            # Joined, so that a repeated header cannot match here while a proxy routed on its twin.
+            self.headers = {}
+            for name, value in scope["headers"]:
+                self.headers[name] = self.headers[name] + b", " + value if name in self.headers else value
+        self.streaming = False
+        self._receive = receive
+        self._send = send
+        accept = self.headers.get(b"accept") or b"*/*"
+        usual = accept == b"application/json, text/event-stream"
+        self.accepts_json = usual or _accepts(accept, b"application/json")
+        self.accepts_stream = usual or _accepts(accept, b"text/event-stream")
+
+    async def read_body(self, limit: int) -> bytes | None:
+        """The body, or None if it is over `limit`."""
+        if int(self.headers.get(b"content-length", 0)) > limit:
+            return None
+        pieces, size, more = [], 0, True
+        while more:
+            event = await self._receive()
+            pieces.append(event.get("body", b""))
+            size += len(pieces[-1])
+            more = event.get("more_body", False)
+            if size > limit:
+                return None
+        return b"".join(pieces)
+
+    async def write(self, lines: list[bytes]) -> None:
+        """Send messages ahead of the response. A client that accepts no stream goes without."""
+        if self.accepts_stream:
+            await self._write_stream(b"".join(map(framing.event, lines)) or framing.KEEP_ALIVE, more=True)
+
+    async def respond(self, status: int, response: Response, headers: Iterable[Header] = ()) -> None:
+        line = jsonrpc.dump(response)
+        if self.streaming or (status == 200 and not self.accepts_json):
+            await self._write_stream(framing.event(line), more=False)
+        else:
+            await self.finish(status, [_JSON, *headers], line)
+
+    async def refuse(self, error: HttpError) -> None:
+        await self.respond(error.status, Response(error.cause.id, error.cause.reply), error.headers)
+
+    async def finish(self, status: int, headers: Iterable[Header] = (), body: bytes = b"") -> None:
+        headers = [*headers, (b"content-length", b"%d" % len(body))]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def _write_stream(self, data: bytes, more: bool) -> None:
+        if not self.streaming:
+            self.streaming = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})

@@ -1,0 +1,70 @@
+"""`subscriptions/listen`: one long response that carries change notifications."""
+
+import msgspec
+
+from bridge.core.interface import Client, Upstream
+from bridge.core.settings import ServerSettings
+from bridge.front.outbox import Outbox
+from bridge.protocol import jsonrpc
+from bridge.protocol.changes import Filter
+from bridge.protocol.fields import UNREADABLE, fields, member, with_meta
+from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
+from bridge.protocol.revisions import SUBSCRIPTION_ID
+
+_MAX_URIS = 1024
+_MAX_EARLY = 256
+
+
+class Listeners:
+    def __init__(self, settings: ServerSettings, upstream: Upstream) -> None:
+        self._settings = settings
+        self._upstream = upstream
+        self._outboxes: set[Outbox] = set()
+        self._stopping = False
+
+    def stop(self) -> None:
+        self._stopping = True
+        for outbox in self._outboxes:
+            outbox.wake()
+
+    async def serve(self, request: Request, client: Client, outbox: Outbox) -> Reply:
+        tag = fields(**{SUBSCRIPTION_ID: request.id})
+        early: list[Notification] | None = []  # nothing may precede the acknowledgement
+
+        def deliver(change: Notification) -> None:
+            if early is None:
+                outbox.put(
+                    Notification(
+                        change.method, with_meta(change.params, member(change.params, "_meta") | tag)
+                    )
+                )
+            elif len(early) < _MAX_EARLY:
+                early.append(change)
+
+        async with self._upstream.listen(client, _filter(request), deliver) as honoured:
+            held, early = early or [], None
+            deliver(Notification("notifications/subscriptions/acknowledged", fields(notifications=honoured)))
+            for change in filter(honoured.admits, held):
+                deliver(change)
+            self._outboxes.add(outbox)
+            try:
+                while not self._stopping and not outbox.overflowed:
+                    await outbox.pump()
+            finally:
+                self._outboxes.remove(outbox)
+        if outbox.overflowed:
+            raise self._settings.error(
+                "busy", "unknown", "The client fell too far behind, and missed changes."
+            )
+        await outbox.flush()
+        return jsonrpc.result(resultType="complete", _meta=tag)
+
+
+def _filter(request: Request) -> Filter:
+    try:
+        wanted = msgspec.json.decode(request.params.get("notifications", b"null"), type=Filter)
+    except UNREADABLE as cause:
+        raise ProtocolError(jsonrpc.INVALID_PARAMS, f"params.notifications is malformed: {cause}.") from None
+    if len(wanted.resource_subscriptions) > _MAX_URIS:
+        raise ProtocolError(jsonrpc.INVALID_PARAMS, f"One stream takes at most {_MAX_URIS} resources.")
+    return wanted

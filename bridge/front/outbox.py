@@ -1,0 +1,59 @@
+"""Notifications on their way to one client, which may be slow to read them."""
+
+import math
+from typing import Protocol
+
+import trio
+
+from bridge.core.tasks import Bell
+from bridge.protocol import jsonrpc
+from bridge.protocol.jsonrpc import Message
+
+KEEP_ALIVE_INTERVAL = 15
+_MAX_BYTES = 4 * 2**20
+
+
+class Stream(Protocol):
+    """Where the messages that precede a response go."""
+
+    async def write(self, lines: list[bytes]) -> None:
+        """Send encoded messages; with none, show that the request is still being served."""
+
+
+class Outbox:
+    def __init__(self, stream: Stream) -> None:
+        self.overflowed = False
+        self._stream = stream
+        self._lines: list[bytes] = []
+        self._size = 0
+        self._bell = Bell()
+        self._quiet_since = trio.current_time()
+
+    def put(self, message: Message) -> None:
+        """Queue a message, or drop it if the client is too far behind."""
+        if self._size > _MAX_BYTES:
+            self.overflowed = True
+        else:
+            self._lines.append(jsonrpc.dump(message))
+            self._size += len(self._lines[-1])
+        self._bell.ring()
+
+    def wake(self) -> None:
+        self._bell.ring()
+
+    async def flush(self) -> None:
+        if self._lines:
+            await self._write()
+
+    async def pump(self, deadline: float = math.inf) -> None:
+        """Wait for a message, a `wake` or the deadline, and write whatever is due."""
+        keep_alive = self._quiet_since + KEEP_ALIVE_INTERVAL
+        with trio.move_on_at(min(deadline, keep_alive)) as wait:
+            await self._bell.wait()
+        if self._lines or (wait.cancelled_caught and keep_alive <= deadline):
+            await self._write()
+
+    async def _write(self) -> None:
+        lines, self._lines, self._size = self._lines, [], 0
+        await self._stream.write(lines)
+        self._quiet_since = trio.current_time()

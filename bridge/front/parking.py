@@ -1,0 +1,77 @@
+"""One server's parked calls, and what each retry gets."""
+
+import itertools
+import time
+
+import trio
+from msgspec import Struct
+
+from bridge.core.settings import ServerSettings
+from bridge.front.outbox import Outbox
+from bridge.front.parked_call import ParkedCall
+from bridge.front.request_state import RequestState, RequestStates
+from bridge.front.responses import Final, KeptResponses
+from bridge.protocol.envelope import Envelope
+from bridge.protocol.fields import Fields
+
+_BUDGET = 256 * 2**20  # for the requests of parked calls
+_OVERHEAD = 16 * 2**10
+
+
+class _Ticket(Struct, frozen=True):
+    number: int
+    binding: bytes
+    weight: int
+
+
+class Parking:
+    def __init__(self, settings: ServerSettings, states: RequestStates) -> None:
+        self._settings = settings
+        self._states = states
+        self._numbers = itertools.count(1)
+        self._tickets: dict[ParkedCall, _Ticket] = {}
+        self._calls: dict[int, ParkedCall] = {}
+        self._weight = 0
+        self._responses = KeptResponses()
+
+    async def sweep(self) -> None:
+        while True:
+            await trio.sleep(10)
+            self._responses.sweep()
+
+    def park(self, call: ParkedCall, round: int) -> str:
+        ticket = self._tickets.get(call)
+        if ticket is None:
+            weight = _OVERHEAD + sum(map(len, (call.call.params | call.call.meta).values()))
+            if self._weight + weight > _BUDGET:
+                raise self._settings.error("busy", "unknown", "Too many calls are waiting for answers.")
+            ticket = _Ticket(next(self._numbers), self._states.binding(call.call), weight)
+            self._tickets[call], self._calls[ticket.number] = ticket, call
+            self._weight += weight
+        return self._states.issue(ticket.binding, ticket.number, round)
+
+    def keep(self, call: ParkedCall, round: int, final: Final, until: float) -> None:
+        self._responses.keep((self._tickets[call].number, round), final, until)
+
+    def leave(self, call: ParkedCall) -> None:
+        if ticket := self._tickets.pop(call, None):
+            del self._calls[ticket.number]
+            self._weight -= ticket.weight
+
+    async def retry(self, state: RequestState, answers: Fields, outbox: Outbox, envelope: Envelope) -> Final:
+        if state.node == self._states.node:
+            if kept := self._responses.get((state.call, state.round)):
+                return kept
+            call = self._calls.get(state.call)
+            if call and call.round == state.round and not call.expired and not call.scope.cancel_called:
+                # A repeat of an answered round just joins it: the first answers win.
+                again = call.take_answers(answers) if call.parked else None
+                return again or await call.attend(outbox, envelope)
+        elif time.time() < state.expires:
+            text = "The bridge restarted while the call waited for this answer. It was not run again."
+            raise self._settings.error("interrupted", "unknown", text)
+        if time.time() >= state.expires:
+            text = f"The answer came after answer_timeout ({self._settings.answer_timeout:g} s)."
+        else:
+            text = "This round is over, and its response is no longer kept."
+        raise self._settings.error("expired", "unknown", f"{text} The call was not run again.")

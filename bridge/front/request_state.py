@@ -1,0 +1,50 @@
+"""The `requestState` token. It holds no user data."""
+
+import hashlib
+import secrets
+import time
+
+from msgspec import Struct
+
+from bridge.core.interface import Call
+from bridge.core.settings import ServerSettings
+from bridge.core.tokens import Sealer
+from bridge.protocol.fields import canonical
+
+_PURPOSE = "requestState"
+
+
+class RequestState(Struct, array_like=True, frozen=True):
+    """Positional, so new claims go at the end, with defaults."""
+
+    node: bytes  # one run of one bridge
+    call: int
+    round: int
+    era: str  # of the server
+    binding: bytes  # a digest of the server's name, the caller, the method and its parameters
+    expires: float
+
+
+class RequestStates:
+    def __init__(self, settings: ServerSettings, sealer: Sealer) -> None:
+        self.node = secrets.token_bytes(8)
+        self._settings = settings
+        self._sealer = sealer
+
+    def binding(self, call: Call) -> bytes:
+        bound = [self._settings.name, call.client.caller, call.method, call.params]
+        return hashlib.sha256(canonical(bound)).digest()
+
+    def issue(self, binding: bytes, call: int, round: int) -> str:
+        expires = time.time() + self._settings.answer_timeout
+        return self._sealer.seal(_PURPOSE, RequestState(self.node, call, round, "legacy", binding, expires))
+
+    def verify(self, token: str, call: Call) -> RequestState:
+        state = self._sealer.open(_PURPOSE, token, RequestState)
+        if state is None:
+            text = "The requestState was altered, or was issued before the bridge restarted."
+        elif state.binding != self.binding(call):
+            text = "The requestState belongs to another caller, tool or arguments."
+        else:
+            return state
+        raise self._settings.error("invalid_state", "unknown", text)

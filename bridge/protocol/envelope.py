@@ -1,0 +1,71 @@
+"""The per-request metadata of a modern request (basic/index, "Per-request protocol fields")."""
+
+from msgspec import Raw, Struct
+
+from bridge.protocol import headers as header_rules
+from bridge.protocol.fields import Fields, as_object, member, read, value_of, without
+from bridge.protocol.jsonrpc import INVALID_PARAMS, UNSUPPORTED_VERSION, ProtocolError, Request, is_id
+from bridge.protocol.revisions import (
+    ASKING,
+    CLIENT_CAPABILITIES,
+    CLIENT_INFO,
+    LOG_LEVEL,
+    LOG_LEVELS,
+    MODERN,
+    PROTOCOL_VERSION,
+    REQUEST_META,
+)
+
+
+class Envelope(Struct, frozen=True):
+    capabilities: Raw
+    info: Raw | None
+    log_level: str | None
+    progress_token: Raw | None
+    meta: Fields  # the other keys, trace context among them
+
+
+def _invalid(message: str) -> ProtocolError:
+    return ProtocolError(INVALID_PARAMS, message)
+
+
+def _unsupported(version: str) -> ProtocolError:
+    return ProtocolError(
+        UNSUPPORTED_VERSION,
+        f"This protocol version is not supported. Use {MODERN}.",
+        {"supported": [MODERN], "requested": version},
+    )
+
+
+def open_envelope(request: Request, headers: header_rules.Headers | None) -> Envelope:
+    """Validate a modern request, and its HTTP headers if it came with any."""
+    meta = member(request.params, "_meta")
+    version = read(meta, PROTOCOL_VERSION, str)
+    if version is None:
+        if request.method == "initialize":
+            raise _unsupported(read(request.params, "protocolVersion", str) or "")
+        raise _invalid(f"params._meta needs {PROTOCOL_VERSION}, a string.")
+    if headers is not None:
+        header_rules.check_version(headers, version)
+    if version != MODERN:
+        raise _unsupported(version)
+    if as_object(meta.get(CLIENT_CAPABILITIES)) is None:
+        raise _invalid(f"params._meta needs {CLIENT_CAPABILITIES}, an object.")
+    if CLIENT_INFO in meta and as_object(meta[CLIENT_INFO]) is None:
+        raise _invalid(f"{CLIENT_INFO} must be an object.")
+    log_level = read(meta, LOG_LEVEL, str)
+    if LOG_LEVEL in meta and log_level not in LOG_LEVELS:
+        raise _invalid(f"{LOG_LEVEL} must be one of {', '.join(LOG_LEVELS)}.")
+    if "progressToken" in meta and not is_id(value_of(meta["progressToken"])):
+        raise _invalid("progressToken must be a string or an integer.")
+    if (key := ASKING.get(request.method)) and read(request.params, key, str) is None:
+        raise _invalid(f"{request.method} needs params.{key}, a string.")
+    if headers is not None:
+        header_rules.check_routing(headers, request)
+    return Envelope(
+        meta[CLIENT_CAPABILITIES],
+        meta.get(CLIENT_INFO),
+        log_level,
+        meta.get("progressToken"),
+        without(meta, *REQUEST_META, "progressToken"),
+    )

@@ -1,0 +1,144 @@
+"""Splitting a byte stream into messages, in bounded memory: lines for stdio, events for SSE."""
+
+import re
+
+from msgspec import Struct
+
+EDGE = 256  # bytes kept from each end of a message that is too large
+
+
+class Oversized(Struct, frozen=True):
+    """What is left of a message over the limit."""
+
+    head: bytes
+    tail: bytes
+
+
+class Accumulator:
+    """Collects pieces up to a limit; past it, only the two ends."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._pieces: list[bytes] = []
+        self._head = b""
+        self.size = 0
+
+    def add(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self.size += len(piece)
+        if self.size > self._limit:
+            kept = b"".join(self._pieces)
+            self._head = self._head or kept[:EDGE]
+            self._pieces = [kept[-EDGE:]]
+
+    def take(self) -> bytes | Oversized:
+        kept, head = b"".join(self._pieces), self._head
+        self._pieces, self._head, self.size = [], b"", 0
+        return Oversized(head, kept) if head else kept
+
+
+class LineReader:
+    def __init__(self, limit: int) -> None:
+        self._line = Accumulator(limit)
+
+    def feed(self, chunk: bytes) -> list[bytes | Oversized]:
+        *ends, rest = chunk.split(b"\n")
+        lines = []
+        for end in ends:
+            self._line.add(end)
+            lines.append(self._line.take())
+        if rest:
+            self._line.add(rest)
+        return lines
+
+
+class Event(Struct, frozen=True):
+    name: bytes
+    data: bytes | Oversized
+
+
+_FIELD = re.compile(rb"([^:]*):? ?")
+_MAX_FIELD = 4096  # for every field but `data`
+
+
+class EventReader:
+    """The event stream format of the HTML standard. `last_id` and `retry` are for resuming."""
+
+    def __init__(self, limit: int, last_id: bytes = b"", retry: float | None = None) -> None:
+        self.last_id = self._id = last_id
+        self.retry = retry
+        self._limit = limit
+        self._data = Accumulator(limit)
+        self._has_data = False
+        self._name = b""
+        self._line = b""  # the start of the current line
+        self._in_data = False  # the rest of the current line goes straight to `_data`
+        self._after_cr = False
+        self._first_line = True
+
+    def resumed(self) -> "EventReader":
+        """A reader for the stream's next connection."""
+        return EventReader(self._limit, self.last_id, self.retry)
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        if not chunk:
+            return []
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        events = []
+        for line in chunk.splitlines(keepends=True):
+            text = line.rstrip(b"\r\n")
+            if self._in_data:
+                self._data.add(text)
+            else:
+                self._line += text
+                if len(self._line) > _MAX_FIELD:
+                    self._spill()
+            if len(text) < len(line) and (event := self._end_line()):
+                events.append(event)
+        return events
+
+    def _split(self) -> tuple[bytes, bytes]:
+        line = self._line.removeprefix(b"\xef\xbb\xbf") if self._first_line else self._line
+        field = _FIELD.match(line)
+        assert field
+        return field[1], line[field.end() :]
+
+    def _spill(self) -> None:
+        name, value = self._split()
+        if name == b"data":
+            self._add_data(value)
+            self._in_data = True
+        self._line = b":"
+
+    def _add_data(self, value: bytes) -> None:
+        if self._has_data:
+            self._data.add(b"\n")
+        self._data.add(value)
+        self._has_data = True
+
+    def _end_line(self) -> Event | None:
+        blank = not self._line
+        name, value = self._split()
+        self._line, self._in_data, self._first_line = b"", False, False
+        if blank:
+            event = Event(self._name or b"message", self._data.take()) if self._has_data else None
+            self.last_id, self._name, self._has_data = self._id, b"", False
+            return event
+        if name == b"data":
+            self._add_data(value)
+        elif name == b"event":
+            self._name = value
+        elif name == b"id" and b"\0" not in value:
+            self._id = value
+        elif name == b"retry" and value.isdigit():
+            self.retry = float(value) / 1000
+        return None
+
+
+KEEP_ALIVE = b": keep-alive\n\n"
+
+
+def event(line: bytes) -> bytes:
+    return b"event: message\ndata: %s\n\n" % line

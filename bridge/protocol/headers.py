@@ -1,0 +1,122 @@
+"""The request metadata headers of modern Streamable HTTP, and their validation against the body."""
+
+import base64
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+from bridge.protocol.fields import Fields, member, read, value_of
+from bridge.protocol.jsonrpc import HEADER_MISMATCH, ProtocolError, Request
+from bridge.protocol.revisions import ASKING
+
+Headers = Mapping[bytes, bytes]  # names in lower case
+# A tool's `x-mcp-header` annotations: each header's name, and the path of the argument that it mirrors.
+Mirrors = dict[str, tuple[str, ...]]
+
+_PLAIN = re.compile(rb"[\x20-\x7e\t]*")
+_ENCODED = re.compile(rb"=\?base64\?(.*)\?=")
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,6})?")
+_PRIMITIVES = ("string", "integer", "boolean")
+_SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_DATA_KEYWORDS = ("const", "default", "enum", "examples")
+
+
+def is_header_name(name: object) -> bool:
+    return isinstance(name, str) and _TOKEN.fullmatch(name) is not None
+
+
+def decode_value(value: bytes) -> str | None:
+    """The text of a header that may use the Base64 sentinel; None if it is malformed."""
+    if not _PLAIN.fullmatch(value):
+        return None
+    encoded = _ENCODED.fullmatch(value)
+    try:
+        return (base64.b64decode(encoded[1], validate=True) if encoded else value).decode()
+    except ValueError:
+        return None
+
+
+def _mismatch(header: str, problem: str) -> ProtocolError:
+    return ProtocolError(HEADER_MISMATCH, f"The {header} header {problem}.")
+
+
+def _required(headers: Headers, name: str) -> bytes:
+    value = headers.get(name.lower().encode())
+    if value is None:
+        raise _mismatch(name, "is missing")
+    return value
+
+
+def _required_text(headers: Headers, name: str) -> str:
+    text = decode_value(_required(headers, name))
+    if text is None:
+        raise _mismatch(name, "has invalid characters or invalid Base64")
+    return text
+
+
+def check_version(headers: Headers, version: str) -> None:
+    if _required(headers, "MCP-Protocol-Version") != version.encode():
+        raise _mismatch("MCP-Protocol-Version", "does not match the version in _meta")
+
+
+def check_routing(headers: Headers, request: Request) -> None:
+    method = _required(headers, "Mcp-Method")
+    if method != request.method.encode() or not _PLAIN.fullmatch(method):
+        raise _mismatch("Mcp-Method", "does not match the method")
+    key = ASKING.get(request.method)
+    if key and _required_text(headers, "Mcp-Name") != read(request.params, key, str):
+        raise _mismatch("Mcp-Name", f"does not match params.{key}")
+
+
+def check_params(headers: Headers, mirrors: Mirrors, params: Fields) -> None:
+    for name, (*parents, leaf) in mirrors.items():
+        header, holder = f"Mcp-Param-{name}", member(params, "arguments")
+        for parent in parents:
+            holder = member(holder, parent)
+        value = value_of(holder.get(leaf))
+        if value is None or isinstance(value, dict | list):
+            if header.lower().encode() in headers:
+                raise _mismatch(header, "mirrors no argument")
+            continue
+        text = _required_text(headers, header)
+        if isinstance(value, str):
+            same = text == value
+        elif isinstance(value, bool):
+            same = text == str(value).lower()
+        else:
+            same = bool(_NUMBER.fullmatch(text)) and Decimal(text) == Decimal(str(value))
+        if not same:
+            raise _mismatch(header, "does not match its argument")
+
+
+def mirrors_of(tool: Fields) -> Mirrors:
+    """A tool's annotations. Raises ValueError if they break a rule of "Schema Extension"."""
+    if b"x-mcp-header" not in bytes(tool.get("inputSchema", b"")):
+        return {}
+    mirrors: Mirrors = {}
+    # The path is None once the walk has left the chain of `properties`.
+    unvisited: list[tuple[object, tuple[str, ...] | None]] = [(value_of(tool["inputSchema"]), ())]
+    while unvisited:
+        schema, path = unvisited.pop()
+        if isinstance(schema, list):
+            unvisited += [(item, None) for item in schema]
+        if not isinstance(schema, dict):
+            continue
+        for keyword, value in schema.items():
+            if keyword == "x-mcp-header":
+                if not path:
+                    raise ValueError("x-mcp-header is not on a statically reachable property")
+                if not is_header_name(value):
+                    raise ValueError("x-mcp-header is not a valid header name")
+                if schema.get("type") not in _PRIMITIVES:
+                    raise ValueError("x-mcp-header is not on a string, integer or boolean")
+                if value.lower() in map(str.lower, mirrors):
+                    raise ValueError("x-mcp-header names one header twice")
+                mirrors[value] = path
+            elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
+                chain = path if keyword == "properties" else None
+                unvisited += [(item, None if chain is None else (*chain, key)) for key, item in value.items()]
+            elif keyword not in _DATA_KEYWORDS:
+                unvisited.append((value, None))
+    return mirrors

@@ -1,0 +1,205 @@
+"""JSON-RPC messages: read strictly from clients, leniently from servers, and written on one line."""
+
+import re
+from typing import Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from bridge.protocol.fields import (
+    NULL,
+    UNREADABLE,
+    Fields,
+    as_object,
+    encode,
+    fields,
+    raw,
+    read,
+    value_of,
+)
+
+Id = int | str
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+RESOURCE_NOT_FOUND = -32002  # legacy only
+URL_ELICITATION_REQUIRED = -32042  # 2025-11-25 only
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
+
+
+class Reply(Struct, frozen=True):
+    """The `result` of a request or, if `failed`, its `error`."""
+
+    body: Fields
+    failed: bool = False
+
+    @property
+    def code(self) -> int | None:
+        return read(self.body, "code", int) if self.failed else None
+
+
+class Request(Struct, frozen=True):
+    id: Id
+    method: str
+    params: Fields = {}
+
+
+class Notification(Struct, frozen=True):
+    method: str
+    params: Fields = {}
+
+
+class Response(Struct, frozen=True):
+    id: Id | None
+    reply: Reply
+
+
+Message = Request | Notification | Response
+
+
+def result(**members: object) -> Reply:
+    return Reply(fields(**members))
+
+
+def error(code: int, message: str, data: object = None) -> Reply:
+    body = fields(code=code, message=message)
+    return Reply(body if data is None else body | fields(data=data), failed=True)
+
+
+class ProtocolError(Exception):
+    """A request is refused. `id` is set where the refusal comes before there is a `Request`."""
+
+    def __init__(self, code: int, message: str, data: object = None, id: Id | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.reply = error(code, message, data)
+        self.id = id
+
+
+class _Envelope(Struct):
+    jsonrpc: Literal["2.0"]
+    id: Id | msgspec.UnsetType | None = msgspec.UNSET
+    method: str | None = None
+    params: Raw = Raw()
+    result: Raw = Raw()
+    error: Raw = Raw()
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope | list[Raw]).decode
+
+_ESCAPES = re.compile(
+    rb"\\\\|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
+)
+
+
+def _decode(data: bytes) -> _Envelope | list[Raw]:
+    decoded: _Envelope | list[Raw]
+    try:
+        decoded = _decode_envelope(data)
+    except msgspec.DecodeError:
+        # JavaScript cuts strings inside an emoji. Strict peers refuse the half pair, as msgspec does.
+        decoded = _decode_envelope(_ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], data))
+    return decoded
+
+
+def _reply(envelope: _Envelope) -> Reply:
+    if not envelope.error or envelope.error == NULL:
+        return Reply(as_object(envelope.result) or {})
+    body = as_object(envelope.error)
+    if body is None or read(body, "code", int) is None:
+        return error(INTERNAL_ERROR, "The peer sent a malformed error.", envelope.error)
+    if read(body, "message", str) is None:
+        body["message"] = raw("The peer gave no message.")
+    return Reply(body, failed=True)
+
+
+def _message(envelope: _Envelope) -> Message | None:
+    id = None if envelope.id is msgspec.UNSET else envelope.id
+    if envelope.method is None:
+        return Response(id, _reply(envelope)) if envelope.result or envelope.error else None
+    params = as_object(envelope.params) or {}
+    return Notification(envelope.method, params) if id is None else Request(id, envelope.method, params)
+
+
+def from_client(data: bytes) -> Message | list[Raw]:
+    """One message, or the undecoded members of a batch."""
+    try:
+        envelope = _decode(data if data.isascii() else data.decode("utf-8-sig").encode())
+    except msgspec.ValidationError as cause:
+        id = value_of((as_object(data) or {}).get("id"))
+        raise ProtocolError(
+            INVALID_REQUEST, f"This is not a JSON-RPC message: {cause}.", id=id if is_id(id) else None
+        ) from None
+    except RecursionError:
+        raise ProtocolError(PARSE_ERROR, "The JSON is nested too deeply.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as cause:
+        raise ProtocolError(PARSE_ERROR, f"The message is not JSON in UTF-8: {cause}.") from None
+    if isinstance(envelope, list):
+        return envelope
+    message = _message(envelope)
+    id = None if envelope.id is msgspec.UNSET else envelope.id
+    if message is None:
+        raise ProtocolError(INVALID_REQUEST, "The message has no method, result or error.", id=id)
+    if not isinstance(message, Response):
+        if envelope.id is None:
+            raise ProtocolError(INVALID_REQUEST, "A request's id must be a string or an integer, not null.")
+        if not message.params and envelope.params and value_of(envelope.params) not in ({}, None):
+            raise ProtocolError(INVALID_PARAMS, "params must be an object.", id=id)
+    return message
+
+
+def from_server(data: bytes) -> list[Message]:
+    """The messages in a line or event: several for a batch, none if it is not JSON-RPC."""
+    try:
+        decoded = _decode(data if data.isascii() else data.decode("utf-8-sig", "replace").encode())
+        envelopes = [_decode(bytes(item)) for item in decoded] if isinstance(decoded, list) else [decoded]
+    except UNREADABLE:
+        return []
+    return [found for item in envelopes if isinstance(item, _Envelope) and (found := _message(item))]
+
+
+def is_id(value: object) -> bool:
+    """Whether `value` may be a request id or a progress token."""
+    return type(value) in (int, str)
+
+
+def dump(message: Message) -> bytes:
+    """A message as one line, which no reader's idea of a line break will split."""
+    envelope: dict[str, object] = {"jsonrpc": "2.0"}
+    if not isinstance(message, Notification) and message.id is not None:
+        envelope["id"] = message.id
+    if isinstance(message, Response):
+        envelope["error" if message.reply.failed else "result"] = message.reply.body
+    else:
+        envelope["method"] = message.method
+        if message.params:
+            envelope["params"] = message.params
+    # In valid JSON a bare CR or LF is only spacing, and the other three occur only inside strings.
+    line = encode(envelope).replace(b"\n", b"").replace(b"\r", b"")
+    if not line.isascii():
+        for separator in "\u2028\u2029\x85":
+            line = line.replace(separator.encode(), rb"\u%04x" % ord(separator))
+    return line
+
+
+_SCALARS = rb'(?:\s*"(?:jsonrpc|id)"\s*:\s*(?:"[^"\\]*"|\d{1,18})\s*,)*'
+_OPENING = re.compile(rb'\s*\{(%s)\s*"(result|error|method|params)"' % _SCALARS)
+_ID = rb'"id"\s*:\s*("[^"\\]*"|\d{1,18})\s*'
+_LEADING_ID = re.compile(_ID + b",")
+_TRAILING_ID = re.compile(_ID + rb'(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*\Z')
+
+
+def identify(head: bytes, tail: bytes) -> tuple[Literal["request", "response"], Id] | None:
+    """The kind and id of a message that cannot be read whole, from its two ends."""
+    opening = _OPENING.match(head)
+    if opening is None or b'"jsonrpc"' not in head + tail:
+        return None
+    found = _LEADING_ID.search(opening[1]) or _TRAILING_ID.search(tail)
+    if found is None or (id := value_of(found[1])) is None:
+        return None
+    return "response" if opening[2] in (b"result", b"error") else "request", id

@@ -1,0 +1,55 @@
+"""A client's capabilities, reduced to what changes a server's behaviour."""
+
+from collections.abc import Iterable
+
+from msgspec import Raw, Struct
+
+from bridge.protocol.fields import Fields, as_object, canonical, member, without
+from bridge.protocol.revisions import TASKS_EXTENSION
+
+# An *ability* is one way in which a client can be asked, named by its path in the capabilities.
+FORM = "elicitation.form"
+URL = "elicitation.url"
+SAMPLING = "sampling"
+SAMPLING_TOOLS = "sampling.tools"
+SAMPLING_CONTEXT = "sampling.context"
+ROOTS = "roots"
+
+
+class Profile(Struct, frozen=True):
+    abilities: frozenset[str] = frozenset()
+    extensions: bytes = b""  # canonical JSON
+    roots: bytes = b""  # a `roots/list` result that the bridge answers with, as canonical JSON
+
+
+def profile_of(capabilities: Fields) -> Profile:
+    abilities = set()
+    if (elicitation := as_object(capabilities.get("elicitation"))) is not None:
+        # An empty object means form mode only (client/elicitation, "Capabilities").
+        modes = {mode for mode in ("form", "url") if as_object(elicitation.get(mode)) is not None}
+        abilities |= {f"elicitation.{mode}" for mode in modes or {"form"}}
+    if (sampling := as_object(capabilities.get("sampling"))) is not None:
+        features = [name for name in ("tools", "context") if as_object(sampling.get(name)) is not None]
+        abilities |= {SAMPLING, *(f"sampling.{name}" for name in features)}
+    if as_object(capabilities.get("roots")) is not None:
+        abilities.add(ROOTS)
+    extensions = without(member(capabilities, "extensions"), TASKS_EXTENSION)
+    return Profile(frozenset(abilities), canonical(extensions) if extensions else b"")
+
+
+def capabilities_for(abilities: Iterable[str]) -> dict[str, dict[str, object]]:
+    capabilities: dict[str, dict[str, object]] = {}
+    for ability in sorted(abilities):
+        name, _, feature = ability.partition(".")
+        capabilities.setdefault(name, {}).update({feature: {}} if feature else {})
+    return capabilities
+
+
+def offer(profile: Profile) -> dict[str, object]:
+    """The capabilities with which a legacy session for `profile` is initialised."""
+    capabilities: dict[str, object] = {**capabilities_for(profile.abilities)}
+    if FORM in profile.abilities and URL not in profile.abilities:
+        capabilities["elicitation"] = {}  # the spelling that 2025-06-18 knows too
+    if profile.extensions:
+        capabilities["extensions"] = Raw(profile.extensions)
+    return capabilities

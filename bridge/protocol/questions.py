@@ -1,0 +1,85 @@
+"""The three questions that a server can ask: what each needs, and what answers it."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from bridge.protocol.fields import UNREADABLE, Fields, as_object, member, read, with_meta, without
+from bridge.protocol.jsonrpc import INTERNAL_ERROR, Reply, error, result
+from bridge.protocol.profile import FORM, ROOTS, SAMPLING, SAMPLING_TOOLS
+from bridge.protocol.revisions import RELATED_TASK
+
+ELICIT = "elicitation/create"
+SAMPLE = "sampling/createMessage"
+LIST_ROOTS = "roots/list"
+
+
+class Question(Struct, frozen=True):
+    method: str
+    params: Fields = {}
+
+    @property
+    def needs(self) -> str:
+        """The ability that a client must have declared."""
+        if self.method == ELICIT:
+            mode = read(self.params, "mode", str)
+            return f"elicitation.{mode}" if mode else FORM
+        if self.method == SAMPLE:
+            with_tools = read(self.params, "tools", list[Raw]) or as_object(self.params.get("toolChoice"))
+            return SAMPLING_TOOLS if with_tools else SAMPLING
+        return ROOTS
+
+
+class _Elicited(Struct):
+    action: Literal["accept", "decline", "cancel"]
+    content: Fields | None = None
+
+
+class _Block(Struct):
+    type: str
+
+
+class _Sampled(Struct):
+    role: Literal["user", "assistant"]
+    content: _Block | list[_Block]
+    model: str
+
+
+class _Root(Struct):
+    uri: str
+
+
+class _Roots(Struct):
+    roots: list[_Root]
+
+
+ANSWERS: dict[str, type[Struct]] = {ELICIT: _Elicited, SAMPLE: _Sampled, LIST_ROOTS: _Roots}
+
+
+def fault_in_answer(question: Question, answer: Raw) -> str | None:
+    """What is wrong with the shape of an answer. Whether its content will do is the server's business."""
+    try:
+        msgspec.json.decode(answer, type=ANSWERS[question.method])
+    except UNREADABLE as cause:
+        return str(cause)
+    return None
+
+
+def unanswered(question: Question, why: str) -> Reply:
+    """What the server is told when no answer will come."""
+    return result(action="cancel") if question.method == ELICIT else error(INTERNAL_ERROR, why)
+
+
+def for_modern_client(question: Question) -> Question:
+    """An entry of `inputRequests`, without what refers to the legacy session."""
+    meta = without(member(question.params, "_meta"), RELATED_TASK, "progressToken")
+    return Question(question.method, with_meta(without(question.params, "elicitationId", "task"), meta))
+
+
+def required_elicitations(refusal: Reply) -> list[Question]:
+    """The URL elicitations that a -32042 error lists."""
+    listed = read(member(refusal.body, "data"), "elicitations", list[Fields]) or []
+    return [
+        Question(ELICIT, params | {"mode": Raw(b'"url"')}) for params in listed if read(params, "url", str)
+    ]

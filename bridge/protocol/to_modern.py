@@ -1,0 +1,68 @@
+"""A legacy server's replies, as a modern client must see them."""
+
+from collections.abc import Collection
+
+from msgspec import Raw
+
+from bridge.protocol import jsonrpc
+from bridge.protocol.fields import NULL, Fields, as_object, fields, member, raw, read, without
+from bridge.protocol.identity import Identity
+from bridge.protocol.jsonrpc import Reply
+from bridge.protocol.profile import capabilities_for
+from bridge.protocol.revisions import LISTS, MODERN, RELATED_TASK, REQUIRED_ARRAY, SERVER_INFO
+
+_COMPLETE = Raw(b'"complete"')
+_OPTIONAL = ("nextCursor", "isError", "description")  # protocol fields that may be absent, but not null
+_RESERVED_CODES = range(-32099, -32019)
+
+
+def reply(method: str, params: Fields, legacy: Reply, server: Identity, list_ttl: float) -> Reply:
+    if legacy.failed:
+        return _error(params, legacy)
+    body = {key: value for key, value in legacy.body.items() if key not in _OPTIONAL or value != NULL}
+    if (array := REQUIRED_ARRAY.get(method)) and body.get(array, NULL) == NULL:
+        body[array] = Raw(b"[]")
+    if method in LISTS or method == "server/discover":
+        body |= fields(ttlMs=round(list_ttl * 1000), cacheScope="private")
+    elif method == "resources/read":
+        body |= fields(ttlMs=0, cacheScope="private")
+    body["resultType"] = _COMPLETE
+    body["_meta"] = raw(without(member(body, "_meta"), RELATED_TASK) | {SERVER_INFO: server.info})
+    return Reply(body)
+
+
+def discover(server: Identity, list_ttl: float) -> Reply:
+    # The experimental tasks of 2025-11-25 are not the modern extension of that name.
+    body = server.extra | fields(
+        supportedVersions=[MODERN], capabilities=without(server.capabilities, "tasks")
+    )
+    return reply("server/discover", {}, Reply(body), server, list_ttl)
+
+
+def _error(params: Fields, legacy: Reply) -> Reply:
+    if legacy.code == jsonrpc.RESOURCE_NOT_FOUND:
+        body = legacy.body | fields(code=jsonrpc.INVALID_PARAMS)
+        if read(params, "uri", str) is not None:
+            data = as_object(body.get("data"))
+            if data is None:
+                data = {"detail": body["data"]} if body.get("data", NULL) != NULL else {}
+            body["data"] = raw({"uri": params["uri"]} | data)
+        return Reply(body, failed=True)
+    if legacy.code in _RESERVED_CODES:
+        # These now have fixed meanings, and some tell a client to send the call again.
+        message = read(legacy.body, "message", str) or ""
+        return jsonrpc.error(jsonrpc.INTERNAL_ERROR, message, {"original": legacy.body})
+    return legacy
+
+
+def is_failure(legacy: Reply) -> bool:
+    return legacy.failed or read(legacy.body, "isError", bool) is True
+
+
+def missing_capability(abilities: Collection[str], original: Reply | None = None) -> jsonrpc.ProtocolError:
+    data: dict[str, object] = {"requiredCapabilities": capabilities_for(abilities)}
+    if original is not None:
+        data["original"] = original.body
+    names = ", ".join(sorted(abilities))
+    message = f"The server needs a capability that the client did not declare: {names}."
+    return jsonrpc.ProtocolError(jsonrpc.MISSING_CAPABILITY, message, data)

@@ -1,0 +1,30 @@
+"""What a server says outside the protocol, on its way to the log."""
+
+import structlog
+import trio
+
+LINE_BYTES = 2000
+_LINES_PER_SECOND = 20
+_BURST = 200
+
+
+class Chatter:
+    """Logs one server's text, cut short and rate-limited so that it cannot drown the rest."""
+
+    def __init__(self, server: str) -> None:
+        self._log = structlog.get_logger().bind(server=server)
+        self._allowance = float(_BURST)
+        self._checked = 0.0
+        self._dropped = 0
+
+    def log(self, event: str, text: bytes, **context: object) -> None:
+        now = trio.current_time()
+        self._allowance = min(_BURST, self._allowance + (now - self._checked) * _LINES_PER_SECOND)
+        self._checked = now
+        if self._allowance < 1:
+            self._dropped += 1
+            return
+        self._allowance -= 1
+        if self._dropped:
+            context["dropped_before"], self._dropped = self._dropped, 0
+        self._log.info(event, text=text[:LINE_BYTES].decode(errors="replace").rstrip(), **context)

@@ -1,0 +1,157 @@
+"""Requests and their replies over one transport."""
+
+import itertools
+from collections.abc import Callable
+from typing import Protocol
+
+import trio
+
+from bridge.core.errors import BridgeError
+from bridge.core.settings import ServerSettings
+from bridge.protocol import jsonrpc
+from bridge.protocol.fields import Fields, fields
+from bridge.protocol.framing import EDGE, Oversized
+from bridge.protocol.jsonrpc import Id, Message, Notification, Reply, Request, Response
+from bridge.upstream.transport import SessionGone, Transport
+
+# Sees every message, and whether it goes to the server.
+Tap = Callable[[Message, bool], None]
+
+
+class Pending:
+    """A request that has been sent."""
+
+    def __init__(self, id: int) -> None:
+        self.id = id
+        self.settled = trio.Event()
+        self.outcome: Reply | BridgeError | None = None
+
+    async def reply(self) -> Reply:
+        await self.settled.wait()
+        if isinstance(self.outcome, BridgeError):
+            raise self.outcome
+        assert self.outcome is not None
+        return self.outcome
+
+
+class Handler(Protocol):
+    def on_message(self, message: Request | Notification, carrier: int | None) -> None: ...
+
+    def on_settled(self, pending: Pending) -> None: ...
+
+    def on_expired(self) -> None: ...
+
+    def on_closed(self, cause: BridgeError) -> None: ...
+
+
+class Connection:
+    def __init__(self, settings: ServerSettings, transport: Transport, handler: Handler, tap: Tap | None):
+        self.transport = transport
+        self.closed: BridgeError | None = None
+        self._settings = settings
+        self._handler = handler
+        self._tap = tap
+        self._ids = itertools.count(1)
+        self._pending: dict[int, Pending] = {}
+
+    def send(self, message: Message, about: int | None = None) -> None:
+        if self.closed is None:
+            if self._tap:
+                self._tap(message, True)
+            self.transport.send(message, about)
+
+    async def begin(self, revision: str, initialized: Notification) -> None:
+        if self._tap:
+            self._tap(initialized, True)
+        await self.transport.begin(revision, initialized)
+
+    def respond(self, id: Id, reply: Reply, about: int | None = None) -> None:
+        self.send(Response(id, reply), about)
+
+    def start(self, method: str, params: Fields) -> Pending:
+        if self.closed is not None:
+            raise SessionGone(self._settings.name, str(self.closed))
+        pending = Pending(next(self._ids))
+        self._pending[pending.id] = pending
+        self.send(Request(pending.id, method, params), pending.id)
+        return pending
+
+    async def request(self, method: str, params: Fields) -> Reply:
+        """A request of the bridge's own, whose reply can simply be dropped if it is cancelled."""
+        pending = self.start(method, params)
+        try:
+            return await pending.reply()
+        finally:
+            self.forget(pending)
+
+    async def try_request(self, method: str, params: Fields) -> Reply | None:
+        """As `request`, for one that a call can do without. Fails only if the session has gone."""
+        try:
+            reply = await self.request(method, params)
+        except BridgeError as cause:
+            if isinstance(cause, SessionGone) or cause.reason in ("unreachable", "upstream_auth"):
+                raise
+            return None
+        return None if reply.failed else reply
+
+    def cancel(self, pending: Pending) -> None:
+        self.send(Notification("notifications/cancelled", fields(requestId=pending.id)))
+
+    def forget(self, pending: Pending) -> None:
+        if self._pending.pop(pending.id, None):
+            self.transport.abandon(pending.id)
+
+    def _settle(self, id: Id | None, outcome: Reply | BridgeError) -> None:
+        if isinstance(id, str) and id.isdecimal() and len(id) < 19:
+            id = int(id)  # some servers return every id as a string
+        if isinstance(id, int) and (pending := self._pending.pop(id, None)):
+            pending.outcome = outcome
+            pending.settled.set()
+            self._handler.on_settled(pending)
+
+    # The transport's side
+
+    def receive(self, data: bytes | Oversized, carrier: int | None = None) -> bool:
+        if isinstance(data, Oversized):
+            return self._refuse(data, carrier, self._settings.too_large())
+        messages = jsonrpc.from_server(data)
+        for message in messages:
+            if self._tap:
+                self._tap(message, False)
+            if isinstance(message, Response):
+                self._settle(carrier if message.id is None else message.id, message.reply)
+            elif self.closed is None:
+                self._handler.on_message(message, carrier)
+        if messages:
+            return True
+        cause = self._settings.error("bad_response", "unknown", "The server sent invalid JSON-RPC.")
+        return self._refuse(Oversized(data[:EDGE], data[-EDGE:]), None, cause)
+
+    def _refuse(self, ends: Oversized, carrier: int | None, cause: BridgeError) -> bool:
+        """Fail whichever side waits on a message that cannot be read."""
+        match jsonrpc.identify(ends.head, ends.tail):
+            case ("response", id):
+                self._settle(id, cause)
+            case ("request", id):
+                self.respond(id, cause.reply)
+            case _ if carrier is not None:
+                self._settle(carrier, cause)
+            case _:
+                return False
+        return True
+
+    def awaits(self, id: int) -> bool:
+        return id in self._pending
+
+    def fail(self, id: int, cause: BridgeError) -> None:
+        self._settle(id, cause)
+
+    def expire(self) -> None:
+        self._handler.on_expired()
+
+    def close(self, cause: BridgeError) -> None:
+        if self.closed is None:
+            self.closed = cause
+            self._handler.on_closed(cause)
+            for id in list(self._pending):
+                self._settle(id, cause)

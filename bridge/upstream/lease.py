@@ -1,0 +1,66 @@
+"""One call's stay on a session."""
+
+import math
+
+import trio
+
+from bridge.core.interface import Call, Peer
+from bridge.protocol.fields import member, read
+from bridge.protocol.jsonrpc import Reply
+from bridge.protocol.questions import Question, unanswered
+from bridge.protocol.revisions import ASKING
+from bridge.upstream.connection import Pending
+
+
+class Lease:
+    """It outlives a cancelled call, for as long as the server may still be running it, and so holds
+    none of the call's data."""
+
+    def __init__(self, call: Call, peer: Peer | None, timeout: float) -> None:
+        self.peer = peer  # None once the call has ended, and for the bridge's own calls
+        self.may_ask = call.method in ASKING
+        self.abilities = call.client.profile.abilities
+        self.log_level = call.log_level
+        self.number = 0  # its progress token
+        self.pending: Pending | None = None  # its latest request
+        self.creation: Pending | None = None  # the request that made it a task, until that is over
+        self.lacking: set[str] = set()  # abilities that the server wanted and the client did not declare
+        self.sent_at: float | None = None
+        self.parked_at: float | None = None
+        self.ended_at: float | None = None
+        self.clock = trio.CancelScope()  # `call_timeout`, which stands still while the call is parked
+        self._time_left = timeout
+        self._open_questions = 0
+
+    @property
+    def running(self) -> bool:
+        """Whether the server may be working on the call."""
+        if self.pending is None:
+            return False
+        return self.pending.outcome is None or (self.pending is self.creation and self.task_id is not None)
+
+    @property
+    def task_id(self) -> str | None:
+        if self.creation and isinstance(self.creation.outcome, Reply):
+            return read(member(self.creation.outcome.body, "task"), "taskId", str)
+        return None
+
+    def start_clock(self) -> trio.CancelScope:
+        self.clock.deadline = trio.current_time() + self._time_left
+        return self.clock
+
+    async def ask(self, question: Question) -> Reply:
+        if self.peer is None:
+            return unanswered(question, "The call has ended.")
+        if not self._open_questions:
+            self.parked_at = trio.current_time()
+            self._time_left = self.clock.deadline - self.parked_at
+            self.clock.deadline = math.inf
+        self._open_questions += 1
+        try:
+            return await self.peer.ask(question)
+        finally:
+            self._open_questions -= 1
+            if not self._open_questions:
+                self.parked_at = None
+                self.start_clock()

@@ -1,0 +1,114 @@
+"""What becomes of a session's questions: relayed to their owner, answered from a copy, or refused."""
+
+from collections.abc import Callable
+
+import trio
+from msgspec import Struct
+
+from bridge.core.tasks import contained
+from bridge.protocol import jsonrpc
+from bridge.protocol.fields import as_object
+from bridge.protocol.jsonrpc import Id, Reply, Request
+from bridge.protocol.profile import ROOTS, Profile
+from bridge.protocol.questions import Question, unanswered
+from bridge.upstream.connection import Connection
+from bridge.upstream.context import ServerContext
+from bridge.upstream.lease import Lease
+
+_MAX_OPEN = 64
+_START_UP = 1.0  # seconds in which a `roots/list` is taken to be part of starting
+
+
+class _Open(Struct):
+    question: Question
+    owner: Lease
+    scope: trio.CancelScope
+
+
+class Questions:
+    def __init__(
+        self,
+        server: ServerContext,
+        profile: Profile,
+        connection: Connection,
+        nursery: trio.Nursery,
+        on_roots_given: Callable[[], None],
+    ) -> None:
+        self.roots_asked = trio.Event()
+        self.start_up_ends = float("inf")
+        self._server = server
+        self._profile = profile
+        self._connection = connection
+        self._nursery = nursery
+        self._on_roots_given = on_roots_given
+        self._open: dict[Id, _Open] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def session_began(self) -> None:
+        self.start_up_ends = trio.current_time() + _START_UP
+
+    def take(self, request: Request, owner: Lease | None) -> None:
+        if request.id in self._open:
+            return  # a replay, and any reply to it would be taken for the first one's
+        question = Question(request.method, request.params)
+        reply = self._own_answer(question, owner)
+        if reply is not None:
+            self._connection.respond(request.id, reply)
+        else:
+            assert owner
+            self._open[request.id] = entry = _Open(question, owner, trio.CancelScope())
+            self._nursery.start_soon(self._relay, request.id, entry)
+
+    def _own_answer(self, question: Question, owner: Lease | None) -> Reply | None:
+        """The bridge's reply to a question that is not to reach a client."""
+        server, needs = self._server, question.needs
+        if needs == ROOTS and self._profile.roots:
+            self.roots_asked.set()
+            return Reply(as_object(self._profile.roots) or {})
+        if needs == ROOTS and server.settings.roots == "none":
+            server.warn_once("refused roots/list", 'roots is "none"; set it to directories or "upfront"')
+        was_interactive = server.interactive
+        offered = needs in self._profile.abilities and needs in server.relayed
+        if offered and (needs != ROOTS or trio.current_time() > self.start_up_ends):
+            server.note_question()
+        if owner and needs in server.relayed and needs not in owner.abilities:
+            owner.lacking.add(needs)
+        if not offered or (owner and needs not in owner.abilities):
+            server.chatter.log("refused a question that the client cannot answer", needs.encode())
+            code = jsonrpc.INVALID_PARAMS if "." in needs else jsonrpc.METHOD_NOT_FOUND
+            return jsonrpc.error(code, f"The client does not support {needs}.")
+        if owner is None or owner.peer is None:
+            if server.interactive and not was_interactive:
+                advice = "interactive = true leases from the start"
+                server.warn_once("refused the server's first question, whose owner was not certain", advice)
+            server.chatter.log("refused a question that no running call owns", needs.encode())
+            return jsonrpc.error(jsonrpc.INTERNAL_ERROR, "No running call is certain to own this request.")
+        if len(self._open) >= _MAX_OPEN:
+            return jsonrpc.error(jsonrpc.INTERNAL_ERROR, f"{_MAX_OPEN} requests are already unanswered.")
+        return None
+
+    async def _relay(self, id: Id, entry: _Open) -> None:
+        reply = None
+        with contained("a question"), entry.scope:
+            reply = await entry.owner.ask(entry.question)
+        if self._open.get(id) is entry:
+            del self._open[id]
+            pending = entry.owner.pending
+            reply = reply or unanswered(entry.question, "The question could not be put to the client.")
+            self._connection.respond(id, reply, pending.id if pending else None)
+            if entry.question.needs == ROOTS and not reply.failed:
+                self._on_roots_given()
+
+    def withdraw(self, id: Id) -> None:
+        """The server cancelled its question, and wants no answer."""
+        if entry := self._open.pop(id, None):
+            entry.scope.cancel()
+
+    def close(self, owner: Lease | None = None) -> None:
+        """Answer what is still open: of one call, or of all."""
+        for id, entry in list(self._open.items()):
+            if owner in (None, entry.owner):
+                self.withdraw(id)
+                self._connection.respond(id, unanswered(entry.question, "The call has ended."))

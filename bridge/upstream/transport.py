@@ -1,0 +1,49 @@
+"""What a connection needs of a transport, and the reverse."""
+
+from typing import Protocol
+
+import trio
+
+from bridge.core.errors import BridgeError
+from bridge.protocol.framing import Oversized
+from bridge.protocol.jsonrpc import Message
+
+
+class SessionGone(BridgeError):
+    """A request found its session gone, and certainly did not run. It may be sent on another."""
+
+    def __init__(self, server: str, message: str) -> None:
+        super().__init__(server, "interrupted", "not_run", message)
+
+
+class Receiver(Protocol):
+    def receive(self, data: bytes | Oversized, carrier: int | None = None) -> bool:
+        """Take a line or event, and say whether it was JSON-RPC. `carrier`'s response stream held it."""
+
+    def awaits(self, id: int) -> bool: ...
+
+    def fail(self, id: int, cause: BridgeError) -> None:
+        """One request will get no reply."""
+
+    def expire(self) -> None:
+        """The server no longer knows the session."""
+
+    def close(self, cause: BridgeError) -> None:
+        """No request will get a reply."""
+
+
+class Transport(Protocol):
+    async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
+        """Serve until cancelled, then leave nothing behind. Raises `BridgeError` if it cannot start."""
+
+    def send(self, message: Message, about: int | None = None) -> None:
+        """Queue a message. If it cannot be delivered, the request `about` fails."""
+
+    async def begin(self, revision: str, initialized: Message) -> None:
+        """End a legacy handshake, so that the server can reach us and has `initialized` before any call."""
+
+    def abandon(self, id: int) -> None:
+        """Stop listening for a request's reply."""
+
+    def last_words(self) -> str:
+        """What may explain a failure to the operator. Never for a client."""
