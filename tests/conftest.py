@@ -4,6 +4,8 @@ import pytest
 from hypothesis import settings
 
 from tests.support.daemon import Daemon
+from tests.support.puppet_http import HttpPuppet
+from tests.support.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -25,3 +27,27 @@ def serve(tmp_path):
         print(daemon.log[-8000:])
         assert "Traceback" not in daemon.log
     assert not any(statuses)
+
+
+@pytest.fixture
+def rig(serve, tmp_path):
+    """`rig(*flags, over="stdio" or "http", **puppet_options)` starts a bridge in front of a puppet."""
+    rigs = []
+
+    def start(*flags, over="stdio", env=None, **options):
+        rigs.append(new := Rig(tmp_path / f"puppet-{len(rigs)}", options))
+        if over == "http":
+            new.http = HttpPuppet(new.home, options)
+        new.target = ["--url", new.http.url] if new.http else ["--", *new.command]
+        new.attach(serve(*flags, *new.target, env=env))
+        return new
+
+    yield start
+    for each in rigs:
+        if each.http:
+            each.http.close()
+
+
+@pytest.fixture(params=["stdio", "http"])
+def over(request):
+    return request.param

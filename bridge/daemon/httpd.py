@@ -158,6 +158,8 @@ class _Connection:
                 parser.receive_data(data)
                 self.protocol.skip_blank_lines()
                 await self.protocol._handle_events()
+                if self._reading.cancel_called:
+                    break  # before the flush, which would lose a last response to the cancellation
                 await self.flush()
                 self.update_deadline()
         self._life.relative_deadline = _LINGER

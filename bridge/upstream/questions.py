@@ -23,6 +23,7 @@ class _Open(Struct):
     question: Question
     owner: Lease
     scope: trio.CancelScope
+    asked: trio.Event
 
 
 class Questions:
@@ -58,8 +59,9 @@ class Questions:
             self._connection.respond(request.id, reply)
         else:
             assert owner
-            self._open[request.id] = entry = _Open(question, owner, trio.CancelScope())
-            self._nursery.start_soon(self._relay, request.id, entry)
+            before = next(reversed(self._open.values()), None)
+            self._open[request.id] = entry = _Open(question, owner, trio.CancelScope(), trio.Event())
+            self._nursery.start_soon(self._relay, request.id, entry, before)
 
     def _own_answer(self, question: Question, owner: Lease | None) -> Reply | None:
         """The bridge's reply to a question that is not to reach a client."""
@@ -89,7 +91,10 @@ class Questions:
             return jsonrpc.error(jsonrpc.INTERNAL_ERROR, f"{_MAX_OPEN} requests are already unanswered.")
         return None
 
-    async def _relay(self, id: Id, entry: _Open) -> None:
+    async def _relay(self, id: Id, entry: _Open, before: _Open | None) -> None:
+        if before and not before.asked.is_set():
+            await before.asked.wait()  # Trio starts tasks in any order, and a user should see the server's
+        entry.asked.set()
         reply = None
         with contained("a question"), entry.scope:
             reply = await entry.owner.ask(entry.question)

@@ -261,8 +261,8 @@ class Session:
             if jsonrpc.is_id(id := value_of(params.get("requestId"))):
                 self._questions.withdraw(id)
         elif method == "notifications/elicitation/complete":
-            if completed := self.completions.get(read(params, "elicitationId", str) or ""):
-                completed.set()
+            if (elicitation := read(params, "elicitationId", str)) in self.completions:
+                self.completions[elicitation].set()
         elif method == "notifications/progress":
             lease = self.leases.live.get(read(params, "progressToken", int) or 0)
             if lease and lease.peer and lease.running:

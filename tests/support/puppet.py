@@ -1,0 +1,241 @@
+"""A legacy server that does what each call's `script` argument says, and journals what it receives.
+
+Run as a script it speaks stdio; `puppet_http` serves the same sessions over HTTP.
+"""
+
+import itertools
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+CAPABILITIES = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"subscribe": True},
+    "completions": {},
+    "logging": {},
+}
+PATIENCE = 60  # no step waits longer
+
+
+class NoReply(Exception):
+    pass
+
+
+class Session:
+    """`options` are those of `Puppet`. `write(text, about)` sends a line that concerns request `about`."""
+
+    def __init__(self, home, options, name, write):
+        self.home, self.options, self.name, self.write = Path(home), options, name, write
+        self.ids = itertools.count()
+        self.answers = {}
+        self.capabilities = None
+        self.attempts = 0
+        self.barriers = {}
+
+    def note(self, entry):
+        descriptor = os.open(self.home / "journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.write(descriptor, json.dumps({"session": self.name, **entry}).encode() + b"\n")
+        os.close(descriptor)
+
+    def send(self, about=None, **message):
+        self.write(json.dumps({"jsonrpc": "2.0", **message}), about)
+
+    def receive(self, line):
+        message = json.loads(line)
+        self.note({**message, "line": line} if len(line) < 10_000 else {"method": message.get("method")})
+        if "method" not in message:
+            self.answers.setdefault(message["id"], queue.Queue()).put(message)
+        elif "id" in message:
+            threading.Thread(target=self.serve, args=[message], daemon=True).start()
+        elif script := self.options.get("on", {}).get(message["method"]):
+            threading.Thread(target=Run(self, {}).play, args=[script], daemon=True).start()
+
+    def serve(self, request):
+        method, params = request["method"], request.get("params", {})
+        script = params.get("arguments", {}).get("script") or self.options.get("on", {}).get(method, [])
+        run = Run(self, request)
+        try:
+            run.play(script)
+        except (NoReply, queue.Empty):
+            return
+        self.send(request["id"], id=request["id"], **self.reply(method, params, run))
+
+    def reply(self, method, params, run):
+        report = json.dumps({"session": self.name, "offered": self.capabilities, "answers": run.answers})
+        text = {"type": "text", "text": report}
+        match method:
+            case "initialize":
+                self.capabilities = params["capabilities"]
+                result = {
+                    "protocolVersion": self.options.get("revision", "2025-11-25"),
+                    "capabilities": self.options.get("capabilities", CAPABILITIES),
+                    "serverInfo": {"name": "puppet", "version": "1"},
+                    "instructions": "Pull the strings.",
+                }
+            case "tools/list":
+                result = {"tools": self.options.get("tools", [])}
+            case "prompts/list":
+                result = {"prompts": [{"name": self.name}], "nextCursor": f"after-{self.name}"}
+            case "tools/call":
+                result = {"content": [text]}
+            case "prompts/get":
+                result = {"messages": [{"role": "user", "content": text}]}
+            case "resources/read":
+                result = {"contents": [{"uri": params["uri"], "text": report}]}
+            case "resources/subscribe" if "missing" in params["uri"]:
+                return {"error": {"code": -32002, "message": "No such resource"}}
+            case "ping" | "logging/setLevel" | "resources/subscribe" | "resources/unsubscribe":
+                result = {}
+            case "completion/complete":
+                result = {"completion": {"values": [params["argument"]["value"] + "thon"]}}
+            case "vendor/echo":
+                result = {"echo": params}
+            case _:
+                return {"error": {"code": -32601, "message": "Method not found"}}
+        return {"result": result}
+
+
+class Run:
+    """One script. Each step is `[method of this class, *arguments]`."""
+
+    def __init__(self, session, request):
+        self.session, self.request, self.id = session, request, request.get("id")
+        self.answers = []
+        self.asked = []
+
+    def play(self, script):
+        for step, *arguments in script:
+            getattr(self, step)(*arguments)
+
+    def put(self, method, params=None):
+        """Send a request without waiting for its answer."""
+        self.asked.append(id := next(self.session.ids))
+        self.session.send(self.id, id=id, method=method, params=params or {})
+
+    def collect(self):
+        while self.asked:
+            answer = self.session.answers.setdefault(self.asked.pop(0), queue.Queue()).get(timeout=PATIENCE)
+            self.answers.append(answer.get("result", answer.get("error")))
+            self.session.note({"answered": self.answers[-1]})
+
+    def ask(self, method, params=None):
+        self.put(method, params)
+        self.collect()
+
+    def together(self, *questions):
+        """Send several requests in one write."""
+        ids = [next(self.session.ids) for _ in questions]
+        batch = [
+            {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+            for id, (_, method, params) in zip(ids, questions, strict=True)
+        ]
+        self.asked += ids
+        self.session.write(json.dumps(batch), self.id)
+        self.collect()
+
+    def withdraw(self):
+        self.notify("notifications/cancelled", {"requestId": self.asked.pop()})
+
+    def notify(self, method, params=None):
+        self.session.send(self.id, method=method, params=params or {})
+
+    def announce(self, method, params=None):
+        """Send a notification that concerns no request."""
+        self.session.send(method=method, params=params or {})
+
+    def progress(self, value):
+        token = self.request["params"].get("_meta", {}).get("progressToken")
+        self.notify("notifications/progress", {"progressToken": token, "progress": value})
+
+    def repeat(self, times, *script):
+        for _ in range(times):
+            self.play(script)
+
+    def sleep(self, seconds):
+        time.sleep(seconds)
+
+    def gate(self, name):
+        """Wait until the test opens this gate."""
+        self.mark(f"at {name}")
+        deadline = time.monotonic() + PATIENCE
+        while not (self.session.home / name).exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def mark(self, name):
+        self.session.note({"mark": name})
+
+    def meet(self, count):
+        """Wait until `count` calls are here at once."""
+        self.session.barriers.setdefault(count, threading.Barrier(count)).wait(PATIENCE)
+
+    def until_attempt(self, count, *script):
+        self.session.attempts += 1
+        if self.session.attempts < count:
+            self.play(script)
+
+    def raw(self, text):
+        """Write a line as it is, with the request's id for $ID."""
+        self.session.write(text.replace("$ID", json.dumps(self.id)), self.id)
+
+    def finish(self, reply):
+        self.session.send(self.id, id=self.id, **reply)
+        raise NoReply
+
+    def big(self, size, id_last):
+        result = {"result": {"content": [{"type": "text", "text": "é" * (size // 2)}]}}
+        envelope = {"jsonrpc": "2.0", "id": self.id}
+        self.raw(json.dumps(result | envelope if id_last else envelope | result, ensure_ascii=False))
+        raise NoReply
+
+    def hang(self):
+        raise NoReply
+
+    def hang_up(self):
+        """Over HTTP, end the response stream."""
+        self.session.write(None, self.id)
+
+    def exit(self):
+        os._exit(3)
+
+    def stderr(self, text, times=1):
+        sys.stderr.write(text * times)
+        sys.stderr.flush()
+
+    def environment(self):
+        self.answers.append(dict(os.environ))
+
+    def spawn_stubborn_child(self):
+        """Leave a grandchild that ignores EOF and SIGTERM, and become as stubborn."""
+        child = subprocess.Popen(["sh", "-c", f"trap '' TERM; exec sleep {PATIENCE}"])
+        self.answers.append(child.pid)
+        self.session.options["stubborn"] = True
+
+
+def main(home, options):
+    lock = threading.Lock()
+
+    def write(text, about):
+        with lock:
+            sys.stdout.buffer.write(text.encode() + options.get("newline", "\n").encode())
+            sys.stdout.buffer.flush()
+
+    signal.signal(signal.SIGTERM, lambda *_: options.get("stubborn") or os._exit(0))
+    session = Session(home, options, str(os.getpid()), write)
+    session.note({"mark": "started"})
+    Run(session, {}).play(options.get("at_start", []))
+    for line in sys.stdin.buffer:
+        session.receive(line.decode())
+    if options.get("stubborn"):
+        time.sleep(PATIENCE)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))

@@ -1,0 +1,175 @@
+"""Legacy servers at a URL."""
+
+import json
+
+import pytest
+
+from tests.support.client import accept, elicit
+from tests.support.puppet_http import HttpPuppet
+from tests.support.rig import eventually, gather
+
+
+def error_body(message, code=-32000, id=None):
+    return json.dumps({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
+
+
+def intercept(it, wanted, *answer, **headers):
+    """Answer so in the puppet's place. `wanted` is a JSON-RPC method, an HTTP one, or a predicate."""
+
+    def hook(request):
+        hit = (
+            wanted(request)
+            if callable(wanted)
+            else wanted in (request.command, request.message.get("method"))
+        )
+        if hit:
+            request.answer(*(part(request) if callable(part) else part for part in answer), **headers)
+        return hit
+
+    it.http.intercept = hook
+
+
+def posts(it, method):
+    return [request for request in it.http.requests if request.message.get("method") == method]
+
+
+async def test_the_server_gets_its_headers_never_the_clients_and_a_delete_at_the_end(rig):
+    it = rig("--header", "Authorization: Bearer for-the-server", over="http", json=True)
+    await it.client.post(it.client.call_request(), {"authorization": "Bearer client", "cookie": "a=b"})
+    it.daemon.stop()
+    seen = {(request.headers["authorization"], request.headers["cookie"]) for request in it.http.requests}
+    assert seen == {("Bearer for-the-server", None)}
+    assert (it.http.requests[-1].command, it.http.sessions) == ("DELETE", {})
+    assert "for-the-server" not in it.daemon.log
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (404,),
+        (400, error_body("Bad Request: No valid session ID provided")),
+        (400, "Invalid session ID"),
+        (200, error_body("Session not found", -32001)),
+    ],
+    ids=str,
+)
+async def test_an_expired_session_gets_one_shared_handshake_and_each_call_runs_once(rig, refusal):
+    it = rig("--interactive", "false", over="http")
+    await it.call()
+    it.http.unknown_session = refusal
+    it.http.sessions.clear()
+    replies = await gather(*(it.call() for _ in range(10)))
+    assert {reply.report["session"] for reply in replies} == {"session-2"}
+    assert (it.runs, len(it.received("initialize"))) == (11, 2)
+
+
+async def test_a_refused_call_is_sent_again_only_once(rig):
+    it = rig(over="http")
+    intercept(it, "tools/call", 404)
+    assert (await it.call()).why == ("interrupted", "not_run")
+    assert len(posts(it, "tools/call")) == 2
+
+
+@pytest.mark.parametrize(("status", "code"), [(200, -32000), (400, -32603)])
+async def test_a_tools_own_error_about_a_session_is_not_a_reason_to_call_again(rig, status, code):
+    it = rig(over="http")
+    intercept(
+        it, "tools/call", status, lambda r: error_body("Browser session expired", code, r.message["id"])
+    )
+    assert (await it.call()).error == {"code": code, "message": "Browser session expired"}
+    assert len(posts(it, "tools/call")) == 1
+
+
+async def test_a_session_lost_under_a_parked_call_interrupts_it(rig):
+    it = rig(over="http")
+    asked = await it.call(elicit())
+    it.http.sessions.clear()
+    assert (await it.answer(asked, accept())).why == ("interrupted", "unknown")
+    assert len(posts(it, "tools/call")) == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "why"),
+    [
+        (500, ("upstream_error", "unknown")),
+        (401, ("upstream_auth", "not_run")),
+        (202, ("bad_response", "unknown")),
+    ],
+)
+async def test_one_bad_status_fails_that_call_only(rig, status, why):
+    it = rig(over="http")
+    intercept(it, lambda request: '"doomed"' in request.body, status, "<html>hush</html>")
+    failed = await it.call(name="doomed")
+    assert failed.why == why
+    assert "hush" not in failed.text
+    assert (await it.call()).report["session"] == "session-1"
+    assert len(posts(it, "tools/call")) == 2
+
+
+async def test_a_stream_that_ends_early_is_resumed(rig):
+    it = rig(over="http", resumable=True)
+    asked = await it.call(
+        ["hang_up"], ["progress", 1], ["hang_up"], elicit(), ["hang_up"], meta={"progressToken": 1}
+    )
+    assert len(asked.notes) == 1
+    assert (await it.answer(asked, accept())).report["answers"] == [accept()]
+    assert it.runs == 1
+
+
+async def test_a_stream_without_ids_that_ends_early_fails_at_once(rig):
+    it = rig(over="http")
+    assert (await it.call(["hang_up"], ["hang"])).why == ("interrupted", "unknown")
+    assert it.runs == 1
+    await eventually(lambda: it.received("notifications/cancelled"))
+
+
+async def test_a_redirect_within_the_origin_is_followed_and_remembered(rig):
+    it = rig(over="http")
+    intercept(it, lambda request: request.path == "/mcp", 307, location="/mcp/")
+    assert (await it.call()).report
+    assert [request.path for request in it.http.requests].count("/mcp") == 1
+
+
+async def test_a_redirect_to_another_origin_is_an_error_that_names_it(rig, tmp_path):
+    it, elsewhere = rig(over="http"), HttpPuppet(tmp_path, {})
+    intercept(it, "POST", 307, location=elsewhere.url + "?key=hush")
+    refused = await it.call()
+    elsewhere.close()
+    assert elsewhere.url in refused.error["message"]
+    assert "hush" not in refused.text
+    assert elsewhere.requests == []
+
+
+@pytest.mark.parametrize("status", [404, 405, 406])
+async def test_a_server_without_a_get_stream_works(rig, status):
+    it = rig(over="http", accepted=204)
+    intercept(it, "GET", status)
+    assert (await it.answer(await it.call(elicit()), accept())).report["session"] == "session-1"
+    assert sum(request.command == "GET" for request in it.http.requests) <= 2
+
+
+async def test_a_get_stream_that_ends_is_opened_again(rig):
+    it = rig(over="http", on_get=True)
+    await it.call()
+    stream = it.http.sessions["session-1"].streams["get"]
+    stream.add(None)
+    await eventually(lambda: stream.readers == 2)
+    assert (await it.call(elicit())).questions
+
+
+@pytest.mark.parametrize("event", ["data: {}\r\r", ": hi\r\nevent: message\r\ndata:{}\r\ndata:\r\n\r\n"])
+async def test_events_are_read_by_the_sse_rules_alone(rig, event):
+    line = '{"jsonrpc":"2.0","id":$ID,"result":{"text":"a\u2028b\u2029c\x85d"}}'
+    done = await rig(over="http", event=event).call(["raw", line], ["hang"])
+    assert done.result["text"] == "a\u2028b\u2029c\x85d"
+    assert done.text.isascii()
+
+
+async def test_a_server_that_is_down_is_unreachable_and_then_recovers(rig):
+    it = rig(over="http")
+    it.http.close()
+    assert (await it.call()).why == ("unreachable", "not_run")
+    assert (await it.get("/servers/default/healthz")).json() == {"status": "down", "reason": "unreachable"}
+    it.http = HttpPuppet(it.home, {}, it.http.server_port)
+    assert (await it.call()).report
+    assert (await it.get("/servers/default/healthz")).status_code == 200
