@@ -14,7 +14,6 @@ from bridge.core.settings import Settings
 from bridge.core.tokens import Sealer
 from bridge.daemon import listeners
 from bridge.daemon.guard import Guard
-from bridge.daemon.health import health_app
 from bridge.daemon.httpd import HttpServer
 from bridge.daemon.routes import Routes
 from bridge.daemon.server import Server
@@ -48,8 +47,7 @@ class Daemon:
         guard = Guard(
             [*settings.allowed_hosts, *set(own_hosts) - {"0.0.0.0", "::"}], settings.allowed_origins
         )
-        health = health_app(self._servers, lambda: not self._stopping)
-        self._http = HttpServer(Routes(self._servers, guard, health))
+        self._http = HttpServer(Routes(self._servers, guard, lambda: not self._stopping))
         self.urls = [f"{listeners.base_url(listener)}/mcp" for listener in self._listeners]
 
     @asynccontextmanager

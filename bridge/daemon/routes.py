@@ -1,9 +1,9 @@
 """Which part serves a request. MCP routes are bare ASGI, which takes half the time of a Quart route."""
 
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from quart_trio import QuartTrio
+import trio
 
 from bridge.core.interface import ANONYMOUS
 from bridge.daemon.guard import Guard
@@ -12,19 +12,28 @@ from bridge.front.exchange import Exchange, HttpError, Receive, Scope, Send
 
 
 class Routes:
-    def __init__(self, servers: Mapping[str, Server], guard: Guard, health: QuartTrio) -> None:
+    def __init__(self, servers: Mapping[str, Server], guard: Guard, is_ready: Callable[[], bool]) -> None:
         self._guard = guard
-        self._health = health
+        self._named = servers
+        self._is_ready = is_ready
+        self._pages: Any = None
         self._servers = {f"/servers/{name}/mcp": server for name, server in servers.items()}
         if len(servers) == 1:
             [self._servers["/mcp"]] = servers.values()
+
+    def _load_pages(self) -> object:
+        # Importing Quart would double the time to start, so it waits until one of its routes is wanted.
+        from bridge.daemon.health import health_app
+
+        return health_app(self._named, self._is_ready)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path: str = scope["path"]
         if path.endswith(("/healthz", "/readyz")):
             # Probes come with any Host, and learn nothing worth guarding.
             headers = [(b"host", b"localhost")]
-            await cast(Any, self._health)({**scope, "headers": headers}, receive, send)
+            self._pages = self._pages or await trio.to_thread.run_sync(self._load_pages)
+            await self._pages({**scope, "headers": headers}, receive, send)
             return
         exchange = Exchange(scope, receive, send)
         try:

@@ -37,7 +37,7 @@ class Daemon:
                 [*COMMAND, "serve", "--listen", listen, *map(str, args)],
                 stdin=subprocess.DEVNULL,
                 stderr=log,
-                env=os.environ | (env or {}),
+                env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {}),
                 **popen,
             )
         wait_for(lambda: self.events("serving") or self.process.poll() is not None, "the start-up line")
