@@ -14,7 +14,8 @@ from tests.support.daemon import wait_for
 
 PEERS = Path(__file__).parent / "peers"
 NAMES = ["ada", "bob", "cyd", "dee"]
-LIST_TOOLS = ("tools/list", {})
+# The client matters to the front and the transport to the upstream, so not every test needs all four pairs.
+PAIRS = [("python", "stdio"), ("typescript", "stdio"), ("python", "http")]
 
 
 def tool(name, **arguments):
@@ -92,9 +93,10 @@ def directory(tmp_path):
 # server-everything
 
 
+@pytest.mark.parametrize(("play", "everything"), PAIRS, indirect=True)
 def test_everything_lists_and_runs_its_tools_prompts_and_resources(play, everything):
     calls = [
-        LIST_TOOLS,
+        ("tools/list", {}),
         tool("trigger-long-running-operation", duration=0.3, steps=3),
         tool("echo", message="héllo 🌉"),
         tool("get-structured-content", location="Chicago"),
@@ -131,6 +133,7 @@ def test_everything_asks_many_clients_at_once_and_each_gets_its_own_answers_back
         assert f"{name} on Resource trigger-sampling-request context: <{name}>" in sampled
 
 
+@pytest.mark.parametrize(("play", "everything"), PAIRS[1:], indirect=True)
 def test_everything_completes_url_elicitation_by_request_and_by_error(play, everything):
     url = "https://login.example/"
     calls = [tool("trigger-url-elicitation", url=url, errorPath=by_error) for by_error in (False, True)]
@@ -143,13 +146,19 @@ def test_everything_completes_url_elicitation_by_request_and_by_error(play, ever
     assert not any("elicitationId" in question for question in questions)
 
 
-@pytest.mark.parametrize("everything", ["stdio"], indirect=True)
-def test_a_tool_that_requires_a_task_just_returns_its_result(play, everything):
-    [report] = play(everything.url, User([tool("simulate-research-query", topic="bridges")]))
+@pytest.mark.parametrize(
+    ("play", "everything", "asks"),
+    [("python", "stdio", False), ("typescript", "stdio", True)],
+    indirect=["play", "everything"],
+)
+def test_a_tool_that_requires_a_task_just_returns_its_result(play, everything, asks):
+    [report] = play(everything.url, User([tool("simulate-research-query", topic="bridges", ambiguous=asks)]))
 
     assert texts(report)[0].startswith("# Research Report: bridges")
+    assert asked(report) == ["elicitation/create"] * asks
 
 
+@pytest.mark.parametrize(("play", "everything"), PAIRS, indirect=True)
 def test_a_listening_client_hears_that_its_resource_was_updated(play, everything):
     uri = "demo://resource/dynamic/text/1"
     [report] = play(everything.url, User([tool("toggle-subscriber-updates")], watch=uri))
@@ -238,6 +247,7 @@ def test_python_tools_prompts_and_resources_ask_many_clients_and_each_runs_once(
     assert sorted(journal.read_text().splitlines()) == sorted(runs)
 
 
+@pytest.mark.parametrize(("play", "python_server"), PAIRS[1:], indirect=True)
 def test_a_python_servers_progress_logs_and_roots_reach_the_client(play, python_server, journal):
     calls = [tool("progress", steps=3), tool("log"), tool("roots")]
     [report] = play(python_server.url, User(calls, roots=["file:///project"], log_level="info"))
