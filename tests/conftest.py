@@ -48,6 +48,12 @@ def rig(serve, tmp_path):
             each.http.close()
 
 
+@pytest.fixture(params=["legacy", "modern"])
+def era(request):
+    """Of the server."""
+    return request.param
+
+
 @pytest.fixture(params=["stdio", "http"])
 def over(request):
     return request.param

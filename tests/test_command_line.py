@@ -32,6 +32,14 @@ def test_the_demo_shows_both_wires_and_exits():
         "input_required",
         "inputResponses",
         "world!",
+        *(
+            "The reverse",
+            "server/discover",
+            "input_required",
+            "elicitation/create",
+            "inputResponses",
+            "world!",
+        ),
     ]
     assert re.search(".*".join(in_order), done.stdout, re.DOTALL)
 

@@ -79,7 +79,7 @@ async def test_ids_come_back_as_sent_even_when_they_overlap(rig):
     requests = [it.client.call_request(["meet", len(ids)]) | {"id": id} for id in ids]
     replies = await gather(*map(it.client.post, requests))
     assert [reply.body["id"] for reply in replies] == ids
-    assert sorted(run["id"] for run in it.received("tools/call")) == list(range(3, 3 + len(ids)))
+    assert sorted(run["id"] for run in it.received("tools/call")) == list(range(4, 4 + len(ids)))
 
 
 async def test_half_a_surrogate_pair_does_not_stop_a_call(rig):

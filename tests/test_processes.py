@@ -70,7 +70,7 @@ async def test_a_child_that_dies_on_a_cancel_hangs_nobody(rig):
 
 
 async def test_a_child_that_never_starts_is_tried_with_back_off_and_reported_down(rig):
-    it = rig(at_start=[["stderr", "x", 256 * 1024], ["stderr", " no licence"], ["exit"]])
+    it = rig("--era", "legacy", at_start=[["stderr", "x", 256 * 1024], ["stderr", " no licence"], ["exit"]])
     assert (await it.get("/servers/default/healthz")).status_code == 200
     for _ in range(6):
         replies = await gather(

@@ -1,6 +1,6 @@
-"""The demo's legacy server: revision 2025-06-18 on stdio, with one tool that asks a question.
+"""The demo's server, on stdio, with one tool that asks a question.
 
-It is run as a script, and uses only the standard library.
+It is run as a script, with its era as the argument, and uses only the standard library.
 """
 
 import json
@@ -13,7 +13,13 @@ TOOL = {
     "inputSchema": {"type": "object"},
 }
 FORM = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
-RESULTS: dict[str, dict[str, Any]] = {
+QUESTION = {
+    "method": "elicitation/create",
+    "params": {"message": "What is your name?", "requestedSchema": FORM},
+}
+NOT_FOUND = {"code": -32601, "message": "Method not found"}
+
+LEGACY_RESULTS: dict[str, dict[str, Any]] = {
     "initialize": {
         "protocolVersion": "2025-06-18",
         "capabilities": {"tools": {}},
@@ -22,6 +28,11 @@ RESULTS: dict[str, dict[str, Any]] = {
     "ping": {},
     "tools/list": {"tools": [TOOL]},
 }
+CACHEABLE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "public"}
+MODERN_RESULTS: dict[str, dict[str, Any]] = {
+    "server/discover": {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}, **CACHEABLE},
+    "tools/list": {"tools": [TOOL], **CACHEABLE},
+}
 
 
 def send(**members: object) -> None:
@@ -29,29 +40,35 @@ def send(**members: object) -> None:
 
 
 def greeting(answer: dict[str, Any]) -> dict[str, Any]:
-    name = (answer.get("result", {}).get("content") or {}).get("name")
+    name = (answer.get("content") or {}).get("name")
     text = f"Hello, {name}!" if name else "I did not get your name."
     return {"content": [{"type": "text", "text": text}], "isError": not name}
 
 
-def main() -> None:
+def main(modern: bool) -> None:
+    results = MODERN_RESULTS if modern else LEGACY_RESULTS
     calls: dict[str, object] = {}  # the id of the call that waits on each question
     for line in sys.stdin.buffer:
         message = json.loads(line)
-        id, method = message.get("id"), message.get("method")
+        id, method, params = message.get("id"), message.get("method"), message.get("params", {})
+        if id is None:
+            continue
         if method is None:
-            send(id=calls.pop(id), result=greeting(message))
-        elif method in RESULTS:
-            send(id=id, result=RESULTS[method])
-        elif method == "tools/call" and message["params"]["name"] == TOOL["name"]:
-            calls[f"ask-{id}"] = id
-            question = {"message": "What is your name?", "requestedSchema": FORM}
-            send(id=f"ask-{id}", method="elicitation/create", params=question)
-        elif method == "tools/call":
+            send(id=calls.pop(id), result=greeting(message.get("result", {})))
+        elif method in results:
+            send(id=id, result=results[method])
+        elif method != "tools/call":
+            send(id=id, error=NOT_FOUND)
+        elif params.get("name") != TOOL["name"]:
             send(id=id, error={"code": -32602, "message": "Unknown tool"})
-        elif id is not None:
-            send(id=id, error={"code": -32601, "message": "Method not found"})
+        elif not modern:
+            calls[f"ask-{id}"] = id
+            send(id=f"ask-{id}", **QUESTION)
+        elif answer := params.get("inputResponses", {}).get("name"):
+            send(id=id, result={"resultType": "complete", **greeting(answer)})
+        else:
+            send(id=id, result={"resultType": "input_required", "inputRequests": {"name": QUESTION}})
 
 
 if __name__ == "__main__":
-    main()
+    main(modern=sys.argv[1] == "modern")

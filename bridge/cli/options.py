@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Callable
 from typing import Any
 
 from bridge.core.settings import ServerSettings
@@ -21,14 +20,19 @@ _TIMES = {
 _WORDS = {"true": True, "false": False}
 
 
-def _pair(separator: str, shape: str) -> Callable[[str], tuple[str, str]]:
-    def parse(text: str) -> tuple[str, str]:
-        key, found, value = text.partition(separator)
-        if not found or not key:
-            raise argparse.ArgumentTypeError(f"write it as {shape}")  # without the text: it may be a secret
-        return (key.strip(), value.strip()) if separator == ":" else (key, value)
+# Neither of these repeats the text that it refuses, which may be a secret.
+def _header(text: str) -> tuple[str, str]:
+    name, found, value = text.partition(":")
+    if not found:
+        raise argparse.ArgumentTypeError("write it as 'NAME: VALUE'")
+    return name.strip(), value.strip()
 
-    return parse
+
+def _variable(text: str) -> tuple[str, str]:
+    name, found, value = text.partition("=")
+    if not name or not (found or name in os.environ):
+        raise argparse.ArgumentTypeError("write it as NAME=VALUE, or name a variable that is set")
+    return name, value if found else os.environ[name]
 
 
 def add_server_options(parser: argparse.ArgumentParser) -> None:
@@ -38,17 +42,24 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         "--header",
         dest="headers",
         action="append",
-        type=_pair(":", "'NAME: VALUE'"),
+        type=_header,
         metavar="'K: V'",
         help="a header to send to --url, such as its credentials; repeatable",
+    )
+    add("--era", choices=("auto", "legacy", "modern"), help="auto (the default) asks the server")
+    add(
+        "--transport",
+        choices=("auto", "http", "sse"),
+        help="for --url: Streamable HTTP, or the older HTTP+SSE",
     )
     add("--ca-file", metavar="FILE", help="certificates to trust for --url, in place of the system's")
     add(
         "--env",
         action="append",
-        type=_pair("=", "NAME=VALUE"),
-        metavar="K=V",
-        help="a variable for the command, which inherits only PATH, HOME and the like; repeatable",
+        type=_variable,
+        metavar="K[=V]",
+        help="a variable for the command, which inherits only PATH, HOME and the like; "
+        "without a value, the bridge's own is passed on; repeatable",
     )
     add("--cwd", metavar="DIR", help="the command's working directory")
 
@@ -93,7 +104,7 @@ def state_dir(arguments: argparse.Namespace) -> str | None:
     return arguments.state_dir or os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or None
 
 
-def server_from(arguments: argparse.Namespace) -> ServerSettings:
+def server_from(arguments: argparse.Namespace, local: bool = False) -> ServerSettings:
     given = {key: getattr(arguments, key, None) for key in ServerSettings.__struct_fields__}
     values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     if arguments.server_command:
@@ -104,4 +115,4 @@ def server_from(arguments: argparse.Namespace) -> ServerSettings:
         values[key] = _WORDS.get(values[key], values[key])
     if values.get("roots") in (["none"], ["client"], ["upfront"]):
         [values["roots"]] = values["roots"]
-    return server_settings(values)
+    return server_settings(values, local)

@@ -1,4 +1,4 @@
-"""Serve one MCP server over HTTP, at /mcp.
+"""Serve one MCP server over HTTP, at /mcp, to clients of either era.
 
 examples:
   mcp-bridge serve -- npx -y @modelcontextprotocol/server-everything stdio

@@ -16,6 +16,8 @@ Reason = Literal[
     "start_failed",
     "timeout",
     "too_large",
+    "too_many_rounds",
+    "unanswerable",
     "unreachable",
     "upstream_auth",
     "upstream_error",

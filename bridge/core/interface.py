@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from bridge.protocol.changes import Filter
 from bridge.protocol.fields import Fields
@@ -19,9 +19,36 @@ ANONYMOUS = ""
 Sink = Callable[[Notification], None]
 
 
+class Peer(Protocol):
+    """The way back to the client of one call."""
+
+    async def ask(self, question: Question) -> Reply:
+        """Put a question to the client. Cancel this to withdraw it."""
+
+    def notify(self, notification: Notification) -> None:
+        """Pass on a notification about the call. The front puts in the client's progress token."""
+
+
+class Resident(Peer, Protocol):
+    """A legacy client's session at the front. As a peer, it takes what belongs to no call."""
+
+    nonce: bytes
+    ended: bool
+
+    def moved_in(self) -> None:
+        """It now has an upstream session of its own."""
+
+    def moved_out(self) -> None:
+        """That session has ended, and its state with it."""
+
+
 class Client(Struct, frozen=True):
     caller: str
     profile: Profile
+    revision: str
+    capabilities: Raw  # as declared
+    info: Raw | None = None
+    resident: Resident | None = None  # of a legacy client
 
 
 class Call(Struct, frozen=True):
@@ -31,9 +58,11 @@ class Call(Struct, frozen=True):
     method: str
     params: Fields  # without `_meta`
     meta: Fields = {}
-    wants_progress: bool = False
+    progress_token: Raw | None = None
     log_level: str | None = None
     headers: Headers | None = None  # of a modern HTTP request, for its `Mcp-Param-*`
+    retry: Fields = {}  # `inputResponses` and `requestState`, which only a modern server is given
+    resumes: bool = False  # it answers a modern server's `input_required`, so no other may take it
 
 
 class Outcome(Struct, frozen=True):
@@ -41,16 +70,7 @@ class Outcome(Struct, frozen=True):
 
     reply: Reply
     server: Identity
-
-
-class Peer(Protocol):
-    """The way back to the client of one call."""
-
-    async def ask(self, question: Question) -> Reply:
-        """Put a question to the client. Cancel this to withdraw it."""
-
-    def notify(self, notification: Notification) -> None:
-        """Pass on a notification about the call. The front puts in the client's progress token."""
+    wraps_output: bool = False  # the tool's `outputSchema` is not that of an object
 
 
 class Upstream(Protocol):
@@ -65,3 +85,6 @@ class Upstream(Protocol):
 
     def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
         """Send changes to `sink` while inside. Yields the part of `wanted` that is honoured."""
+
+    def forget(self, client: Client) -> None:
+        """A legacy client's session has ended."""

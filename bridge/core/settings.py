@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from bridge.core.errors import BridgeError, Ran, Reason
+from bridge.protocol.revisions import MAX_ROUNDS
 
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Count = Annotated[int, Meta(ge=1)]
@@ -22,6 +23,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     url: str | None = None
     headers: dict[str, str] = {}
     ca_file: str | None = None
+    era: Literal["auto", "legacy", "modern"] = "auto"
+    transport: Literal["auto", "http", "sse"] = "auto"
     sessions: Literal["pooled", "sticky", "single"] = "pooled"
     interactive: bool | Literal["auto"] = "auto"
     isolate_callers: bool = True
@@ -37,6 +40,19 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     def error(self, reason: Reason, outcome: Ran, message: str) -> BridgeError:
         return BridgeError(self.name, reason, outcome, message)
+
+    def too_many_rounds(self) -> BridgeError:
+        return self.error(
+            "too_many_rounds", "unknown", f"The server still wanted input after {MAX_ROUNDS} rounds."
+        )
+
+    def internal_error(self) -> BridgeError:
+        return self.error("internal", "unknown", "The bridge failed. See its log.")
+
+    def request_too_large(self) -> BridgeError:
+        return self.error(
+            "too_large", "not_run", f"The message is over max_message_bytes ({self.max_message_bytes})."
+        )
 
     def too_large(self) -> BridgeError:
         text = f"The server sent a message over max_message_bytes ({self.max_message_bytes})."

@@ -17,12 +17,16 @@ _URL_MAX_SESSIONS = 256
 _OWN_HEADERS = ("content-length", "transfer-encoding", "mcp-session-id", "mcp-protocol-version")
 
 
-def server_settings(values: dict[str, Any]) -> ServerSettings:
+def server_settings(values: dict[str, Any], local: bool = False) -> ServerSettings:
+    """`local` is for the one client that launched the bridge, and could have launched the server."""
     if ("command" in values) == ("url" in values):
         raise ConfigError("Give the server either as a command (after --) or as --url URL.")
+    if local:
+        values = {"sessions": "sticky"} | values
+    if (local or "url" in values) and values.get("sessions") != "single":
+        values = {"roots": "client"} | values
     if "url" in values:
-        roots = "none" if values.get("sessions") == "single" else "client"
-        values = {"roots": roots, "max_sessions": _URL_MAX_SESSIONS} | values
+        values = {"max_sessions": _URL_MAX_SESSIONS} | values
     try:
         server = msgspec.convert(values, ServerSettings)
     except msgspec.ValidationError as cause:
@@ -33,6 +37,10 @@ def server_settings(values: dict[str, Any]) -> ServerSettings:
             raise ConfigError(
                 f"{key}: this is only for a server given by {'command' if server.url else 'url'}."
             )
+    if server.transport != "auto" and not server.url:
+        raise ConfigError("transport: this is only for a server given by url.")
+    if server.transport == "sse" and server.era == "modern":
+        raise ConfigError('transport: a modern server does not speak "sse".')
     _check_roots(server)
     if server.url is not None:
         _check_remote(server, server.url)
@@ -55,12 +63,14 @@ def _check_roots(server: ServerSettings) -> None:
 
 def _check_remote(server: ServerSettings, url: str) -> None:
     try:
-        parts = urlsplit(url)
+        parts = urlsplit(re.sub(r"^unix:[^:]+:(?=/)", "http://localhost", url))
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
     except ValueError:
         valid = False
     if not valid:
-        raise ConfigError("url: this must look like http://HOST:PORT/PATH or https://HOST/PATH.")
+        raise ConfigError(
+            "url: this must look like http://HOST:PORT/PATH, https://HOST/PATH or unix:SOCKET:/PATH."
+        )
     if parts.username is not None:
         raise ConfigError("url: put credentials in an Authorization header (--header), not in the URL.")
     for name, value in server.headers.items():

@@ -17,7 +17,7 @@ from bridge.daemon.guard import Guard
 from bridge.daemon.httpd import HttpServer
 from bridge.daemon.routes import Routes
 from bridge.daemon.server import Server
-from bridge.daemon.state import Memory, load_secrets
+from bridge.daemon.state import load_secrets
 from bridge.upstream.connection import Tap
 from bridge.upstream.reaper import Reaper
 
@@ -39,7 +39,7 @@ class Daemon:
         sealer = Sealer(load_secrets(settings.secret_file, settings.state_dir))
         self._reaper = Reaper()
         self._servers = {
-            server.name: Server(server, sealer, Memory(settings.state_dir, server), self._reaper, tap)
+            server.name: Server(server, settings.state_dir, sealer, self._reaper, tap)
             for server in settings.servers
         }
         self._stopping = False

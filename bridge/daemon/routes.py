@@ -17,9 +17,9 @@ class Routes:
         self._named = servers
         self._is_ready = is_ready
         self._pages: Any = None
-        self._servers = {f"/servers/{name}/mcp": server for name, server in servers.items()}
+        self._servers = {f"/servers/{name}": server for name, server in servers.items()}
         if len(servers) == 1:
-            [self._servers["/mcp"]] = servers.values()
+            [self._servers[""]] = servers.values()
 
     def _load_pages(self) -> object:
         # Importing Quart would double the time to start, so it waits until one of its routes is wanted.
@@ -38,10 +38,11 @@ class Routes:
         exchange = Exchange(scope, receive, send)
         try:
             self._guard.check(exchange.headers)
-            server = self._servers.get(path.removesuffix("/"))
-            if server is None:
-                where = "/mcp" if "/mcp" in self._servers else "/servers/NAME/mcp"
+            prefix, _, leaf = path.removesuffix("/").rpartition("/")
+            server = self._servers.get(prefix)
+            if server is None or leaf not in ("mcp", "sse"):
+                where = "/mcp" if "" in self._servers else "/servers/NAME/mcp"
                 raise HttpError(404, f"There is nothing at this path. MCP is served at {where}.")
-            await server.endpoint.serve(exchange, ANONYMOUS)
+            await (server.endpoint if leaf == "mcp" else server.sse).serve(exchange, ANONYMOUS)
         except HttpError as error:
             await exchange.refuse(error)

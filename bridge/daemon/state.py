@@ -13,11 +13,12 @@ import structlog
 
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings
+from bridge.upstream.transport import Dialect
 
 _MIN_SECRET = 32
 
 
-def _write(path: Path, data: bytes, *, replace: bool = True) -> None:
+def write_file(path: Path, data: bytes, *, replace: bool = True) -> None:
     """Write a file whole or not at all, readable by its owner only."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -33,6 +34,10 @@ def _write(path: Path, data: bytes, *, replace: bool = True) -> None:
             path.hardlink_to(draft)
 
 
+def server_file(state_dir: str | None, name: str, suffix: str) -> Path | None:
+    return Path(state_dir, "servers", quote(name, safe="") + suffix) if state_dir else None
+
+
 def load_secrets(secret_file: str | None, state_dir: str | None) -> list[bytes]:
     if secret_file is None and state_dir is None:
         return [secrets.token_bytes(32)]
@@ -41,7 +46,7 @@ def load_secrets(secret_file: str | None, state_dir: str | None) -> list[bytes]:
         if secret_file is None and not path.exists():
             text = f"# mcp-bridge secrets, format 1. The first seals; all open.\n{secrets.token_hex(32)}\n"
             with suppress(FileExistsError):  # another instance got there first
-                _write(path, text.encode(), replace=False)
+                write_file(path, text.encode(), replace=False)
         lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
     except OSError as cause:
         raise ConfigError(f"{path}: {cause.strerror}. Check secret_file and state_dir.") from None
@@ -60,6 +65,7 @@ class _Record(msgspec.Struct):
     version: int
     target: str  # a digest of the command or URL, so that another server of this name starts afresh
     interactive: bool = False
+    dialect: Dialect | None = None
 
 
 class Memory:
@@ -68,7 +74,7 @@ class Memory:
     def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
         target = hashlib.sha256(msgspec.json.encode([server.command, server.args, server.url])).hexdigest()
         self._log = structlog.get_logger().bind(server=server.name)
-        self._path = Path(state_dir, "servers", quote(server.name, safe="") + ".json") if state_dir else None
+        self._path = server_file(state_dir, server.name, ".json")
         self._record = _Record(1, target)
         if self._path:
             try:
@@ -87,8 +93,19 @@ class Memory:
 
     def remember_asking(self) -> None:
         self._record.interactive = True
+        self._save()
+
+    @property
+    def dialect(self) -> Dialect | None:
+        return self._record.dialect
+
+    def remember_dialect(self, dialect: Dialect) -> None:
+        self._record.dialect = dialect
+        self._save()
+
+    def _save(self) -> None:
         if self._path:
             try:
-                _write(self._path, msgspec.json.encode(self._record))
+                write_file(self._path, msgspec.json.encode(self._record))
             except OSError as cause:
                 self._log.warning("could not write a state file", path=str(self._path), why=cause.strerror)

@@ -1,11 +1,17 @@
-"""One server's MCP endpoint: Streamable HTTP. The HTTP server cancels a request whose client has gone."""
+"""One server's MCP endpoint: Streamable HTTP, for clients of both eras."""
+
+from msgspec import Raw
 
 from bridge.core.settings import ServerSettings
 from bridge.front.exchange import Exchange, HttpError
+from bridge.front.final import Final
+from bridge.front.legacy_http import SESSION_HEADER, LegacyHttp
 from bridge.front.modern import ModernFront
-from bridge.front.responses import Final
 from bridge.protocol import jsonrpc
-from bridge.protocol.jsonrpc import Notification, ProtocolError, Request, Response
+from bridge.protocol.envelope import is_modern
+from bridge.protocol.headers import Headers
+from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
+from bridge.protocol.revisions import LEGACY, MODERN
 
 # Statuses that the specification ties to an error code, whoever sends the error.
 _STATUSES = {
@@ -23,45 +29,53 @@ def _status(final: Final) -> int:
     return _STATUSES.get(code, 400 if final.refused and code != jsonrpc.INTERNAL_ERROR else 200)
 
 
+def _is_legacy(headers: Headers, body: Message | list[Raw]) -> bool:
+    """A request's era is decided by its envelope, never by its method."""
+    version = headers.get(b"mcp-protocol-version", b"").decode("latin-1")
+    if version == MODERN:
+        return False
+    if isinstance(body, Request | Notification) and is_modern(body):
+        return False
+    return version in LEGACY or SESSION_HEADER in headers
+
+
 class Endpoint:
-    def __init__(self, settings: ServerSettings, modern: ModernFront) -> None:
+    def __init__(self, settings: ServerSettings, modern: ModernFront, legacy: LegacyHttp) -> None:
         self._settings = settings
         self._modern = modern
+        self._legacy = legacy
 
     async def serve(self, exchange: Exchange, caller: str) -> None:
         """Raises `HttpError` for a request that is refused before it is understood."""
-        if exchange.method != "POST":
-            raise HttpError(405, "This endpoint takes only POST.", [(b"allow", b"POST")])
-        try:
-            message = jsonrpc.from_client(await self._body(exchange))
-        except ProtocolError as cause:
-            raise HttpError(400, cause) from None
-        if isinstance(message, Request):
-            if message.method == "subscriptions/listen" and not exchange.accepts_stream:
+        if exchange.method == "POST":
+            await self._post(exchange, caller)
+        elif exchange.method == "GET" and SESSION_HEADER in exchange.headers:
+            await self._legacy.get(exchange, caller)
+        elif exchange.method == "DELETE" and SESSION_HEADER in exchange.headers:
+            await self._legacy.delete(exchange, caller)
+        else:
+            # Not 400, at which some clients reconnect for ever.
+            raise HttpError(405, "Without a session, this endpoint takes only POST.", [(b"allow", b"POST")])
+
+    async def _post(self, exchange: Exchange, caller: str) -> None:
+        if not exchange.accepts_json and not exchange.accepts_stream:
+            raise HttpError(406, "Accept must allow application/json or text/event-stream.")
+        body = await exchange.read_message(self._settings)
+        if isinstance(body, Request) and body.method == "initialize" and not is_modern(body):
+            await self._legacy.initialize(exchange, body, caller)
+        elif _is_legacy(exchange.headers, body):
+            await self._legacy.post(exchange, body, caller)
+        elif isinstance(body, Request):
+            if body.method == "subscriptions/listen" and not exchange.accepts_stream:
                 text = "subscriptions/listen needs Accept: text/event-stream."
-                raise HttpError(406, ProtocolError(jsonrpc.INVALID_REQUEST, text, id=message.id))
-            final = await self._modern.serve(message, caller, exchange.headers, exchange)
-            await exchange.respond(_status(final), Response(message.id, final.reply))
-        elif isinstance(message, Notification):
+                raise HttpError(406, ProtocolError(jsonrpc.INVALID_REQUEST, text, id=body.id))
+            final = await self._modern.serve(body, caller, exchange.headers, exchange)
+            await exchange.respond(_status(final), Response(body.id, final.reply))
+        elif isinstance(body, Notification):
             try:
-                await self._modern.accept(message, caller)
+                await self._modern.accept(body, caller)
             except ProtocolError as cause:
                 raise HttpError(503, cause) from None
             await exchange.finish(202)
         else:
-            raise HttpError(400, "The body must be one JSON-RPC request or notification.")
-
-    async def _body(self, exchange: Exchange) -> bytes:
-        if (
-            exchange.headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
-            != b"application/json"
-        ):
-            raise HttpError(415, "Content-Type must be application/json.")
-        if not exchange.accepts_json and not exchange.accepts_stream:
-            raise HttpError(406, "Accept must allow application/json or text/event-stream.")
-        limit = self._settings.max_message_bytes
-        body = await exchange.read_body(limit)
-        if body is None:
-            text = f"The request is over max_message_bytes ({limit})."
-            raise HttpError(413, self._settings.error("too_large", "not_run", text))
-        return body
+            raise HttpError(400, "Without a session, the body must be one JSON-RPC request or notification.")

@@ -3,8 +3,11 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
+from msgspec import Raw
+
+from bridge.core.settings import ServerSettings
 from bridge.protocol import framing, jsonrpc
-from bridge.protocol.jsonrpc import ProtocolError, Response
+from bridge.protocol.jsonrpc import Message, ProtocolError, Response
 
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -42,6 +45,9 @@ def _accepts(accept: bytes, kind: bytes) -> bool:
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.query: bytes = scope["query_string"]
+        self.extra_headers: list[Header] = []  # for the response
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         if len(self.headers) < len(scope["headers"]):
             # Joined, so that a repeated header cannot match here while a proxy routed on its twin.
@@ -56,7 +62,18 @@ class Exchange:
         self.accepts_json = usual or _accepts(accept, b"application/json")
         self.accepts_stream = usual or _accepts(accept, b"text/event-stream")
 
-    async def read_body(self, limit: int) -> bytes | None:
+    async def read_message(self, settings: ServerSettings) -> Message | list[Raw]:
+        if self.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
+            raise HttpError(415, "Content-Type must be application/json.")
+        body = await self._read_body(settings.max_message_bytes)
+        if body is None:
+            raise HttpError(413, settings.request_too_large())
+        try:
+            return jsonrpc.from_client(body)
+        except ProtocolError as cause:
+            raise HttpError(400, cause) from None
+
+    async def _read_body(self, limit: int) -> bytes | None:
         """The body, or None if it is over `limit`."""
         if int(self.headers.get(b"content-length", 0)) > limit:
             return None
@@ -73,25 +90,34 @@ class Exchange:
     async def write(self, lines: list[bytes]) -> None:
         """Send messages ahead of the response. A client that accepts no stream goes without."""
         if self.accepts_stream:
-            await self._write_stream(b"".join(map(framing.event, lines)) or framing.KEEP_ALIVE, more=True)
+            await self.stream(b"".join(map(framing.event, lines)) or framing.KEEP_ALIVE)
 
-    async def respond(self, status: int, response: Response, headers: Iterable[Header] = ()) -> None:
-        line = jsonrpc.dump(response)
+    async def respond(self, status: int, response: Response) -> None:
         if self.streaming or (status == 200 and not self.accepts_json):
-            await self._write_stream(framing.event(line), more=False)
+            await self.respond_in_stream(response)
         else:
-            await self.finish(status, [_JSON, *headers], line)
+            await self.send_json(status, jsonrpc.dump(response))
+
+    async def respond_in_stream(self, response: Response) -> None:
+        await self.stream(framing.event(jsonrpc.dump(response)), more=False)
 
     async def refuse(self, error: HttpError) -> None:
-        await self.respond(error.status, Response(error.cause.id, error.cause.reply), error.headers)
+        self.extra_headers += error.headers
+        await self.respond(error.status, Response(error.cause.id, error.cause.reply))
 
-    async def finish(self, status: int, headers: Iterable[Header] = (), body: bytes = b"") -> None:
-        headers = [*headers, (b"content-length", b"%d" % len(body))]
+    async def send_json(self, status: int, body: bytes) -> None:
+        self.extra_headers.append(_JSON)
+        await self.finish(status, body)
+
+    async def finish(self, status: int, body: bytes = b"") -> None:
+        headers = [*self.extra_headers, (b"content-length", b"%d" % len(body))]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
-    async def _write_stream(self, data: bytes, more: bool) -> None:
+    async def stream(self, data: bytes, more: bool = True) -> None:
         if not self.streaming:
             self.streaming = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": _STREAM + self.extra_headers}
+            )
         await self._send({"type": "http.response.body", "body": data, "more_body": more})

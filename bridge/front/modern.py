@@ -3,38 +3,44 @@
 import functools
 
 import trio
+from msgspec import Raw, structs
 
-from bridge.core.interface import Call, Client, Upstream
+from bridge.core.interface import Call, Client, Outcome, Upstream
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import contained
 from bridge.core.tokens import Sealer
+from bridge.front.final import Final
 from bridge.front.listen import Listeners
 from bridge.front.outbox import Outbox, Stream
 from bridge.front.parked_call import ParkedCall
 from bridge.front.parking import Parking
-from bridge.front.request_state import RequestStates
-from bridge.front.responses import Final
+from bridge.front.request_state import RequestState, RequestStates
 from bridge.protocol import jsonrpc, to_modern
 from bridge.protocol.envelope import Envelope, open_envelope
-from bridge.protocol.fields import NULL, as_object, member, read, with_meta, without
+from bridge.protocol.fields import NULL, as_object, fields, member, read, with_meta, without
 from bridge.protocol.headers import Headers
-from bridge.protocol.jsonrpc import Notification, ProtocolError, Request
+from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
 from bridge.protocol.profile import Profile, profile_of
+from bridge.protocol.questions import is_input_required
 from bridge.protocol.revisions import (
     ASKING,
     CLIENT_CAPABILITIES,
+    MODERN,
     REMOVED,
     REQUEST_META,
     SESSION_NOTIFICATIONS,
 )
 
 _CACHED_PROFILE_BYTES = 2048
+_RETRY_KEYS = ("inputResponses", "requestState")
 
 
 class ModernFront:
-    _nursery: trio.Nursery
-
-    def __init__(self, settings: ServerSettings, upstream: Upstream, sealer: Sealer) -> None:
+    def __init__(
+        self, settings: ServerSettings, upstream: Upstream, sealer: Sealer, nursery: trio.Nursery
+    ) -> None:
+        """`nursery` owns the calls, which outlive their requests when they are parked."""
+        self._nursery = nursery
         self._settings = settings
         self._upstream = upstream
         self._states = RequestStates(settings, sealer)
@@ -42,11 +48,8 @@ class ModernFront:
         self._listeners = Listeners(settings, upstream)
         self._cached_profile = functools.lru_cache(maxsize=256)(_profile)
 
-    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Own the calls, which outlive their requests when they are parked."""
-        async with trio.open_nursery() as self._nursery:
-            task_status.started()
-            await self._parking.sweep()
+    def sweep(self) -> None:
+        self._parking.sweep()
 
     def stop(self) -> None:
         self._listeners.stop()
@@ -61,44 +64,45 @@ class ModernFront:
     async def accept(self, notification: Notification, caller: str) -> None:
         if notification.method not in SESSION_NOTIFICATIONS:
             meta = member(notification.params, "_meta")
-            client = self._client(caller, bytes(meta.get(CLIENT_CAPABILITIES, b"{}")))
+            client = self._client(caller, meta.get(CLIENT_CAPABILITIES, Raw(b"{}")))
             params = with_meta(notification.params, without(meta, *REQUEST_META))
             await self._upstream.tell(client, Notification(notification.method, params))
 
-    def _client(self, caller: str, capabilities: bytes) -> Client:
+    def _client(self, caller: str, capabilities: Raw, info: Raw | None = None) -> Client:
         small = len(capabilities) <= _CACHED_PROFILE_BYTES
-        return Client(caller, self._cached_profile(capabilities) if small else _profile(capabilities))
+        profile = (self._cached_profile if small else _profile)(bytes(capabilities))
+        return Client(caller, profile, MODERN, capabilities, info)
 
     async def _serve(self, request: Request, caller: str, headers: Headers | None, outbox: Outbox) -> Final:
         envelope = open_envelope(request, headers)
         method = request.method
-        client = self._client(caller, bytes(envelope.capabilities))
-        # A legacy server's tasks belong to its session, which many clients share.
-        if method in REMOVED or method.startswith(("tasks/", "notifications/")):
+        client = self._client(caller, envelope.capabilities, envelope.info)
+        if method in REMOVED or method.startswith("notifications/"):
             raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found in revision 2026-07-28.")
         if method == "server/discover":
             return Final(to_modern.discover(await self._upstream.describe(client), self._settings.list_ttl))
         if method == "subscriptions/listen":
             return Final(await self._listeners.serve(request, client, outbox))
-        own = ("_meta", "inputResponses", "requestState", "task") if method in ASKING else ("_meta",)
+        retry = {
+            key: request.params[key] for key in _RETRY_KEYS if method in ASKING and key in request.params
+        }
+        params = without(request.params, "_meta", *retry)
+        state = retry.pop("requestState", NULL)
         call = Call(
-            client,
-            method,
-            without(request.params, *own),
-            envelope.meta,
-            envelope.progress_token is not None,
-            envelope.log_level,
-            headers,
+            client, method, params, envelope.meta, envelope.progress_token, envelope.log_level, headers, retry
         )
-        if method in ASKING and request.params.get("requestState", NULL) != NULL:
-            return await self._retry(request, call, outbox, envelope)
+        if state != NULL:
+            claims = self._states.verify(read(request.params, "requestState", str) or "", call)
+            if claims.era == "legacy":
+                return await self._resume(claims, call, outbox, envelope)
+            inner = {} if claims.inner is None else fields(requestState=claims.inner)
+            call = structs.replace(call, retry=retry | inner, resumes=True)
         running = ParkedCall(call, self._settings, self._parking)
         self._nursery.start_soon(self._run, running)
         return await running.attend(outbox, envelope)
 
-    async def _retry(self, request: Request, call: Call, outbox: Outbox, envelope: Envelope) -> Final:
-        state = self._states.verify(read(request.params, "requestState", str) or "", call)
-        answers = as_object(request.params.get("inputResponses", b"{}"))
+    async def _resume(self, state: RequestState, call: Call, outbox: Outbox, envelope: Envelope) -> Final:
+        answers = as_object(call.retry.get("inputResponses", b"{}"))
         if answers is None:
             raise self._settings.error("invalid_answer", "unknown", "inputResponses must be an object.")
         final = await self._parking.retry(state, answers, outbox, envelope)
@@ -107,21 +111,24 @@ class ModernFront:
         return final
 
     async def _run(self, running: ParkedCall) -> None:
-        call, final = running.call, None
+        final = None
         with contained("a call"), running.scope:
             try:
-                outcome = await self._upstream.call(call, running)
-                ttl = self._settings.list_ttl
-                final = Final(to_modern.reply(call.method, call.params, outcome.reply, outcome.server, ttl))
+                final = self._translate(running.call, await self._upstream.call(running.call, running))
             except ProtocolError as cause:
                 final = Final.refusal(cause)
-        if final is None and not running.scope.cancel_called:
-            final = Final.refusal(
-                self._settings.error("internal", "unknown", "The bridge failed. See its log.")
-            )
-        if final is not None:
-            running.finish(final)
+        if final is not None or not running.scope.cancel_called:
+            running.finish(final or Final.refusal(self._settings.internal_error()))
         self._parking.leave(running)
+
+    def _translate(self, call: Call, outcome: Outcome) -> Final:
+        reply = outcome.reply
+        if outcome.server.revision == MODERN and call.method in ASKING and is_input_required(reply):
+            state = self._states.wrap(call, read(reply.body, "requestState", str))
+            return Final(Reply(reply.body | fields(requestState=state)))
+        return Final(
+            to_modern.reply(call.method, call.params, reply, outcome.server, self._settings.list_ttl)
+        )
 
 
 def _profile(capabilities: bytes) -> Profile:

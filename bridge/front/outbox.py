@@ -10,7 +10,7 @@ from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Message
 
 KEEP_ALIVE_INTERVAL = 15
-_MAX_BYTES = 4 * 2**20
+MAX_UNREAD_BYTES = 4 * 2**20
 
 
 class Stream(Protocol):
@@ -31,7 +31,7 @@ class Outbox:
 
     def put(self, message: Message) -> None:
         """Queue a message, or drop it if the client is too far behind."""
-        if self._size > _MAX_BYTES:
+        if self._size > MAX_UNREAD_BYTES:
             self.overflowed = True
         else:
             self._lines.append(jsonrpc.dump(message))

@@ -19,14 +19,14 @@ from msgspec import Raw, Struct
 
 from bridge.core.interface import Call
 from bridge.core.settings import ServerSettings
+from bridge.front.final import Final
 from bridge.front.outbox import Outbox
-from bridge.front.responses import Final
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import Envelope
 from bridge.protocol.fields import Fields, as_object, read
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, fault_in_answer, for_modern_client, unanswered
-from bridge.protocol.revisions import LOG_LEVELS
+from bridge.protocol.revisions import is_logged
 
 _GATHER = 0.025  # questions that arrive this close together go out in one result
 _REPEATS = 60  # seconds for which a round's response is kept
@@ -193,6 +193,7 @@ def _addressed(notification: Notification, envelope: Envelope) -> Notification |
             return None
         return Notification(notification.method, notification.params | {"progressToken": token})
     if notification.method == "notifications/message":
-        wanted = LOG_LEVELS[LOG_LEVELS.index(envelope.log_level) :] if envelope.log_level else ()
-        return notification if read(notification.params, "level", str) in wanted else None
+        return (
+            notification if is_logged(read(notification.params, "level", str), envelope.log_level) else None
+        )
     return notification

@@ -3,14 +3,14 @@
 import itertools
 import time
 
-import trio
 from msgspec import Struct
 
 from bridge.core.settings import ServerSettings
+from bridge.front.final import Final
+from bridge.front.keep import Keep
 from bridge.front.outbox import Outbox
 from bridge.front.parked_call import ParkedCall
 from bridge.front.request_state import RequestState, RequestStates
-from bridge.front.responses import Final, KeptResponses
 from bridge.protocol.envelope import Envelope
 from bridge.protocol.fields import Fields
 
@@ -32,12 +32,10 @@ class Parking:
         self._tickets: dict[ParkedCall, _Ticket] = {}
         self._calls: dict[int, ParkedCall] = {}
         self._weight = 0
-        self._responses = KeptResponses()
+        self._responses: Keep[Final] = Keep()  # so that a repeated retry runs nothing
 
-    async def sweep(self) -> None:
-        while True:
-            await trio.sleep(10)
-            self._responses.sweep()
+    def sweep(self) -> None:
+        self._responses.sweep()
 
     def park(self, call: ParkedCall, round: int) -> str:
         ticket = self._tickets.get(call)
@@ -51,7 +49,8 @@ class Parking:
         return self._states.issue(ticket.binding, ticket.number, round)
 
     def keep(self, call: ParkedCall, round: int, final: Final, until: float) -> None:
-        self._responses.keep((self._tickets[call].number, round), final, until)
+        size = sum(map(len, final.reply.body.values()))
+        self._responses.put((self._tickets[call].number, round), final, size, until)
 
     def leave(self, call: ParkedCall) -> None:
         if ticket := self._tickets.pop(call, None):

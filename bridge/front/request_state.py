@@ -1,4 +1,4 @@
-"""The `requestState` token. It holds no user data."""
+"""The `requestState` token. It holds no user data, unless a modern server's own state does."""
 
 import hashlib
 import secrets
@@ -23,6 +23,7 @@ class RequestState(Struct, array_like=True, frozen=True):
     era: str  # of the server
     binding: bytes  # a digest of the server's name, the caller, the method and its parameters
     expires: float
+    inner: str | None = None  # a modern server's own `requestState`
 
 
 class RequestStates:
@@ -39,12 +40,22 @@ class RequestStates:
         expires = time.time() + self._settings.answer_timeout
         return self._sealer.seal(_PURPOSE, RequestState(self.node, call, round, "legacy", binding, expires))
 
+    def wrap(self, call: Call, inner: str | None) -> str:
+        """A modern server's state, bound to the caller as a server behind shared credentials cannot."""
+        expires = time.time() + self._settings.answer_timeout
+        return self._sealer.seal(
+            _PURPOSE, RequestState(b"", 0, 0, "modern", self.binding(call), expires, inner)
+        )
+
     def verify(self, token: str, call: Call) -> RequestState:
         state = self._sealer.open(_PURPOSE, token, RequestState)
         if state is None:
             text = "The requestState was altered, or was issued before the bridge restarted."
         elif state.binding != self.binding(call):
             text = "The requestState belongs to another caller, tool or arguments."
+        elif state.era == "modern" and time.time() >= state.expires:
+            text = f"The answer came after answer_timeout ({self._settings.answer_timeout:g} s)."
+            raise self._settings.error("expired", "unknown", text)
         else:
             return state
         raise self._settings.error("invalid_state", "unknown", text)

@@ -1,5 +1,7 @@
 """Change notifications, and the filters with which listeners choose among them."""
 
+from collections.abc import Collection
+
 from msgspec import Struct
 
 from bridge.protocol.fields import read
@@ -24,13 +26,17 @@ class Filter(Struct, frozen=True, rename="camel", omit_defaults=True):
     resource_subscriptions: tuple[str, ...] = ()
 
     def supported_by(self, server: Identity) -> "Filter":
+        lists = [server.offers(kind, "listChanged") for kind in ("tools", "prompts", "resources")]
+        uris = self.resource_subscriptions if server.offers("resources", "subscribe") else ()
+        return self.within(Filter(lists[0], lists[1], lists[2], uris))
+
+    def within(self, granted: "Filter") -> "Filter":
+        uris = set(granted.resource_subscriptions)
         return Filter(
-            self.tools_list_changed and server.offers("tools", "listChanged"),
-            self.prompts_list_changed and server.offers("prompts", "listChanged"),
-            self.resources_list_changed and server.offers("resources", "listChanged"),
-            tuple(dict.fromkeys(self.resource_subscriptions))
-            if server.offers("resources", "subscribe")
-            else (),
+            self.tools_list_changed and granted.tools_list_changed,
+            self.prompts_list_changed and granted.prompts_list_changed,
+            self.resources_list_changed and granted.resources_list_changed,
+            tuple(uri for uri in dict.fromkeys(self.resource_subscriptions) if uri in uris),
         )
 
     def admits(self, change: Notification) -> bool:
@@ -43,3 +49,12 @@ class Filter(Struct, frozen=True, rename="camel", omit_defaults=True):
             )
         kind = LIST_CHANGES.get(change.method)
         return kind is not None and bool(getattr(self, f"{kind}_list_changed"))
+
+
+def union(filters: Collection[Filter]) -> Filter:
+    return Filter(
+        any(each.tools_list_changed for each in filters),
+        any(each.prompts_list_changed for each in filters),
+        any(each.resources_list_changed for each in filters),
+        tuple(sorted({uri for each in filters for uri in each.resource_subscriptions})),
+    )

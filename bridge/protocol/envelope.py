@@ -4,7 +4,14 @@ from msgspec import Raw, Struct
 
 from bridge.protocol import headers as header_rules
 from bridge.protocol.fields import Fields, as_object, member, read, value_of, without
-from bridge.protocol.jsonrpc import INVALID_PARAMS, UNSUPPORTED_VERSION, ProtocolError, Request, is_id
+from bridge.protocol.jsonrpc import (
+    INVALID_PARAMS,
+    UNSUPPORTED_VERSION,
+    Notification,
+    ProtocolError,
+    Request,
+    is_id,
+)
 from bridge.protocol.revisions import (
     ASKING,
     CLIENT_CAPABILITIES,
@@ -37,14 +44,16 @@ def _unsupported(version: str) -> ProtocolError:
     )
 
 
+def is_modern(message: Request | Notification) -> bool:
+    return PROTOCOL_VERSION in member(message.params, "_meta")
+
+
 def open_envelope(request: Request, headers: header_rules.Headers | None) -> Envelope:
     """Validate a modern request, and its HTTP headers if it came with any."""
     meta = member(request.params, "_meta")
     version = read(meta, PROTOCOL_VERSION, str)
     if version is None:
-        if request.method == "initialize":
-            raise _unsupported(read(request.params, "protocolVersion", str) or "")
-        raise _invalid(f"params._meta needs {PROTOCOL_VERSION}, a string.")
+        raise _invalid(f"params._meta needs {PROTOCOL_VERSION}, unless the request is in a legacy session.")
     if headers is not None:
         header_rules.check_version(headers, version)
     if version != MODERN:

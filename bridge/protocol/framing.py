@@ -140,5 +140,5 @@ class EventReader:
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
-def event(line: bytes) -> bytes:
-    return b"event: message\ndata: %s\n\n" % line
+def event(line: bytes, id: bytes = b"", name: bytes = b"message") -> bytes:
+    return b"%sevent: %s\ndata: %s\n\n" % (b"id: %s\n" % id if id else b"", name, line)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 
 from bridge.protocol.fields import Fields, member, read, value_of
-from bridge.protocol.jsonrpc import HEADER_MISMATCH, ProtocolError, Request
-from bridge.protocol.revisions import ASKING
+from bridge.protocol.jsonrpc import HEADER_MISMATCH, Notification, ProtocolError, Request
+from bridge.protocol.revisions import ASKING, MODERN
 
 Headers = Mapping[bytes, bytes]  # names in lower case
 # A tool's `x-mcp-header` annotations: each header's name, and the path of the argument that it mirrors.
@@ -35,6 +35,55 @@ def decode_value(value: bytes) -> str | None:
         return (base64.b64decode(encoded[1], validate=True) if encoded else value).decode()
     except ValueError:
         return None
+
+
+def encode_value(text: str) -> str:
+    data = text.encode()
+    safe = _PLAIN.fullmatch(data) and data == data.strip() and not _ENCODED.fullmatch(data)
+    return text if safe else f"=?base64?{base64.b64encode(data).decode()}?="
+
+
+def routing_headers(request: Request | Notification) -> dict[str, str]:
+    headers = {"mcp-protocol-version": MODERN, "mcp-method": request.method}
+    key = "taskId" if request.method.startswith("tasks/") else ASKING.get(request.method)
+    if key and (name := read(request.params, key, str)) is not None:
+        headers["mcp-name"] = encode_value(name)
+    return headers
+
+
+def param_headers(mirrors: Mirrors, params: Fields) -> dict[str, str]:
+    headers = {}
+    for name, path in mirrors.items():
+        if (value := _argument(params, path)) is not None:
+            whole = int(value) if isinstance(value, float) and value.is_integer() else value
+            headers[f"mcp-param-{name}".lower()] = encode_value(_spelling(whole))
+    return headers
+
+
+def forwarded_params(headers: Headers) -> dict[str, str]:
+    """A client's `Mcp-Param-*` headers, which an intermediary must pass on."""
+    params = {name.decode(): value for name, value in headers.items() if name.startswith(b"mcp-param-")}
+    for name, value in params.items():
+        if not _PLAIN.fullmatch(value):
+            raise _mismatch(name, "has invalid characters")
+    return {name: value.decode() for name, value in params.items()}
+
+
+def is_sendable(method: str) -> bool:
+    """Whether a method can be named in `Mcp-Method`, which has no Base64 form."""
+    return bool(method) and encode_value(method) == method
+
+
+def _argument(params: Fields, path: tuple[str, ...]) -> str | float | None:
+    holder = member(params, "arguments")
+    for parent in path[:-1]:
+        holder = member(holder, parent)
+    value = value_of(holder.get(path[-1]))
+    return value if isinstance(value, str | int | float) else None
+
+
+def _spelling(value: str | float) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _mismatch(header: str, problem: str) -> ProtocolError:
@@ -70,20 +119,15 @@ def check_routing(headers: Headers, request: Request) -> None:
 
 
 def check_params(headers: Headers, mirrors: Mirrors, params: Fields) -> None:
-    for name, (*parents, leaf) in mirrors.items():
-        header, holder = f"Mcp-Param-{name}", member(params, "arguments")
-        for parent in parents:
-            holder = member(holder, parent)
-        value = value_of(holder.get(leaf))
-        if value is None or isinstance(value, dict | list):
+    for name, path in mirrors.items():
+        header, value = f"Mcp-Param-{name}", _argument(params, path)
+        if value is None:
             if header.lower().encode() in headers:
                 raise _mismatch(header, "mirrors no argument")
             continue
         text = _required_text(headers, header)
-        if isinstance(value, str):
-            same = text == value
-        elif isinstance(value, bool):
-            same = text == str(value).lower()
+        if isinstance(value, str | bool):
+            same = text == _spelling(value)
         else:
             same = bool(_NUMBER.fullmatch(text)) and Decimal(text) == Decimal(str(value))
         if not same:

@@ -3,6 +3,7 @@
 from msgspec import Raw, Struct
 
 from bridge.protocol.fields import Fields, as_object, fields, member, raw, read, without
+from bridge.protocol.revisions import MODERN, SERVER_INFO
 
 _NOT_OFFERED = (Raw(b"null"), Raw(b"false"))
 
@@ -20,8 +21,15 @@ class Identity(Struct, frozen=True):
 
 
 def from_initialize(result: Fields, name: str) -> Identity:
-    """Read an `initialize` result. Sloppy fields are put right, since strict clients would drop it all."""
-    info = member(result, "serverInfo")
+    return _identity(read(result, "protocolVersion", str) or "", member(result, "serverInfo"), result, name)
+
+
+def from_discover(result: Fields, name: str) -> Identity:
+    return _identity(MODERN, member(member(result, "_meta"), SERVER_INFO), result, name)
+
+
+def _identity(revision: str, info: Fields, result: Fields, name: str) -> Identity:
+    """Sloppy fields are put right, since strict clients would drop the whole result."""
     for key, default in fields(name=name, version="unknown").items():
         if read(info, key, str) is None:
             info[key] = default
@@ -30,7 +38,7 @@ def from_initialize(result: Fields, name: str) -> Identity:
         for key, value in member(result, "capabilities").items()
         if value not in _NOT_OFFERED
     }
-    extra = without(result, "protocolVersion", "serverInfo", "capabilities")
+    extra = without(result, "protocolVersion", "supportedVersions", "serverInfo", "capabilities")
     if read(extra, "instructions", str) is None:
         extra.pop("instructions", None)
-    return Identity(read(result, "protocolVersion", str) or "", raw(info), capabilities, extra)
+    return Identity(revision, raw(info), capabilities, extra)

@@ -17,8 +17,11 @@ from bridge.protocol.fields import (
     read,
     value_of,
 )
+from bridge.protocol.revisions import LAST_WITH_BATCHES
 
 Id = int | str
+
+_MAX_BATCH = 256
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -151,6 +154,24 @@ def from_client(data: bytes) -> Message | list[Raw]:
         if not message.params and envelope.params and value_of(envelope.params) not in ({}, None):
             raise ProtocolError(INVALID_PARAMS, "params must be an object.", id=id)
     return message
+
+
+def unbatch(body: Message | list[Raw], revision: str) -> tuple[list[Message], list[Response]]:
+    """The messages that a legacy client sent, and the errors for members of a batch that are none."""
+    if not isinstance(body, list):
+        return [body], []
+    if revision > LAST_WITH_BATCHES or not 0 < len(body) <= _MAX_BATCH:
+        text = f"A batch needs revision {LAST_WITH_BATCHES}, and 1 to {_MAX_BATCH} messages."
+        raise ProtocolError(INVALID_REQUEST, text)
+    messages, refusals = [], []
+    for item in body:
+        try:
+            if isinstance(message := from_client(bytes(item)), list):
+                raise ProtocolError(INVALID_REQUEST, "A batch cannot hold a batch.")
+            messages.append(message)
+        except ProtocolError as cause:
+            refusals.append(Response(cause.id, cause.reply))
+    return messages, refusals
 
 
 def from_server(data: bytes) -> list[Message]:

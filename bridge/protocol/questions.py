@@ -28,7 +28,7 @@ class Question(Struct, frozen=True):
         if self.method == SAMPLE:
             with_tools = read(self.params, "tools", list[Raw]) or as_object(self.params.get("toolChoice"))
             return SAMPLING_TOOLS if with_tools else SAMPLING
-        return ROOTS
+        return ROOTS if self.method == LIST_ROOTS else self.method
 
 
 class _Elicited(Struct):
@@ -75,6 +75,21 @@ def for_modern_client(question: Question) -> Question:
     """An entry of `inputRequests`, without what refers to the legacy session."""
     meta = without(member(question.params, "_meta"), RELATED_TASK, "progressToken")
     return Question(question.method, with_meta(without(question.params, "elicitationId", "task"), meta))
+
+
+def is_input_required(reply: Reply) -> bool:
+    return not reply.failed and read(reply.body, "resultType", str) == "input_required"
+
+
+def input_requests(reply: Reply) -> dict[str, Question]:
+    """The questions of an `input_required` result. Raises ValueError if one is not a question."""
+    questions = {}
+    for key, value in member(reply.body, "inputRequests").items():
+        entry = as_object(value) or {}
+        if (method := read(entry, "method", str)) is None or method not in ANSWERS:
+            raise ValueError(key)
+        questions[key] = Question(method, member(entry, "params"))
+    return questions
 
 
 def required_elicitations(refusal: Reply) -> list[Question]:

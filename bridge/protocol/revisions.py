@@ -43,6 +43,8 @@ REMOVED = frozenset(
     }
 )
 
+MODERN_ONLY = frozenset({"server/discover", "subscriptions/listen"})
+
 # Client notifications that mean something only inside one session.
 SESSION_NOTIFICATIONS = frozenset(
     {
@@ -54,4 +56,29 @@ SESSION_NOTIFICATIONS = frozenset(
     }
 )
 
+# Legacy requests that change the state of a session, each with the capability that offers it.
+SESSION_REQUESTS = {
+    "logging/setLevel": ("logging", None),
+    "resources/subscribe": ("resources", "subscribe"),
+    "resources/unsubscribe": ("resources", "subscribe"),
+}
+
+# How often the bridge itself will retry one call with answers.
+MAX_ROUNDS = 32
+
+# The error codes that the modern era reserves.
+MODERN_CODES = range(-32099, -32019)
+
+# The revision that brought each thing. Revisions are dates, so they compare as strings.
+CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
+SINCE_STRUCTURED_CONTENT = "2025-06-18"
+SINCE_CONTENT_ARRAYS = "2025-11-25"
+SINCE_PRIMING_EVENTS = "2025-11-25"
+LAST_WITH_BATCHES = "2025-03-26"
+
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+
+
+def is_logged(level: str | None, least: str | None) -> bool:
+    """Whether a message of `level` is wanted by one who asked for `least` and above."""
+    return least in LOG_LEVELS and level in LOG_LEVELS[LOG_LEVELS.index(least) :]

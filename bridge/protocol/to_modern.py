@@ -9,14 +9,15 @@ from bridge.protocol.fields import NULL, Fields, as_object, fields, member, raw,
 from bridge.protocol.identity import Identity
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.profile import capabilities_for
-from bridge.protocol.revisions import LISTS, MODERN, RELATED_TASK, REQUIRED_ARRAY, SERVER_INFO
+from bridge.protocol.revisions import LISTS, MODERN, MODERN_CODES, RELATED_TASK, REQUIRED_ARRAY, SERVER_INFO
 
 _COMPLETE = Raw(b'"complete"')
 _OPTIONAL = ("nextCursor", "isError", "description")  # protocol fields that may be absent, but not null
-_RESERVED_CODES = range(-32099, -32019)
 
 
 def reply(method: str, params: Fields, legacy: Reply, server: Identity, list_ttl: float) -> Reply:
+    if server.revision == MODERN and (legacy.failed or "resultType" in legacy.body):
+        return legacy
     if legacy.failed:
         return _error(params, legacy)
     body = {key: value for key, value in legacy.body.items() if key not in _OPTIONAL or value != NULL}
@@ -32,10 +33,8 @@ def reply(method: str, params: Fields, legacy: Reply, server: Identity, list_ttl
 
 
 def discover(server: Identity, list_ttl: float) -> Reply:
-    # The experimental tasks of 2025-11-25 are not the modern extension of that name.
-    body = server.extra | fields(
-        supportedVersions=[MODERN], capabilities=without(server.capabilities, "tasks")
-    )
+    body = server.extra | fields(supportedVersions=[MODERN], capabilities=server.capabilities)
+    body["_meta"] = raw(member(body, "_meta") | {SERVER_INFO: server.info})
     return reply("server/discover", {}, Reply(body), server, list_ttl)
 
 
@@ -48,7 +47,7 @@ def _error(params: Fields, legacy: Reply) -> Reply:
                 data = {"detail": body["data"]} if body.get("data", NULL) != NULL else {}
             body["data"] = raw({"uri": params["uri"]} | data)
         return Reply(body, failed=True)
-    if legacy.code in _RESERVED_CODES:
+    if legacy.code in MODERN_CODES:
         # These now have fixed meanings, and some tell a client to send the call again.
         message = read(legacy.body, "message", str) or ""
         return jsonrpc.error(jsonrpc.INTERNAL_ERROR, message, {"original": legacy.body})

@@ -6,14 +6,17 @@ from msgspec import Struct
 from bridge.protocol.fields import Fields, fields, member, read
 from bridge.protocol.headers import Mirrors, mirrors_of
 from bridge.protocol.jsonrpc import Reply
+from bridge.protocol.to_legacy import wraps_output
 from bridge.upstream.connection import Connection
 
 _TIMEOUT = 10
 _MAX_PAGES = 100
+_MAX_TOOLS = 10_000
 
 
 class Traits(Struct, frozen=True):
     needs_task: bool = False
+    wraps_output: bool = False
     mirrors: Mirrors = {}
 
 
@@ -31,43 +34,45 @@ class Catalog:
     def invalidate(self) -> None:
         self._changes += 1
 
-    def learn(self, page: Reply) -> None:
-        """Take in a page of `tools/list`, the bridge's own or a client's."""
+    def learn(self, page: Reply) -> dict[str, str]:
+        """Take in a page of `tools/list`. Returns the tools with invalid annotations, and why."""
         tools = bytes(page.body.get("tools", b""))
-        if not self._special and b"x-mcp-header" not in tools and b"taskSupport" not in tools:
-            return
+        invalid: dict[str, str] = {}
+        if not self._special and not any(
+            word in tools for word in (b"x-mcp-header", b"taskSupport", b"outputSchema")
+        ):
+            return invalid
         for tool in read(page.body, "tools", list[Fields]) or []:
             name = read(tool, "name", str) or ""
             try:
                 mirrors = mirrors_of(tool)
-            except ValueError:
-                mirrors = {}  # clients drop such a tool themselves
-            traits = Traits(read(member(tool, "execution"), "taskSupport", str) == "required", mirrors)
-            if traits == PLAIN:
-                self._special.pop(name, None)
-            else:
+            except ValueError as why:
+                mirrors, invalid[name] = {}, str(why)
+            needs_task = read(member(tool, "execution"), "taskSupport", str) == "required"
+            self._special.pop(name, None)
+            if (traits := Traits(needs_task, wraps_output(tool), mirrors)) != PLAIN:
                 self._special[name] = traits
+                if len(self._special) > _MAX_TOOLS:
+                    del self._special[next(iter(self._special))]
+        return invalid
 
-    async def traits(self, name: str) -> Traits:
+    async def traits(self, name: str, list_params: Fields) -> Traits:
         if self._listed_after != self._changes:
             async with self._listing:
                 changes = self._changes
                 if self._listed_after != changes:
                     # A server that cannot list its tools may still be able to run them.
                     with trio.move_on_after(_TIMEOUT):
-                        await self._list()
+                        await self._list(list_params)
                     self._listed_after = changes
         return self._special.get(name, PLAIN)
 
-    async def _list(self) -> None:
-        params: Fields = {}
+    async def _list(self, params: Fields) -> None:
         for _ in range(_MAX_PAGES):
             page = await self._connection.try_request("tools/list", params)
             if page is None:
                 return
-            if not params:
-                self._special.clear()
             self.learn(page)
             if (cursor := read(page.body, "nextCursor", str)) is None:
                 return
-            params = fields(cursor=cursor)
+            params = params | fields(cursor=cursor)

@@ -1,7 +1,7 @@
 """Requests and their replies over one transport."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import trio
@@ -48,17 +48,18 @@ class Connection:
     def __init__(self, settings: ServerSettings, transport: Transport, handler: Handler, tap: Tap | None):
         self.transport = transport
         self.closed: BridgeError | None = None
+        self.takes_stray_errors: int | None = None  # the request that an error with a wrong id must be for
         self._settings = settings
         self._handler = handler
         self._tap = tap
         self._ids = itertools.count(1)
         self._pending: dict[int, Pending] = {}
 
-    def send(self, message: Message, about: int | None = None) -> None:
+    def send(self, message: Message, about: int | None = None, headers: Mapping[str, str] = {}) -> None:
         if self.closed is None:
             if self._tap:
                 self._tap(message, True)
-            self.transport.send(message, about)
+            self.transport.send(message, about, headers)
 
     async def begin(self, revision: str, initialized: Notification) -> None:
         if self._tap:
@@ -68,12 +69,12 @@ class Connection:
     def respond(self, id: Id, reply: Reply, about: int | None = None) -> None:
         self.send(Response(id, reply), about)
 
-    def start(self, method: str, params: Fields) -> Pending:
+    def start(self, method: str, params: Fields, headers: Mapping[str, str] = {}) -> Pending:
         if self.closed is not None:
             raise SessionGone(self._settings.name, str(self.closed))
         pending = Pending(next(self._ids))
         self._pending[pending.id] = pending
-        self.send(Request(pending.id, method, params), pending.id)
+        self.send(Request(pending.id, method, params), pending.id, headers)
         return pending
 
     async def request(self, method: str, params: Fields) -> Reply:
@@ -119,7 +120,8 @@ class Connection:
             if self._tap:
                 self._tap(message, False)
             if isinstance(message, Response):
-                self._settle(carrier if message.id is None else message.id, message.reply)
+                stray = message.id is None or (message.reply.failed and not str(message.id).isdecimal())
+                self._settle(carrier or self.takes_stray_errors if stray else message.id, message.reply)
             elif self.closed is None:
                 self._handler.on_message(message, carrier)
         if messages:

@@ -1,25 +1,39 @@
 """What all the sessions of one server share."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import structlog
+import trio
 
 from bridge.core.settings import ServerSettings
-from bridge.protocol.profile import FORM, ROOTS, SAMPLING, SAMPLING_CONTEXT, SAMPLING_TOOLS, URL
 from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
-from bridge.upstream.transport import Transport
+from bridge.upstream.offers import Offers
+from bridge.upstream.transport import Dialect, Transport
+
+
+class Memory(Protocol):
+    """What is known of a server from earlier runs."""
+
+    @property
+    def has_asked(self) -> bool: ...
+
+    @property
+    def dialect(self) -> Dialect | None: ...
+
+    def remember_asking(self) -> None: ...
+
+    def remember_dialect(self, dialect: Dialect) -> None: ...
 
 
 class ServerContext:
     def __init__(
         self,
         settings: ServerSettings,
-        new_transport: Callable[[], Transport],
+        new_transport: Callable[[Dialect], Transport],
         chatter: Chatter,
-        *,
-        has_asked: bool = False,
-        remember_asking: Callable[[], None] = lambda: None,
+        memory: Memory,
         tap: Tap | None = None,
     ) -> None:
         self.settings = settings
@@ -27,16 +41,33 @@ class ServerContext:
         self.chatter = chatter
         self.tap = tap
         self.log = structlog.get_logger().bind(server=settings.name)
-        self.interactive = settings.interactive is True or (settings.interactive == "auto" and has_asked)
-        self.relayed = _relayed_abilities(settings)
-        self._remember_asking = remember_asking
+        self.offers = Offers(settings)
+        self.interactive = memory.has_asked if settings.interactive == "auto" else settings.interactive
+        self.dialects = _possible_dialects(settings)
+        # The best guess, until a session opens. Each new session tries this one first.
+        self.dialect = memory.dialect if memory.dialect in self.dialects else self.dialects[0]
+        self.era_changed = trio.Event()
+        self._memory = memory
         self._warned: set[str] = set()
+
+    @property
+    def modern(self) -> bool:
+        return self.dialect == "modern"
+
+    def note_dialect(self, dialect: Dialect) -> None:
+        was_modern, self.dialect = self.modern, dialect
+        if self._memory.dialect != dialect and len(self.dialects) > 1:
+            self.log.info("found the server's era", dialect=dialect, was=self._memory.dialect)
+            self._memory.remember_dialect(dialect)
+        if self.modern != was_modern:
+            self.era_changed.set()
+            self.era_changed = trio.Event()
 
     def note_question(self) -> None:
         if not self.interactive:
             self.interactive = True
             self.log.info("the server asks questions, so each askable call now leases a session")
-            self._remember_asking()
+            self._memory.remember_asking()
 
     def warn_once(self, event: str, advice: str) -> None:
         if event not in self._warned:
@@ -44,11 +75,10 @@ class ServerContext:
             self.log.warning(event, advice=advice)
 
 
-def _relayed_abilities(settings: ServerSettings) -> frozenset[str]:
-    """The kinds of question that these settings let through to a client."""
-    if settings.interactive is False:
-        return frozenset()
-    if settings.sessions == "single":
-        return frozenset({FORM, URL, SAMPLING})
-    abilities = frozenset({FORM, URL, SAMPLING, SAMPLING_TOOLS, SAMPLING_CONTEXT})
-    return abilities | {ROOTS} if settings.roots == "client" else abilities
+def _possible_dialects(settings: ServerSettings) -> list[Dialect]:
+    if settings.transport == "sse":
+        return ["sse"]
+    dialects: list[Dialect] = [] if settings.era == "legacy" else ["modern"]
+    if settings.era != "modern":
+        dialects += ["legacy", "sse"] if settings.url and settings.transport == "auto" else ["legacy"]
+    return dialects

@@ -1,42 +1,124 @@
-"""The opening of a legacy session."""
+"""Opening a session, which is also how a server's era and transport are found.
+
+Each dialect that the settings allow is tried in turn, the likeliest first. So a server that has been
+upgraded or rolled back is found again by the next session that opens.
+"""
+
+from collections.abc import Awaitable, Callable
 
 import trio
 
 from bridge import __version__
-from bridge.core.settings import ServerSettings
-from bridge.protocol.fields import fields, read
-from bridge.protocol.identity import Identity, from_initialize
-from bridge.protocol.jsonrpc import Notification
-from bridge.protocol.profile import Profile, offer
-from bridge.protocol.revisions import LEGACY
-from bridge.upstream.connection import Connection
+from bridge.core.errors import BridgeError
+from bridge.protocol import jsonrpc
+from bridge.protocol.eras import listed_versions
+from bridge.protocol.fields import Fields, fields, raw, read
+from bridge.protocol.identity import Identity, from_discover, from_initialize
+from bridge.protocol.jsonrpc import Notification, Reply
+from bridge.protocol.revisions import CLIENT_CAPABILITIES, CLIENT_INFO, LEGACY, MODERN, PROTOCOL_VERSION
+from bridge.upstream.connection import Connection, Pending
+from bridge.upstream.context import ServerContext
+from bridge.upstream.transport import Dialect, Rejected
+
+BRIDGE_INFO = raw({"name": "mcp-bridge", "version": __version__})
+# The `_meta` of a modern request that the bridge makes for no client in particular.
+OWN_META = fields(**{PROTOCOL_VERSION: MODERN, CLIENT_CAPABILITIES: {}, CLIENT_INFO: BRIDGE_INFO})
+_PROBE_WAIT = 5  # on stdio, where some legacy servers never answer
+
+Dial = Callable[[Dialect], Awaitable[Connection]]
 
 
-async def initialize(connection: Connection, settings: ServerSettings, profile: Profile) -> Identity:
-    client = {"name": "mcp-bridge", "version": __version__}
-    params = fields(protocolVersion=LEGACY[0], capabilities=offer(profile), clientInfo=client)
-    reply = await connection.request("initialize", params)
-    if reply.failed:
-        said = (read(reply.body, "message", str) or "")[:200]
-        raise settings.error("start_failed", "not_run", f"The server refused initialize: {said}")
-    identity = from_initialize(reply.body, settings.name)
-    if identity.revision not in LEGACY:
-        text = f"The server answered initialize with {identity.revision[:40]!r}, which is no legacy revision."
-        raise settings.error("start_failed", "not_run", text)
-    await connection.begin(identity.revision, Notification("notifications/initialized"))
-    return identity
+class Handshake:
+    def __init__(self, server: ServerContext, dial: Dial, initialize: Fields) -> None:
+        """`dial` ends the session's connection, if it has one, and makes another."""
+        self._server = server
+        self._settings = server.settings
+        self._dial = dial
+        self._initialize_params = initialize
+        self._connection: Connection | None = None
+        self._silent_probe: Pending | None = None
+
+    async def run(self) -> tuple[Dialect, Identity]:
+        refusals: dict[Dialect, BridgeError] = {}
+        for dialect in sorted(self._server.dialects, key=lambda dialect: dialect != self._server.dialect):
+            try:
+                return dialect, await (self._probe() if dialect == "modern" else self._legacy(dialect))
+            except Rejected as refusal:
+                refusals[dialect] = refusal
+        if self._silent_probe and self._connection and not self._connection.closed:
+            try:  # it may be a modern server that was slow to start
+                return "modern", await self._judge(self._connection, await self._silent_probe.reply())
+            except Rejected:
+                pass
+        raise refusals.get("legacy") or refusals.popitem()[1]
+
+    async def _connect(self, dialect: Dialect) -> Connection:
+        # One process can hear both openings, and starting another may take many seconds.
+        if self._settings.url or self._connection is None or self._connection.closed:
+            self._connection, self._silent_probe = await self._dial(dialect), None
+        return self._connection
+
+    def _rejected(self, text: str) -> Rejected:
+        return Rejected(self._settings.name, "start_failed", "not_run", text)
+
+    async def _first_reply(self, connection: Connection, pending: Pending) -> Reply:
+        connection.takes_stray_errors = pending.id
+        try:
+            return await pending.reply()
+        except BridgeError as cause:
+            if cause.reason == "server_exited":
+                raise self._rejected(str(cause)) from None  # as some do at a method they do not know
+            raise
+        finally:
+            connection.takes_stray_errors = None
+
+    async def _probe(self) -> Identity:
+        connection = await self._connect("modern")
+        pending = connection.start("server/discover", fields(_meta=OWN_META))
+        # Once `initialize` has been refused, or if it may not be sent, there is nothing else to try.
+        may_give_up = self._settings.command and self._server.modern and "legacy" in self._server.dialects
+        with trio.move_on_after(_PROBE_WAIT if may_give_up else self._settings.start_timeout):
+            return await self._judge(connection, await self._first_reply(connection, pending))
+        self._silent_probe = pending
+        raise self._rejected("The server did not answer server/discover.")
+
+    async def _judge(self, connection: Connection, reply: Reply) -> Identity:
+        if reply.failed and MODERN in listed_versions(reply):
+            reply = await connection.request("server/discover", fields(_meta=OWN_META))
+        versions = listed_versions(reply)
+        if MODERN in versions and not reply.failed:
+            return from_discover(reply.body, self._settings.name)
+        if versions and not set(versions) & {MODERN, *LEGACY}:
+            text = f"The server speaks only {', '.join(versions)[:200]}, which the bridge does not."
+            raise self._settings.error("start_failed", "not_run", text)
+        text = f"The server refused server/discover: {_message(reply)}"
+        if reply.code in (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY):
+            raise self._settings.error("start_failed", "not_run", text)
+        raise self._rejected(text)
+
+    async def _legacy(self, dialect: Dialect) -> Identity:
+        earlier = self._connection
+        connection = await self._connect(dialect)
+        try:
+            return await self._initialize(connection)
+        except BridgeError:
+            if connection is not earlier or not connection.closed:
+                raise
+        # The probe killed it, only not at once.
+        return await self._initialize(await self._connect(dialect))
+
+    async def _initialize(self, connection: Connection) -> Identity:
+        pending = connection.start("initialize", self._initialize_params)
+        # A stray error may be the late reply to a probe.
+        reply = await (pending.reply() if self._silent_probe else self._first_reply(connection, pending))
+        if reply.failed:
+            raise self._rejected(f"The server refused initialize: {_message(reply)}")
+        identity = from_initialize(reply.body, self._settings.name)
+        if identity.revision not in LEGACY:
+            raise self._rejected(f"The server answered initialize with revision {identity.revision[:40]!r}.")
+        await connection.begin(identity.revision, Notification("notifications/initialized"))
+        return identity
 
 
-async def let_roots_settle(connection: Connection, asked: trio.Event) -> None:
-    """Hold the first call until a server that asks for roots as it starts has had time to apply them.
-
-    The protocol has no signal for that. The pings make the waits count from when the server got there.
-    """
-    with trio.move_on_after(2):
-        await connection.try_request("ping", {})
-    with trio.move_on_after(0.5):
-        await asked.wait()
-    if asked.is_set():
-        with trio.move_on_after(2):
-            await connection.try_request("ping", {})
-        await trio.sleep(0.1)
+def _message(reply: Reply) -> str:
+    return (read(reply.body, "message", str) or "it lists no modern revision.")[:200]

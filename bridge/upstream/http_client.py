@@ -13,6 +13,7 @@ from bridge.core.addresses import is_loopback
 from bridge.core.errors import BridgeError
 from bridge.core.settings import ServerSettings
 from bridge.protocol.framing import Accumulator, Event, EventReader
+from bridge.upstream.transport import Rejected
 
 _MAX_IDLE = 32
 _MAX_REDIRECTS = 5
@@ -21,9 +22,13 @@ _LIMITS = httpx2.Limits(max_connections=1, keepalive_expiry=4)
 _TIMEOUTS = {"timeout": {"connect": 15.0}}  # and none for reading: a stream may be silent for hours
 
 
-def _shown(url: httpx2.URL) -> str:
+def shown(url: httpx2.URL) -> str:
     """A URL without the parts that may hold credentials."""
     return str(url.copy_with(userinfo=b"", query=None, fragment=None))
+
+
+def same_origin(one: httpx2.URL, other: httpx2.URL) -> bool:
+    return (one.scheme, one.host, one.port) == (other.scheme, other.host, other.port)
 
 
 def is_event_stream(response: httpx2.Response) -> bool:
@@ -38,7 +43,13 @@ class HttpClient:
     def __init__(self, settings: ServerSettings) -> None:
         assert settings.url
         self._settings = settings
-        self._url = url = httpx2.URL(settings.url)
+        self._socket = None
+        if settings.url.startswith("unix:"):
+            self._socket, _, path = settings.url.removeprefix("unix:").partition(":")
+            self.url = httpx2.URL(f"http://localhost{path}")
+        else:
+            self.url = httpx2.URL(settings.url)
+        url = self.url
         self._headers = {"user-agent": f"mcp-bridge/{__version__}"}
         self._headers |= {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
@@ -52,13 +63,13 @@ class HttpClient:
 
     @asynccontextmanager
     async def exchange(
-        self, method: str, headers: dict[str, str], body: bytes | None = None
+        self, method: str, headers: dict[str, str], body: bytes | None = None, to: httpx2.URL | None = None
     ) -> AsyncIterator[httpx2.Response]:
         """Send a request, and yield its response unread. Failures are raised as `BridgeError`."""
         link = self._idle.pop() if self._idle else self._new_link()
         response = None
         try:
-            url = self._url
+            url = to or self.url
             for _ in range(_MAX_REDIRECTS):
                 request = httpx2.Request(
                     method, url, headers=self._headers | headers, content=body, extensions=_TIMEOUTS
@@ -69,11 +80,11 @@ class HttpClient:
                 await response.aclose()
                 url = self._follow(url, response)
             assert response
-            if url is not self._url and response.is_success:
-                self._url = url
+            if to is None and response.is_success:
+                self.url = url
             yield response
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as cause:
-            text = f"Could not connect to {_shown(self._url)}: {str(cause) or 'timed out'}."
+            text = f"Could not connect to {shown(self.url)}: {str(cause) or 'timed out'}."
             raise self._settings.error("unreachable", "not_run", text) from None
         except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError) as cause:
             text = f"The connection to the server broke ({type(cause).__name__})."
@@ -88,15 +99,16 @@ class HttpClient:
                     await link.aclose()
 
     def _new_link(self) -> httpx2.AsyncHTTPTransport:
-        return httpx2.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS, proxy=self._proxy)
+        return httpx2.AsyncHTTPTransport(
+            verify=self._tls, limits=_LIMITS, proxy=self._proxy, uds=self._socket
+        )
 
     def _follow(self, url: httpx2.URL, response: httpx2.Response) -> httpx2.URL:
         target = url.join(response.headers["location"])
-        same_origin = (target.scheme, target.host, target.port) == (url.scheme, url.host, url.port)
-        if same_origin and response.status_code in (307, 308):
+        if same_origin(target, url) and response.status_code in (307, 308):
             return target
         # Following it would hand the server's credentials to someone else, or lose the body.
-        text = f"The server redirects to {_shown(target)}. If that is right, make it the server's url."
+        text = f"The server redirects to {shown(target)}. If that is right, make it the server's url."
         raise self._settings.error("unreachable", "not_run", text)
 
     def refusal(self, response: httpx2.Response) -> BridgeError:
@@ -107,8 +119,10 @@ class HttpClient:
             return self._settings.error("upstream_auth", "not_run", text)
         if response.is_success:
             text = f"The server answered HTTP {status} without a reply to the request."
-            return self._settings.error("bad_response", "unknown", text)
+            return Rejected(self._settings.name, "bad_response", "unknown", text)
         text = f"The server answered HTTP {status}."
+        if status < 500 and status not in (408, 429):
+            return Rejected(self._settings.name, "upstream_error", "not_run", text)
         return self._settings.error("upstream_error", "not_run" if status < 500 else "unknown", text)
 
     async def read_body(self, response: httpx2.Response) -> bytes:

@@ -21,7 +21,8 @@ class Lease:
         self.may_ask = call.method in ASKING
         self.abilities = call.client.profile.abilities
         self.log_level = call.log_level
-        self.number = 0  # its progress token
+        self.progress_token = call.progress_token and call.progress_token.copy()  # the client's
+        self.number = 0  # the progress token that stands for it on a shared session
         self.pending: Pending | None = None  # its latest request
         self.creation: Pending | None = None  # the request that made it a task, until that is over
         self.lacking: set[str] = set()  # abilities that the server wanted and the client did not declare

@@ -6,11 +6,10 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import Call
 from bridge.protocol.fields import read
 from bridge.protocol.jsonrpc import Notification, Reply
-from bridge.protocol.profile import Profile
 from bridge.protocol.revisions import LISTS
 from bridge.upstream.context import ServerContext
-from bridge.upstream.feed import Feed
 from bridge.upstream.lease import Lease
+from bridge.upstream.offers import PoolKey
 from bridge.upstream.session import Session
 from bridge.upstream.trials import Candidate, Trials
 
@@ -20,10 +19,13 @@ _MAX_CURSORS = 1024
 
 
 class Waiter:
-    def __init__(self, call: Call, lease: Lease, askable: bool, on_trial: bool) -> None:
+    def __init__(self, legacy_key: PoolKey, call: Call, lease: Lease) -> None:
+        self.legacy_key = legacy_key
+        self.call = call
         self.lease = lease
-        self.askable = askable
-        self.candidate = Candidate(call) if on_trial else None
+        self.pool: Pool | None = None
+        self.askable = False
+        self.candidate: Candidate | None = None
         self.cursor = read(call.params, "cursor", str) if call.method in LISTS else None
         self.since = trio.current_time()
         self.outcome: Session | BridgeError | None = None
@@ -31,29 +33,28 @@ class Waiter:
 
 
 class Pool:
-    def __init__(self, server: ServerContext, caller: str, profile: Profile) -> None:
-        self.caller = caller
-        self.profile = profile
+    def __init__(self, server: ServerContext, key: PoolKey) -> None:
+        self.key = key
         self.sessions: list[Session] = []  # open ones, oldest first
         self.starting = 0
-        self.users = 0  # calls and listeners that hold on to this pool
         self.waiting: dict[Waiter, None] = {}  # oldest first
-        self.feed = Feed()
         self._server = server
-        self._askable = bool(profile.abilities & server.relayed)
+        self._askable = bool(key.profile.abilities & server.offers.relayed)
         self._trials = Trials()
         self._cursors: dict[int, Session] = {}
 
-    def join(self, call: Call, lease: Lease) -> Waiter:
+    def join(self, waiter: Waiter) -> None:
         """Place a call at once, or queue it."""
-        askable = self._askable and lease.may_ask
-        waiter = Waiter(call, lease, askable, askable and not self._server.interactive)
-        jumps_queue = askable and self._server.interactive and self.waiting
+        interactive = self._server.interactive
+        waiter.pool = self
+        waiter.askable = self._askable and waiter.lease.may_ask
+        waiter.candidate = Candidate(waiter.call) if waiter.askable and not interactive else None
+        jumps_queue = waiter.askable and interactive and self.waiting
         if jumps_queue or not self._place(waiter):
-            if len(self.waiting) >= _MAX_WAITING:
-                raise self._server.settings.error("busy", "not_run", "Too many calls wait for a session.")
             self.waiting[waiter] = None
-        return waiter
+            if len(self.waiting) > _MAX_WAITING:
+                text = "Too many calls wait for a session."
+                self.fail([waiter], self._server.settings.error("busy", "not_run", text))
 
     def _place(self, waiter: Waiter) -> bool:
         if waiter.askable:
@@ -80,8 +81,8 @@ class Pool:
     def _maker_of(self, cursor: str | None) -> Session | None:
         return None if cursor is None else self._cursors.get(hash(cursor))
 
-    def note_page(self, session: Session, page: Reply) -> None:
-        if session.state == "open" and (cursor := read(page.body, "nextCursor", str)) is not None:
+    def on_page(self, session: Session, page: Reply) -> None:
+        if (cursor := read(page.body, "nextCursor", str)) is not None:
             self._cursors.pop(hash(cursor), None)
             self._cursors[hash(cursor)] = session
             if len(self._cursors) > _MAX_CURSORS:
@@ -113,7 +114,7 @@ class Pool:
         if any(session.available for session in self.sessions):
             self._restart_waits()  # they wait for a trial, which has deadlines of its own
             return 0
-        if self._server.settings.sessions != "pooled":
+        if self._server.settings.sessions != "pooled" or not self._askable:
             return 0
         if all(session.stalled for session in self.sessions):
             calls = len(self.waiting)
@@ -138,7 +139,7 @@ class Pool:
     def on_retired(self, session: Session) -> None:
         self.sessions.remove(session)
         self._cursors = {key: maker for key, maker in self._cursors.items() if maker is not session}
-        self.feed.lost(session)
 
     def on_change(self, change: Notification) -> None:
-        self.feed.publish(change)
+        for session in self.sessions:
+            session.subscriptions.publish(change)

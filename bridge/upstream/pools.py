@@ -1,20 +1,19 @@
 """All the pools of one server: starting sessions, within `max_sessions` and with back-off."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import trio
 
+from bridge.core.backoff import Backoff
 from bridge.core.errors import BridgeError
-from bridge.core.interface import ANONYMOUS, Call
+from bridge.core.interface import Call
 from bridge.core.tasks import Bell, contained
-from bridge.protocol.profile import Profile
-from bridge.upstream.backoff import Backoff
 from bridge.upstream.context import ServerContext
 from bridge.upstream.lease import Lease
-from bridge.upstream.pool import Pool
+from bridge.upstream.offers import PoolKey
+from bridge.upstream.pool import Pool, Waiter
 from bridge.upstream.session import Session
+from bridge.upstream.transport import Dialect
 
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
 _MAX_STARTING = 8
@@ -23,14 +22,15 @@ _RECLAIM_PARKED_AFTER = 60.0
 
 
 class Pools:
-    nursery: trio.Nursery
+    helpers: trio.Nursery  # for tasks that end when the pools stop
+    _nursery: trio.Nursery
 
     def __init__(self, server: ServerContext) -> None:
         self.start_failure: BridgeError | None = None  # of the latest start
         self._server = server
         self._settings = server.settings
         self._limit = 1 if server.settings.sessions == "single" else server.settings.max_sessions
-        self._pools: dict[tuple[str, Profile], Pool] = {}
+        self._pools: dict[PoolKey, Pool] = {}
         self._sessions: dict[Session, Pool] = {}  # from the start until nothing is left of it
         self._unproven: set[Session] = set()  # starting, or failed to and not yet reaped
         self._has_started = False
@@ -41,7 +41,7 @@ class Pools:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return after `stop`, when every session is gone."""
-        async with trio.open_nursery() as self.nursery:
+        async with trio.open_nursery() as self._nursery, trio.open_nursery() as self.helpers:
             task_status.started()
             while self._stopped is None:
                 await self._queued.wait()
@@ -51,62 +51,61 @@ class Pools:
                         # The pool with the fewest sessions has first call on any room.
                         for pool in sorted(self._queues, key=lambda pool: len(pool.sessions)):
                             self._tend(pool)
+            self.helpers.cancel_scope.cancel()
 
     def stop(self, why: str) -> None:
         self._stopped = self._settings.error("interrupted", "not_run", why)
         for pool in self._pools.values():
             pool.fail(list(pool.waiting), self._stopped)
-            pool.feed.stop()
         for session in list(self._sessions):
             session.close(why)
         self._queued.ring()
 
-    @contextmanager
-    def use(self, caller: str, profile: Profile) -> Iterator[Pool]:
-        if self._settings.sessions == "single" or not self._settings.isolate_callers:
-            caller = ANONYMOUS
-        pool = self._pools.get((caller, profile))
-        if pool is None:
-            pool = self._pools[caller, profile] = Pool(self._server, caller, profile)
-        pool.users += 1
-        try:
-            yield pool
-        finally:
-            pool.users -= 1
-            self._drop_if_unused(pool)
+    def open_sessions(self, key: PoolKey) -> list[Session]:
+        return list(self._pools[key].sessions) if key in self._pools else []
+
+    def _pool(self, key: PoolKey) -> Pool:
+        if key not in self._pools:
+            self._pools[key] = Pool(self._server, key)
+        return self._pools[key]
 
     def _drop_if_unused(self, pool: Pool) -> None:
-        key = (pool.caller, pool.profile)
-        if not (pool.users or pool.sessions or pool.starting) and self._pools.get(key) is pool:
-            del self._pools[key]
+        if not (pool.waiting or pool.sessions or pool.starting) and self._pools.get(pool.key) is pool:
+            del self._pools[pool.key]
 
-    async def place(self, pool: Pool, call: Call, lease: Lease) -> Session:
-        """Wait until `lease` is on a session. The caller must release it."""
+    async def place(self, legacy_key: PoolKey, call: Call, lease: Lease) -> Session:
+        """Wait until `lease` is on a session, of whichever era. The caller must release it."""
         if self._stopped:
             raise self._stopped.with_outcome("not_run")
-        waiter = pool.join(call, lease)
+        waiter = Waiter(legacy_key, call, lease)
+        self._enqueue(waiter)
         if waiter.outcome is None:
-            if pool not in self._queues:
-                self._queues[pool] = None
-                self._queued.ring()
-                self._tend(pool)
             try:
                 await waiter.decided.wait()
             except BaseException:
-                pool.waiting.pop(waiter, None)
                 if isinstance(waiter.outcome, Session):
                     waiter.outcome.release(lease)
-                    pool.on_free()
+                elif waiter.pool:
+                    waiter.pool.waiting.pop(waiter, None)
                 raise
         if isinstance(waiter.outcome, BridgeError):
             raise waiter.outcome
         assert waiter.outcome
         return waiter.outcome
 
+    def _enqueue(self, waiter: Waiter) -> None:
+        pool = self._pool(waiter.legacy_key.as_modern() if self._server.modern else waiter.legacy_key)
+        pool.join(waiter)
+        if pool.waiting and pool not in self._queues:
+            self._queues[pool] = None
+            self._queued.ring()
+            self._tend(pool)
+
     def _tend(self, pool: Pool) -> None:
         pool.on_free()
         if not pool.waiting:
             del self._queues[pool]
+            self._drop_if_unused(pool)
             return
         for session in pool.sessions:
             if session.leases.cancelled:
@@ -123,11 +122,12 @@ class Pools:
     def _grow(self, pool: Pool, wanted: int) -> None:
         at_once = _MAX_STARTING if self._has_started and not self.start_failure else 1
         while wanted and len(self._unproven) < at_once and len(self._sessions) < self._limit:
-            session = Session(self._server, pool.profile, pool)
+            first = next(iter(pool.waiting))
+            session = Session(self._server, first.legacy_key, first.call.client, pool)
             self._sessions[session] = pool
             self._unproven.add(session)
             pool.starting += 1
-            self.nursery.start_soon(self._run_session, pool, session)
+            self._nursery.start_soon(self._run_session, pool, session)
             wanted -= 1
         if len(self._sessions) >= self._limit and self._settings.sessions == "pooled":
             leaving = sum(session.state == "closed" for session in self._sessions)
@@ -135,16 +135,21 @@ class Pools:
                 self._reclaim(pool)
 
     def _reclaim(self, needy: Pool) -> None:
-        held = Counter(pool.caller for pool in self._sessions.values())
+        held = Counter(pool.key.caller for pool in self._sessions.values())
         cutoff = trio.current_time() - _RECLAIM_PARKED_AFTER
         idle, parked = [], []
         for session, pool in self._sessions.items():
             if session.state == "open" and not session.leases.live:
-                idle.append(((-held[pool.caller], session.has_listeners, session.last_used), session))
-            elif session.state != "closed" and held[pool.caller] >= held[needy.caller]:
+                idle.append(
+                    (
+                        (-held[pool.key.caller], bool(session.subscriptions.listeners), session.last_used),
+                        session,
+                    )
+                )
+            elif session.state in ("open", "retiring") and held[pool.key.caller] >= held[needy.key.caller]:
                 since = session.parked_at
                 if since is not None and since < cutoff:
-                    parked.append(((-held[pool.caller], False, since), session))
+                    parked.append(((-held[pool.key.caller], False, since), session))
         if idle or parked:
             _, victim = min(idle or parked, key=lambda candidate: candidate[0])
             self._server.log.info("reclaimed a session at max_sessions", parked=not idle)
@@ -170,14 +175,14 @@ class Pools:
                 finally:
                     session.close("The session was closed.")
                     nursery.cancel_scope.cancel()
-        del self._sessions[session]
+        self._drop_if_unused(self._sessions.pop(session))
         self._unproven.discard(session)
         self._drop_if_unused(pool)
 
     async def _open(self, pool: Pool, session: Session, nursery: trio.Nursery) -> bool:
         failure = None
         try:
-            await session.open(nursery)
+            dialect = await session.open(nursery)
         except BridgeError as cause:
             failure = cause
         finally:
@@ -185,7 +190,7 @@ class Pools:
         if failure is None:
             self._unproven.remove(session)
             self._has_started, self.start_failure = True, None
-            pool.add(session)
+            self._admit(session, dialect)
             self._server.log.info(
                 "session opened", revision=session.identity.revision, sessions=len(self._sessions)
             )
@@ -202,6 +207,19 @@ class Pools:
             for queued in self._queues:
                 self._give_up(queued, self.start_failure)
         return failure is None
+
+    def _admit(self, session: Session, dialect: Dialect) -> None:
+        """Put a new session in its pool, which is not the one that wanted it if the era was misjudged."""
+        self._server.note_dialect(dialect)
+        session.observer = self._sessions[session] = home = self._pool(session.key)
+        home.add(session)
+        for pool in [pool for pool in self._pools.values() if pool.key.modern != session.modern]:
+            for outdated in list(pool.sessions):
+                outdated.retire()
+            waiting, pool.waiting = pool.waiting, {}
+            for waiter in waiting:
+                self._enqueue(waiter)
+            self._drop_if_unused(pool)
 
     def _note_end(self, session: Session) -> None:
         cause = session.connection.closed

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -152,7 +153,7 @@ class ProcessTransport:
             how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
         self._receiver.close(self._settings.error("server_exited", "unknown", f"The server {how}."))
 
-    def send(self, message: Message, about: int | None = None) -> None:
+    def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         if self._backlog_bytes > max(_MIN_BACKLOG, 2 * self._settings.max_message_bytes):
             cause = self._settings.error("busy", "not_run", "The server is not reading its input.")
             if isinstance(message, Request) and about is not None:
@@ -182,7 +183,7 @@ class ProcessTransport:
             await self._report_end()
 
     async def begin(self, revision: str, initialized: Message) -> None:
-        self.send(initialized)
+        self.send(initialized, None, {})
 
     def abandon(self, id: int) -> None:
         """All replies share one pipe, so there is nothing to close."""

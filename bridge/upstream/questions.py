@@ -5,12 +5,13 @@ from collections.abc import Callable
 import trio
 from msgspec import Struct
 
+from bridge.core.interface import Resident
 from bridge.core.tasks import contained
 from bridge.protocol import jsonrpc
 from bridge.protocol.fields import as_object
 from bridge.protocol.jsonrpc import Id, Reply, Request
 from bridge.protocol.profile import ROOTS, Profile
-from bridge.protocol.questions import Question, unanswered
+from bridge.protocol.questions import ANSWERS, Question, unanswered
 from bridge.upstream.connection import Connection
 from bridge.upstream.context import ServerContext
 from bridge.upstream.lease import Lease
@@ -21,7 +22,7 @@ _START_UP = 1.0  # seconds in which a `roots/list` is taken to be part of starti
 
 class _Open(Struct):
     question: Question
-    owner: Lease
+    owner: Lease | None  # None only on a resident's session
     scope: trio.CancelScope
     asked: trio.Event
 
@@ -31,14 +32,17 @@ class Questions:
         self,
         server: ServerContext,
         profile: Profile,
+        resident: Resident | None,
         connection: Connection,
         nursery: trio.Nursery,
         on_roots_given: Callable[[], None],
     ) -> None:
         self.roots_asked = trio.Event()
+        self.roots_answered = trio.Event()
         self.start_up_ends = float("inf")
         self._server = server
         self._profile = profile
+        self._resident = resident
         self._connection = connection
         self._nursery = nursery
         self._on_roots_given = on_roots_given
@@ -58,7 +62,6 @@ class Questions:
         if reply is not None:
             self._connection.respond(request.id, reply)
         else:
-            assert owner
             before = next(reversed(self._open.values()), None)
             self._open[request.id] = entry = _Open(question, owner, trio.CancelScope(), trio.Event())
             self._nursery.start_soon(self._relay, request.id, entry, before)
@@ -66,29 +69,33 @@ class Questions:
     def _own_answer(self, question: Question, owner: Lease | None) -> Reply | None:
         """The bridge's reply to a question that is not to reach a client."""
         server, needs = self._server, question.needs
-        if needs == ROOTS and self._profile.roots:
+        if needs == ROOTS:
             self.roots_asked.set()
+        if needs == ROOTS and self._profile.roots:
+            self.roots_answered.set()
             return Reply(as_object(self._profile.roots) or {})
         if needs == ROOTS and server.settings.roots == "none":
             server.warn_once("refused roots/list", 'roots is "none"; set it to directories or "upfront"')
+        if len(self._open) >= _MAX_OPEN:
+            return jsonrpc.error(jsonrpc.INTERNAL_ERROR, f"{_MAX_OPEN} requests are already unanswered.")
+        if self._resident:
+            withheld = question.method in ANSWERS and needs not in server.offers.allowed
+            return _unsupported(needs) if withheld else None
         was_interactive = server.interactive
-        offered = needs in self._profile.abilities and needs in server.relayed
+        offered = needs in self._profile.abilities and needs in server.offers.relayed
         if offered and (needs != ROOTS or trio.current_time() > self.start_up_ends):
             server.note_question()
-        if owner and needs in server.relayed and needs not in owner.abilities:
+        if owner and needs in server.offers.relayed and needs not in owner.abilities:
             owner.lacking.add(needs)
         if not offered or (owner and needs not in owner.abilities):
             server.chatter.log("refused a question that the client cannot answer", needs.encode())
-            code = jsonrpc.INVALID_PARAMS if "." in needs else jsonrpc.METHOD_NOT_FOUND
-            return jsonrpc.error(code, f"The client does not support {needs}.")
+            return _unsupported(needs)
         if owner is None or owner.peer is None:
             if server.interactive and not was_interactive:
                 advice = "interactive = true leases from the start"
                 server.warn_once("refused the server's first question, whose owner was not certain", advice)
             server.chatter.log("refused a question that no running call owns", needs.encode())
             return jsonrpc.error(jsonrpc.INTERNAL_ERROR, "No running call is certain to own this request.")
-        if len(self._open) >= _MAX_OPEN:
-            return jsonrpc.error(jsonrpc.INTERNAL_ERROR, f"{_MAX_OPEN} requests are already unanswered.")
         return None
 
     async def _relay(self, id: Id, entry: _Open, before: _Open | None) -> None:
@@ -97,13 +104,15 @@ class Questions:
         entry.asked.set()
         reply = None
         with contained("a question"), entry.scope:
-            reply = await entry.owner.ask(entry.question)
+            asker = entry.owner if entry.owner and entry.owner.peer else self._resident
+            reply = await asker.ask(entry.question) if asker else None
         if self._open.get(id) is entry:
             del self._open[id]
-            pending = entry.owner.pending
+            pending = entry.owner and entry.owner.pending
             reply = reply or unanswered(entry.question, "The question could not be put to the client.")
             self._connection.respond(id, reply, pending.id if pending else None)
             if entry.question.needs == ROOTS and not reply.failed:
+                self.roots_answered.set()
                 self._on_roots_given()
 
     def withdraw(self, id: Id) -> None:
@@ -117,3 +126,8 @@ class Questions:
             if owner in (None, entry.owner):
                 self.withdraw(id)
                 self._connection.respond(id, unanswered(entry.question, "The call has ended."))
+
+
+def _unsupported(needs: str) -> Reply:
+    code = jsonrpc.INVALID_PARAMS if "." in needs else jsonrpc.METHOD_NOT_FOUND
+    return jsonrpc.error(code, f"The client does not support {needs}.")

@@ -1,26 +1,33 @@
-"""One session with a legacy server, from its handshake to its end."""
+"""One session with a server, from its handshake to its end.
 
+A modern server has no sessions. For one, this is just a process or a URL that is known to answer.
+"""
+
+from collections.abc import Mapping
+from functools import partial
 from typing import Literal, Protocol
 
 import trio
 
 from bridge.core.errors import BridgeError
+from bridge.core.interface import Client, Resident
 from bridge.core.tasks import Bell
-from bridge.protocol import jsonrpc
-from bridge.protocol.changes import LIST_CHANGES, RESOURCE_UPDATED, TOOLS_CHANGED
-from bridge.protocol.fields import Fields, fields, read, value_of
+from bridge.protocol.fields import Fields, fields, raw
 from bridge.protocol.identity import Identity
 from bridge.protocol.jsonrpc import Notification, Reply, Request
-from bridge.protocol.profile import Profile
-from bridge.protocol.questions import ANSWERS
-from bridge.protocol.revisions import LOG_LEVELS
-from bridge.upstream import handshake
+from bridge.protocol.profile import offer
+from bridge.protocol.revisions import LEGACY, is_logged
+from bridge.upstream import inbox
 from bridge.upstream.catalog import Catalog
 from bridge.upstream.connection import Connection, Pending
 from bridge.upstream.context import ServerContext
+from bridge.upstream.handshake import BRIDGE_INFO, Handshake
 from bridge.upstream.lease import Lease
 from bridge.upstream.leases import Leases
+from bridge.upstream.offers import PoolKey
 from bridge.upstream.questions import Questions
+from bridge.upstream.subscriptions import LegacySubscriptions, ModernSubscriptions, Subscriptions
+from bridge.upstream.transport import Dialect
 
 # Seconds that a cancelled call may keep its lease. Then a sticky session is used again, since its state
 # matters most, and any other is closed, since the server may yet ask.
@@ -41,28 +48,47 @@ class Observer(Protocol):
 
     def on_change(self, change: Notification) -> None: ...
 
+    def on_page(self, session: "Session", page: Reply) -> None: ...
+
 
 class Session:
+    # These exist from the first attempt to connect.
+    connection: Connection
+    questions: Questions
+    catalog: Catalog
+    subscriptions: Subscriptions
     identity: Identity
-    _questions: Questions
 
-    def __init__(self, server: ServerContext, profile: Profile, observer: Observer) -> None:
+    def __init__(self, server: ServerContext, key: PoolKey, client: Client, observer: Observer) -> None:
+        """`key` is the session's if the server turns out to be legacy. `client` is the one it is for."""
+        self.key = key
+        self.observer = observer
         self.state: State = "starting"
-        self.askable = bool(profile.abilities & server.relayed)
+        self.resident: Resident | None = client.resident if key.resident else None
+        self.askable = bool(key.profile.abilities & server.offers.relayed)
         self.leases = Leases()
-        self.connection = Connection(server.settings, server.new_transport(), self, server.tap)
-        self.catalog = Catalog(self.connection)
         self.last_used = trio.current_time()
         self.has_served = False
-        self.has_listeners = False
+        self.log_level: str | None = None
         self.completions: dict[str, trio.Event] = {}  # URL elicitations that a call waits on, by id
         self._server = server
         self._settings = server.settings
-        self._profile = profile
-        self._observer = observer
-        self._log_level: str | None = None
+        if self.resident:
+            revision, capabilities = client.revision, raw(server.offers.declared(client))
+        else:
+            revision, capabilities = LEGACY[0], raw(offer(key.profile))
+        info = client.info if self.resident and client.info else BRIDGE_INFO
+        self._greeting = fields(protocolVersion=revision, capabilities=capabilities, clientInfo=info)
+        self._awaits_roots = bool(key.profile.roots or (self.resident and server.offers.asks_upfront(client)))
+        self._settling = trio.Lock()
+        self._carrier: tuple[trio.CancelScope, trio.Event] | None = None  # the task that runs the transport
+        self._stopped: BridgeError | None = None
         self._expires_at: float | None = None
         self._review = Bell()
+
+    @property
+    def modern(self) -> bool:
+        return self.key.modern
 
     # What the pool asks
 
@@ -73,14 +99,14 @@ class Session:
     @property
     def available(self) -> bool:
         """Whether an askable call may be placed here."""
-        if self.state != "open" or len(self._questions):
+        if self.state != "open" or len(self.questions):
             return False
         return not (self.leasing and (self.leases.asking or self.leases.cancelled))
 
     @property
     def stalled(self) -> bool:
         """Whether it is held by a parked or cancelled call, and so will not be free soon."""
-        return bool(len(self._questions) or (self.leasing and self.leases.cancelled)) or (
+        return bool(len(self.questions) or (self.leasing and self.leases.cancelled)) or (
             self.leasing and self.parked_at is not None
         )
 
@@ -90,22 +116,71 @@ class Session:
 
     # Its life
 
-    async def open(self, nursery: trio.Nursery) -> None:
-        """Start the transport in `nursery` and shake hands. Raises `BridgeError`."""
-        self._questions = Questions(self._server, self._profile, self.connection, nursery, self._roots_given)
+    async def open(self, nursery: trio.Nursery) -> Dialect:
+        """Start a transport in `nursery` and shake hands. Raises `BridgeError`."""
         with trio.move_on_after(self._settings.start_timeout) as timeout:
-            await nursery.start(self.connection.transport.run, self.connection)
-            self.identity = await handshake.initialize(self.connection, self._settings, self._profile)
-            self._questions.session_began()
-            if self._profile.roots:
-                await handshake.let_roots_settle(self.connection, self._questions.roots_asked)
+            handshake = Handshake(self._server, partial(self._dial, nursery), self._greeting)
+            dialect, self.identity = await handshake.run()
         if timeout.cancelled_caught:
             text = f"The server did not start within start_timeout ({self._settings.start_timeout:g} s)."
             raise self._settings.error("start_failed", "not_run", text)
         if self.connection.closed:
             raise self.connection.closed
+        if dialect == "modern":
+            self.key, self.resident, self.askable = self.key.as_modern(), None, False
+            self.subscriptions = ModernSubscriptions(self._settings, self.connection, nursery)
+        elif self.resident:
+            self.resident.moved_in()
+        self.questions.session_began()
         self.state = "open"
         self.last_used = trio.current_time()
+        return dialect
+
+    async def _dial(self, nursery: trio.Nursery, dialect: Dialect) -> Connection:
+        server = self._server
+        if self._carrier:
+            self.connection.close(self._settings.error("interrupted", "not_run", "Another dialect is next."))
+            self._carrier[0].cancel()
+            await self._carrier[1].wait()
+        self.connection = connection = Connection(
+            self._settings, server.new_transport(dialect), self, server.tap
+        )
+        self.questions = Questions(
+            server, self.key.profile, self.resident, connection, nursery, self._roots_given
+        )
+        self.catalog = Catalog(connection)
+        self.subscriptions = LegacySubscriptions(self._settings, connection, nursery)
+        self._carrier = scope, ended = trio.CancelScope(), trio.Event()
+
+        async def carry(task_status: trio.TaskStatus[None]) -> None:
+            try:
+                with scope:
+                    if self._stopped:
+                        raise self._stopped
+                    await connection.transport.run(connection, task_status=task_status)
+            finally:
+                ended.set()
+
+        await nursery.start(carry)
+        return connection
+
+    async def let_roots_settle(self) -> None:
+        """Hold the first calls until a server that asks for roots as it starts has had time to apply them.
+
+        The protocol has no signal for that. The pings make the waits count from when the server got there.
+        """
+        if self._awaits_roots:
+            async with self._settling:
+                if self._awaits_roots:
+                    with trio.move_on_after(5):
+                        await self.connection.try_request("ping", {})
+                        with trio.move_on_after(0.5):
+                            await self.questions.roots_asked.wait()
+                        if self.questions.roots_asked.is_set():
+                            await self.questions.roots_answered.wait()
+                            await self.connection.try_request("ping", {})
+                            await trio.sleep(0.1)
+                    self._awaits_roots = False
 
     async def keep(self) -> None:
         """Return when the session has closed."""
@@ -117,14 +192,14 @@ class Session:
     def _apply_deadlines(self) -> float:
         """Do what is due, and return when to look again."""
         now, settings = trio.current_time(), self._settings
-        if self.leases.live or self.has_listeners:
+        if self.leases.live or self.subscriptions.listeners:
             self.last_used = now
         deadlines = [self.last_used + settings.idle_timeout]
         for lease in list(self.leases.cancelled.values()):
             assert lease.ended_at is not None
             sticky = settings.sessions == "sticky"
             grace = _STICKY_CANCEL_GRACE if sticky else _CANCEL_GRACE
-            due = lease.ended_at + (grace if self.leasing else settings.call_timeout)
+            due = lease.ended_at + (grace if self.leasing or self.modern else settings.call_timeout)
             if now < due:
                 deadlines.append(due)
             elif self.leasing and not sticky:
@@ -145,38 +220,47 @@ class Session:
     def retire(self) -> None:
         if self.state == "open":
             self.state = "retiring"
-            self._observer.on_retired(self)
+            self.observer.on_retired(self)
+            self.subscriptions.close()
+            if self.resident:
+                self.resident.moved_out()
             self.review()
 
     def close(self, why: str) -> None:
-        if self.state != "starting":
-            self._questions.close()
-        self.connection.close(self._settings.error("interrupted", "unknown", why))
+        self._stopped = self._settings.error("interrupted", "unknown", why)
+        if self._carrier:
+            if self.state != "starting":
+                self.questions.close()
+            self.connection.close(self._stopped)
 
     def _roots_given(self) -> None:
-        if self._settings.sessions == "pooled":
+        if self._settings.sessions == "pooled" and not self.resident:
             self.retire()  # or the next client would get this one's directories
 
     # Calls
 
-    async def request(self, lease: Lease, method: str, params: Fields) -> Reply:
-        lease.pending = self.connection.start(method, params)
-        if "task" in params:
+    async def request(
+        self, lease: Lease, method: str, params: Fields, headers: Mapping[str, str] = {}
+    ) -> Reply:
+        lease.pending = self.connection.start(method, params, headers)
+        if "task" in params and lease.may_ask and not (self.resident or self.modern):
             lease.creation = lease.pending
         lease.sent_at = lease.sent_at or trio.current_time()
         reply = await lease.pending.reply()
         self.has_served = True
         return reply
 
+    def note_page(self, page: Reply) -> None:
+        if self.state == "open":
+            self.observer.on_page(self, page)
+
     async def lower_log_level(self, level: str) -> None:
-        """Have the server send at least this much. Each call's own level is applied by its front."""
-        current = self._log_level
-        if self.identity.offers("logging") and (
-            not current or level in LOG_LEVELS[: LOG_LEVELS.index(current)]
-        ):
+        """Have the server send at least this much. Each call's own level is applied on the way back."""
+        if self.identity.offers("logging") and not is_logged(level, self.log_level):
             with trio.move_on_after(5):
                 await self.connection.try_request("logging/setLevel", fields(level=level))
-            self._log_level = min(level, self._log_level or level, key=LOG_LEVELS.index)
+            if not is_logged(level, self.log_level):
+                self.log_level = level
 
     def release(self, lease: Lease) -> None:
         lease.peer = None
@@ -184,16 +268,18 @@ class Session:
         self.leases.remove(lease)
         if lease.pending and not self.connection.closed and (lease.running or _was_lost(lease.pending)):
             self._cancel(lease, lease.pending)
-        self._questions.close(lease)  # after the cancel, so that the tool does not go on with this answer
+        if not self.resident:  # whose questions may outlive the call that they seemed to be from
+            self.questions.close(lease)  # after the cancel, so that the tool does not go on with this answer
         if self.state != "open":
             self.review()
+        self.observer.on_free()
 
     def _cancel(self, lease: Lease, pending: Pending) -> None:
         if lease.task_id is None:
             self.connection.cancel(pending)
         else:
             self._cancel_task(lease.task_id)
-        if not lease.may_ask:
+        if not lease.may_ask or self.resident or (self.modern and self._settings.url):
             self.connection.forget(pending)
             return
         # A server may go on after a cancel, and ask later.
@@ -214,11 +300,13 @@ class Session:
         assert lease.pending
         self.connection.forget(lease.pending)
         del self.leases.cancelled[lease.pending.id]
-        self._observer.on_free()
+        self.observer.on_free()
 
     # What the connection reports
 
     def on_settled(self, pending: Pending) -> None:
+        if isinstance(self.subscriptions, ModernSubscriptions):
+            self.subscriptions.on_ended(pending.id)
         if lease := self.leases.cancelled.get(pending.id):
             if lease.running and lease.task_id is not None:
                 self._cancel_task(lease.task_id)  # it was created after all
@@ -232,48 +320,20 @@ class Session:
             self.retire()
 
     def on_closed(self, cause: BridgeError) -> None:
-        was, self.state = self.state, "closed"
-        if was != "starting" and cause.reason == "server_exited":
+        if self.state == "starting":
+            return  # the handshake decides what comes next
+        self.retire()
+        self.state = "closed"
+        if cause.reason == "server_exited":
             last_words = self.connection.transport.last_words()
             self._server.log.warning("the server exited", why=str(cause), stderr=last_words)
-        if was == "open":
-            self._observer.on_retired(self)
         self.review()
 
     def on_message(self, message: Request | Notification, carrier: int | None) -> None:
-        if isinstance(message, Notification):
-            self._on_notification(message, carrier)
-        elif message.method in ANSWERS:
-            owner = self.leases.owner(message.params, carrier)
-            self._questions.take(message, owner if owner and owner.may_ask else None)
-        elif message.method == "ping":
-            self.connection.respond(message.id, jsonrpc.result())
+        if isinstance(message, Request):
+            inbox.take_request(self, message, carrier)
         else:
-            self.connection.respond(message.id, jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "Method not found"))
-
-    def _on_notification(self, message: Notification, carrier: int | None) -> None:
-        method, params = message.method, message.params
-        if method in LIST_CHANGES or method == RESOURCE_UPDATED:
-            if method == TOOLS_CHANGED:
-                self.catalog.invalidate()
-            self._observer.on_change(message)
-        elif method == "notifications/cancelled":
-            if jsonrpc.is_id(id := value_of(params.get("requestId"))):
-                self._questions.withdraw(id)
-        elif method == "notifications/elicitation/complete":
-            if (elicitation := read(params, "elicitationId", str)) in self.completions:
-                self.completions[elicitation].set()
-        elif method == "notifications/progress":
-            lease = self.leases.live.get(read(params, "progressToken", int) or 0)
-            if lease and lease.peer and lease.running:
-                lease.peer.notify(message)
-        elif method != "notifications/tasks/status":
-            lease = self.leases.owner(params, carrier)
-            if lease and lease.peer:
-                lease.peer.notify(message)
-            elif lease is None and method == "notifications/message":
-                level = (read(params, "level", str) or "")[:20]
-                self._server.chatter.log("server log", bytes(params.get("data", b"")), severity=level)
+            inbox.take_notification(self, message, carrier, self._server.chatter)
 
 
 def _was_lost(pending: Pending) -> bool:

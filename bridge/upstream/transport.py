@@ -1,12 +1,20 @@
 """What a connection needs of a transport, and the reverse."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Literal, Protocol
 
 import trio
 
 from bridge.core.errors import BridgeError
 from bridge.protocol.framing import Oversized
 from bridge.protocol.jsonrpc import Message
+
+# How a server is spoken to. For a child process, the two legacy dialects are the same.
+Dialect = Literal["modern", "legacy", "sse"]
+
+
+class Rejected(BridgeError):
+    """An HTTP response that a server of another dialect might give."""
 
 
 class SessionGone(BridgeError):
@@ -36,7 +44,7 @@ class Transport(Protocol):
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
         """Serve until cancelled, then leave nothing behind. Raises `BridgeError` if it cannot start."""
 
-    def send(self, message: Message, about: int | None = None) -> None:
+    def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         """Queue a message. If it cannot be delivered, the request `about` fails."""
 
     async def begin(self, revision: str, initialized: Message) -> None:

@@ -38,7 +38,7 @@ class Reply:
 
     def __post_init__(self):
         if "event-stream" in self.headers.get("content-type", ""):
-            events = [line[6:] for line in self.text.split("\n") if line.startswith("data: ")]
+            events = [line[6:] for line in self.text.split("\n") if line.startswith("data: {")]
             *self.notes, self.body = map(json.loads, events)
         elif self.text:
             self.body = json.loads(self.text)
@@ -88,7 +88,7 @@ class Client:
         }
 
     def call_request(self, *script, name="run", meta=None):
-        return self.request("tools/call", {"name": name, "arguments": {"script": script}}, meta)
+        return self.request("tools/call", {"name": name, "arguments": {"script": list(script)}}, meta)
 
     def headers(self, request, changes=None):
         params = request.get("params", {})
@@ -144,7 +144,9 @@ async def messages(response):
     async def receive():
         """The next message, or None at a clean end of the stream."""
         async for line in lines:
-            if line.startswith("data: {"):
+            if line.startswith("id: "):
+                receive.last_id = line[4:]
+            if line.startswith(("data: {", "data: [")):
                 return json.loads(line[6:])
         return None
 

@@ -1,4 +1,4 @@
-"""A legacy server that does what each call's `script` argument says, and journals what it receives.
+"""A server that does what each call's `script` argument says, and journals what it receives.
 
 Run as a script it speaks stdio; `puppet_http` serves the same sessions over HTTP.
 """
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 CAPABILITIES = {
@@ -21,6 +22,8 @@ CAPABILITIES = {
     "completions": {},
     "logging": {},
 }
+INFO = {"name": "puppet", "version": "1"}
+MODERN, META = "2026-07-28", "io.modelcontextprotocol/"
 PATIENCE = 60  # no step waits longer
 
 
@@ -60,12 +63,13 @@ class Session:
     def serve(self, request):
         method, params = request["method"], request.get("params", {})
         script = params.get("arguments", {}).get("script") or self.options.get("on", {}).get(method, [])
-        run = Run(self, request)
-        try:
+        run = self.new_run(request)
+        with suppress(NoReply, queue.Empty):
             run.play(script)
-        except (NoReply, queue.Empty):
-            return
-        self.send(request["id"], id=request["id"], **self.reply(method, params, run))
+            self.send(request["id"], id=request["id"], **self.reply(method, params, run))
+
+    def new_run(self, request):
+        return Run(self, request)
 
     def reply(self, method, params, run):
         report = json.dumps({"session": self.name, "offered": self.capabilities, "answers": run.answers})
@@ -74,9 +78,9 @@ class Session:
             case "initialize":
                 self.capabilities = params["capabilities"]
                 result = {
-                    "protocolVersion": self.options.get("revision", "2025-11-25"),
+                    "protocolVersion": self.options.get("revision", params["protocolVersion"]),
                     "capabilities": self.options.get("capabilities", CAPABILITIES),
-                    "serverInfo": {"name": "puppet", "version": "1"},
+                    "serverInfo": INFO,
                     "instructions": "Pull the strings.",
                 }
             case "tools/list":
@@ -218,6 +222,94 @@ class Run:
         self.session.options["stubborn"] = True
 
 
+class ModernSession(Session):
+    """A modern-only server. Each retry plays the script from its start."""
+
+    def __init__(self, home, options, name, write, listeners=None):
+        super().__init__(home, options, name, write)
+        self.listeners = [] if listeners is None else listeners
+
+    def receive(self, line):
+        super().receive(line)
+        if (message := json.loads(line)).get("method") == "notifications/cancelled":
+            self.listeners[:] = [each for each in self.listeners if each[1] != message["params"]["requestId"]]
+
+    def new_run(self, request):
+        return ModernRun(self, request)
+
+    def reply(self, method, params, run):
+        self.capabilities = params.get("_meta", {}).get(META + "clientCapabilities")
+        if self.capabilities is None:
+            data = {"supported": [MODERN], "requested": params.get("protocolVersion", "")}
+            return {"error": {"code": -32022, "message": "Unsupported protocol version", "data": data}}
+        if method == "subscriptions/listen":
+            uris = [
+                uri
+                for uri in params["notifications"].get("resourceSubscriptions", [])
+                if "missing" not in uri
+            ]
+            honoured = params["notifications"] | {"resourceSubscriptions": uris}
+            self.listeners.append((self, run.id))
+            acknowledgement = {"notifications": honoured, "_meta": {META + "subscriptionId": run.id}}
+            run.notify("notifications/subscriptions/acknowledged", acknowledgement)
+            raise NoReply
+        if method == "server/discover":
+            capabilities = self.options.get("capabilities", CAPABILITIES)
+            reply = {
+                "result": {
+                    "supportedVersions": [MODERN],
+                    "capabilities": capabilities,
+                    "instructions": "Pull.",
+                }
+            }
+        else:
+            reply = super().reply(method, params, run)
+        if "result" in reply:
+            reply["result"] |= {"resultType": "complete", "_meta": {META + "serverInfo": INFO}}
+            if method.endswith(("/list", "/discover")):
+                reply["result"] |= {"ttlMs": 5, "cacheScope": "public"}
+        return reply
+
+
+class ModernRun(Run):
+    def __init__(self, session, request):
+        super().__init__(session, request)
+        params = request.get("params", {})
+        self.known = json.loads(params.get("requestState", "[]")) + list(
+            params.get("inputResponses", {}).items()
+        )
+
+    def ask(self, method, params=None):
+        self.together(["ask", method, params or {}])
+
+    def together(self, *questions):
+        known = dict(self.known)
+        asked = {
+            f"q{len(self.answers) + n}": {"method": m, "params": p} for n, (_, m, p) in enumerate(questions)
+        }
+        if not asked.keys() <= known.keys():
+            result = {
+                "resultType": "input_required",
+                "inputRequests": asked,
+                "requestState": json.dumps(self.known),
+            }
+            self.finish({"result": result})
+        self.answers += [known[key] for key in asked]
+
+    def announce(self, method, params=None):
+        for session, id in list(self.session.listeners):
+            session.send(id, method=method, params=(params or {}) | {"_meta": {META + "subscriptionId": id}})
+
+    def end_listeners(self):
+        while self.session.listeners:
+            session, id = self.session.listeners.pop()
+            session.send(id, id=id, result={"resultType": "complete"})
+
+
+def is_modern(home):
+    return (Path(home) / "modern").exists()
+
+
 def main(home, options):
     lock = threading.Lock()
 
@@ -227,7 +319,7 @@ def main(home, options):
             sys.stdout.buffer.flush()
 
     signal.signal(signal.SIGTERM, lambda *_: options.get("stubborn") or os._exit(0))
-    session = Session(home, options, str(os.getpid()), write)
+    session = (ModernSession if is_modern(home) else Session)(home, options, str(os.getpid()), write)
     session.note({"mark": "started"})
     Run(session, {}).play(options.get("at_start", []))
     for line in sys.stdin.buffer:

@@ -1,4 +1,4 @@
-"""The puppet over Streamable HTTP, in threads of the test's own process."""
+"""The puppet over Streamable HTTP of either era, or HTTP+SSE, in threads of the test's own process."""
 
 import copy
 import itertools
@@ -7,7 +7,11 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.puppet import Session
+from tests.support.puppet import ModernSession, Session, is_modern
+
+
+def is_reply(text):
+    return '"method"' not in text[:60]
 
 
 class EventStream:
@@ -41,12 +45,12 @@ class HttpSession(Session):
         self.streams = {"get": EventStream("get")}
 
     def route(self, text, about):
-        is_reply = text is not None and '"method"' not in text[:60]
-        if about is None or (self.options.get("on_get") and text is not None and not is_reply):
+        last = text is not None and is_reply(text)
+        if about is None or (self.options.get("on_get") and text is not None and not last):
             if self.streams["get"].readers:  # as in the SDKs, it is lost if nobody listens
                 self.streams["get"].add(text)
         else:
-            self.streams[str(about)].add(text, last=is_reply)
+            self.streams[str(about)].add(text, last=last)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -63,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body.encode())
 
-    def stream(self, session, stream, start):
+    def stream(self, session, stream, start, opening=""):
         options = session.options
         self.close_connection = True
         stream.readers += 1
@@ -72,6 +76,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("mcp-session-id", session.name)
         self.send_header("connection", "close")
         self.end_headers()
+        self.wfile.write(opening.encode())
         if options.get("resumable"):
             self.wfile.write(f"id: {stream.name}/{start}\nretry: 50\ndata:\n\n".encode())
         for id, text in stream.read(start):
@@ -85,6 +90,13 @@ class Handler(BaseHTTPRequestHandler):
         puppet.requests.append(copy.copy(self))  # one handler serves a whole connection
         if puppet.intercept(self):
             return
+        if is_modern(puppet.home) or puppet.options.get("sse"):
+            with suppress(OSError):
+                self.serve_modern() if is_modern(puppet.home) else self.serve_sse()
+            return
+        if "mcp-session-id" not in self.headers and self.message.get("method") != "initialize":
+            self.answer(400, "Bad Request: Missing session ID")
+            return
         if self.message.get("method") == "initialize":
             session = HttpSession(puppet.home, puppet.options, f"session-{next(puppet.numbers)}")
             puppet.sessions[session.name] = session
@@ -95,6 +107,48 @@ class Handler(BaseHTTPRequestHandler):
             getattr(self, self.command.lower())(session)
 
     do_GET = do_POST = do_DELETE = serve
+
+    def serve_modern(self):
+        puppet, stream = self.server, EventStream("modern")
+        if self.command != "POST" or "id" not in self.message:
+            self.answer(202 if self.command == "POST" else 405)
+            return
+
+        def write(text, about):
+            stream.add(text, last=text is None or is_reply(text))
+
+        def watch():
+            with suppress(OSError):
+                self.connection.recv(1)
+            if not stream.done:
+                session.note({"mark": "disconnected"})
+                puppet.listeners[:] = [each for each in puppet.listeners if each[0] is not session]
+                stream.add(None, last=True)
+
+        session = ModernSession(puppet.home, puppet.options, "modern", write, puppet.listeners)
+        if self.headers["mcp-protocol-version"] != "2026-07-28":
+            refusal = session.reply("", {}, None)
+            self.answer(400, json.dumps({"jsonrpc": "2.0", "id": self.message["id"], **refusal}))
+            return
+        threading.Thread(target=watch, daemon=True).start()
+        session.receive(self.body)
+        self.stream(session, stream, 0)
+
+    def serve_sse(self):
+        puppet, name = self.server, self.path.partition("?to=")[2]
+        if self.command == "GET":
+            name, stream = f"session-{next(puppet.numbers)}", EventStream("get")
+            puppet.sessions[name] = session = Session(
+                puppet.home, puppet.options, name, lambda text, _: stream.add(text)
+            )
+            session.streams = {"get": stream}
+            endpoint = puppet.options.get("endpoint", "messages")
+            self.stream(session, stream, 0, f"event: endpoint\ndata: {endpoint}?to={name}\n\n")
+        elif name in puppet.sessions:
+            puppet.sessions[name].receive(self.body)
+            self.answer(202, "Accepted")
+        else:
+            self.answer(404 if name else 405)
 
     def post(self, session):
         if "method" not in self.message or "id" not in self.message:
@@ -131,6 +185,7 @@ class HttpPuppet(ThreadingHTTPServer):
         self.numbers = itertools.count(1)
         self.sessions = {}
         self.requests = []
+        self.listeners = []
         self.unknown_session = (404,)
         self.intercept = lambda request: False  # returns true if it has answered the request
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -146,4 +201,11 @@ class HttpPuppet(ThreadingHTTPServer):
     def close(self):
         self.shutdown()
         self.server_close()
+        self.end_streams()
+
+    def end_streams(self):
+        """As a restart would."""
         self.forget()
+        for session, id in list(self.listeners):
+            session.write(None, id)
+        self.listeners.clear()

@@ -10,6 +10,7 @@ import trio
 
 from tests.support import puppet
 from tests.support.client import Client
+from tests.support.legacy_client import LegacyClient
 
 
 async def eventually(condition):
@@ -47,14 +48,20 @@ async def background(call):
 
 
 class Puppet:
-    """Options: `on` (a script per method), `at_start`, `revision`, `capabilities`, `tools`, `newline`;
-    over HTTP also `on_get`, `json`, `resumable`, `event` and `accepted`."""
+    """Options: `era`, `on` (a script per method), `at_start`, `revision`, `capabilities`, `tools`, `newline`;
+    over HTTP also `sse`, `endpoint`, `on_get`, `json`, `resumable`, `event` and `accepted`."""
 
     def __init__(self, home: Path, options):
         home.mkdir()
         (home / "journal").touch()
         self.home = home
+        self.become(options.get("era", "legacy"))
         self.command = [sys.executable, "-I", "-S", puppet.__file__, str(home), json.dumps(options)]
+
+    def become(self, era):
+        """Upgrade or roll back. On stdio, the next process is the first to show it."""
+        marker = self.home / "modern"
+        marker.touch() if era == "modern" else marker.unlink(missing_ok=True)
 
     @property
     def journal(self):
@@ -92,6 +99,9 @@ class Rig(Puppet):
         self.daemon = daemon
         self.client = Client(daemon.url)
         self.call, self.answer, self.send = self.client.call, self.client.answer, self.client.send
+
+    async def legacy_client(self, **options):
+        return await LegacyClient(self.daemon.url, **options).initialize()
 
     async def get(self, path):
         async with httpx2.AsyncClient(trust_env=False, verify=False) as http:

@@ -1,0 +1,64 @@
+"""Stand in for a server, for a client of either era that launches its servers.
+
+Put this in front of the server's command in the client's configuration, or give it a URL, such as that
+of a running `mcp-bridge serve`. Here --sessions defaults to sticky, and --roots to client.
+
+examples:
+  mcp-bridge stdio -- npx -y @modelcontextprotocol/server-memory
+  mcp-bridge stdio --url http://127.0.0.1:8750/mcp
+"""
+
+import argparse
+import os
+from collections.abc import AsyncIterator
+
+import trio
+
+from bridge.cli import options
+from bridge.core.tokens import Sealer
+from bridge.daemon import logs
+from bridge.daemon.daemon import STOP_SIGNALS
+from bridge.daemon.server import Server
+from bridge.daemon.state import load_secrets
+from bridge.front.stdio import StdioFront
+from bridge.upstream.reaper import Reaper
+
+_STOPPING = "The bridge is shutting down."
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "mcp-bridge stdio [OPTIONS] (-- COMMAND [ARG...] | --url URL)"
+    options.add_server_options(parser)
+    options.add_process_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    logs.configure(arguments.log_level)
+    settings, state_dir = options.server_from(arguments, local=True), options.state_dir(arguments)
+    sealer, reaper = Sealer(load_secrets(arguments.secret_file, state_dir)), Reaper()
+    try:
+        trio.run(_serve, Server(settings, state_dir, sealer, reaper))
+    finally:
+        reaper.close()
+    return 0
+
+
+async def _serve(server: Server) -> None:
+    async def stop_at_signal(signals: AsyncIterator[int]) -> None:
+        await anext(signals)
+        front.stop()
+        server.stop(_STOPPING)
+
+    with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
+        async with (
+            trio.lowlevel.FdStream(os.dup(0)) as stdin,
+            trio.lowlevel.FdStream(os.dup(1)) as stdout,
+            trio.open_nursery() as nursery,
+        ):
+            await nursery.start(server.run)
+            front = StdioFront(server.host, server.modern)
+            nursery.start_soon(stop_at_signal, signals)
+            await front.run(stdin, stdout)
+            server.stop(_STOPPING)
+            await server.stopped.wait()
+            nursery.cancel_scope.cancel()

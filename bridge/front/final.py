@@ -1,0 +1,15 @@
+"""What ends one modern request."""
+
+from msgspec import Struct
+
+from bridge.protocol.jsonrpc import ProtocolError, Reply
+
+
+class Final(Struct, frozen=True):
+    reply: Reply
+    refused: bool = False  # the error is the bridge's own, not the server's
+    needs: frozenset[str] = frozenset()  # the abilities that its `inputRequests` rely on
+
+    @classmethod
+    def refusal(cls, cause: ProtocolError) -> "Final":
+        return cls(cause.reply, refused=True)

@@ -1,0 +1,138 @@
+"""One request of a legacy client. A modern server's `input_required` becomes questions and a retry."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+
+import trio
+from msgspec import structs
+
+from bridge.core.backoff import Backoff
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Call, Outcome, Sink, Upstream
+from bridge.core.settings import ServerSettings
+from bridge.protocol import jsonrpc, to_legacy
+from bridge.protocol.fields import NULL, Fields, fields, member, raw, read
+from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
+from bridge.protocol.profile import URL
+from bridge.protocol.questions import Question, fault_in_answer, input_requests, is_input_required, unanswered
+from bridge.protocol.revisions import MAX_ROUNDS, MODERN
+
+_MAX_QUESTIONS = 64
+_LONGEST_PAUSE = 2  # between retries that carry only state
+
+# Returns the client's reply, or None if none came in time.
+Ask = Callable[[Question], Awaitable[Reply | None]]
+
+
+class LegacyCall:
+    def __init__(
+        self, settings: ServerSettings, upstream: Upstream, call: Call, ask: Ask, send: Sink
+    ) -> None:
+        self._settings = settings
+        self._upstream = upstream
+        self._call = call
+        self._ask = ask
+        self._send = send
+
+    async def ask(self, question: Question) -> Reply:
+        return await self._ask(question) or unanswered(question, "The client did not answer in time.")
+
+    def notify(self, notification: Notification) -> None:
+        if notification.method == "notifications/progress":
+            if self._call.progress_token is None:
+                return
+            params = notification.params | {"progressToken": self._call.progress_token}
+            notification = Notification(notification.method, params)
+        self._send(notification)
+
+    async def run(self) -> Reply:
+        call = self._call
+        try:
+            outcome = await self._converse()
+        except ProtocolError as cause:
+            return to_legacy.error(call.method, self._explained(cause.reply))
+        reply, server = outcome.reply, outcome.server.revision
+        if server == MODERN:
+            reply = self._explained(reply)
+        return to_legacy.reply(call.method, reply, server, call.client.revision, outcome.wraps_output)
+
+    async def _converse(self) -> Outcome:
+        call, backoff = self._call, Backoff()
+        visited: list[str] = []  # the ids minted for the URLs that the user agreed to open
+        for _ in range(MAX_ROUNDS):
+            try:
+                outcome = await self._upstream.call(call, self)
+            except BridgeError as cause:
+                raise cause.with_outcome("unknown") if call.resumes else cause from None
+            if outcome.server.revision != MODERN or outcome.reply.failed:
+                return outcome
+            if not is_input_required(outcome.reply):
+                if (kind := read(outcome.reply.body, "resultType", str)) not in (None, "complete"):
+                    text = f"The server's result is of a type, {kind[:40]!r}, that this client cannot take."
+                    raise self._settings.error("bad_response", "unknown", text)
+                for id in visited:
+                    self._send(Notification("notifications/elicitation/complete", fields(elicitationId=id)))
+                return outcome
+            state = outcome.reply.body.get("requestState", NULL)
+            retry = {} if state == NULL else {"requestState": state}
+            if questions := input_requests(outcome.reply):
+                retry |= fields(inputResponses=await self._ask_all(questions, visited))
+            else:
+                await trio.sleep(min(backoff.fail() / 5, _LONGEST_PAUSE))
+            call = structs.replace(call, retry=retry, resumes=True)
+        raise self._settings.too_many_rounds()
+
+    async def _ask_all(self, questions: dict[str, Question], visited: list[str]) -> Fields:
+        if len(questions) > _MAX_QUESTIONS:
+            text = f"The server asked over {_MAX_QUESTIONS} questions at once."
+            raise self._settings.error("bad_response", "unknown", text)
+        answers: Fields = {}
+        failures: list[ProtocolError] = []
+
+        async def ask(key: str, question: Question, task_status: trio.TaskStatus[None]) -> None:
+            id = secrets.token_urlsafe(12)
+            if question.needs == URL:
+                question = Question(question.method, question.params | fields(elicitationId=id))
+            task_status.started()
+            reply = await self._ask(question)
+            if failure := self._fault(question, reply):
+                failures.append(failure)
+                nursery.cancel_scope.cancel()
+            elif reply:
+                answers[key] = raw(reply.body)
+                if question.needs == URL and read(reply.body, "action", str) == "accept":
+                    visited.append(id)
+
+        async with trio.open_nursery() as nursery:
+            for key, question in questions.items():
+                await nursery.start(ask, key, question)  # in the server's order
+        if failures:
+            raise failures[0]
+        return answers
+
+    def _fault(self, question: Question, reply: Reply | None) -> ProtocolError | None:
+        if reply is None:
+            seconds = self._settings.answer_timeout
+            text = f"The client did not answer {question.method} within answer_timeout ({seconds:g} s)."
+            return self._settings.error("expired", "unknown", text)
+        if reply.failed:
+            said = (read(reply.body, "message", str) or "")[:200]
+            text = f"The server needs an answer to {question.method}, and the client refused it: {said}"
+            return self._settings.error("unanswerable", "unknown", text)
+        if fault := fault_in_answer(question, raw(reply.body)):
+            text = f"The client's answer to {question.method} is malformed: {fault}."
+            return self._settings.error("invalid_answer", "unknown", text)
+        return None
+
+    def _explained(self, reply: Reply) -> Reply:
+        """Error -32021, which a legacy client does not know, in words that its user can act on."""
+        if reply.code != jsonrpc.MISSING_CAPABILITY:
+            return reply
+        required = member(member(reply.body, "data"), "requiredCapabilities")
+        names = [" ".join([name, *(f"({part})" for part in member(required, name))]) for name in required]
+        wanted = " and ".join(names)[:200] or "a capability"
+        text = f"This call needs {wanted}, which this client lacks. Turn it on, or use one that does."
+        error = self._settings.error("unanswerable", "unknown", text).reply
+        return Reply(
+            error.body | fields(data=member(error.body, "data") | fields(requiredCapabilities=required)), True
+        )

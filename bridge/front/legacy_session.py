@@ -1,0 +1,259 @@
+"""A legacy client's session, whatever transport it came by."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import trio
+from msgspec import Raw, Struct, structs
+
+from bridge.core.interface import Call, Client, Upstream
+from bridge.core.settings import ServerSettings
+from bridge.core.tasks import contained
+from bridge.front.event_stream import EventStream
+from bridge.front.legacy_call import LegacyCall
+from bridge.front.watch import Watch
+from bridge.protocol import jsonrpc, to_legacy
+from bridge.protocol.fields import as_object, fields, member, raw, read, value_of, without
+from bridge.protocol.jsonrpc import Id, Message, Notification, ProtocolError, Reply, Request, Response
+from bridge.protocol.profile import profile_of
+from bridge.protocol.questions import Question, unanswered
+from bridge.protocol.revisions import LEGACY, LOG_LEVELS, MODERN, MODERN_ONLY, REQUEST_META
+
+_MAX_RUNNING = 1024
+_MAX_HELD = 256
+_MAX_SUBSCRIPTIONS = 1024
+
+
+class Greeting(Struct, array_like=True, frozen=True):
+    """What a client said of itself in `initialize`, with the revision that was agreed."""
+
+    revision: str
+    capabilities: bytes
+    info: bytes
+
+    @classmethod
+    def of(cls, initialize: Request) -> "Greeting":
+        params = initialize.params
+        if (revision := read(params, "protocolVersion", str)) is None:
+            raise ProtocolError(jsonrpc.INVALID_PARAMS, "initialize needs params.protocolVersion, a string.")
+        capabilities, info = (bytes(raw(member(params, key))) for key in ("capabilities", "clientInfo"))
+        return cls(
+            revision if revision in LEGACY else LEGACY[0], capabilities, b"" if info == b"{}" else info
+        )
+
+
+class Host(Struct, frozen=True):
+    """What all the legacy sessions of one server share."""
+
+    settings: ServerSettings
+    upstream: Upstream
+    nursery: trio.Nursery
+
+
+class _Asked:
+    def __init__(self) -> None:
+        self.wait = trio.CancelScope()
+        self.reply: Reply | None = None
+
+
+class LegacySession:
+    def __init__(
+        self, host: Host, caller: str, greeting: Greeting, nonce: bytes, standalone: EventStream
+    ) -> None:
+        self.nonce = nonce
+        self.standalone = standalone  # for what belongs to no request
+        self.ready = False  # the client has had its `initialize` result, and may be sent more
+        self.ended = False
+        self.has_upstream = False
+        self.on_state_lost: Callable[[], None] | None = None
+        self.log_level: str | None = None
+        self.watch = Watch(host.upstream, self.notify, host.nursery)
+        capabilities = Raw(greeting.capabilities)
+        profile, info = profile_of(as_object(capabilities) or {}), Raw(greeting.info) or None
+        self.client = Client(caller, profile, greeting.revision, capabilities, info, self)
+        self._host = host
+        self._running: dict[trio.CancelScope, tuple[Id, EventStream]] = {}
+        self._asked: dict[Id, _Asked] = {}
+        self._held: list[Message] = []  # with no stream to go on yet
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._asked or self.standalone.attached)
+
+    async def initialize(self) -> tuple[Reply, bool]:
+        """The result of `initialize`, and whether the server is modern. Raises `ProtocolError`."""
+        server = await self._host.upstream.describe(self.client)
+        self.client = structs.replace(self.client, revision=min(self.client.revision, server.revision))
+        return to_legacy.initialize(server, self.client.revision), server.revision == MODERN
+
+    def end(self) -> None:
+        self.ended = True
+        for scope in self._running:
+            scope.cancel()
+        self.give_up_asking()
+        self.watch.stop()
+        self.standalone.close()
+        # In a task, so that the calls' cancellations reach the server first.
+        self._host.nursery.start_soon(self._forget)
+
+    async def _forget(self) -> None:
+        await self.finish_requests(1)
+        self._host.upstream.forget(self.client)
+
+    def give_up_asking(self) -> None:
+        for asked in self._asked.values():
+            asked.wait.cancel()
+
+    async def finish_requests(self, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            while self._running:  # noqa: ASYNC110 (only at the end of a session)
+                await trio.sleep(0.02)
+
+    # From the client
+
+    def receive(self, message: Message, stream: EventStream) -> None:
+        """`stream` is where the response goes, if the message is a request."""
+        if isinstance(message, Response):
+            if message.id is not None and (asked := self._asked.pop(message.id, None)):
+                asked.reply = message.reply
+                asked.wait.cancel()
+            return
+        if isinstance(message, Request):
+            self._start(message, stream)
+        elif message.method == "notifications/cancelled":
+            id = value_of(message.params.get("requestId"))
+            scopes = [scope for scope, (running, _) in self._running.items() if running == id]
+            if len(scopes) == 1:  # with two requests under one id, either may be the wrong one
+                scopes[0].cancel()
+        elif message.method != "notifications/initialized":
+            self._host.nursery.start_soon(self._tell, message)
+        self.ready = True
+        self.release_held()
+
+    def _start(self, request: Request, stream: EventStream) -> None:
+        if request.method == "ping":
+            stream.put(Response(request.id, jsonrpc.result()))
+        elif len(self._running) >= _MAX_RUNNING:
+            busy = self._host.settings.error("busy", "not_run", "This session has too many requests running.")
+            stream.put(Response(request.id, busy.reply))
+        else:
+            self._running[scope := trio.CancelScope()] = (request.id, stream)
+            self._host.nursery.start_soon(self._answer, request, stream, scope)
+
+    async def _tell(self, notification: Notification) -> None:
+        with contained("a notification"), suppress(ProtocolError), trio.move_on_after(5):
+            await self._host.upstream.tell(self.client, notification)
+
+    async def _answer(self, request: Request, stream: EventStream, scope: trio.CancelScope) -> None:
+        settings, reply = self._host.settings, None
+        with contained("a call"), scope:
+            try:
+                reply = await self._serve(request, stream)
+            except ProtocolError as cause:
+                reply = cause.reply
+        del self._running[scope]
+        if reply is None and scope.cancel_called:
+            if stream is self.standalone:
+                return
+            # No response is wanted, but a POST that ends without one looks like a stream to resume.
+            reply = settings.error("interrupted", "unknown", "The client cancelled the request.").reply
+        stream.put(Response(request.id, reply or settings.internal_error().reply))
+
+    async def _serve(self, request: Request, stream: EventStream) -> Reply:
+        method, params, meta = request.method, request.params, member(request.params, "_meta")
+        if method == "initialize":
+            raise ProtocolError(jsonrpc.INVALID_REQUEST, "This session is already initialised.")
+        if method in MODERN_ONLY:
+            raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        level, uri = read(params, "level", str), read(params, "uri", str)
+        if method == "logging/setLevel" and level not in LOG_LEVELS:
+            raise ProtocolError(
+                jsonrpc.INVALID_PARAMS, f"params.level must be one of {', '.join(LOG_LEVELS)}."
+            )
+        if method == "resources/subscribe" and (uri is None or len(self.watch.uris) >= _MAX_SUBSCRIPTIONS):
+            text = f"This needs params.uri, and a session takes at most {_MAX_SUBSCRIPTIONS} subscriptions."
+            raise ProtocolError(jsonrpc.INVALID_PARAMS, text)
+        call = Call(
+            self.client,
+            method,
+            without(params, "_meta", "inputResponses", "requestState"),
+            without(meta, "progressToken", *REQUEST_META),
+            meta.get("progressToken"),
+            self.log_level,
+        )
+        ask, send = partial(self._ask, stream), partial(self._send, stream)
+        reply = await LegacyCall(self._host.settings, self._host.upstream, call, ask, send).run()
+        if not reply.failed:
+            if method == "logging/setLevel":
+                self.log_level = level
+            elif method == "resources/subscribe" and uri is not None:
+                await self._subscribe(uri)
+            elif method == "resources/unsubscribe" and uri in self.watch.uris:
+                self.watch.uris.remove(uri)
+                await self.watch.renew(self.client)
+        return reply
+
+    async def _subscribe(self, uri: str) -> None:
+        self.watch.uris.add(uri)
+        honoured = await self.watch.renew(self.client)
+        if honoured is not None and uri not in honoured.resource_subscriptions and uri in self.watch.uris:
+            self.watch.uris.discard(uri)
+            text = "The server does not report changes to this resource."
+            raise ProtocolError(jsonrpc.RESOURCE_NOT_FOUND, text, {"uri": uri})
+
+    # To the client
+
+    def _send(self, stream: EventStream | None, message: Message) -> None:
+        if stream is None or stream.finished or not stream.takes_messages:
+            stream = self.standalone
+            if isinstance(message, Request) and not stream.attached:
+                # Not every client opens a GET stream, and a question cannot just be dropped.
+                streams = (each for _, each in self._running.values())
+                stream = next((each for each in streams if each.takes_messages), None)
+        if stream is not None and self.ready:
+            stream.put(message)
+        elif isinstance(message, Request) or len(self._held) < _MAX_HELD:
+            self._held.append(message)
+
+    def release_held(self) -> None:
+        held, self._held = self._held, []
+        for message in held:
+            self._send(None, message)
+
+    async def _ask(self, stream: EventStream | None, question: Question) -> Reply | None:
+        id = secrets.token_urlsafe(12)  # random, so that an old dialog cannot answer a new question
+        question = to_legacy.question(question, self.client.revision)
+        request = Request(id, question.method, question.params)
+        self._asked[id] = asked = _Asked()
+        asked.wait.relative_deadline = self._host.settings.answer_timeout
+        self._send(stream, request)
+        try:
+            with asked.wait:
+                await trio.sleep_forever()
+        finally:
+            if self._asked.pop(id, None):
+                if request in self._held:
+                    self._held.remove(request)
+                else:
+                    self._send(stream, Notification("notifications/cancelled", fields(requestId=id)))
+        return asked.reply
+
+    # As a resident
+
+    async def ask(self, question: Question) -> Reply:
+        return await self._ask(None, question) or unanswered(question, "The client did not answer in time.")
+
+    def notify(self, notification: Notification) -> None:
+        self._send(None, notification)
+
+    def moved_in(self) -> None:
+        self.has_upstream = True
+        if self.ended:
+            self._host.nursery.start_soon(self._forget)
+
+    def moved_out(self) -> None:
+        self.has_upstream = False
+        if self.on_state_lost:
+            self.on_state_lost()

@@ -1,0 +1,133 @@
+"""The legacy sessions of one server over Streamable HTTP. An idle one is only its token."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import trio
+
+from bridge.front.event_stream import EventStream
+from bridge.front.exchange import HttpError
+from bridge.front.legacy_session import Greeting, Host, LegacySession
+from bridge.front.session_ids import SessionId, SessionIds
+from bridge.protocol.jsonrpc import Reply, Request
+
+_MAX_HELD = 16_384
+_WATCH_AFTER_GET = 60  # seconds of changes collected for a client that may reconnect
+
+
+class Held:
+    """A session's soft state."""
+
+    def __init__(self, claims: SessionId, session: LegacySession) -> None:
+        self.claims = claims
+        self.session = session
+        self.streams: dict[str, EventStream] = {}  # unfinished ones that can be resumed
+        self.users = 0
+        self.last_used = trio.current_time()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.users) or self.session.busy
+
+    @property
+    def worth_keeping(self) -> bool:
+        session = self.session
+        return self.busy or session.has_upstream or session.watch.running or session.log_level is not None
+
+
+def new_standalone() -> EventStream:
+    return EventStream("g" + secrets.token_urlsafe(6))
+
+
+class LegacySessions:
+    def __init__(self, host: Host, ids: SessionIds) -> None:
+        self._host = host
+        self._ids = ids
+        self._held: dict[bytes, Held] = {}  # least recently used first
+        self._stopping = False
+
+    async def initialize(self, request: Request, caller: str) -> tuple[Reply, str]:
+        """The result, and the session's id. Raises `ProtocolError`."""
+        greeting, nonce = Greeting.of(request), secrets.token_bytes(12)
+        session = LegacySession(self._host, caller, greeting, nonce, new_standalone())
+        try:
+            reply, modern = await session.initialize()
+        except BaseException:
+            session.end()
+            raise
+        agreed = Greeting(session.client.revision, greeting.capabilities, greeting.info)
+        stateful = self._host.settings.sessions == "sticky" and not modern
+        claims, token = self._ids.issue(nonce, caller, agreed, stateful)
+        if session.has_upstream:
+            self._hold(claims, session)
+        return reply, token
+
+    @contextmanager
+    def use(self, token: bytes, caller: str) -> Iterator[Held]:
+        claims = self._ids.verify(token.decode("latin-1"), caller)
+        held = self._held.pop(claims.nonce, None) if claims else None
+        if held:
+            self._held[held.claims.nonce] = held
+        elif claims and not self._ids.has_ended(claims):
+            held = self._hold(
+                claims, LegacySession(self._host, caller, claims.greeting, claims.nonce, new_standalone())
+            )
+            held.session.ready = True
+        else:
+            raise HttpError(404, "This session has ended, or never existed. Send initialize for a new one.")
+        held.users += 1
+        try:
+            yield held
+        finally:
+            held.users -= 1
+            held.last_used = trio.current_time()
+            if not held.worth_keeping:
+                self._held.pop(held.claims.nonce, None)
+
+    def _hold(self, claims: SessionId, session: LegacySession) -> Held:
+        if len(self._held) >= _MAX_HELD:
+            spare = next((held for held in self._held.values() if not held.busy), None)
+            if spare is None:
+                raise HttpError(
+                    503, self._host.settings.error("busy", "not_run", "Too many sessions are active.")
+                )
+            self._drop(spare)
+        self._held[claims.nonce] = held = Held(claims, session)
+        if claims.node:
+            session.on_state_lost = partial(self._lose, held)
+        if self._stopping:
+            session.standalone.close()
+        return held
+
+    def delete(self, held: Held) -> None:
+        self._ids.end(held.claims)
+        self._drop(held)
+
+    def _lose(self, held: Held) -> None:
+        """A sticky session's state is gone, which its client must learn. Its calls fail by themselves."""
+        if not self._stopping:
+            self._ids.end(held.claims)
+        self._held.pop(held.claims.nonce, None)
+        held.session.ended = True
+        held.session.watch.stop()
+        held.session.standalone.close()
+
+    def _drop(self, held: Held) -> None:
+        self._held.pop(held.claims.nonce, None)
+        held.session.end()
+
+    def sweep(self) -> None:
+        now = trio.current_time()
+        for held in [held for held in self._held.values() if not held.busy]:
+            if now > held.last_used + _WATCH_AFTER_GET and not held.session.watch.uris:
+                held.session.watch.stop()
+            if now > held.last_used + self._host.settings.idle_timeout or not held.worth_keeping:
+                self._drop(held)
+
+    def stop(self) -> None:
+        self._stopping = True
+        for held in self._held.values():
+            held.session.give_up_asking()
+            held.session.standalone.close()

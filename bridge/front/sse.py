@@ -1,0 +1,67 @@
+"""The HTTP+SSE transport of 2024-11-05. A session lasts as long as its GET."""
+
+import secrets
+from urllib.parse import parse_qs, quote
+
+import trio
+
+from bridge.front.conversation import Conversation
+from bridge.front.exchange import Exchange, HttpError
+from bridge.front.legacy_session import Host
+from bridge.protocol import framing
+
+
+class SseEndpoint:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._conversations: dict[str, Conversation] = {}
+        self._stopping = trio.Event()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def serve(self, exchange: Exchange, caller: str) -> None:
+        id = parse_qs(exchange.query.decode("latin-1")).get("sessionId", [None])[0]
+        if exchange.method == "GET":
+            await self._stream(exchange, caller)
+        elif exchange.method == "POST" and id is not None:
+            conversation = self._conversations.get(id)
+            if conversation is None or conversation.caller != caller:
+                raise HttpError(404, "This session has ended, or never existed.")
+            body = await exchange.read_message(self._host.settings)
+            try:
+                await conversation.inbox.send(body)
+            except (trio.BrokenResourceError, trio.ClosedResourceError):
+                raise HttpError(404, "This session has ended.") from None
+            await exchange.finish(202)
+        else:
+            # A client that tries Streamable HTTP first takes this as its sign to fall back.
+            raise HttpError(405, "This is the HTTP+SSE endpoint. Open it with GET.", [(b"allow", b"GET")])
+
+    async def _stream(self, exchange: Exchange, caller: str) -> None:
+        if not exchange.accepts_stream:
+            raise HttpError(406, "A GET needs Accept: text/event-stream.")
+        id = secrets.token_urlsafe(24)
+        self._conversations[id] = conversation = Conversation(self._host, caller)
+        stream = conversation.stream
+        reader = stream.attach()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(conversation.run)
+                nursery.start_soon(self._close_at_stop, conversation)
+                endpoint = b"%s?sessionId=%s" % (quote(exchange.path).encode(), id.encode())
+                await exchange.stream(framing.event(endpoint, name=b"endpoint"))
+                await stream.deliver(reader, lambda _, lines: exchange.write(lines), 0)
+                nursery.cancel_scope.cancel()
+        finally:
+            del self._conversations[id]
+            stream.detach(reader)
+            conversation.end()
+        await exchange.stream(b"", more=False)
+
+    async def _close_at_stop(self, conversation: Conversation) -> None:
+        await self._stopping.wait()
+        if conversation.session:
+            conversation.session.give_up_asking()
+            await conversation.session.finish_requests(1)
+        conversation.stream.close()

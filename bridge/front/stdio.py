@@ -1,0 +1,117 @@
+"""One client of either era, on a pair of pipes."""
+
+from contextlib import suppress
+
+import trio
+
+from bridge.core.interface import ANONYMOUS
+from bridge.front.conversation import Conversation
+from bridge.front.legacy_session import Host
+from bridge.front.modern import ModernFront
+from bridge.protocol import jsonrpc
+from bridge.protocol.envelope import is_modern
+from bridge.protocol.fields import fields, value_of
+from bridge.protocol.framing import LineReader, Oversized
+from bridge.protocol.jsonrpc import Id, Notification, ProtocolError, Request, Response
+
+_LAST_REQUESTS = 5  # seconds, after the end of input, for what was already asked
+_READ_BYTES = 2**16
+
+
+class StdioFront:
+    _nursery: trio.Nursery
+
+    def __init__(self, host: Host, modern: ModernFront) -> None:
+        self._settings = host.settings
+        self._modern = modern
+        self._legacy = Conversation(host, ANONYMOUS)
+        self._stream = self._legacy.stream
+        self._running: dict[Id, trio.CancelScope] = {}
+        self._reading = trio.CancelScope()
+
+    def stop(self) -> None:
+        self._reading.cancel()
+
+    async def run(self, stdin: trio.abc.ReceiveStream, stdout: trio.abc.SendStream) -> None:
+        """Return when the client has gone, or after `stop`."""
+        async with trio.open_nursery() as outer:
+            outer.start_soon(self._write, stdout, outer.cancel_scope)
+            async with trio.open_nursery() as self._nursery:
+                self._nursery.start_soon(self._converse)
+                with self._reading, self._legacy.inbox:
+                    await self._read(stdin)
+                self._modern.stop()
+                self._nursery.cancel_scope.relative_deadline = _LAST_REQUESTS
+            self._stream.close()
+            outer.cancel_scope.relative_deadline = 2
+
+    async def _converse(self) -> None:
+        await self._legacy.run()
+        if session := self._legacy.session:
+            session.give_up_asking()
+            await session.finish_requests(_LAST_REQUESTS)
+
+    async def _write(self, stdout: trio.abc.SendStream, everything: trio.CancelScope) -> None:
+        async def write(_: int, lines: list[bytes]) -> None:
+            if lines:
+                await stdout.send_all(b"\n".join([*lines, b""]))
+
+        with suppress(trio.BrokenResourceError):
+            await self._stream.deliver(self._stream.attach(), write, 0)
+        everything.cancel()
+
+    async def write(self, lines: list[bytes]) -> None:
+        """Send a modern request's notifications."""
+        for line in lines:
+            self._stream.add(line, droppable=True)
+
+    async def _read(self, stdin: trio.abc.ReceiveStream) -> None:
+        lines, ended = LineReader(self._settings.max_message_bytes), False
+        while not ended:
+            chunk = bytes(await stdin.receive_some(_READ_BYTES))
+            ended = not chunk
+            for line in lines.feed(chunk or b"\n"):
+                if isinstance(line, Oversized):
+                    await self._refuse(line)
+                elif line.strip():
+                    try:
+                        await self._take(line)
+                    except ProtocolError as cause:
+                        self._stream.put(Response(cause.id, cause.reply))
+
+    async def _refuse(self, line: Oversized) -> None:
+        refusal = self._settings.request_too_large().reply
+        match jsonrpc.identify(line.head, line.tail):
+            case ("response", id):  # so that the question which it answers does not wait on
+                await self._legacy.inbox.send(Response(id, refusal))
+            case found:
+                self._stream.put(Response(found[1] if found else None, refusal))
+
+    async def _take(self, line: bytes) -> None:
+        body = jsonrpc.from_client(line)
+        if isinstance(body, Notification) and body.method == "notifications/cancelled":
+            id = value_of(body.params.get("requestId"))
+            if jsonrpc.is_id(id) and id in self._running:
+                self._running[id].cancel()
+                return
+        if isinstance(body, Request) and is_modern(body):
+            self._running[body.id] = scope = trio.CancelScope()
+            self._nursery.start_soon(self._answer, body, scope)
+        elif isinstance(body, Notification) and is_modern(body):
+            self._nursery.start_soon(self._accept, body)
+        else:
+            await self._legacy.inbox.send(body)
+
+    async def _accept(self, notification: Notification) -> None:
+        with suppress(ProtocolError):
+            await self._modern.accept(notification, ANONYMOUS)
+
+    async def _answer(self, request: Request, scope: trio.CancelScope) -> None:
+        with scope:
+            final = await self._modern.serve(request, ANONYMOUS, None, self)
+            self._stream.put(Response(request.id, final.reply))
+            if request.method == "subscriptions/listen" and not final.reply.failed:
+                # How a server on stdio says that it has ended a subscription (patterns/cancellation).
+                self._stream.put(Notification("notifications/cancelled", fields(requestId=request.id)))
+        if self._running.get(request.id) is scope:
+            del self._running[request.id]

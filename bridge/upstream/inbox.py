@@ -1,0 +1,78 @@
+"""Where the requests and notifications that a server sends on a session go."""
+
+from typing import TYPE_CHECKING
+
+from bridge.protocol import jsonrpc
+from bridge.protocol.changes import LIST_CHANGES, RESOURCE_UPDATED, TOOLS_CHANGED
+from bridge.protocol.fields import read, value_of
+from bridge.protocol.jsonrpc import Notification, Request
+from bridge.protocol.questions import ANSWERS
+from bridge.protocol.revisions import is_logged
+from bridge.upstream.chatter import Chatter
+from bridge.upstream.subscriptions import ModernSubscriptions
+
+if TYPE_CHECKING:
+    from bridge.upstream.session import Session
+
+
+def take_request(session: "Session", request: Request, carrier: int | None) -> None:
+    if request.method == "ping":
+        session.connection.respond(request.id, jsonrpc.result())
+    elif session.resident or (request.method in ANSWERS and not session.modern):
+        owner = session.leases.owner(request.params, carrier)
+        session.questions.take(request, owner if owner and (owner.may_ask or session.resident) else None)
+    else:
+        session.connection.respond(request.id, jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "Method not found"))
+
+
+def take_notification(
+    session: "Session", message: Notification, carrier: int | None, chatter: Chatter
+) -> None:
+    method, params, subscriptions = message.method, message.params, session.subscriptions
+    if method == "notifications/cancelled":
+        if jsonrpc.is_id(id := value_of(params.get("requestId"))):
+            session.questions.withdraw(id)
+            if isinstance(subscriptions, ModernSubscriptions):
+                subscriptions.on_ended(id)
+    elif session.resident:
+        _to_resident(session, message, carrier)
+    elif method in LIST_CHANGES or method == RESOURCE_UPDATED:
+        if method == TOOLS_CHANGED:
+            session.catalog.invalidate()
+        session.observer.on_change(message)
+    elif method == "notifications/subscriptions/acknowledged":
+        if isinstance(subscriptions, ModernSubscriptions):
+            subscriptions.on_acknowledged(message, carrier)
+    elif method == "notifications/elicitation/complete":
+        if (elicitation := read(params, "elicitationId", str)) in session.completions:
+            session.completions[elicitation].set()
+    elif method == "notifications/progress":
+        lease = session.leases.live.get(read(params, "progressToken", int) or 0)
+        if lease and lease.peer and lease.running:
+            lease.peer.notify(message)
+    elif method != "notifications/tasks/status":
+        _to_owner(session, message, carrier, chatter)
+
+
+def _to_owner(session: "Session", message: Notification, carrier: int | None, chatter: Chatter) -> None:
+    lease = session.leases.owner(message.params, carrier)
+    level = read(message.params, "level", str) if message.method == "notifications/message" else None
+    if lease and lease.peer:
+        if level is None or lease.log_level is None or is_logged(level, lease.log_level):
+            lease.peer.notify(message)
+    elif lease is None and level is not None:
+        chatter.log("server log", bytes(message.params.get("data", b"")), severity=level[:20])
+
+
+def _to_resident(session: "Session", message: Notification, carrier: int | None) -> None:
+    """Everything is for the one client. It goes with its call where that is known."""
+    assert session.resident
+    if message.method == "notifications/progress":
+        token = value_of(message.params.get("progressToken"))
+        leases = session.leases.live.values()
+        lease = next((x for x in leases if x.progress_token and value_of(x.progress_token) == token), None)
+    elif carrier is not None or message.method == "notifications/message":
+        lease = session.leases.owner(message.params, carrier)
+    else:
+        lease = None
+    (lease.peer if lease and lease.peer else session.resident).notify(message)

@@ -1,0 +1,171 @@
+"""The upstream of one server, of either era: each call is placed on a session, and run there."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+
+import trio
+from msgspec import structs
+
+from bridge.core.errors import BridgeError
+from bridge.core.flights import Flights
+from bridge.core.interface import Call, Client, Outcome, Peer, Sink
+from bridge.protocol import jsonrpc
+from bridge.protocol.changes import Filter
+from bridge.protocol.fields import canonical, member, with_meta, without
+from bridge.protocol.headers import is_sendable
+from bridge.protocol.identity import Identity, from_discover
+from bridge.protocol.jsonrpc import Notification
+from bridge.protocol.questions import LIST_ROOTS, Question
+from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS, SESSION_REQUESTS
+from bridge.upstream import legacy
+from bridge.upstream.context import ServerContext
+from bridge.upstream.lease import Lease
+from bridge.upstream.listening import Listening
+from bridge.upstream.modern import ModernCall, request_meta
+from bridge.upstream.pools import Pools
+from bridge.upstream.session import Session
+from bridge.upstream.transport import SessionGone
+
+_MAX_IDENTITIES = 256
+_DESCRIBE = "server/discover"
+
+
+class ServerUpstream:
+    def __init__(self, server: ServerContext) -> None:
+        self._server = server
+        self._settings = server.settings
+        self._offers = server.offers
+        self._pools = Pools(server)
+        self._unreachable: BridgeError | None = None
+        # What a legacy server told earlier clients, so that `initialize` alone starts no process.
+        self._identities: dict[object, Identity] = {}
+        self._describing: Flights[Identity] = Flights()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        await self._pools.run(task_status)
+
+    def stop(self, why: str) -> None:
+        self._pools.stop(why)
+
+    @property
+    def trouble(self) -> BridgeError | None:
+        """Why the server is down, if the latest attempt to use it showed that it is."""
+        return self._pools.start_failure or self._unreachable
+
+    async def describe(self, client: Client) -> Identity:
+        if not self._offers.has_own_session(client):
+            return await self._describe(client)
+        known = None if self._server.modern else self._identities.get(_kind_of(client))
+        return known or await self._describing.share(_kind_of(client), partial(self._describe, client))
+
+    async def _describe(self, client: Client) -> Identity:
+        outcome = await self._call(Call(client, _DESCRIBE, {}), None)
+        if outcome.reply.body and not outcome.reply.failed:
+            return from_discover(outcome.reply.body, self._settings.name)
+        if self._offers.has_own_session(client):
+            return outcome.server
+        return structs.replace(outcome.server, capabilities=without(outcome.server.capabilities, "tasks"))
+
+    async def tell(self, client: Client, notification: Notification) -> None:
+        if self._offers.has_own_session(client) and not self._server.modern:
+            for session in self._pools.open_sessions(self._offers.legacy_key(client)):
+                session.connection.send(notification)
+        elif notification.method not in SESSION_NOTIFICATIONS and is_sendable(notification.method):
+            session = await self._any_session(client)
+            if session.modern:
+                meta = member(notification.params, "_meta") | request_meta(self._server, client)
+                notification = Notification(notification.method, with_meta(notification.params, meta))
+            session.connection.send(notification)
+
+    def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
+        listening = Listening(self._server, partial(self._any_session, client), client, sink)
+        return listening.to(wanted, self._pools.helpers)
+
+    def forget(self, client: Client) -> None:
+        if self._offers.has_own_session(client):
+            for session in self._pools.open_sessions(self._offers.legacy_key(client)):
+                session.close("The client ended its session.")
+
+    async def call(self, call: Call, peer: Peer) -> Outcome:
+        roots, client = b"", call.client
+        upfront = call.method in ASKING and client.resident is None and self._offers.asks_upfront(client)
+        if upfront and self._server.modern:
+            await self._any_session(client)  # the era is only a guess until a session has opened
+        if upfront and not self._server.modern and not call.resumes:
+            answer = await peer.ask(Question(LIST_ROOTS))
+            if answer.failed:
+                raise self._settings.error("expired", "not_run", "The client did not give its roots.")
+            roots = canonical({"roots": answer.body["roots"]})
+        return await self._call(call, peer, roots)
+
+    async def _call(self, call: Call, peer: Peer | None, roots: bytes = b"") -> Outcome:
+        try:
+            return await self._attempt(call, peer, roots)
+        except SessionGone:
+            if call.client.resident and call.client.resident.ended:
+                raise
+            return await self._attempt(call, peer, roots)
+
+    async def _any_session(self, client: Client) -> Session:
+        async with self._placed(Call(client, "", {}), None, b"") as (session, _):
+            return session
+
+    @asynccontextmanager
+    async def _placed(
+        self, call: Call, peer: Peer | None, roots: bytes
+    ) -> AsyncIterator[tuple[Session, Lease]]:
+        lease = Lease(call, peer, self._settings.call_timeout)
+        session = await self._pools.place(self._offers.legacy_key(call.client, roots), call, lease)
+        try:
+            yield session, lease
+        finally:
+            session.release(lease)
+
+    async def _attempt(self, call: Call, peer: Peer | None, roots: bytes) -> Outcome:
+        async with self._placed(call, peer, roots) as (session, lease):
+            try:
+                with lease.start_clock():
+                    outcome = await self._run(session, lease, call)
+                    if lease.pending:
+                        self._unreachable = None
+                    if call.method in LISTS:
+                        session.note_page(outcome.reply)
+                    return outcome
+            except BridgeError as cause:
+                if cause.reason == "unreachable":
+                    self._unreachable = cause
+                raise
+            text = f"The server did not answer within call_timeout ({self._settings.call_timeout:g} s)."
+            raise self._settings.error("timeout", "not_run" if lease.pending is None else "unknown", text)
+
+    async def _run(self, session: Session, lease: Lease, call: Call) -> Outcome:
+        identity = session.identity
+        if call.method in SESSION_REQUESTS and not session.resident:
+            # The front keeps this state, since the session is not the client's own.
+            if not identity.offers(*SESSION_REQUESTS[call.method]) and call.method != "logging/setLevel":
+                raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+            return Outcome(jsonrpc.result(), identity)
+        if session.modern:
+            return await ModernCall(self._server, session, lease, call).run()
+        if call.resumes:
+            text = "The server went back to the legacy era while the call waited for this answer."
+            raise self._settings.error("interrupted", "unknown", text)
+        if session.resident and not session.has_served:
+            self._remember(call.client, identity)
+        if call.method == _DESCRIBE:
+            return Outcome(jsonrpc.result(), identity)
+        await session.let_roots_settle()
+        if session.resident:
+            return Outcome(await legacy.run_on_own_session(session, lease, call), identity)
+        return Outcome(await legacy.run_on_shared_session(self._server, session, lease, call), identity)
+
+    def _remember(self, client: Client, identity: Identity) -> None:
+        self._identities[_kind_of(client)] = identity
+        if len(self._identities) > _MAX_IDENTITIES:
+            del self._identities[next(iter(self._identities))]
+
+
+def _kind_of(client: Client) -> object:
+    """What may change the way a server describes itself."""
+    return client.caller, client.revision, hash(client.profile)

@@ -1,0 +1,168 @@
+"""The listeners that one session feeds, and the subscriptions that they share on it."""
+
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+import trio
+from msgspec import structs
+
+from bridge.core.backoff import Backoff
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Sink
+from bridge.core.settings import ServerSettings
+from bridge.protocol import to_legacy
+from bridge.protocol.changes import Filter, union
+from bridge.protocol.fields import fields, member, read
+from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
+from bridge.protocol.revisions import SUBSCRIPTION_ID
+from bridge.upstream.connection import Connection, Pending
+from bridge.upstream.handshake import OWN_META
+
+_TIMEOUT = 10
+
+
+class Listener:
+    def __init__(self, wanted: Filter, sink: Sink) -> None:
+        self.wanted = wanted
+        self.sink = sink
+        self.cut_off = trio.Event()
+
+
+class Subscriptions(ABC):
+    def __init__(self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery) -> None:
+        self.listeners: set[Listener] = set()
+        self._settings = settings
+        self._connection = connection
+        self._nursery = nursery
+        self._syncing = trio.Lock()
+        self._trim_due = False
+        self._closed = False
+
+    @abstractmethod
+    async def _subscribe(self, wanted: Filter) -> Filter:
+        """Have the server send just these changes, and return those that it will."""
+
+    async def add(self, listener: Listener) -> None:
+        """Narrows the listener's filter to what it will get. Call `remove` whatever happens."""
+        self.listeners.add(listener)
+        async with self._syncing:
+            granted = await self._subscribe(union([each.wanted for each in self.listeners]))
+        listener.wanted = listener.wanted.within(granted)
+        if self._closed:
+            listener.cut_off.set()
+
+    def remove(self, listener: Listener) -> None:
+        self.listeners.discard(listener)
+        if not self._closed and not self._trim_due:
+            self._trim_due = True
+            self._nursery.start_soon(self._trim)
+
+    async def _trim(self) -> None:
+        async with self._syncing:
+            self._trim_due = False
+            with suppress(ProtocolError):
+                await self._subscribe(union([each.wanted for each in self.listeners]))
+
+    def publish(self, change: Notification) -> None:
+        for listener in self.listeners:
+            if listener.wanted.admits(change):
+                listener.sink(change)
+
+    def cut_off(self) -> None:
+        for listener in self.listeners:
+            listener.cut_off.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self.cut_off()
+
+
+class LegacySubscriptions(Subscriptions):
+    """List changes come unasked. Each resource is subscribed to once."""
+
+    def __init__(self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery) -> None:
+        super().__init__(settings, connection, nursery)
+        self.uris: set[str] = set()
+
+    async def _subscribe(self, wanted: Filter) -> Filter:
+        for uri in self.uris.difference(wanted.resource_subscriptions):
+            self.uris.discard(uri)
+            with trio.move_on_after(_TIMEOUT):
+                await self._connection.try_request("resources/unsubscribe", fields(uri=uri))
+        for uri in set(wanted.resource_subscriptions) - self.uris:
+            self.uris.add(uri)  # first, so that it is undone if we are cancelled
+            accepted = None
+            with trio.move_on_after(_TIMEOUT):
+                accepted = await self._connection.try_request("resources/subscribe", fields(uri=uri))
+            if accepted is None:
+                self.uris.discard(uri)
+        return structs.replace(wanted, resource_subscriptions=tuple(self.uris))
+
+
+class ModernSubscriptions(Subscriptions):
+    """One `subscriptions/listen` stream, which is replaced when the listeners want something else."""
+
+    def __init__(self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery) -> None:
+        super().__init__(settings, connection, nursery)
+        self._stream: Pending | None = None
+        self._asked = self._granted = Filter()
+        self._opening: tuple[Pending, trio.CancelScope] | None = None
+        self._acknowledged: Filter | None = None
+        self._refusal: ProtocolError | None = None
+        self._backoff = Backoff()
+
+    async def _subscribe(self, wanted: Filter) -> Filter:
+        if wanted != self._asked:
+            stream, granted = await self._open(wanted) if wanted != Filter() else (None, wanted)
+            # The old stream is closed last, so that no change falls between the two.
+            old, self._stream, self._asked, self._granted = self._stream, stream, wanted, granted
+            self._end(old)
+        return self._granted
+
+    async def _open(self, wanted: Filter) -> tuple[Pending, Filter]:
+        if self._refusal and self._backoff.remaining:
+            raise self._refusal.with_traceback(None)
+        stream = self._connection.start("subscriptions/listen", fields(notifications=wanted, _meta=OWN_META))
+        self._acknowledged = None
+        try:
+            with trio.move_on_after(_TIMEOUT) as wait:
+                self._opening = (stream, wait)
+                await stream.settled.wait()
+        except BaseException:
+            self._end(stream)
+            raise
+        finally:
+            self._opening = None
+        if self._acknowledged is not None and stream.outcome is None:
+            self._backoff.reset()
+            return stream, self._acknowledged
+        self._end(stream)
+        if isinstance(stream.outcome, BridgeError):
+            self._refusal = stream.outcome
+        else:
+            said = read(stream.outcome.body, "message", str) if isinstance(stream.outcome, Reply) else None
+            text = f"The server refused subscriptions/listen: {(said or 'no acknowledgement came.')[:200]}"
+            self._refusal = self._settings.error("upstream_error", "not_run", text)
+        self._backoff.fail()
+        raise self._refusal
+
+    def _end(self, stream: Pending | None) -> None:
+        if stream and stream.outcome is None:
+            self._connection.cancel(stream)
+            self._connection.forget(stream)
+
+    def on_acknowledged(self, message: Notification, carrier: int | None) -> None:
+        id = carrier or read(member(message.params, "_meta"), SUBSCRIPTION_ID, int)
+        if self._opening and self._opening[0].id == id:
+            self._acknowledged = read(message.params, "notifications", Filter) or Filter()
+            self._opening[1].cancel()
+
+    def on_ended(self, id: object) -> None:
+        """A request was answered or cancelled by the server. It matters if it was the stream."""
+        if self._stream and self._stream.id == id:
+            self._connection.forget(self._stream)
+            self._stream, self._asked, self._granted = None, Filter(), Filter()
+            self.cut_off()
+
+    def publish(self, change: Notification) -> None:
+        super().publish(to_legacy.untagged(change))

@@ -1,0 +1,139 @@
+"""Clients whose session is their channel: `mcp-bridge stdio`, and HTTP+SSE."""
+
+import json
+import subprocess
+from contextlib import asynccontextmanager
+
+import httpx2
+import trio
+
+from tests.support.client import LIST_ROOTS, ROOTS, Client, accept, elicit, messages
+from tests.support.daemon import COMMAND, alive
+from tests.support.legacy_client import LegacyClient
+from tests.support.rig import Puppet, eventually
+
+
+@asynccontextmanager
+async def stdio(*args):
+    """Yields the process, with `send` and `receive`."""
+    process = subprocess.Popen(
+        [*COMMAND, "stdio", *map(str, args)], stdin=-1, stdout=-1, stderr=-1, bufsize=0
+    )
+
+    async def receive():
+        return json.loads(await trio.to_thread.run_sync(process.stdout.readline, abandon_on_cancel=True))
+
+    process.send = lambda *sent: process.stdin.write(
+        "".join(json.dumps(each) + "\r\n" for each in sent).encode()
+    )
+    process.receive = receive
+    try:
+        yield process
+        _, log = process.communicate(timeout=30)
+        assert (process.returncode, b"Traceback" in log) == (0, False), log
+    finally:
+        process.kill()
+
+
+def report(message):
+    return json.loads(message["result"]["content"][0]["text"])
+
+
+async def test_piped_requests_are_all_answered_and_nothing_is_left_running(tmp_path, era):
+    puppet, client = Puppet(tmp_path / "puppet", {"era": era}), LegacyClient("")
+    lines = [json.dumps(client.greeting()), "", "not json", json.dumps(client.call_request(["sleep", 0.2]))]
+    done = subprocess.run(
+        [*COMMAND, "stdio", "--", *puppet.command],
+        input="\ufeff" + "\n".join(lines),
+        capture_output=True,
+        text=True,
+    )
+    opening, *rest = sorted(
+        map(json.loads, done.stdout.splitlines()), key=lambda message: message.get("id", 1.5)
+    )
+    assert (done.returncode, opening["result"]["serverInfo"]["name"], rest[0]["error"]["code"]) == (
+        0,
+        "puppet",
+        -32700,
+    )
+    assert [int(report(rest[1])["session"])] == puppet.pids
+    assert not alive(puppet.pids[0])
+
+
+async def test_a_legacy_client_is_asked_for_roots_only_after_its_initialize_result(tmp_path):
+    puppet, client = (
+        Puppet(tmp_path / "puppet", {"on": {"notifications/initialized": [LIST_ROOTS]}}),
+        LegacyClient(""),
+    )
+    async with stdio("--", *puppet.command) as bridge:
+        bridge.send(
+            client.request("tools/list"),
+            client.greeting(),
+            {"jsonrpc": "2.0", "method": "notifications/initialized"},
+        )
+        assert (await bridge.receive())["error"]["message"] == "Send initialize first."
+        assert "protocolVersion" in (await bridge.receive())["result"]
+        bridge.send({"jsonrpc": "2.0", "id": (await bridge.receive())["id"], "result": ROOTS})
+        assert await eventually(lambda: puppet.answers) == [ROOTS]
+
+
+async def test_a_modern_client_answers_cancels_and_listens_on_stdio(tmp_path, era):
+    puppet, client = Puppet(tmp_path / "puppet", {"era": era}), Client("")
+    async with stdio("--max-message-bytes", 5000, "--", *puppet.command) as bridge:
+        bridge.send(
+            listen := client.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
+        )
+        assert (await bridge.receive())["method"] == "notifications/subscriptions/acknowledged"
+        bridge.send(call := client.call_request(elicit()))
+        asked = (await bridge.receive())["result"]
+        retry = {
+            "inputResponses": dict.fromkeys(asked["inputRequests"], accept()),
+            "requestState": asked["requestState"],
+        }
+        bridge.send(client.request("tools/call", call["params"] | retry))
+        assert report(await bridge.receive())["answers"] == [accept()]
+        bridge.send(large := client.call_request(["mark", "x" * 6000]))
+        refused = await bridge.receive()
+        assert (refused["id"], refused["error"]["data"]["reason"]) == (large["id"], "too_large")
+        bridge.send(stuck := client.call_request(["gate", "never"]))
+        await puppet.reached("never")
+        bridge.send(
+            {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": stuck["id"]}}
+        )
+        await eventually(lambda: puppet.received("notifications/cancelled"))
+        bridge.terminate()
+        assert (await bridge.receive())["id"] == listen["id"]
+
+
+async def test_stdio_reaches_a_daemon_on_a_unix_socket_and_takes_batches(serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the path must be short
+    daemon = serve("--", *Puppet(tmp_path / "puppet", {}).command, listen="unix:bridge.sock")
+    client = LegacyClient("", revision="2025-03-26")
+    async with stdio("--url", daemon.url) as bridge:
+        bridge.send(client.greeting(), [client.request("ping"), client.call_request(elicit())])
+        await bridge.receive()
+        bridge.send({"jsonrpc": "2.0", "id": (await bridge.receive())["id"], "result": accept()})
+        ping, call = await bridge.receive()
+        assert (ping["result"], report(call)["answers"]) == ({}, [accept()])
+
+
+async def test_an_sse_session_lasts_as_long_as_its_stream(rig, era):
+    it = rig(era=era)
+    base, client = it.daemon.url.removesuffix("/mcp"), LegacyClient("", revision="2024-11-05")
+    async with httpx2.AsyncClient(base_url=base, trust_env=False, timeout=30) as http:
+        assert (await http.post("/sse", json=client.greeting())).status_code == 405
+        async with http.stream("GET", "/servers/default/sse") as response:
+            lines = response.aiter_lines()
+            assert await anext(lines) == "event: endpoint"
+            endpoint = (await anext(lines)).removeprefix("data: ")
+            response.aiter_lines = lambda: lines
+            async with messages(response) as receive:
+                for request in (client.greeting(), client.call_request(elicit(), ["gate", "never"])):
+                    assert (await http.post(endpoint, json=request)).status_code == 202
+                assert (await receive())["result"]["protocolVersion"] == "2024-11-05"
+                await http.post(
+                    endpoint, json={"jsonrpc": "2.0", "id": (await receive())["id"], "result": accept()}
+                )
+                await it.reached("never")
+        await eventually(lambda: it.received("notifications/cancelled"))
+        assert (await http.post(endpoint, json=client.request("ping"))).status_code == 404
