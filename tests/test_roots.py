@@ -53,6 +53,8 @@ async def test_upfront_asks_the_client_first_and_keeps_sessions_apart_by_roots(r
 
     first, second, third = [await session_for(roots) for roots in (ROOTS, other, ROOTS)]
     assert first == third != second
-    assert it.answers == [ROOTS, other]
+    # The session that found the server's era was opened before any client had given its roots.
+    assert it.answers[0]["code"] == -32601
+    assert it.answers[1:] == [ROOTS, other]
     assert "tools" in (await it.send("tools/list")).result
     assert (await Client(it.daemon.url, {}).call()).report["offered"] == {}

@@ -80,7 +80,7 @@ class HttpClient:
                 await response.aclose()
                 url = self._follow(url, response)
             assert response
-            if to is None and response.is_success:
+            if to is None and not response.has_redirect_location:
                 self.url = url
             yield response
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as cause:
