@@ -38,7 +38,7 @@ async def test_no_child_or_grandchild_outlives_the_bridge(rig, how):
 
 
 async def test_a_running_call_is_answered_at_shutdown(rig):
-    it = rig()
+    it = rig("--drain-timeout", 0.2)
     async with background(it.call(["gate", "never"])) as running:
         await it.reached("never")
         it.daemon.process.terminate()

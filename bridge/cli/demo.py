@@ -15,9 +15,11 @@ import trio
 
 from bridge.cli.transcript import Transcript
 from bridge.core.errors import ConfigError
-from bridge.core.settings import DEFAULT_LISTEN, ServerSettings, Settings
+from bridge.core.settings import DEFAULT_LISTEN, ServerSettings
 from bridge.daemon import logs
-from bridge.daemon.daemon import STOP_SIGNALS, Daemon
+from bridge.daemon.config.whole import daemon_settings
+from bridge.daemon.daemon import Daemon
+from bridge.daemon.service import SIGNALS
 from bridge.protocol.framing import EventReader
 from bridge.protocol.revisions import CLIENT_CAPABILITIES, MODERN, PROTOCOL_VERSION
 
@@ -46,14 +48,14 @@ def run(arguments: argparse.Namespace) -> int:
 def _bridge(era: Literal["legacy", "modern"], listen: str, transcript: Transcript) -> Daemon:
     script = str(Path(__file__).with_name("demo_server.py"))
     server = ServerSettings(command=sys.executable, args=("-I", script, era), era=era)
-    return Daemon(Settings(servers=(server,), listen=(listen,)), transcript.server_side)
+    return Daemon(daemon_settings({"listen": listen}, [server]), transcript.server_side)
 
 
 async def _demo(listen: str, once: bool) -> int:
     import httpx2  # here, so that the other commands start without it
 
     transcript = Transcript()
-    with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
+    with trio.open_signal_receiver(*SIGNALS) as signals:
         legacy, modern = _bridge("legacy", listen, transcript), _bridge("modern", _ANY_PORT, transcript)
         async with legacy.serving():
             async with modern.serving(), httpx2.AsyncClient(trust_env=False, timeout=None) as http:

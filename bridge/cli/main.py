@@ -4,10 +4,10 @@ import argparse
 import sys
 
 from bridge import __version__
-from bridge.cli import demo, serve, stdio
+from bridge.cli import check, demo, serve, stdio
 from bridge.core.errors import ConfigError
 
-_COMMANDS = {"serve": serve, "stdio": stdio, "demo": demo}
+_COMMANDS = {"serve": serve, "stdio": stdio, "check": check, "demo": demo}
 
 
 def main(argv: list[str] | None = None) -> int:

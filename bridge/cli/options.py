@@ -1,12 +1,19 @@
-"""The server keys, as flags."""
+"""Configuration keys, as flags."""
 
 import argparse
 import os
+from pathlib import Path
 from typing import Any
 
-from bridge.core.settings import ServerSettings
+from msgspec import structs
+
+from bridge.core.errors import ConfigError
+from bridge.core.settings import ServerSettings, Settings
 from bridge.daemon import logs
-from bridge.daemon.config import server_settings
+from bridge.daemon.config import file, tables
+from bridge.daemon.config.servers import server_settings
+from bridge.daemon.config.whole import daemon_settings
+from bridge.daemon.servers import why_unusable
 
 _DEFAULTS = ServerSettings()
 _TIMES = {
@@ -61,6 +68,13 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         help="a variable for the command, which inherits only PATH, HOME and the like; "
         "without a value, the bridge's own is passed on; repeatable",
     )
+    add(
+        "--forward-auth",
+        action="store_true",
+        default=None,
+        help="pass each client's Authorization to --url, and its 401s back: only for a bridge that takes "
+        "over a protected server's public URL",
+    )
     add("--cwd", metavar="DIR", help="the command's working directory")
 
     add = parser.add_argument_group("sessions").add_argument
@@ -96,23 +110,46 @@ def add_process_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the bridge").add_argument
     add("--state-dir", metavar="DIR", help="where to keep what outlasts a restart ($STATE_DIRECTORY)")
     add("--secret-file", metavar="FILE", help="secrets that seal tokens, one a line (made in --state-dir)")
-    add("--log-level", choices=logs.LEVELS, default="info", help="the least that is logged (info)")
+    add("--log-level", choices=logs.LEVELS, help="the least that is logged (info)")
 
 
-def state_dir(arguments: argparse.Namespace) -> str | None:
-    # systemd joins several directories with colons.
-    return arguments.state_dir or os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or None
+def add_config_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file that lists the servers")
 
 
-def server_from(arguments: argparse.Namespace, local: bool = False) -> ServerSettings:
-    given = {key: getattr(arguments, key, None) for key in ServerSettings.__struct_fields__}
-    values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+def settings_from(arguments: argparse.Namespace, local: bool = False) -> Settings:
+    """Reads the files again at each call. Raises `ConfigError`."""
+    flags = {key: value for key, value in vars(arguments).items() if value is not None}
+    overrides = {key: flags[key] for key in tables.keys_of(Settings).keys() & flags.keys()}
+    server = {key: flags[key] for key in tables.keys_of(ServerSettings).keys() & flags.keys()}
     if arguments.server_command:
-        values["command"], *values["args"] = arguments.server_command
+        server["command"], *server["args"] = arguments.server_command
+    if "config" not in flags:
+        if flags.get("anonymous"):
+            overrides["auth"] = {"anonymous": True}
+        settings = daemon_settings(overrides, [_server(server, local)])
+    elif misplaced := sorted(server.keys() - overrides.keys() | flags.keys() & {"anonymous"}):
+        raise ConfigError(f"{misplaced[-1]}: with --config, this goes in the file.")
+    else:
+        settings = file.load(flags["config"], overrides)
+    # systemd joins several directories with colons.
+    state_dir = settings.state_dir or os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or None
+    return structs.replace(settings, state_dir=state_dir)
+
+
+def _server(values: dict[str, Any], local: bool) -> ServerSettings:
+    if ("command" in values) == ("url" in values):
+        raise ConfigError("Give the server either as a command (after --) or as --url URL.")
     for key in values.keys() & {"env", "headers"}:
         values[key] = dict(values[key])
     for key in values.keys() & {"interactive", "isolate_callers"}:
         values[key] = _WORDS.get(values[key], values[key])
     if values.get("roots") in (["none"], ["client"], ["upfront"]):
         [values["roots"]] = values["roots"]
-    return server_settings(values, local)
+    return server_settings(values, local=local)
+
+
+def require_usable(settings: Settings) -> None:
+    """With only one server, there is no reason to run without it."""
+    if why := why_unusable(settings.servers[0]):
+        raise ConfigError(why)

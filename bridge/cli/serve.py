@@ -1,48 +1,59 @@
-"""Serve one MCP server over HTTP, at /mcp, to clients of either era.
+"""Serve MCP servers over HTTP to clients of either era: one at /mcp, or many from a file.
 
 examples:
   mcp-bridge serve -- npx -y @modelcontextprotocol/server-everything stdio
   mcp-bridge serve --roots ~/project -- npx -y @modelcontextprotocol/server-filesystem
   mcp-bridge serve --url http://127.0.0.1:9000/mcp --header "Authorization: Bearer $TOKEN"
+  mcp-bridge serve --config bridge.toml
+
+SIGHUP reloads the file, SIGTERM lets the calls in flight finish, and Ctrl-C stops at once.
 """
 
 import argparse
+from functools import partial
 
 import trio
 
 from bridge.cli import options
-from bridge.core.settings import DEFAULT_LISTEN, Settings
+from bridge.core.errors import ConfigError
+from bridge.core.settings import DEFAULT_LISTEN
 from bridge.daemon import logs
-from bridge.daemon.daemon import STOP_SIGNALS, Daemon
+from bridge.daemon.config.mistake import Mistake
+from bridge.daemon.daemon import Daemon
+from bridge.daemon.service import Service
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "mcp-bridge serve [OPTIONS] (-- COMMAND [ARG...] | --url URL)"
+    parser.usage = "mcp-bridge serve [OPTIONS] (-- COMMAND [ARG...] | --url URL | --config FILE)"
+    options.add_config_option(parser)
     add = parser.add_argument_group("clients").add_argument
     add("--listen", action="append", metavar="ADDRESS", help=f"HOST:PORT or unix:PATH ({DEFAULT_LISTEN})")
-    add("--allowed-host", action="append", metavar="HOST", help="a Host to accept besides loopback names")
-    add("--allowed-origin", action="append", metavar="ORIGIN", help="an Origin to accept besides loopback")
-    add("--anonymous", action="store_true", help="allow a listener off loopback without authentication")
+    add("--admin-listen", metavar="ADDRESS", help="where to serve the metrics (off)")
+    for key, text in (
+        ("host", "a Host to accept besides loopback names"),
+        ("origin", "a web page's Origin to accept"),
+    ):
+        add(f"--allowed-{key}", dest=f"allowed_{key}s", action="append", metavar=key.upper(), help=text)
+    add(
+        "--anonymous",
+        action="store_true",
+        default=None,
+        help="allow a listener off loopback without authentication",
+    )
+    add("--drain-timeout", type=float, metavar="S", help="seconds for calls to finish after SIGTERM (30)")
     options.add_server_options(parser)
     options.add_process_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logs.configure(arguments.log_level)
-    settings = Settings(
-        servers=(options.server_from(arguments),),
-        listen=tuple(arguments.listen or [DEFAULT_LISTEN]),
-        allowed_hosts=tuple(arguments.allowed_host or ()),
-        allowed_origins=tuple(arguments.allowed_origin or ()),
-        anonymous=arguments.anonymous,
-        state_dir=options.state_dir(arguments),
-        secret_file=arguments.secret_file,
-    )
-    trio.run(_serve, settings)
+    load = partial(options.settings_from, arguments)
+    settings = load()
+    if not arguments.config:
+        options.require_usable(settings)
+    logs.configure(settings.log_level)
+    try:
+        daemon = Daemon(settings)
+    except Mistake as mistake:
+        raise ConfigError(f"{arguments.config}: {mistake}" if arguments.config else str(mistake)) from None
+    trio.run(Service(daemon, load).run)
     return 0
-
-
-async def _serve(settings: Settings) -> None:
-    with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
-        async with Daemon(settings).serving():
-            await anext(signals)

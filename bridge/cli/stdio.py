@@ -15,11 +15,14 @@ from collections.abc import AsyncIterator
 import trio
 
 from bridge.cli import options
+from bridge.core.errors import ConfigError
 from bridge.core.tokens import Sealer
 from bridge.daemon import logs
-from bridge.daemon.daemon import STOP_SIGNALS
+from bridge.daemon.generation import Shared
 from bridge.daemon.server import Server
+from bridge.daemon.service import SIGNALS
 from bridge.daemon.state import load_secrets
+from bridge.daemon.telemetry import Telemetry
 from bridge.front.stdio import StdioFront
 from bridge.upstream.reaper import Reaper
 
@@ -33,11 +36,15 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logs.configure(arguments.log_level)
-    settings, state_dir = options.server_from(arguments, local=True), options.state_dir(arguments)
-    sealer, reaper = Sealer(load_secrets(arguments.secret_file, state_dir)), Reaper()
+    settings = options.settings_from(arguments, local=True)
+    options.require_usable(settings)
+    [server] = settings.servers
+    if server.forward_auth:
+        raise ConfigError("forward_auth: a client on stdio has no token to pass on. Use --header.")
+    logs.configure(settings.log_level)
+    sealer, reaper = Sealer(load_secrets(settings.secret_file, settings.state_dir)), Reaper()
     try:
-        trio.run(_serve, Server(settings, state_dir, sealer, reaper))
+        trio.run(_serve, Server(server, Shared(settings.state_dir, sealer, reaper), Telemetry()))
     finally:
         reaper.close()
     return 0
@@ -47,9 +54,9 @@ async def _serve(server: Server) -> None:
     async def stop_at_signal(signals: AsyncIterator[int]) -> None:
         await anext(signals)
         front.stop()
-        server.stop(_STOPPING)
+        await server.switch.stop(_STOPPING)
 
-    with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
+    with trio.open_signal_receiver(*SIGNALS) as signals:
         async with (
             trio.lowlevel.FdStream(os.dup(0)) as stdin,
             trio.lowlevel.FdStream(os.dup(1)) as stdout,
@@ -59,6 +66,5 @@ async def _serve(server: Server) -> None:
             front = StdioFront(server.host, server.modern)
             nursery.start_soon(stop_at_signal, signals)
             await front.run(stdin, stdout)
-            server.stop(_STOPPING)
-            await server.stopped.wait()
+            await server.stop(_STOPPING)
             nursery.cancel_scope.cancel()

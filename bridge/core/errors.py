@@ -2,11 +2,12 @@
 
 from typing import Literal
 
-from bridge.protocol.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, ProtocolError
+from bridge.protocol.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, HttpResponse, ProtocolError, Reply
 
 Reason = Literal[
     "bad_response",
     "busy",
+    "draining",
     "expired",
     "internal",
     "interrupted",
@@ -28,15 +29,20 @@ _CLIENT_FAULTS = ("invalid_state", "invalid_answer", "expired")
 
 
 class BridgeError(ProtocolError):
-    def __init__(self, server: str, reason: Reason, outcome: Ran, message: str) -> None:
+    def __init__(
+        self, server: str, reason: Reason, outcome: Ran, message: str, challenge: HttpResponse | None = None
+    ) -> None:
         code = INVALID_PARAMS if reason in _CLIENT_FAULTS else INTERNAL_ERROR
         super().__init__(code, message, {"server": server, "reason": reason, "outcome": outcome})
+        self.reply = Reply(self.reply.body, True, challenge)
         self.server = server
         self.reason = reason
         self.outcome = outcome
 
     def with_outcome(self, outcome: Ran) -> "BridgeError":
-        return BridgeError(self.server, self.reason, outcome, str(self))
+        # A client takes a challenge to mean that it may send the call again.
+        challenge = self.reply.challenge if outcome == "not_run" else None
+        return BridgeError(self.server, self.reason, outcome, str(self), challenge)
 
 
 class ConfigError(Exception):

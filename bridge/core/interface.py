@@ -14,9 +14,15 @@ from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.profile import Profile
 from bridge.protocol.questions import Question
 
-ANONYMOUS = ""
-
 Sink = Callable[[Notification], None]
+
+
+class Caller(Struct, frozen=True):
+    name: str
+    authorization: str | None = None  # its own header, for a server with `forward_auth`
+
+
+ANONYMOUS = Caller("")
 
 
 class Peer(Protocol):
@@ -43,7 +49,7 @@ class Resident(Peer, Protocol):
 
 
 class Client(Struct, frozen=True):
-    caller: str
+    caller: Caller
     profile: Profile
     revision: str
     capabilities: Raw  # as declared
@@ -63,6 +69,7 @@ class Call(Struct, frozen=True):
     headers: Headers | None = None  # of a modern HTTP request, for its `Mcp-Param-*`
     retry: Fields = {}  # `inputResponses` and `requestState`, which only a modern server is given
     resumes: bool = False  # it answers a modern server's `input_required`, so no other may take it
+    issuer: bytes = b""  # that of the outcome which it follows up
 
 
 class Outcome(Struct, frozen=True):
@@ -71,6 +78,7 @@ class Outcome(Struct, frozen=True):
     reply: Reply
     server: Identity
     wraps_output: bool = False  # the tool's `outputSchema` is not that of an object
+    issuer: bytes = b""  # which of the servers that have had this name gave it
 
 
 class Upstream(Protocol):

@@ -8,13 +8,27 @@ from bridge.core.errors import BridgeError, Ran, Reason
 from bridge.protocol.revisions import MAX_ROUNDS
 
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+SecondsOrZero = Annotated[float, Meta(ge=0, le=1e9)]
 Count = Annotated[int, Meta(ge=1)]
 
 DEFAULT_LISTEN = "127.0.0.1:8750"
 MAX_MESSAGE_BYTES = 32 * 2**20
 
 
-class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Table(Struct, frozen=True):
+    """A table of the configuration file."""
+
+
+class ClientCredentials(Table, frozen=True, kw_only=True):
+    token_url: str
+    client_id: str
+    client_secret: str
+    scopes: tuple[str, ...] = ()
+    resource: str | None = None
+    auth_method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
+
+
+class ServerSettings(Table, frozen=True, kw_only=True):
     name: str = "default"
     command: str | None = None
     args: tuple[str, ...] = ()
@@ -23,6 +37,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     url: str | None = None
     headers: dict[str, str] = {}
     ca_file: str | None = None
+    oauth: ClientCredentials | None = None
+    forward_auth: bool = False
     era: Literal["auto", "legacy", "modern"] = "auto"
     transport: Literal["auto", "http", "sse"] = "auto"
     sessions: Literal["pooled", "sticky", "single"] = "pooled"
@@ -35,8 +51,15 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     call_timeout: Seconds = 600
     answer_timeout: Seconds = 600
     idle_timeout: Seconds = 900
-    list_ttl: Annotated[float, Meta(ge=0, le=1e9)] = 30
+    list_ttl: SecondsOrZero = 30
     max_message_bytes: Count = MAX_MESSAGE_BYTES
+    allow: tuple[str, ...] | None = None
+    secrets: tuple[str, ...] = ()  # not a key: the values above that must not be shown, longest first
+
+    def redact(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "[secret]")
+        return text
 
     def error(self, reason: Reason, outcome: Ran, message: str) -> BridgeError:
         return BridgeError(self.name, reason, outcome, message)
@@ -59,11 +82,51 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.error("too_large", "unknown", text)
 
 
-class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    servers: tuple[ServerSettings, ...]
-    listen: tuple[str, ...] = (DEFAULT_LISTEN,)
+class Jwt(Table, frozen=True, kw_only=True):
+    issuer: str
+    jwks_url: str | None = None
+    scopes: tuple[str, ...] = ()
+    audience: str | None = None
+    caller_claim: str = "sub"
+    ca_file: str | None = None
+
+
+class ProxyHeader(Table, frozen=True, kw_only=True):
+    name: str
+    trusted_proxies: Annotated[tuple[str, ...], Meta(min_length=1)]
+
+
+class Auth(Table, frozen=True, kw_only=True):
+    tokens: dict[str, str] = {}
+    jwt: Jwt | None = None
+    header: ProxyHeader | None = None
+    anonymous: bool = False
+
+    @property
+    def identifies(self) -> bool:
+        return bool(self.tokens or self.jwt or self.header)
+
+
+class Tracing(Table, frozen=True, kw_only=True):
+    endpoint: str
+    headers: dict[str, str] = {}
+
+
+class Settings(Table, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    servers: tuple[ServerSettings, ...] = ()
+    listen: Annotated[tuple[str, ...], Meta(min_length=1)] = (DEFAULT_LISTEN,)
+    admin_listen: str | None = None
+    admin_allow: tuple[str, ...] | None = None
+    public_url: str | None = None
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
-    anonymous: bool = False
+    tls_cert: str | None = None
+    tls_key: str | None = None
     state_dir: str | None = None
     secret_file: str | None = None
+    max_message_bytes: Count = MAX_MESSAGE_BYTES
+    drain_timeout: SecondsOrZero = 30
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    auth: Auth = Auth()
+    tracing: Tracing | None = None

@@ -1,4 +1,4 @@
-"""Two small things that trio leaves to its users."""
+"""Small things that trio leaves to its users."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +19,26 @@ class Bell:
     async def wait(self) -> None:
         await self._rung.wait()
         self._rung = trio.Event()
+
+
+class Tally:
+    """Counts those who are inside `with`."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._emptied = trio.lowlevel.ParkingLot()
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
+        if self._emptied and not self.count:
+            self._emptied.unpark_all()
+
+    async def emptied(self) -> None:
+        while self.count:
+            await self._emptied.park()
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """Sealed tokens: encrypted, authenticated, and bound to a purpose.
 
-Format 1 is unpadded URL-safe Base64 of: the byte 1, a 24-byte salt, and AES-256-GCM of the claims as
-MessagePack. Each token has a key of its own, HMAC-SHA256 of the salt and purpose under the secret, so
-there is no limit to how many one secret may seal.
+Format 1 is unpadded URL-safe Base64 of: the byte 1, a 3-byte label of the secret, an 18-byte salt, and
+AES-256-GCM of the claims as MessagePack. Each token has a key of its own, HMAC-SHA256 of that header and
+the purpose under the secret, so there is no limit to how many one secret may seal.
 """
 
 import base64
@@ -18,7 +18,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 T = TypeVar("T", bound=msgspec.Struct)
 
 _FORMAT = b"\x01"
-_HEADER = 25
+_LABELLED = 4
+_HEADER = 22
 _NONCE = bytes(12)
 
 
@@ -30,29 +31,51 @@ def _cipher(secret: bytes, header: bytes, purpose: str) -> AESGCM:
     return AESGCM(hmac.digest(secret, header + purpose.encode(), "sha256"))
 
 
+def _bytes(token: str) -> bytes:
+    """Empty unless `token` is in this format, and spelt as `_text` would."""
+    try:
+        data = base64.urlsafe_b64decode(token + "==")
+    except ValueError:
+        return b""
+    return data if _text(data) == token and data.startswith(_FORMAT) and len(data) > _HEADER else b""
+
+
 class Sealer:
     """The first secret seals, and all of them open."""
 
     def __init__(self, keys: Sequence[bytes]) -> None:
-        self._secrets = keys
+        self.use(keys)
+
+    def use(self, keys: Sequence[bytes]) -> None:
+        self._secrets = {(_FORMAT + hmac.digest(key, b"label", "sha256"))[:_LABELLED]: key for key in keys}
 
     def seal(self, purpose: str, claims: msgspec.Struct) -> str:
-        header = _FORMAT + secrets.token_bytes(_HEADER - 1)
-        cipher = _cipher(self._secrets[0], header, purpose)
+        label, secret = next(iter(self._secrets.items()))
+        header = label + secrets.token_bytes(_HEADER - _LABELLED)
+        cipher = _cipher(secret, header, purpose)
         return _text(header + cipher.encrypt(_NONCE, msgspec.msgpack.encode(claims), None))
 
     def open(self, purpose: str, token: str, kind: type[T]) -> T | None:
         """The claims, or None unless `token` is exactly as this purpose sealed it."""
+        data = _bytes(token)
+        if (secret := self._secrets.get(data[:_LABELLED])) is None:
+            return None
         try:
-            data = base64.urlsafe_b64decode(token + "==")
-        except ValueError:
+            claims = _cipher(secret, data[:_HEADER], purpose).decrypt(_NONCE, data[_HEADER:], None)
+            return msgspec.msgpack.decode(claims, type=kind)
+        except (InvalidTag, msgspec.DecodeError):
             return None
-        if _text(data) != token or not data.startswith(_FORMAT):
-            return None
-        for secret in self._secrets:
-            try:
-                claims = _cipher(secret, data[:_HEADER], purpose).decrypt(_NONCE, data[_HEADER:], None)
-                return msgspec.msgpack.decode(claims, type=kind)
-            except (InvalidTag, msgspec.DecodeError):
-                continue
-        return None
+
+    def why_unopened(self, token: str) -> str:
+        """What is wrong with a token that did not open, to follow its name in a sentence."""
+        if (data := _bytes(token)) and data[:_LABELLED] not in self._secrets:
+            return (
+                "was sealed with a secret that this bridge does not have. It restarted without a state_dir, "
+                "or the secret was withdrawn, or its replicas disagree on secret_file."
+            )
+        return "was altered, or was not issued to this caller for this server."
+
+    def digest(self, purpose: str, data: bytes) -> str:
+        """A keyed hash, under the oldest secret so that adding one does not change it."""
+        secret = next(reversed(self._secrets.values()))
+        return _text(hmac.digest(secret, b"\0%s\0%s" % (purpose.encode(), data), "sha256")[:18])

@@ -1,81 +1,125 @@
-"""The daemon's life: bind, serve until a signal, and leave nothing behind."""
+"""The daemon's life: bind, serve, reload, drain, and leave nothing behind."""
 
 import resource
-import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import structlog
 import trio
 
 from bridge import __version__
-from bridge.core.errors import ConfigError
 from bridge.core.settings import Settings
 from bridge.core.tokens import Sealer
-from bridge.daemon import listeners
-from bridge.daemon.guard import Guard
-from bridge.daemon.httpd import HttpServer
+from bridge.daemon.generation import Shared
+from bridge.daemon.httpd import HttpServer, Tls
+from bridge.daemon.listeners import Listeners, base_url, host_of, is_local
+from bridge.daemon.metrics import ServerStates
+from bridge.daemon.policy import Policy
 from bridge.daemon.routes import Routes
-from bridge.daemon.server import Server
+from bridge.daemon.server import LAST_RESPONSES
+from bridge.daemon.servers import Servers
 from bridge.daemon.state import load_secrets
+from bridge.daemon.telemetry import Telemetry
 from bridge.upstream.connection import Tap
 from bridge.upstream.reaper import Reaper
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_LAST_RESPONSES = 2  # seconds for clients to read their last responses
+_STOPPING = "The bridge is shutting down."
 _DESCRIPTORS = 65536
+_FIXED_AT_START = ("listen", "admin_listen", "state_dir", "log_level", "tracing")
 
 
 class Daemon:
+    # These exist while it serves.
+    servers: Servers
+    routes: Routes
+
     def __init__(self, settings: Settings, tap: Tap | None = None) -> None:
         """Raises `ConfigError`."""
         _raise_descriptor_limit()
-        self._listeners = [listeners.bind(address) for address in settings.listen]
-        if not settings.anonymous and not all(map(listeners.is_local, self._listeners)):
-            raise ConfigError(
-                "listen: anyone who can reach this address could use the server. "
-                "Listen on loopback, or add --anonymous if something else keeps others out."
-            )
+        self._first = settings
+        self._listeners = Listeners.bind(settings)
         sealer = Sealer(load_secrets(settings.secret_file, settings.state_dir))
-        self._reaper = Reaper()
-        self._servers = {
-            server.name: Server(server, settings.state_dir, sealer, self._reaper, tap)
-            for server in settings.servers
-        }
-        self._stopping = False
-        own_hosts = filter(None, map(listeners.host_of, self._listeners))
-        guard = Guard(
-            [*settings.allowed_hosts, *set(own_hosts) - {"0.0.0.0", "::"}], settings.allowed_origins
-        )
-        self._http = HttpServer(Routes(self._servers, guard, lambda: not self._stopping))
-        self.urls = [f"{listeners.base_url(listener)}/mcp" for listener in self._listeners]
+        self._first_policy = Policy(settings, self._listeners, sealer)
+        self._shared = Shared(settings.state_dir, sealer, Reaper(), tap)
+        self.telemetry = Telemetry()
+        if settings.tracing:
+            from bridge.daemon.tracing import Tracer
+
+            self.telemetry.tracer = Tracer(settings.tracing)
+        self._http = HttpServer()
+        self._log = structlog.get_logger()
+
+    @property
+    def urls(self) -> list[str]:
+        route = "/mcp" if "" in self.servers.by_prefix else "/servers/NAME/mcp"
+        return [url + route for url in self.routes.policy.urls]
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        """Serve while inside. On the way out, answer what is running and stop every child."""
-        log = structlog.get_logger()
+        """Serve while inside. On the way out, interrupt what is running and stop every child."""
+        metrics = self.telemetry.metrics
         try:
             async with trio.open_nursery() as nursery:
-                for server in self._servers.values():
-                    await nursery.start(server.run)
-                nursery.start_soon(self._http.serve, self._listeners)
-                for url in self.urls:
-                    log.info("serving", url=url, version=__version__)
+                self.servers = Servers(self._shared, self.telemetry, nursery)
+                self.routes = Routes(self.servers, self._first_policy, metrics)
+                await self.servers.apply(self._first.servers)
+                metrics.registry.register(ServerStates(self.servers.named.values))
+                self._listen(nursery)
                 yield
-                log.info("stopping")
-                await self._stop()
+                self._log.info("stopping")
+                self._refuse_new_calls()
+                # The listeners close last, so that a refused connection means that the children are gone.
+                await self.servers.stop(_STOPPING)
+                with trio.move_on_after(LAST_RESPONSES):
+                    await self._http.close()
                 nursery.cancel_scope.cancel()
         finally:
-            self._reaper.close()
+            self._shared.reaper.close()
+            if self.telemetry.tracer:
+                self.telemetry.tracer.close()
 
-    async def _stop(self) -> None:
-        self._stopping = True
-        for server in self._servers.values():
-            server.stop("The bridge is shutting down.")
-        with trio.move_on_after(_LAST_RESPONSES):
-            await self._http.finish_requests()
-        for server in self._servers.values():
-            await server.stopped.wait()
+    def _listen(self, nursery: trio.Nursery) -> None:
+        routes = self.routes
+        for listener in self._listeners.admin:
+            local = is_local(listener)
+            tls: Tls = (lambda: None) if local else lambda: routes.policy.tls
+            nursery.start_soon(self._http.serve, listener, partial(routes.admin, local), tls)
+            self._log.info("serving the admin pages", url=base_url(listener, tls=bool(tls())))
+        for listener, url in zip(self._listeners.main, self.urls, strict=True):
+            tls = (lambda: routes.policy.tls) if host_of(listener) else lambda: None
+            nursery.start_soon(self._http.serve, listener, routes.main, tls)
+            self._log.info("serving", url=url, version=__version__, servers=list(self.servers.named))
+
+    async def reload(self, settings: Settings) -> None:
+        """On `ConfigError`, nothing has changed."""
+        stored = settings.secret_file or self._first.state_dir
+        secrets = load_secrets(settings.secret_file, self._first.state_dir) if stored else None
+        policy = Policy(settings, self._listeners, self._shared.sealer, self.routes.policy)
+        changes = await self.servers.apply(settings.servers)
+        self.routes.policy = policy
+        if secrets:
+            self._shared.sealer.use(secrets)
+        await self.routes.end_forbidden_streams()
+        if keys := [key for key in _FIXED_AT_START if getattr(settings, key) != getattr(self._first, key)]:
+            self._log.warning("these keys take effect only at a restart", keys=keys)
+        self._log.info("reloaded", **changes)
+
+    def _refuse_new_calls(self) -> None:
+        self.routes.draining = self._http.closing = True
+
+    async def drain(self) -> None:
+        """Take no new call, and wait for those in flight, for up to `drain_timeout`."""
+        self._refuse_new_calls()
+        self._log.info("draining", calls=self.calls)
+        with trio.move_on_after(self.routes.policy.settings.drain_timeout) as timeout:
+            await self.servers.drain(_STOPPING)
+        if timeout.cancelled_caught and self.calls:
+            self._log.warning("drain_timeout has passed", interrupted=self.calls)
+
+    @property
+    def calls(self) -> int:
+        return sum(server.host.work.count for server in self.servers.named.values())
 
 
 def _raise_descriptor_limit() -> None:

@@ -31,10 +31,12 @@ from bridge.core.tasks import Bell, contained
 from bridge.front.exchange import Receive, Scope, Send
 
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
+Tls = Callable[[], ssl.SSLContext | None]  # asked for each connection, since a reload may change it
 
 IDLE_TIMEOUT = 75  # for a request's headers to arrive; above the 60 s of most load balancers
 STALL_TIMEOUT = 30  # for any progress in a body, either way
 _LINGER = 2  # seconds of discarding input before closing, or the reset would destroy our response
+REUSE_WITHIN = 0.2  # a client that sends its next request this soon never finds its connection closing
 _CHUNK = 2**16
 _MAX_UNREAD = 4  # chunks of a body, ahead of the application
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError, OSError)
@@ -66,7 +68,8 @@ class _Protocol(H11Protocol):
         await super()._create_stream(request)
 
     async def stream_send(self, event: stream_events.Event) -> None:
-        if isinstance(event, stream_events.Response) and self.connection.their_state is h11.SEND_BODY:
+        last = self.connection.their_state is h11.SEND_BODY or self.task_group.server.closing
+        if last and isinstance(event, stream_events.Response):
             event.headers.append((b"connection", b"close"))
         await super().stream_send(event)
 
@@ -112,14 +115,21 @@ class _Connection:
     protocol: _Protocol
     _nursery: trio.Nursery
 
-    def __init__(self, server: "HttpServer", stream: trio.abc.Stream) -> None:
-        self._server = server
+    def __init__(self, server: "HttpServer", stream: trio.abc.Stream, app: App) -> None:
+        self.server = server
+        self._app = app
         self._stream = stream
         self._life = trio.CancelScope(relative_deadline=IDLE_TIMEOUT)
         self._reading = trio.CancelScope()
         self._output: list[bytes] = []  # so that headers and body go out in one write
         self._writing = trio.Lock()
         self._requests = 0
+        self._active_at = trio.current_time()
+
+    @property
+    def in_use(self) -> bool:
+        """Whether a request is being served, or may well be on its way."""
+        return bool(self._requests) or trio.current_time() < self._active_at + REUSE_WITHIN * 2
 
     async def run(self) -> None:
         try:
@@ -138,7 +148,7 @@ class _Connection:
             parse_socket_addr(sock.family, at) for at in (sock.getpeername(), sock.getsockname())
         )
         untyped: Any = self  # it stands in for hypercorn's application wrapper and task group
-        shared = self._server
+        shared = self.server
         self.protocol = _Protocol(
             untyped,
             shared.config,
@@ -233,41 +243,47 @@ class _Connection:
         async def handle() -> None:
             try:
                 with contained("an HTTP request"):
-                    await self._server.app(scope, receive, send_now)
+                    await self._app(scope, receive, send_now)
                 await send(None)
             finally:
                 self._requests -= 1
-                self._server.count(-1)
+                self._active_at = trio.current_time()
             if not self._requests and not self._reading.cancel_called:
                 self._life.relative_deadline = IDLE_TIMEOUT
 
         self._requests += 1
-        self._server.count(+1)
         self._life.deadline = math.inf
         self._nursery.start_soon(handle)
         return put
 
 
 class HttpServer:
-    def __init__(self, app: App) -> None:
-        self.app = app
+    def __init__(self) -> None:
         self.config = _Config()
         self.context = WorkerContext(None)
-        self._requests = 0
-        self._quiet = Bell()
+        self.closing = False  # each response is then the last on its connection
+        self._connections: set[_Connection] = set()
+        self._accepting: list[trio.CancelScope] = []
 
-    async def serve(self, listeners: list[trio.SocketListener]) -> None:
-        await trio.serve_listeners(self._handle, listeners)
+    async def serve(self, listener: trio.SocketListener, app: App, tls: Tls) -> None:
+        async def handle(stream: trio.abc.Stream) -> None:
+            if context := tls():
+                stream = trio.SSLStream(stream, context, server_side=True, https_compatible=True)
+            self._connections.add(connection := _Connection(self, stream, app))
+            try:
+                await connection.run()
+            finally:
+                self._connections.remove(connection)
 
-    async def _handle(self, stream: trio.SocketStream) -> None:
-        await _Connection(self, stream).run()
+        async with trio.open_nursery() as handlers:
+            with trio.CancelScope() as accepting:
+                self._accepting.append(accepting)
+                await trio.serve_listeners(handle, [listener], handler_nursery=handlers)
 
-    def count(self, change: int) -> None:
-        self._requests += change
-        if not self._requests:
-            self._quiet.ring()
-
-    async def finish_requests(self) -> None:
-        """Wait until every request has had its response."""
-        while self._requests:
-            await self._quiet.wait()
+    async def close(self) -> None:
+        """Stop accepting, and wait until every request has had its response."""
+        for accepting in self._accepting:
+            accepting.cancel()
+        await trio.sleep(0.01)  # for a connection that was just accepted to get its task
+        while any(connection.in_use for connection in self._connections):  # noqa: ASYNC110 (once, briefly)
+            await trio.sleep(0.01)

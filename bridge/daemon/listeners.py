@@ -1,19 +1,59 @@
 """Listening sockets: `HOST:PORT`, `unix:PATH`, or `fd://N` for one that is inherited."""
 
+import re
 import socket
 import stat
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import trio
 
 from bridge.core.addresses import is_loopback
-from bridge.core.errors import ConfigError
+from bridge.core.settings import Settings
+from bridge.daemon import systemd
+from bridge.daemon.config.mistake import Mistake
 
 _BACKLOG = 4096
 
 
-def bind(address: str) -> trio.SocketListener:
+class Listeners(NamedTuple):
+    main: list[trio.SocketListener]
+    admin: list[trio.SocketListener]
+
+    @classmethod
+    def bind(cls, settings: Settings) -> "Listeners":
+        main, admin = systemd.inherited_sockets()
+        configured = [settings.admin_listen] if settings.admin_listen else []
+        return cls(
+            [_bind("listen", address) for address in main or settings.listen],
+            [_bind("admin_listen", address) for address in admin or configured],
+        )
+
+
+def _host_and_port(address: str) -> tuple[str, int] | None:
+    try:
+        parts = urlsplit(f"//127.0.0.1:{address}" if address.isdecimal() else f"//{address}")
+        return (
+            (parts.hostname, parts.port)
+            if parts.hostname and parts.port is not None and not parts.path
+            else None
+        )
+    except ValueError:
+        return None
+
+
+def is_address(address: str) -> bool:
+    return bool(re.fullmatch(r"unix:[^\0]+|fd://[0-9]{1,6}", address) or _host_and_port(address))
+
+
+def seems_local(address: str | None) -> bool:
+    """As far as can be told without binding."""
+    found = _host_and_port(address) if address and not address.startswith("unix:") else None
+    return found is None or is_loopback(found[0])
+
+
+def _bind(key: str, address: str) -> trio.SocketListener:
     try:
         if address.startswith("unix:"):
             sock = _unix(Path(address.removeprefix("unix:")))
@@ -23,18 +63,16 @@ def bind(address: str) -> trio.SocketListener:
         else:
             sock = _tcp(address)
         sock.listen(_BACKLOG)
-    except (ValueError, OverflowError):
-        raise ConfigError(f"listen: {address!r} is not HOST:PORT, unix:PATH or fd://N.") from None
-    except OSError as cause:
-        raise ConfigError(f"listen: cannot listen on {address}: {cause.strerror or cause}.") from None
+    except (OSError, UnicodeError) as cause:
+        why = getattr(cause, "strerror", None) or cause
+        raise Mistake(key, f"cannot listen on {address}: {why}. Free it, or give another address.") from None
     return trio.SocketListener(trio.socket.from_stdlib_socket(sock))
 
 
 def _tcp(address: str) -> socket.socket:
-    parts = urlsplit(f"//127.0.0.1:{address}" if address.isdecimal() else f"//{address}")
-    if not parts.hostname or parts.port is None or parts.path:
-        raise ValueError(address)
-    found = socket.getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_STREAM)
+    place = _host_and_port(address)
+    assert place
+    found = socket.getaddrinfo(*place, type=socket.SOCK_STREAM)
     family, kind, _, _, at = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     sock = socket.socket(family, kind)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -62,9 +100,10 @@ def is_local(listener: trio.SocketListener) -> bool:
     return host is None or is_loopback(host)
 
 
-def base_url(listener: trio.SocketListener) -> str:
+def base_url(listener: trio.SocketListener, tls: bool) -> str:
     host = host_of(listener)
     if host is None:
         return f"unix:{listener.socket.getsockname()}:"
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{listener.socket.getsockname()[1]}"
+    host = f"[{host}]" if ":" in host else host
+    return f"{'https' if tls else 'http'}://{host}:{listener.socket.getsockname()[1]}"

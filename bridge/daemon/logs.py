@@ -1,14 +1,18 @@
 """Logs go to stderr: readable on a terminal, and one JSON object a line anywhere else."""
 
+import json
 import logging
 import os
 import sys
 from contextlib import suppress
 
 import structlog
-from structlog.typing import Processor
+from structlog.typing import EventDict, Processor
+
+from bridge.daemon import systemd
 
 LEVELS = ("debug", "info", "warning", "error")
+_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}  # sd-daemon(3)
 
 
 class _Stderr:
@@ -18,6 +22,21 @@ class _Stderr:
             sys.stderr.flush()
 
     debug = info = warning = error = exception = critical = msg
+
+
+class _Libraries(logging.Handler):
+    """Brings what libraries log into the same format."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        structlog.get_logger().warning("a library reports", library=record.name, text=record.getMessage())
+
+
+def _as_json(_: object, __: str, event: EventDict) -> str:
+    return json.dumps(event, default=repr)
+
+
+def _for_journal(logger: object, method: str, event: EventDict) -> str:
+    return f"<{_PRIORITIES[event['level']]}>{_as_json(logger, method, event)}"
 
 
 def configure(level: str = "info") -> None:
@@ -38,7 +57,7 @@ def configure(level: str = "info") -> None:
         processors += [
             structlog.processors.TimeStamper("iso"),
             structlog.processors.format_exc_info,
-            structlog.processors.JSONRenderer(),
+            _for_journal if systemd.is_journal(2) else _as_json,
         ]
     structlog.configure(
         processors,
@@ -46,3 +65,4 @@ def configure(level: str = "info") -> None:
         logger_factory=lambda *_: _Stderr(),
         cache_logger_on_first_use=True,
     )
+    logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], force=True)

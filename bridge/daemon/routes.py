@@ -1,48 +1,104 @@
 """Which part serves a request. MCP routes are bare ASGI, which takes half the time of a Quart route."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import importlib
+import math
+import time
 
 import trio
 
-from bridge.core.interface import ANONYMOUS
-from bridge.daemon.guard import Guard
+from bridge.daemon.access.auth import Admission
+from bridge.daemon.access.resource import WELL_KNOWN, Resource
+from bridge.daemon.httpd import App
+from bridge.daemon.metrics import Metrics
+from bridge.daemon.policy import Policy
 from bridge.daemon.server import Server
+from bridge.daemon.servers import Servers
 from bridge.front.exchange import Exchange, HttpError, Receive, Scope, Send
 
 
 class Routes:
-    def __init__(self, servers: Mapping[str, Server], guard: Guard, is_ready: Callable[[], bool]) -> None:
-        self._guard = guard
-        self._named = servers
-        self._is_ready = is_ready
-        self._pages: Any = None
-        self._servers = {f"/servers/{name}": server for name, server in servers.items()}
-        if len(servers) == 1:
-            [self._servers[""]] = servers.values()
+    def __init__(self, servers: Servers, policy: Policy, metrics: Metrics) -> None:
+        self.servers = servers
+        self.policy = policy
+        self.metrics = metrics
+        self.draining = False
+        self._apps: dict[str, App] = {}
+        self._streams: dict[trio.CancelScope, tuple[Exchange, Server]] = {}
 
-    def _load_pages(self) -> object:
-        # Importing Quart would double the time to start, so it waits until one of its routes is wanted.
-        from bridge.daemon.health import health_app
+    def server_at(self, path: str) -> Server | None:
+        prefix, _, leaf = path.removesuffix("/").rpartition("/")
+        return self.servers.by_prefix.get(prefix) if leaf in ("mcp", "sse") else None
 
-        return health_app(self._named, self._is_ready)
+    def resource(self, server: Server, path: str, host: bytes) -> Resource:
+        return Resource(self.policy.roots, self.servers.prefixes_of(server), path.removesuffix("/"), host)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path: str = scope["path"]
-        if path.endswith(("/healthz", "/readyz")):
-            # Probes come with any Host, and learn nothing worth guarding.
-            headers = [(b"host", b"localhost")]
-            self._pages = self._pages or await trio.to_thread.run_sync(self._load_pages)
-            await self._pages({**scope, "headers": headers}, receive, send)
-            return
+    async def main(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
+        path = exchange.path
         try:
-            self._guard.check(exchange.headers)
-            prefix, _, leaf = path.removesuffix("/").rpartition("/")
-            server = self._servers.get(prefix)
-            if server is None or leaf not in ("mcp", "sse"):
-                where = "/mcp" if "" in self._servers else "/servers/NAME/mcp"
+            # Probes come with any Host, and like metadata they learn nothing worth guarding.
+            if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
+                await self._page("pages", scope, receive, send)
+            elif self.policy.guard.check(exchange):
+                await exchange.finish(204)
+            elif server := self.server_at(path):
+                await self._serve(exchange, server)
+            else:
+                where = "/mcp" if "" in self.servers.by_prefix else "/servers/NAME/mcp"
                 raise HttpError(404, f"There is nothing at this path. MCP is served at {where}.")
-            await (server.endpoint if leaf == "mcp" else server.sse).serve(exchange, ANONYMOUS)
+        except HttpError as error:
+            self.metrics.refusals.labels(error.status).inc()
+            await exchange.refuse(error)
+
+    async def admin(self, is_local: bool, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, policy = Exchange(scope, receive, send), self.policy
+        try:
+            policy.guard.check_host(exchange, allow_addresses=not is_local)
+            if not is_local or policy.settings.admin_allow is not None:
+                await policy.authenticator.admit_operator(exchange, policy.settings.admin_allow)
         except HttpError as error:
             await exchange.refuse(error)
+        else:
+            await self._page("admin_pages", scope, receive, send)
+
+    async def _page(self, module: str, scope: Scope, receive: Receive, send: Send) -> None:
+        if module not in self._apps:
+            # Importing Quart would double the time to start, so it waits until one of its routes is wanted.
+            pages = await trio.to_thread.run_sync(importlib.import_module, f"bridge.daemon.{module}")
+            self._apps.setdefault(module, pages.app_for(self))
+        # Quart fails on a Host that it cannot read, and needs none.
+        headers = [(b"host", b"localhost"), *(pair for pair in scope["headers"] if pair[0] != b"host")]
+        host = dict(scope["headers"]).get(b"host", b"")
+        await self._apps[module]({**scope, "headers": headers, "bridge.host": host}, receive, send)
+
+    async def _admit(self, exchange: Exchange, server: Server) -> Admission:
+        resource = self.resource(server, exchange.path, exchange.headers.get(b"host", b""))
+        return await self.policy.authenticator.admit(exchange, server.host.settings, resource)
+
+    async def _serve(self, exchange: Exchange, server: Server) -> None:
+        admission = await self._admit(exchange, server)
+        front = server.sse if exchange.path.removesuffix("/").endswith("/sse") else server.endpoint
+        if exchange.method != "GET" and exchange.headers.get(b"mcp-method") != b"subscriptions/listen":
+            await front.serve(exchange, admission.caller)
+            return
+        # A stream has no end of its own, so it is given that of its caller's right to it. Ending an
+        # HTTP+SSE stream would end its session too, whose client can renew its token for each POST.
+        left = math.inf if front is server.sse else admission.until - time.time()
+        with trio.move_on_after(max(left, 0)) as scope:
+            self._streams[scope] = exchange, server
+            try:
+                await front.serve(exchange, admission.caller)
+            finally:
+                del self._streams[scope]
+        if scope.cancelled_caught:
+            if not exchange.streaming:
+                await self._admit(exchange, server)
+            await exchange.stream(b"", more=False)
+
+    async def end_forbidden_streams(self) -> None:
+        """After a reload, which may have withdrawn a token or a caller's access."""
+        for scope, (exchange, server) in list(self._streams.items()):
+            try:
+                await self._admit(exchange, server)
+            except HttpError:
+                scope.cancel()

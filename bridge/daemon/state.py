@@ -61,6 +61,10 @@ def load_secrets(secret_file: str | None, state_dir: str | None) -> list[bytes]:
     return found
 
 
+def target_of(server: ServerSettings) -> bytes:
+    return hashlib.sha256(msgspec.json.encode([server.command, server.args, server.url])).digest()
+
+
 class _Record(msgspec.Struct):
     version: int
     target: str  # a digest of the command or URL, so that another server of this name starts afresh
@@ -72,7 +76,7 @@ class Memory:
     """What has been learned about one server. Losing it costs only learning it again."""
 
     def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
-        target = hashlib.sha256(msgspec.json.encode([server.command, server.args, server.url])).hexdigest()
+        target = target_of(server).hex()
         self._log = structlog.get_logger().bind(server=server.name)
         self._path = server_file(state_dir, server.name, ".json")
         self._record = _Record(1, target)

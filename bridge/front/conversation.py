@@ -5,8 +5,10 @@ import secrets
 import trio
 from msgspec import Raw
 
+from bridge.core.interface import Caller
 from bridge.front.event_stream import EventStream
-from bridge.front.legacy_session import Greeting, Host, LegacySession
+from bridge.front.host import Host
+from bridge.front.legacy_session import Greeting, LegacySession
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Message, ProtocolError, Request, Response
 
@@ -14,7 +16,7 @@ Body = Message | list[Raw]
 
 
 class Conversation:
-    def __init__(self, host: Host, caller: str) -> None:
+    def __init__(self, host: Host, caller: Caller) -> None:
         self.caller = caller
         self.stream = EventStream()
         self.session: LegacySession | None = None

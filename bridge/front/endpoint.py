@@ -2,13 +2,15 @@
 
 from msgspec import Raw
 
-from bridge.core.settings import ServerSettings
+from bridge.core.interface import Caller
 from bridge.front.exchange import Exchange, HttpError
 from bridge.front.final import Final
+from bridge.front.host import Host
 from bridge.front.legacy_http import SESSION_HEADER, LegacyHttp
 from bridge.front.modern import ModernFront
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import is_modern
+from bridge.protocol.fields import member, raw
 from bridge.protocol.headers import Headers
 from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
 from bridge.protocol.revisions import LEGACY, MODERN
@@ -20,12 +22,15 @@ _STATUSES = {
     jsonrpc.MISSING_CAPABILITY: 400,
     jsonrpc.UNSUPPORTED_VERSION: 400,
 }
+_DRAINING = raw("draining")
 
 
 def _status(final: Final) -> int:
     code = final.reply.code
     if code is None:
         return 200
+    if final.refused and member(final.reply.body, "data").get("reason") == _DRAINING:
+        return 503  # so that a load balancer may try another replica
     return _STATUSES.get(code, 400 if final.refused and code != jsonrpc.INTERNAL_ERROR else 200)
 
 
@@ -40,12 +45,12 @@ def _is_legacy(headers: Headers, body: Message | list[Raw]) -> bool:
 
 
 class Endpoint:
-    def __init__(self, settings: ServerSettings, modern: ModernFront, legacy: LegacyHttp) -> None:
-        self._settings = settings
+    def __init__(self, host: Host, modern: ModernFront, legacy: LegacyHttp) -> None:
+        self._host = host
         self._modern = modern
         self._legacy = legacy
 
-    async def serve(self, exchange: Exchange, caller: str) -> None:
+    async def serve(self, exchange: Exchange, caller: Caller) -> None:
         """Raises `HttpError` for a request that is refused before it is understood."""
         if exchange.method == "POST":
             await self._post(exchange, caller)
@@ -57,10 +62,10 @@ class Endpoint:
             # Not 400, at which some clients reconnect for ever.
             raise HttpError(405, "Without a session, this endpoint takes only POST.", [(b"allow", b"POST")])
 
-    async def _post(self, exchange: Exchange, caller: str) -> None:
+    async def _post(self, exchange: Exchange, caller: Caller) -> None:
         if not exchange.accepts_json and not exchange.accepts_stream:
             raise HttpError(406, "Accept must allow application/json or text/event-stream.")
-        body = await exchange.read_message(self._settings)
+        body = await exchange.read_message(self._host.settings)
         if isinstance(body, Request) and body.method == "initialize" and not is_modern(body):
             await self._legacy.initialize(exchange, body, caller)
         elif _is_legacy(exchange.headers, body):

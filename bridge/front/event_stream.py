@@ -9,7 +9,7 @@ import trio
 from bridge.core.tasks import Bell
 from bridge.front.outbox import KEEP_ALIVE_INTERVAL, MAX_UNREAD_BYTES
 from bridge.protocol import jsonrpc
-from bridge.protocol.jsonrpc import Message, Notification, Response
+from bridge.protocol.jsonrpc import HttpResponse, Message, Notification, Response
 
 _REPLAY_BYTES = 256 * 2**10  # kept of what was sent, and held for a client that is not connected
 
@@ -24,6 +24,7 @@ class EventStream:
         self.owed = owed
         self.size = 0
         self.responses_only = True  # so far
+        self.challenge: HttpResponse | None = None  # of its latest response
         self.takes_messages = True  # besides responses
         self.on_finished: Callable[[], None] | None = None
         self._lines: deque[bytes] = deque()
@@ -49,6 +50,7 @@ class EventStream:
         self.add(jsonrpc.dump(message), droppable=isinstance(message, Notification))
         if isinstance(message, Response) and self.owed:
             self.owed -= 1
+            self.challenge = message.reply.challenge
             if self.finished and self.on_finished:
                 self.on_finished()
 

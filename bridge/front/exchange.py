@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from bridge.core.settings import ServerSettings
 from bridge.protocol import framing, jsonrpc
-from bridge.protocol.jsonrpc import Message, ProtocolError, Response
+from bridge.protocol.jsonrpc import HttpResponse, Message, ProtocolError, Response
 
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -47,6 +47,7 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.query: bytes = scope["query_string"]
+        self.peer: str | None = (scope["client"] or [None])[0]  # None on a Unix socket
         self.extra_headers: list[Header] = []  # for the response
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         if len(self.headers) < len(scope["headers"]):
@@ -93,10 +94,16 @@ class Exchange:
             await self.stream(b"".join(map(framing.event, lines)) or framing.KEEP_ALIVE)
 
     async def respond(self, status: int, response: Response) -> None:
-        if self.streaming or (status == 200 and not self.accepts_json):
+        if response.reply.challenge and not self.streaming:
+            await self.relay(response.reply.challenge)
+        elif self.streaming or (status == 200 and not self.accepts_json):
             await self.respond_in_stream(response)
         else:
             await self.send_json(status, jsonrpc.dump(response))
+
+    async def relay(self, response: HttpResponse) -> None:
+        self.extra_headers += response.headers
+        await self.finish(response.status, response.body)
 
     async def respond_in_stream(self, response: Response) -> None:
         await self.stream(framing.event(jsonrpc.dump(response)), more=False)
@@ -110,7 +117,8 @@ class Exchange:
         await self.finish(status, body)
 
     async def finish(self, status: int, body: bytes = b"") -> None:
-        headers = [*self.extra_headers, (b"content-length", b"%d" % len(body))]
+        length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
+        headers = self.extra_headers + length
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 

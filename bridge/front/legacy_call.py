@@ -79,7 +79,7 @@ class LegacyCall:
                 retry |= fields(inputResponses=await self._ask_all(questions, visited))
             else:
                 await trio.sleep(min(backoff.fail() / 5, _LONGEST_PAUSE))
-            call = structs.replace(call, retry=retry, resumes=True)
+            call = structs.replace(call, retry=retry, resumes=True, issuer=outcome.issuer)
         raise self._settings.too_many_rounds()
 
     async def _ask_all(self, questions: dict[str, Question], visited: list[str]) -> Fields:

@@ -8,15 +8,16 @@ from functools import partial
 import trio
 from msgspec import Raw
 
+from bridge.core.interface import Caller
 from bridge.front.event_stream import EventStream
 from bridge.front.exchange import Exchange, HttpError
+from bridge.front.host import Host
 from bridge.front.keep import Keep
-from bridge.front.legacy_session import Host
 from bridge.front.legacy_sessions import Held, LegacySessions
 from bridge.front.session_ids import SessionIds
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.fields import encode, value_of
-from bridge.protocol.jsonrpc import Message, ProtocolError, Request, Response
+from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
 from bridge.protocol.revisions import LEGACY, SINCE_PRIMING_EVENTS
 
 SESSION_HEADER = b"mcp-session-id"
@@ -28,7 +29,7 @@ _EVENT_ID = re.compile(r"([gp][\w-]+(?:\.([\w-]+))?):([0-9]{1,18})", re.ASCII)
 
 class LegacyHttp:
     def __init__(self, host: Host, ids: SessionIds) -> None:
-        self._settings = host.settings
+        self._host = host
         self._sessions = LegacySessions(host, ids)
         self._finished: Keep[EventStream] = Keep()
 
@@ -36,10 +37,14 @@ class LegacyHttp:
         self._sessions.sweep()
         self._finished.sweep()
 
+    def end_idle_streams(self) -> None:
+        self._sessions.end_idle_streams()
+
     def stop(self) -> None:
         self._sessions.stop()
 
-    async def initialize(self, exchange: Exchange, request: Request, caller: str) -> None:
+    async def initialize(self, exchange: Exchange, request: Request, caller: Caller) -> None:
+        self._admit(request)
         try:
             reply, token = await self._sessions.initialize(request, caller)
         except ProtocolError as cause:
@@ -47,6 +52,11 @@ class LegacyHttp:
         else:
             exchange.extra_headers.append((SESSION_HEADER, token.encode()))
             await exchange.respond(200, Response(request.id, reply))
+
+    def _admit(self, request: object = None) -> None:
+        if refusal := self._host.refusal:
+            refusal.id = request.id if isinstance(request, Request) else None
+            raise HttpError(503, refusal)
 
     def _token(self, exchange: Exchange) -> bytes:
         if SESSION_HEADER not in exchange.headers:
@@ -56,18 +66,21 @@ class LegacyHttp:
             raise HttpError(400, f"In a session, MCP-Protocol-Version must be one of {', '.join(LEGACY)}.")
         return exchange.headers[SESSION_HEADER]
 
-    async def delete(self, exchange: Exchange, caller: str) -> None:
+    async def delete(self, exchange: Exchange, caller: Caller) -> None:
         with self._sessions.use(self._token(exchange), caller) as held:
             self._sessions.delete(held)
         await exchange.finish(200)
 
-    async def post(self, exchange: Exchange, body: Message | list[Raw], caller: str) -> None:
-        with self._sessions.use(self._token(exchange), caller) as held:
+    async def post(self, exchange: Exchange, body: Message | list[Raw], caller: Caller) -> None:
+        to_finish = isinstance(body, Response | Notification)
+        with self._sessions.use(self._token(exchange), caller, to_finish) as held:
             try:
                 messages, refusals = jsonrpc.unbatch(body, held.session.client.revision)
             except ProtocolError as cause:
                 raise HttpError(400, cause) from None
             owed = len(refusals) + sum(isinstance(message, Request) for message in messages)
+            if owed:
+                self._admit(body)
             stream = EventStream(owed=owed)
             stream.takes_messages = exchange.accepts_stream
             for refusal in refusals:
@@ -83,6 +96,9 @@ class LegacyHttp:
                 # A disconnect is no cancel. But with no event id this stream cannot be resumed.
                 stream.takes_messages = False
                 raise
+            if plain and stream.challenge and owed == 1:
+                await exchange.relay(stream.challenge)
+                return
             if plain and exchange.accepts_json:
                 lines = stream.lines
                 await exchange.send_json(
@@ -106,7 +122,7 @@ class LegacyHttp:
         if stream.finished:
             keep()
 
-    async def get(self, exchange: Exchange, caller: str) -> None:
+    async def get(self, exchange: Exchange, caller: Caller) -> None:
         with self._sessions.use(self._token(exchange), caller) as held:
             if not exchange.accepts_stream:
                 raise HttpError(406, "A GET needs Accept: text/event-stream.")
@@ -119,6 +135,8 @@ class LegacyHttp:
                 else:
                     await self._deliver(exchange, held, stream, int(named[3]))
                 return
+            if not session.working or session.standalone.finished:
+                self._admit()
             if not session.watch.running:
                 with trio.move_on_after(2):
                     await session.watch.renew(session.client)
@@ -129,7 +147,7 @@ class LegacyHttp:
 
     def _lost(self, encoded_id: str | None) -> Response:
         text = "The request's stream is no longer kept, or the bridge has restarted."
-        cause = self._settings.error("interrupted", "unknown", text)
+        cause = self._host.settings.error("interrupted", "unknown", text)
         try:
             id = value_of(base64.urlsafe_b64decode((encoded_id or "") + "=="))
         except ValueError:

@@ -8,10 +8,10 @@ from functools import partial
 import trio
 from msgspec import Raw, Struct, structs
 
-from bridge.core.interface import Call, Client, Upstream
-from bridge.core.settings import ServerSettings
+from bridge.core.interface import Call, Caller, Client
 from bridge.core.tasks import contained
 from bridge.front.event_stream import EventStream
+from bridge.front.host import Host
 from bridge.front.legacy_call import LegacyCall
 from bridge.front.watch import Watch
 from bridge.protocol import jsonrpc, to_legacy
@@ -44,14 +44,6 @@ class Greeting(Struct, array_like=True, frozen=True):
         )
 
 
-class Host(Struct, frozen=True):
-    """What all the legacy sessions of one server share."""
-
-    settings: ServerSettings
-    upstream: Upstream
-    nursery: trio.Nursery
-
-
 class _Asked:
     def __init__(self) -> None:
         self.wait = trio.CancelScope()
@@ -60,13 +52,13 @@ class _Asked:
 
 class LegacySession:
     def __init__(
-        self, host: Host, caller: str, greeting: Greeting, nonce: bytes, standalone: EventStream
+        self, host: Host, caller: Caller, greeting: Greeting, nonce: bytes, standalone: EventStream
     ) -> None:
         self.nonce = nonce
         self.standalone = standalone  # for what belongs to no request
         self.ready = False  # the client has had its `initialize` result, and may be sent more
         self.ended = False
-        self.has_upstream = False
+        self._upstream_sessions = 0  # two, while a reload replaces the server
         self.on_state_lost: Callable[[], None] | None = None
         self.log_level: str | None = None
         self.watch = Watch(host.upstream, self.notify, host.nursery)
@@ -79,12 +71,18 @@ class LegacySession:
         self._held: list[Message] = []  # with no stream to go on yet
 
     @property
-    def busy(self) -> bool:
-        return bool(self._running or self._asked or self.standalone.attached)
+    def working(self) -> bool:
+        return bool(self._running or self._asked)
+
+    @property
+    def has_upstream(self) -> bool:
+        return bool(self._upstream_sessions)
 
     async def initialize(self) -> tuple[Reply, bool]:
         """The result of `initialize`, and whether the server is modern. Raises `ProtocolError`."""
-        server = await self._host.upstream.describe(self.client)
+        self._host.admit()
+        with self._host.work:
+            server = await self._host.upstream.describe(self.client)
         self.client = structs.replace(self.client, revision=min(self.client.revision, server.revision))
         return to_legacy.initialize(server, self.client.revision), server.revision == MODERN
 
@@ -135,6 +133,8 @@ class LegacySession:
     def _start(self, request: Request, stream: EventStream) -> None:
         if request.method == "ping":
             stream.put(Response(request.id, jsonrpc.result()))
+        elif refusal := self._host.refusal:
+            stream.put(Response(request.id, refusal.reply))
         elif len(self._running) >= _MAX_RUNNING:
             busy = self._host.settings.error("busy", "not_run", "This session has too many requests running.")
             stream.put(Response(request.id, busy.reply))
@@ -148,7 +148,7 @@ class LegacySession:
 
     async def _answer(self, request: Request, stream: EventStream, scope: trio.CancelScope) -> None:
         settings, reply = self._host.settings, None
-        with contained("a call"), scope:
+        with contained("a call"), self._host.work, scope:
             try:
                 reply = await self._serve(request, stream)
             except ProtocolError as cause:
@@ -249,11 +249,11 @@ class LegacySession:
         self._send(None, notification)
 
     def moved_in(self) -> None:
-        self.has_upstream = True
+        self._upstream_sessions += 1
         if self.ended:
             self._host.nursery.start_soon(self._forget)
 
     def moved_out(self) -> None:
-        self.has_upstream = False
+        self._upstream_sessions -= 1
         if self.on_state_lost:
             self.on_state_lost()

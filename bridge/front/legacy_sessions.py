@@ -7,9 +7,11 @@ from functools import partial
 
 import trio
 
+from bridge.core.interface import Caller
 from bridge.front.event_stream import EventStream
 from bridge.front.exchange import HttpError
-from bridge.front.legacy_session import Greeting, Host, LegacySession
+from bridge.front.host import Host
+from bridge.front.legacy_session import Greeting, LegacySession
 from bridge.front.session_ids import SessionId, SessionIds
 from bridge.protocol.jsonrpc import Reply, Request
 
@@ -29,7 +31,7 @@ class Held:
 
     @property
     def busy(self) -> bool:
-        return bool(self.users) or self.session.busy
+        return bool(self.users) or self.session.working
 
     @property
     def worth_keeping(self) -> bool:
@@ -48,7 +50,7 @@ class LegacySessions:
         self._held: dict[bytes, Held] = {}  # least recently used first
         self._stopping = False
 
-    async def initialize(self, request: Request, caller: str) -> tuple[Reply, str]:
+    async def initialize(self, request: Request, caller: Caller) -> tuple[Reply, str]:
         """The result, and the session's id. Raises `ProtocolError`."""
         greeting, nonce = Greeting.of(request), secrets.token_bytes(12)
         session = LegacySession(self._host, caller, greeting, nonce, new_standalone())
@@ -65,7 +67,8 @@ class LegacySessions:
         return reply, token
 
     @contextmanager
-    def use(self, token: bytes, caller: str) -> Iterator[Held]:
+    def use(self, token: bytes, caller: Caller, to_finish: bool = False) -> Iterator[Held]:
+        """`to_finish` is for what starts nothing, and so is still taken when a session's state is gone."""
         claims = self._ids.verify(token.decode("latin-1"), caller)
         held = self._held.pop(claims.nonce, None) if claims else None
         if held:
@@ -75,7 +78,7 @@ class LegacySessions:
                 claims, LegacySession(self._host, caller, claims.greeting, claims.nonce, new_standalone())
             )
             held.session.ready = True
-        else:
+        if held is None or (held.session.ended and not to_finish):
             raise HttpError(404, "This session has ended, or never existed. Send initialize for a new one.")
         held.users += 1
         try:
@@ -97,8 +100,6 @@ class LegacySessions:
         self._held[claims.nonce] = held = Held(claims, session)
         if claims.node:
             session.on_state_lost = partial(self._lose, held)
-        if self._stopping:
-            session.standalone.close()
         return held
 
     def delete(self, held: Held) -> None:
@@ -106,10 +107,9 @@ class LegacySessions:
         self._drop(held)
 
     def _lose(self, held: Held) -> None:
-        """A sticky session's state is gone, which its client must learn. Its calls fail by themselves."""
+        """A sticky session's state is gone, which its client must learn. Its calls end by themselves."""
         if not self._stopping:
             self._ids.end(held.claims)
-        self._held.pop(held.claims.nonce, None)
         held.session.ended = True
         held.session.watch.stop()
         held.session.standalone.close()
@@ -125,6 +125,12 @@ class LegacySessions:
                 held.session.watch.stop()
             if now > held.last_used + self._host.settings.idle_timeout or not held.worth_keeping:
                 self._drop(held)
+
+    def end_idle_streams(self) -> None:
+        """A session with a call running may need its GET stream for a question."""
+        for held in self._held.values():
+            if not held.session.working:
+                held.session.standalone.close()
 
     def stop(self) -> None:
         self._stopping = True

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from bridge.core.interface import Client, Upstream
-from bridge.core.settings import ServerSettings
+from bridge.core.interface import Client
+from bridge.front.host import Host
 from bridge.front.outbox import Outbox
 from bridge.protocol import jsonrpc
 from bridge.protocol.changes import Filter
@@ -16,9 +16,8 @@ _MAX_EARLY = 256
 
 
 class Listeners:
-    def __init__(self, settings: ServerSettings, upstream: Upstream) -> None:
-        self._settings = settings
-        self._upstream = upstream
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._outboxes: set[Outbox] = set()
         self._stopping = False
 
@@ -41,7 +40,7 @@ class Listeners:
             elif len(early) < _MAX_EARLY:
                 early.append(change)
 
-        async with self._upstream.listen(client, _filter(request), deliver) as honoured:
+        async with self._host.upstream.listen(client, _filter(request), deliver) as honoured:
             held, early = early or [], None
             deliver(Notification("notifications/subscriptions/acknowledged", fields(notifications=honoured)))
             for change in filter(honoured.admits, held):
@@ -53,7 +52,7 @@ class Listeners:
             finally:
                 self._outboxes.remove(outbox)
         if outbox.overflowed:
-            raise self._settings.error(
+            raise self._host.settings.error(
                 "busy", "unknown", "The client fell too far behind, and missed changes."
             )
         await outbox.flush()

@@ -2,14 +2,12 @@
 
 import functools
 
-import trio
 from msgspec import Raw, structs
 
-from bridge.core.interface import Call, Client, Outcome, Upstream
-from bridge.core.settings import ServerSettings
+from bridge.core.interface import Call, Caller, Client, Outcome
 from bridge.core.tasks import contained
-from bridge.core.tokens import Sealer
 from bridge.front.final import Final
+from bridge.front.host import Host
 from bridge.front.listen import Listeners
 from bridge.front.outbox import Outbox, Stream
 from bridge.front.parked_call import ParkedCall
@@ -36,52 +34,54 @@ _RETRY_KEYS = ("inputResponses", "requestState")
 
 
 class ModernFront:
-    def __init__(
-        self, settings: ServerSettings, upstream: Upstream, sealer: Sealer, nursery: trio.Nursery
-    ) -> None:
-        """`nursery` owns the calls, which outlive their requests when they are parked."""
-        self._nursery = nursery
-        self._settings = settings
-        self._upstream = upstream
-        self._states = RequestStates(settings, sealer)
-        self._parking = Parking(settings, self._states)
-        self._listeners = Listeners(settings, upstream)
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._upstream = host.upstream
+        self._states = RequestStates(host)
+        self.parking = Parking(host, self._states)
+        self._listeners = Listeners(host)
         self._cached_profile = functools.lru_cache(maxsize=256)(_profile)
 
     def sweep(self) -> None:
-        self._parking.sweep()
+        self.parking.sweep()
 
-    def stop(self) -> None:
+    def end_streams(self) -> None:
         self._listeners.stop()
 
-    async def serve(self, request: Request, caller: str, headers: Headers | None, stream: Stream) -> Final:
+    async def serve(self, request: Request, caller: Caller, headers: Headers | None, stream: Stream) -> Final:
         """Answer one request. Cancel this when its client goes away."""
         try:
             return await self._serve(request, caller, headers, Outbox(stream))
         except ProtocolError as cause:
             return Final.refusal(cause)
 
-    async def accept(self, notification: Notification, caller: str) -> None:
+    async def accept(self, notification: Notification, caller: Caller) -> None:
         if notification.method not in SESSION_NOTIFICATIONS:
             meta = member(notification.params, "_meta")
             client = self._client(caller, meta.get(CLIENT_CAPABILITIES, Raw(b"{}")))
             params = with_meta(notification.params, without(meta, *REQUEST_META))
             await self._upstream.tell(client, Notification(notification.method, params))
 
-    def _client(self, caller: str, capabilities: Raw, info: Raw | None = None) -> Client:
+    def _client(self, caller: Caller, capabilities: Raw, info: Raw | None = None) -> Client:
         small = len(capabilities) <= _CACHED_PROFILE_BYTES
         profile = (self._cached_profile if small else _profile)(bytes(capabilities))
         return Client(caller, profile, MODERN, capabilities, info)
 
-    async def _serve(self, request: Request, caller: str, headers: Headers | None, outbox: Outbox) -> Final:
+    async def _serve(
+        self, request: Request, caller: Caller, headers: Headers | None, outbox: Outbox
+    ) -> Final:
         envelope = open_envelope(request, headers)
         method = request.method
         client = self._client(caller, envelope.capabilities, envelope.info)
         if method in REMOVED or method.startswith("notifications/"):
             raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found in revision 2026-07-28.")
         if method == "server/discover":
-            return Final(to_modern.discover(await self._upstream.describe(client), self._settings.list_ttl))
+            self._host.admit()
+            with self._host.work:
+                server = await self._upstream.describe(client)
+            return Final(to_modern.discover(server, self._host.settings.list_ttl))
         if method == "subscriptions/listen":
+            self._host.admit()
             return Final(await self._listeners.serve(request, client, outbox))
         retry = {
             key: request.params[key] for key in _RETRY_KEYS if method in ASKING and key in request.params
@@ -96,38 +96,40 @@ class ModernFront:
             if claims.era == "legacy":
                 return await self._resume(claims, call, outbox, envelope)
             inner = {} if claims.inner is None else fields(requestState=claims.inner)
-            call = structs.replace(call, retry=retry | inner, resumes=True)
-        running = ParkedCall(call, self._settings, self._parking)
-        self._nursery.start_soon(self._run, running)
+            call = structs.replace(call, retry=retry | inner, resumes=True, issuer=claims.issuer)
+        else:
+            self._host.admit()
+        running = ParkedCall(call, self._host.settings, self.parking)
+        self._host.nursery.start_soon(self._run, running)
         return await running.attend(outbox, envelope)
 
     async def _resume(self, state: RequestState, call: Call, outbox: Outbox, envelope: Envelope) -> Final:
         answers = as_object(call.retry.get("inputResponses", b"{}"))
         if answers is None:
-            raise self._settings.error("invalid_answer", "unknown", "inputResponses must be an object.")
-        final = await self._parking.retry(state, answers, outbox, envelope)
+            raise self._host.settings.error("invalid_answer", "unknown", "inputResponses must be an object.")
+        final = await self.parking.retry(state, answers, outbox, envelope)
         if lacking := final.needs - call.client.profile.abilities:
             raise to_modern.missing_capability(lacking)
         return final
 
     async def _run(self, running: ParkedCall) -> None:
         final = None
-        with contained("a call"), running.scope:
+        with contained("a call"), self._host.work, running.scope:
             try:
                 final = self._translate(running.call, await self._upstream.call(running.call, running))
             except ProtocolError as cause:
                 final = Final.refusal(cause)
         if final is not None or not running.scope.cancel_called:
-            running.finish(final or Final.refusal(self._settings.internal_error()))
-        self._parking.leave(running)
+            running.finish(final or Final.refusal(self._host.settings.internal_error()))
+        self.parking.leave(running)
 
     def _translate(self, call: Call, outcome: Outcome) -> Final:
         reply = outcome.reply
         if outcome.server.revision == MODERN and call.method in ASKING and is_input_required(reply):
-            state = self._states.wrap(call, read(reply.body, "requestState", str))
+            state = self._states.wrap(call, read(reply.body, "requestState", str), outcome.issuer)
             return Final(Reply(reply.body | fields(requestState=state)))
         return Final(
-            to_modern.reply(call.method, call.params, reply, outcome.server, self._settings.list_ttl)
+            to_modern.reply(call.method, call.params, reply, outcome.server, self._host.settings.list_ttl)
         )
 
 

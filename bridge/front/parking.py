@@ -5,8 +5,8 @@ import time
 
 from msgspec import Struct
 
-from bridge.core.settings import ServerSettings
 from bridge.front.final import Final
+from bridge.front.host import Host
 from bridge.front.keep import Keep
 from bridge.front.outbox import Outbox
 from bridge.front.parked_call import ParkedCall
@@ -25,14 +25,19 @@ class _Ticket(Struct, frozen=True):
 
 
 class Parking:
-    def __init__(self, settings: ServerSettings, states: RequestStates) -> None:
-        self._settings = settings
+    def __init__(self, host: Host, states: RequestStates) -> None:
+        self._host = host
         self._states = states
         self._numbers = itertools.count(1)
         self._tickets: dict[ParkedCall, _Ticket] = {}
         self._calls: dict[int, ParkedCall] = {}
         self._weight = 0
         self._responses: Keep[Final] = Keep()  # so that a repeated retry runs nothing
+
+    @property
+    def waiting(self) -> list[ParkedCall]:
+        """The calls whose questions are with their clients."""
+        return [call for call in self._tickets if call.parked]
 
     def sweep(self) -> None:
         self._responses.sweep()
@@ -42,7 +47,7 @@ class Parking:
         if ticket is None:
             weight = _OVERHEAD + sum(map(len, (call.call.params | call.call.meta).values()))
             if self._weight + weight > _BUDGET:
-                raise self._settings.error("busy", "unknown", "Too many calls are waiting for answers.")
+                raise self._host.settings.error("busy", "unknown", "Too many calls are waiting for answers.")
             ticket = _Ticket(next(self._numbers), self._states.binding(call.call), weight)
             self._tickets[call], self._calls[ticket.number] = ticket, call
             self._weight += weight
@@ -68,9 +73,9 @@ class Parking:
                 return again or await call.attend(outbox, envelope)
         elif time.time() < state.expires:
             text = "The bridge restarted while the call waited for this answer. It was not run again."
-            raise self._settings.error("interrupted", "unknown", text)
+            raise self._host.settings.error("interrupted", "unknown", text)
         if time.time() >= state.expires:
-            text = f"The answer came after answer_timeout ({self._settings.answer_timeout:g} s)."
+            text = f"The answer came after answer_timeout ({self._host.settings.answer_timeout:g} s)."
         else:
             text = "This round is over, and its response is no longer kept."
-        raise self._settings.error("expired", "unknown", f"{text} The call was not run again.")
+        raise self._host.settings.error("expired", "unknown", f"{text} The call was not run again.")

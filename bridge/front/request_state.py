@@ -7,8 +7,7 @@ import time
 from msgspec import Struct
 
 from bridge.core.interface import Call
-from bridge.core.settings import ServerSettings
-from bridge.core.tokens import Sealer
+from bridge.front.host import Host
 from bridge.protocol.fields import canonical
 
 _PURPOSE = "requestState"
@@ -24,38 +23,39 @@ class RequestState(Struct, array_like=True, frozen=True):
     binding: bytes  # a digest of the server's name, the caller, the method and its parameters
     expires: float
     inner: str | None = None  # a modern server's own `requestState`
+    issuer: bytes = b""
 
 
 class RequestStates:
-    def __init__(self, settings: ServerSettings, sealer: Sealer) -> None:
+    def __init__(self, host: Host) -> None:
         self.node = secrets.token_bytes(8)
-        self._settings = settings
-        self._sealer = sealer
+        self._host = host
+        self._sealer = host.sealer
 
     def binding(self, call: Call) -> bytes:
-        bound = [self._settings.name, call.client.caller, call.method, call.params]
+        bound = [self._host.settings.name, call.client.caller.name, call.method, call.params]
         return hashlib.sha256(canonical(bound)).digest()
 
     def issue(self, binding: bytes, call: int, round: int) -> str:
-        expires = time.time() + self._settings.answer_timeout
+        expires = time.time() + self._host.settings.answer_timeout
         return self._sealer.seal(_PURPOSE, RequestState(self.node, call, round, "legacy", binding, expires))
 
-    def wrap(self, call: Call, inner: str | None) -> str:
+    def wrap(self, call: Call, inner: str | None, issuer: bytes) -> str:
         """A modern server's state, bound to the caller as a server behind shared credentials cannot."""
-        expires = time.time() + self._settings.answer_timeout
+        expires = time.time() + self._host.settings.answer_timeout
         return self._sealer.seal(
-            _PURPOSE, RequestState(b"", 0, 0, "modern", self.binding(call), expires, inner)
+            _PURPOSE, RequestState(b"", 0, 0, "modern", self.binding(call), expires, inner, issuer)
         )
 
     def verify(self, token: str, call: Call) -> RequestState:
         state = self._sealer.open(_PURPOSE, token, RequestState)
         if state is None:
-            text = "The requestState was altered, or was issued before the bridge restarted."
+            text = f"The requestState {self._sealer.why_unopened(token)}"
         elif state.binding != self.binding(call):
             text = "The requestState belongs to another caller, tool or arguments."
         elif state.era == "modern" and time.time() >= state.expires:
-            text = f"The answer came after answer_timeout ({self._settings.answer_timeout:g} s)."
-            raise self._settings.error("expired", "unknown", text)
+            text = f"The answer came after answer_timeout ({self._host.settings.answer_timeout:g} s)."
+            raise self._host.settings.error("expired", "unknown", text)
         else:
             return state
-        raise self._settings.error("invalid_state", "unknown", text)
+        raise self._host.settings.error("invalid_state", "unknown", text)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from bridge.core.interface import Caller
 from bridge.core.tokens import Sealer
 from bridge.front.legacy_session import Greeting
 from bridge.protocol.fields import as_object, canonical, encode, read
@@ -44,15 +45,17 @@ class SessionIds:
         self._ended = ended
         self._node = secrets.token_bytes(8)
 
-    def _binding(self, caller: str) -> bytes:
-        return hashlib.sha256(canonical([self._server, caller])).digest()[:16]
+    def _binding(self, caller: Caller) -> bytes:
+        return hashlib.sha256(canonical([self._server, caller.name])).digest()[:16]
 
-    def issue(self, nonce: bytes, caller: str, greeting: Greeting, stateful: bool) -> tuple[SessionId, str]:
+    def issue(
+        self, nonce: bytes, caller: Caller, greeting: Greeting, stateful: bool
+    ) -> tuple[SessionId, str]:
         node = self._node if stateful else b""
         claims = SessionId(nonce, self._binding(caller), int(time.time()), _shortened(greeting), node)
         return claims, self._sealer.seal(_PURPOSE, claims)
 
-    def verify(self, token: str, caller: str) -> SessionId | None:
+    def verify(self, token: str, caller: Caller) -> SessionId | None:
         claims = self._sealer.open(_PURPOSE, token, SessionId)
         if claims is None or claims.binding != self._binding(caller) or claims.node not in (b"", self._node):
             return None

@@ -5,9 +5,10 @@ from urllib.parse import parse_qs, quote
 
 import trio
 
+from bridge.core.interface import Caller
 from bridge.front.conversation import Conversation
 from bridge.front.exchange import Exchange, HttpError
-from bridge.front.legacy_session import Host
+from bridge.front.host import Host
 from bridge.protocol import framing
 
 
@@ -15,12 +16,17 @@ class SseEndpoint:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._conversations: dict[str, Conversation] = {}
-        self._stopping = trio.Event()
+
+    def end_idle_streams(self) -> None:
+        for conversation in self._conversations.values():
+            if conversation.session and not conversation.session.working:
+                conversation.stream.close()
 
     def stop(self) -> None:
-        self._stopping.set()
+        for conversation in self._conversations.values():
+            self._host.nursery.start_soon(_close, conversation)
 
-    async def serve(self, exchange: Exchange, caller: str) -> None:
+    async def serve(self, exchange: Exchange, caller: Caller) -> None:
         id = parse_qs(exchange.query.decode("latin-1")).get("sessionId", [None])[0]
         if exchange.method == "GET":
             await self._stream(exchange, caller)
@@ -38,9 +44,11 @@ class SseEndpoint:
             # A client that tries Streamable HTTP first takes this as its sign to fall back.
             raise HttpError(405, "This is the HTTP+SSE endpoint. Open it with GET.", [(b"allow", b"GET")])
 
-    async def _stream(self, exchange: Exchange, caller: str) -> None:
+    async def _stream(self, exchange: Exchange, caller: Caller) -> None:
         if not exchange.accepts_stream:
             raise HttpError(406, "A GET needs Accept: text/event-stream.")
+        if refusal := self._host.refusal:
+            raise HttpError(503, refusal)
         id = secrets.token_urlsafe(24)
         self._conversations[id] = conversation = Conversation(self._host, caller)
         stream = conversation.stream
@@ -48,7 +56,6 @@ class SseEndpoint:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(conversation.run)
-                nursery.start_soon(self._close_at_stop, conversation)
                 endpoint = b"%s?sessionId=%s" % (quote(exchange.path).encode(), id.encode())
                 await exchange.stream(framing.event(endpoint, name=b"endpoint"))
                 await stream.deliver(reader, lambda _, lines: exchange.write(lines), 0)
@@ -59,9 +66,9 @@ class SseEndpoint:
             conversation.end()
         await exchange.stream(b"", more=False)
 
-    async def _close_at_stop(self, conversation: Conversation) -> None:
-        await self._stopping.wait()
-        if conversation.session:
-            conversation.session.give_up_asking()
-            await conversation.session.finish_requests(1)
-        conversation.stream.close()
+
+async def _close(conversation: Conversation) -> None:
+    if conversation.session:
+        conversation.session.give_up_asking()
+        await conversation.session.finish_requests(1)
+    conversation.stream.close()

@@ -6,7 +6,7 @@ import trio
 
 from bridge.core.interface import ANONYMOUS
 from bridge.front.conversation import Conversation
-from bridge.front.legacy_session import Host
+from bridge.front.host import Host
 from bridge.front.modern import ModernFront
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import is_modern
@@ -40,7 +40,7 @@ class StdioFront:
                 self._nursery.start_soon(self._converse)
                 with self._reading, self._legacy.inbox:
                     await self._read(stdin)
-                self._modern.stop()
+                self._modern.end_streams()
                 self._nursery.cancel_scope.relative_deadline = _LAST_REQUESTS
             self._stream.close()
             outer.cancel_scope.relative_deadline = 2

@@ -35,11 +35,18 @@ MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 
 
+class HttpResponse(Struct, frozen=True):
+    status: int
+    headers: tuple[tuple[bytes, bytes], ...]
+    body: bytes
+
+
 class Reply(Struct, frozen=True):
     """The `result` of a request or, if `failed`, its `error`."""
 
     body: Fields
     failed: bool = False
+    challenge: HttpResponse | None = None  # a server's 401 or 403, to send in place of this where possible
 
     @property
     def code(self) -> int | None:

@@ -45,6 +45,19 @@ REMOVED = frozenset(
 
 MODERN_ONLY = frozenset({"server/discover", "subscriptions/listen"})
 
+KNOWN_REQUESTS = frozenset(
+    {
+        *ASKING,
+        *LISTS,
+        *REMOVED,
+        *MODERN_ONLY,
+        "completion/complete",
+        "tasks/get",
+        "tasks/update",
+        "tasks/cancel",
+    }
+)
+
 # Client notifications that mean something only inside one session.
 SESSION_NOTIFICATIONS = frozenset(
     {

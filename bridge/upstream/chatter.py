@@ -3,6 +3,8 @@
 import structlog
 import trio
 
+from bridge.core.settings import ServerSettings
+
 LINE_BYTES = 2000
 _LINES_PER_SECOND = 20
 _BURST = 200
@@ -11,8 +13,9 @@ _BURST = 200
 class Chatter:
     """Logs one server's text, cut short and rate-limited so that it cannot drown the rest."""
 
-    def __init__(self, server: str) -> None:
-        self._log = structlog.get_logger().bind(server=server)
+    def __init__(self, settings: ServerSettings) -> None:
+        self._log = structlog.get_logger().bind(server=settings.name)
+        self._redact = settings.redact
         self._allowance = float(_BURST)
         self._checked = 0.0
         self._dropped = 0
@@ -27,4 +30,6 @@ class Chatter:
         self._allowance -= 1
         if self._dropped:
             context["dropped_before"], self._dropped = self._dropped, 0
-        self._log.info(event, text=text[:LINE_BYTES].decode(errors="replace").rstrip(), **context)
+        # Cut after redacting, so that no part of a secret is left.
+        shown = self._redact(text[: 4 * LINE_BYTES].decode(errors="replace"))[:LINE_BYTES]
+        self._log.info(event, text=shown.rstrip(), **context)

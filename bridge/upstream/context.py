@@ -1,16 +1,20 @@
 """What all the sessions of one server share."""
 
+from collections import Counter
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 import structlog
 import trio
 
+from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
 from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
 from bridge.upstream.offers import Offers
 from bridge.upstream.transport import Dialect, Transport
+
+Mishap = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
 
 
 class Memory(Protocol):
@@ -31,14 +35,16 @@ class ServerContext:
     def __init__(
         self,
         settings: ServerSettings,
-        new_transport: Callable[[Dialect], Transport],
+        new_transport: Callable[[Dialect, Caller], Transport],
         chatter: Chatter,
         memory: Memory,
+        mishaps: Counter[Mishap],
         tap: Tap | None = None,
     ) -> None:
         self.settings = settings
         self.new_transport = new_transport
         self.chatter = chatter
+        self.mishaps = mishaps
         self.tap = tap
         self.log = structlog.get_logger().bind(server=settings.name)
         self.offers = Offers(settings)

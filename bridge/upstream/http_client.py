@@ -1,30 +1,29 @@
 """HTTP exchanges with one server's URL."""
 
+import copy
 import ssl
-import urllib.request
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import httpx2
 import trio
 
 from bridge import __version__
-from bridge.core.addresses import is_loopback
 from bridge.core.errors import BridgeError
+from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
+from bridge.core.web import proxy_for
 from bridge.protocol.framing import Accumulator, Event, EventReader
+from bridge.protocol.jsonrpc import HttpResponse
+from bridge.upstream.grant import Grant
 from bridge.upstream.transport import Rejected
 
 _MAX_IDLE = 32
 _MAX_REDIRECTS = 5
+_RELAYED = (b"www-authenticate", b"content-type", b"cache-control", b"retry-after")
 # A POST on a connection that the server is just closing cannot be repeated. Most close after 5 s.
 _LIMITS = httpx2.Limits(max_connections=1, keepalive_expiry=4)
 _TIMEOUTS = {"timeout": {"connect": 15.0}}  # and none for reading: a stream may be silent for hours
-
-
-def shown(url: httpx2.URL) -> str:
-    """A URL without the parts that may hold credentials."""
-    return str(url.copy_with(userinfo=b"", query=None, fragment=None))
 
 
 def same_origin(one: httpx2.URL, other: httpx2.URL) -> bool:
@@ -34,6 +33,11 @@ def same_origin(one: httpx2.URL, other: httpx2.URL) -> bool:
 def is_event_stream(response: httpx2.Response) -> bool:
     kind: str = response.headers.get("content-type", "")
     return response.status_code == 200 and kind.lower().startswith("text/event-stream")
+
+
+def _relayed(response: httpx2.Response, body: bytes) -> HttpResponse:
+    headers = ((name.lower(), value) for name, value in response.headers.raw)
+    return HttpResponse(response.status_code, tuple(h for h in headers if h[0] in _RELAYED), body)
 
 
 class HttpClient:
@@ -58,8 +62,34 @@ class HttpClient:
             if settings.ca_file
             else httpx2.create_ssl_context()
         )
-        direct = is_loopback(url.host) or urllib.request.proxy_bypass(url.host)
-        self._proxy = None if direct else urllib.request.getproxies().get(url.scheme)
+        self._proxy = proxy_for(url)
+        self._grant = settings.oauth and Grant(settings, settings.oauth, self._tls)
+
+    def for_caller(self, caller: Caller) -> "HttpClient":
+        """The same connections, with the caller's own credentials if it has any to pass on."""
+        if caller.authorization is None:
+            return self
+        client = copy.copy(self)
+        client._headers = self._headers | {"authorization": caller.authorization}
+        return client
+
+    def shown(self, url: httpx2.URL) -> str:
+        """A URL without the parts that may hold credentials."""
+        return self._settings.redact(str(url.copy_with(userinfo=b"", query=None, fragment=None)))
+
+    async def is_listening(self) -> bool:
+        """Whether a connection can be made, as far as that can be told without a request."""
+        if self._proxy:
+            return True
+        port = self.url.port or (443 if self.url.scheme == "https" else 80)
+        with suppress(OSError), trio.move_on_after(2):
+            if self._socket:
+                stream = await trio.open_unix_socket(self._socket)
+            else:
+                stream = await trio.open_tcp_stream(self.url.host, port)
+            async with stream:
+                return True
+        return False
 
     @asynccontextmanager
     async def exchange(
@@ -69,22 +99,27 @@ class HttpClient:
         link = self._idle.pop() if self._idle else self._new_link()
         response = None
         try:
-            url = to or self.url
+            url, grant, renewed = to or self.url, self._grant, False
             for _ in range(_MAX_REDIRECTS):
-                request = httpx2.Request(
-                    method, url, headers=self._headers | headers, content=body, extensions=_TIMEOUTS
-                )
+                sent = self._headers | headers
+                if grant:
+                    sent["authorization"] = await grant.header()
+                request = httpx2.Request(method, url, headers=sent, content=body, extensions=_TIMEOUTS)
                 response = await link.handle_async_request(request)
-                if not response.has_redirect_location:
+                if grant and response.status_code == 401 and not renewed:
+                    renewed = True
+                    grant.discard(sent["authorization"])  # revoked early; the request was not run
+                elif response.has_redirect_location:
+                    url = self._follow(url, response)
+                else:
                     break
                 await response.aclose()
-                url = self._follow(url, response)
             assert response
             if to is None and not response.has_redirect_location:
                 self.url = url
             yield response
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as cause:
-            text = f"Could not connect to {shown(self.url)}: {str(cause) or 'timed out'}."
+            text = f"Could not connect to {self.shown(self.url)}: {str(cause) or 'timed out'}."
             raise self._settings.error("unreachable", "not_run", text) from None
         except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError) as cause:
             text = f"The connection to the server broke ({type(cause).__name__})."
@@ -108,14 +143,20 @@ class HttpClient:
         if same_origin(target, url) and response.status_code in (307, 308):
             return target
         # Following it would hand the server's credentials to someone else, or lose the body.
-        text = f"The server redirects to {shown(target)}. If that is right, make it the server's url."
+        text = f"The server redirects to {self.shown(target)}. If that is right, make it the server's url."
         raise self._settings.error("unreachable", "not_run", text)
 
-    def refusal(self, response: httpx2.Response) -> BridgeError:
+    def refusal(self, response: httpx2.Response, body: bytes = b"") -> BridgeError:
         """The error for a response that holds no reply."""
         status = response.status_code
+        if status in (401, 403) and self._settings.forward_auth:
+            text = f"The server refused the client's credentials (HTTP {status})."
+            return BridgeError(
+                self._settings.name, "upstream_auth", "not_run", text, _relayed(response, body)
+            )
         if status in (401, 403):
-            text = f"The server refused the bridge's credentials (HTTP {status}). Check its headers setting."
+            key = "oauth" if self._grant else "headers"
+            text = f"The server refused the bridge's credentials (HTTP {status}). Check its {key} setting."
             return self._settings.error("upstream_auth", "not_run", text)
         if response.is_success:
             text = f"The server answered HTTP {status} without a reply to the request."
@@ -124,6 +165,12 @@ class HttpClient:
         if status < 500 and status not in (408, 429):
             return Rejected(self._settings.name, "upstream_error", "not_run", text)
         return self._settings.error("upstream_error", "not_run" if status < 500 else "unknown", text)
+
+    async def fetch(self, path: str) -> HttpResponse:
+        """A document at the server's origin."""
+        to = self.url.copy_with(path=path, query=None)
+        async with self.exchange("GET", {"accept": "application/json"}, to=to) as response:
+            return _relayed(response, await self.read_body(response))
 
     async def read_body(self, response: httpx2.Response) -> bytes:
         body = Accumulator(self._settings.max_message_bytes)

@@ -138,7 +138,7 @@ class HttpTransport(ABC):
         if response.is_success or (not trouble and _is_reply_to(id, status, body)):
             self._receiver.receive(body, id)
         if self._receiver.awaits(id):
-            raise self._client.refusal(response)
+            raise self._client.refusal(response, body)
 
     def _lose_session(self) -> SessionGone:
         self._expired = True

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec import Raw, Struct
 
-from bridge.core.interface import ANONYMOUS, Client
+from bridge.core.interface import ANONYMOUS, Caller, Client
 from bridge.core.settings import ServerSettings
 from bridge.protocol.fields import Fields, as_object, canonical, fields, member, without
 from bridge.protocol.profile import FORM, ROOTS, SAMPLING, SAMPLING_CONTEXT, SAMPLING_TOOLS, URL, Profile
@@ -16,7 +16,7 @@ _QUESTIONS = frozenset({FORM, URL, SAMPLING, SAMPLING_TOOLS, SAMPLING_CONTEXT})
 class PoolKey(Struct, frozen=True):
     """Calls with equal keys may share a session."""
 
-    caller: str
+    caller: Caller
     profile: Profile = Profile()
     resident: bytes = b""  # the legacy client that has the session to itself
     modern: bool = False  # a modern server is told the capabilities with each request

@@ -27,23 +27,24 @@ class Pools:
 
     def __init__(self, server: ServerContext) -> None:
         self.start_failure: BridgeError | None = None  # of the latest start
+        self.last_words = ""  # of the server that failed to
         self._server = server
         self._settings = server.settings
         self._limit = 1 if server.settings.sessions == "single" else server.settings.max_sessions
         self._pools: dict[PoolKey, Pool] = {}
         self._sessions: dict[Session, Pool] = {}  # from the start until nothing is left of it
         self._unproven: set[Session] = set()  # starting, or failed to and not yet reaped
-        self._has_started = False
+        self.has_started = False
         self._backoff = Backoff()
         self._queues: dict[Pool, None] = {}
         self._queued = Bell()
-        self._stopped: BridgeError | None = None
+        self.stopped: BridgeError | None = None
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return after `stop`, when every session is gone."""
         async with trio.open_nursery() as self._nursery, trio.open_nursery() as self.helpers:
             task_status.started()
-            while self._stopped is None:
+            while self.stopped is None:
                 await self._queued.wait()
                 while self._queues:
                     await trio.sleep(_TICK)
@@ -54,12 +55,20 @@ class Pools:
             self.helpers.cancel_scope.cancel()
 
     def stop(self, why: str) -> None:
-        self._stopped = self._settings.error("interrupted", "not_run", why)
+        self.stopped = self._settings.error("interrupted", "not_run", why)
         for pool in self._pools.values():
-            pool.fail(list(pool.waiting), self._stopped)
+            pool.fail(list(pool.waiting), self.stopped)
         for session in list(self._sessions):
             session.close(why)
         self._queued.ring()
+
+    @property
+    def sessions(self) -> list[Session]:
+        return [session for session in self._sessions if session.state != "closed"]
+
+    @property
+    def queued(self) -> int:
+        return sum(len(pool.waiting) for pool in self._queues)
 
     def open_sessions(self, key: PoolKey) -> list[Session]:
         return list(self._pools[key].sessions) if key in self._pools else []
@@ -75,8 +84,8 @@ class Pools:
 
     async def place(self, legacy_key: PoolKey, call: Call, lease: Lease) -> Session:
         """Wait until `lease` is on a session, of whichever era. The caller must release it."""
-        if self._stopped:
-            raise self._stopped.with_outcome("not_run")
+        if self.stopped:
+            raise self.stopped.with_outcome("not_run")
         waiter = Waiter(legacy_key, call, lease)
         self._enqueue(waiter)
         if waiter.outcome is None:
@@ -120,7 +129,7 @@ class Pools:
             self._time_out(pool)
 
     def _grow(self, pool: Pool, wanted: int) -> None:
-        at_once = _MAX_STARTING if self._has_started and not self.start_failure else 1
+        at_once = _MAX_STARTING if self.has_started and not self.start_failure else 1
         while wanted and len(self._unproven) < at_once and len(self._sessions) < self._limit:
             first = next(iter(pool.waiting))
             session = Session(self._server, first.legacy_key, first.call.client, pool)
@@ -189,18 +198,23 @@ class Pools:
             pool.starting -= 1
         if failure is None:
             self._unproven.remove(session)
-            self._has_started, self.start_failure = True, None
+            self.has_started, self.start_failure = True, None
             self._admit(session, dialect)
             self._server.log.info(
                 "session opened", revision=session.identity.revision, sessions=len(self._sessions)
             )
-        elif not self._stopped:
+        elif failure.reply.challenge:
+            # One caller's token says nothing of the server's health, and must hold back no other caller.
+            pool.fail(list(pool.waiting), failure)
+        elif not self.stopped:
+            self._server.mishaps["start_failure"] += 1
+            self.last_words = session.connection.transport.last_words()
             reason = failure.reason if failure.reason in ("unreachable", "upstream_auth") else "start_failed"
-            self.start_failure = self._settings.error(reason, "not_run", str(failure))
+            self.start_failure = self._settings.error(reason, "not_run", self._settings.redact(str(failure)))
             self._server.log.error(
                 "the server failed to start",
-                why=str(failure),
-                stderr=session.connection.transport.last_words(),
+                why=str(self.start_failure),
+                stderr=self.last_words,
                 next_attempt_after=self._backoff.fail(),
             )
             # Pools that queued behind this start would each wait out a start of their own.

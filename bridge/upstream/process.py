@@ -21,7 +21,7 @@ from bridge.upstream.reaper import Reaper
 from bridge.upstream.transport import Receiver
 
 # All that a child inherits, besides LC_*: the bridge's environment may hold other servers' secrets.
-_INHERITED = frozenset(
+INHERITED = frozenset(
     {
         *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LANGUAGE"),
         *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
@@ -35,7 +35,7 @@ _MIN_BACKLOG = 64 * 2**20
 
 
 def environment(settings: ServerSettings) -> dict[str, str]:
-    inherited = {key: value for key, value in os.environ.items() if key in _INHERITED or key[:3] == "LC_"}
+    inherited = {key: value for key, value in os.environ.items() if key in INHERITED or key[:3] == "LC_"}
     return inherited | settings.env
 
 
@@ -48,7 +48,8 @@ def why_unlaunchable(settings: ServerSettings) -> str | None:
         return None if found else f"The command {settings.command!r} is not an executable file."
     path = environment(settings).get("PATH", os.defpath)
     if shutil.which(settings.command, path=path) is None:
-        return f"The command {settings.command!r} was not found on the PATH {path!r}."
+        hint = " Put its arguments in args." if " " in settings.command else ""
+        return f"The command {settings.command!r} was not found on the PATH {path!r}.{hint}"
     return None
 
 
@@ -130,14 +131,16 @@ class ProcessTransport:
         await self._report_end()
 
     async def _read_stderr(self, stream: trio.abc.ReceiveStream) -> None:
-        lines = LineReader(LINE_BYTES)
+        lines = LineReader(4 * LINE_BYTES)
         ended = False
         while not ended:
             chunk = bytes(await stream.receive_some(_READ_BYTES))
             ended = not chunk
-            self._stderr_tail = (self._stderr_tail + chunk)[-LINE_BYTES:]
+            self._stderr_tail = (self._stderr_tail + chunk)[-4 * LINE_BYTES :]
             for line in lines.feed(chunk or b"\n"):
-                text = b"%s [...] %s" % (line.head, line.tail) if isinstance(line, Oversized) else line
+                text = (
+                    b"[a line of over %d bytes]" % (4 * LINE_BYTES) if isinstance(line, Oversized) else line
+                )
                 if text.strip():
                     self._chatter.log("stderr", text, pid=self._process.pid)
         self._stderr_ended.set()
@@ -189,7 +192,7 @@ class ProcessTransport:
         """All replies share one pipe, so there is nothing to close."""
 
     def last_words(self) -> str:
-        return self._stderr_tail.decode(errors="replace").strip()
+        return self._settings.redact(self._stderr_tail.decode(errors="replace"))[-LINE_BYTES:].strip()
 
     async def _stop(self) -> None:
         assert self._process.stdin

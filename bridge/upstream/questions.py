@@ -88,12 +88,14 @@ class Questions:
         if owner and needs in server.offers.relayed and needs not in owner.abilities:
             owner.lacking.add(needs)
         if not offered or (owner and needs not in owner.abilities):
+            server.mishaps["question_undeclared"] += 1
             server.chatter.log("refused a question that the client cannot answer", needs.encode())
             return _unsupported(needs)
         if owner is None or owner.peer is None:
             if server.interactive and not was_interactive:
                 advice = "interactive = true leases from the start"
                 server.warn_once("refused the server's first question, whose owner was not certain", advice)
+            server.mishaps["question_unowned"] += 1
             server.chatter.log("refused a question that no running call owns", needs.encode())
             return jsonrpc.error(jsonrpc.INTERNAL_ERROR, "No running call is certain to own this request.")
         return None

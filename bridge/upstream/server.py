@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
-import trio
 from msgspec import structs
 
 from bridge.core.errors import BridgeError
@@ -12,7 +11,7 @@ from bridge.core.flights import Flights
 from bridge.core.interface import Call, Client, Outcome, Peer, Sink
 from bridge.protocol import jsonrpc
 from bridge.protocol.changes import Filter
-from bridge.protocol.fields import canonical, member, with_meta, without
+from bridge.protocol.fields import canonical, fields, member, with_meta, without
 from bridge.protocol.headers import is_sendable
 from bridge.protocol.identity import Identity, from_discover
 from bridge.protocol.jsonrpc import Notification
@@ -20,6 +19,7 @@ from bridge.protocol.questions import LIST_ROOTS, Question
 from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS, SESSION_REQUESTS
 from bridge.upstream import legacy
 from bridge.upstream.context import ServerContext
+from bridge.upstream.handshake import OWN_META
 from bridge.upstream.lease import Lease
 from bridge.upstream.listening import Listening
 from bridge.upstream.modern import ModernCall, request_meta
@@ -36,25 +36,34 @@ class ServerUpstream:
         self._server = server
         self._settings = server.settings
         self._offers = server.offers
-        self._pools = Pools(server)
+        self.pools = Pools(server)
         self._unreachable: BridgeError | None = None
         # What a legacy server told earlier clients, so that `initialize` alone starts no process.
         self._identities: dict[object, Identity] = {}
         self._describing: Flights[Identity] = Flights()
 
-    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        await self._pools.run(task_status)
-
-    def stop(self, why: str) -> None:
-        self._pools.stop(why)
+    def evict_residents(self) -> None:
+        """Another server takes over. Legacy clients' own sessions finish their calls, and close."""
+        for session in self.pools.sessions:
+            if session.resident:
+                session.retire()
 
     @property
     def trouble(self) -> BridgeError | None:
         """Why the server is down, if the latest attempt to use it showed that it is."""
-        return self._pools.start_failure or self._unreachable
+        return self.pools.start_failure or self._unreachable
+
+    async def retry(self, client: Client) -> None:
+        """Find out whether the trouble is over, without a call."""
+        session = await self._any_session(client)
+        if self._unreachable:
+            method, params = (_DESCRIBE, fields(_meta=OWN_META)) if session.modern else ("ping", {})
+            await session.connection.try_request(method, params)
+            self._unreachable = None
 
     async def describe(self, client: Client) -> Identity:
-        if not self._offers.has_own_session(client):
+        # With `forward_auth`, only the server knows whether a token is still good.
+        if not self._offers.has_own_session(client) or self._settings.forward_auth:
             return await self._describe(client)
         known = None if self._server.modern else self._identities.get(_kind_of(client))
         return known or await self._describing.share(_kind_of(client), partial(self._describe, client))
@@ -69,7 +78,7 @@ class ServerUpstream:
 
     async def tell(self, client: Client, notification: Notification) -> None:
         if self._offers.has_own_session(client) and not self._server.modern:
-            for session in self._pools.open_sessions(self._offers.legacy_key(client)):
+            for session in self.pools.open_sessions(self._offers.legacy_key(client)):
                 session.connection.send(notification)
         elif notification.method not in SESSION_NOTIFICATIONS and is_sendable(notification.method):
             session = await self._any_session(client)
@@ -80,11 +89,11 @@ class ServerUpstream:
 
     def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
         listening = Listening(self._server, partial(self._any_session, client), client, sink)
-        return listening.to(wanted, self._pools.helpers)
+        return listening.to(wanted, self.pools.helpers)
 
     def forget(self, client: Client) -> None:
         if self._offers.has_own_session(client):
-            for session in self._pools.open_sessions(self._offers.legacy_key(client)):
+            for session in self.pools.open_sessions(self._offers.legacy_key(client)):
                 session.close("The client ended its session.")
 
     async def call(self, call: Call, peer: Peer) -> Outcome:
@@ -116,7 +125,7 @@ class ServerUpstream:
         self, call: Call, peer: Peer | None, roots: bytes
     ) -> AsyncIterator[tuple[Session, Lease]]:
         lease = Lease(call, peer, self._settings.call_timeout)
-        session = await self._pools.place(self._offers.legacy_key(call.client, roots), call, lease)
+        session = await self.pools.place(self._offers.legacy_key(call.client, roots), call, lease)
         try:
             yield session, lease
         finally:

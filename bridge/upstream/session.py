@@ -143,7 +143,7 @@ class Session:
             self._carrier[0].cancel()
             await self._carrier[1].wait()
         self.connection = connection = Connection(
-            self._settings, server.new_transport(dialect), self, server.tap
+            self._settings, server.new_transport(dialect, self.key.caller), self, server.tap
         )
         self.questions = Questions(
             server, self.key.profile, self.resident, connection, nursery, self._roots_given
@@ -316,6 +316,7 @@ class Session:
     def on_expired(self) -> None:
         if self._expires_at is None:
             self._server.log.info("the server lost a session")
+            self._server.mishaps["restart"] += 1
             self._expires_at = trio.current_time() + _EXPIRY_GRACE
             self.retire()
 
@@ -325,6 +326,7 @@ class Session:
         self.retire()
         self.state = "closed"
         if cause.reason == "server_exited":
+            self._server.mishaps["restart"] += 1
             last_words = self.connection.transport.last_words()
             self._server.log.warning("the server exited", why=str(cause), stderr=last_words)
         self.review()

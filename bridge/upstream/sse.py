@@ -10,7 +10,7 @@ from bridge.protocol import jsonrpc
 from bridge.protocol.eras import refuses_legacy_session
 from bridge.protocol.framing import Event, EventReader
 from bridge.protocol.jsonrpc import Message, Request
-from bridge.upstream.http_client import is_event_stream, same_origin, shown
+from bridge.upstream.http_client import is_event_stream, same_origin
 from bridge.upstream.http_transport import POST, HttpTransport
 from bridge.upstream.transport import Rejected
 
@@ -52,7 +52,7 @@ class SseTransport(HttpTransport):
     def _resolve(self, reference: str) -> httpx2.URL:
         endpoint = self._client.url.join(reference)
         if not same_origin(endpoint, self._client.url):
-            text = f"The server wants messages sent to another origin, {shown(endpoint)}."
+            text = f"The server wants messages sent to another origin, {self._client.shown(endpoint)}."
             raise self._settings.error("unreachable", "not_run", text)
         return endpoint
 
@@ -64,4 +64,4 @@ class SseTransport(HttpTransport):
             body = await self._client.read_body(response)
         if not response.is_success:
             lost = refuses_legacy_session(response.status_code, body, has_id=True)
-            raise self._lose_session() if lost else self._client.refusal(response)
+            raise self._lose_session() if lost else self._client.refusal(response, body)

@@ -38,9 +38,8 @@ def measure(era, count, with_level):
                 open_session(connection, client, *then)
             growth = (bridge.memory_info().rss - before) / 1e6
             what = f"{era} server" + (", each with a log level" if with_level else "")
-            print(
-                f"{count} sessions, {what}: {before / 1e6:.0f} MB + {growth:.1f} MB, {len(puppet.pids) - 1} more processes"
-            )
+            memory = f"{before / 1e6:.0f} MB + {growth:.1f} MB"
+            print(f"{count} sessions, {what}: {memory}, {len(puppet.pids) - 1} more processes")
         finally:
             daemon.stop()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -53,7 +54,8 @@ class Daemon:
         return [line for line in lines if line["event"] == name]
 
     def stop(self):
-        self.process.terminate()
+        """At once, without a drain."""
+        self.process.send_signal(signal.SIGINT)
         try:
             return self.process.wait(30)
         finally:

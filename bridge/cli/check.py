@@ -1,0 +1,115 @@
+"""Validate a configuration, then start or reach each server and say what it is. No tool is called.
+
+examples:
+  mcp-bridge check --config bridge.toml
+  mcp-bridge check -- npx -y @modelcontextprotocol/server-memory
+
+The exit status is 0 if all is well, 1 if a server failed, and 2 if the configuration is wrong.
+"""
+
+import argparse
+import json
+import textwrap
+
+from msgspec import Struct, structs
+
+from bridge.cli import options, terminal
+from bridge.cli.surveys import survey_all
+from bridge.core.errors import ConfigError
+from bridge.core.settings import Settings
+from bridge.daemon.config.mistake import Mistake
+from bridge.daemon.listeners import seems_local
+from bridge.daemon.policy import check_exposure, tls_context
+from bridge.daemon.servers import why_unusable
+from bridge.daemon.state import load_secrets
+from bridge.daemon.survey import Survey
+from bridge.protocol.revisions import MODERN
+
+_STDERR_LINES = 12
+
+
+class _Row(Struct):
+    name: str
+    ok: bool
+    era: str | None
+    revision: str | None
+    transport: str | None
+    tools: int | None
+    start_seconds: float | None
+    problem: str | None
+    stderr: str
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "mcp-bridge check (--config FILE | -- COMMAND [ARG...] | --url URL) [--offline] [--json]"
+    options.add_config_option(parser)
+    parser.add_argument("--offline", action="store_true", help="start and reach no server")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    options.add_server_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = options.settings_from(arguments)
+    try:
+        _check_as_at_start(settings)
+    except Mistake as mistake:
+        raise ConfigError(f"{arguments.config}: {mistake}") from None
+    servers = {server.name: server for server in settings.servers}
+    if arguments.offline:
+        surveys = {name: Survey(failure=why_unusable(server)) for name, server in servers.items()}
+    else:
+        surveys = survey_all(servers, ["tools/list"])
+    rows = [_row(name, found) for name, found in surveys.items()]
+    ok = all(row.ok for row in rows)
+    if arguments.json:
+        print(json.dumps({"ok": ok, "servers": [structs.asdict(row) for row in rows]}, indent=2))
+    else:
+        print("The configuration is valid." if arguments.offline else _table(rows))
+        for row in filter(lambda row: row.problem, rows):
+            print(f"\n{row.name}: {terminal.plain(row.problem)}")
+            if tail := row.stderr.splitlines()[-_STDERR_LINES:]:
+                print(textwrap.indent("\n".join(map(terminal.plain, tail)), "  | "))
+    return 0 if ok else 1
+
+
+def _check_as_at_start(settings: Settings) -> None:
+    """All that can be done without binding a port or writing a file."""
+    check_exposure(settings, all(map(seems_local, settings.listen)), seems_local(settings.admin_listen))
+    tls_context(settings)
+    load_secrets(settings.secret_file, None)
+
+
+def _row(name: str, found: Survey) -> _Row:
+    revision = found.identity.revision if found.identity else None
+    era = revision and ("modern" if revision == MODERN else "legacy")
+    tools = len(found.lists["tools/list"]) if "tools/list" in found.lists else None
+    problem = "It answers, and wants a client's own token." if found.wants_token else found.failure
+    return _Row(
+        name,
+        not found.failure,
+        era,
+        revision,
+        found.transport,
+        tools,
+        found.start_seconds,
+        problem,
+        found.stderr,
+    )
+
+
+def _table(rows: list[_Row]) -> str:
+    def cells(row: _Row) -> list[object]:
+        start = None if row.start_seconds is None else f"{row.start_seconds:.2f} s"
+        return [
+            row.name,
+            "ok" if row.ok else "FAILED",
+            row.era,
+            row.revision,
+            row.transport,
+            row.tools,
+            start,
+        ]
+
+    return terminal.table(
+        ["SERVER", "RESULT", "ERA", "REVISION", "TRANSPORT", "TOOLS", "START"], map(cells, rows)
+    )

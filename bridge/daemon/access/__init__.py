@@ -1,0 +1,1 @@
+"""Who may come in: from which hosts and pages, as which caller, and to which server."""

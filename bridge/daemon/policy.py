@@ -1,0 +1,73 @@
+"""All that a configuration says about requests. A reload replaces it whole, or not at all."""
+
+import ssl
+from urllib.parse import urlsplit, urlunsplit
+
+from bridge.core.addresses import is_loopback
+from bridge.core.settings import Settings
+from bridge.core.tokens import Sealer
+from bridge.daemon.access.auth import Authenticator
+from bridge.daemon.access.guard import Guard
+from bridge.daemon.config.mistake import Mistake
+from bridge.daemon.listeners import Listeners, base_url, host_of, is_local
+
+
+class Policy:
+    authenticator: Authenticator
+
+    def __init__(
+        self, settings: Settings, listeners: Listeners, sealer: Sealer, earlier: "Policy | None" = None
+    ) -> None:
+        """Raises `ConfigError`."""
+        check_exposure(settings, all(map(is_local, listeners.main)), all(map(is_local, listeners.admin)))
+        self.settings = settings
+        self.tls = tls_context(settings)
+        self.urls = [base_url(listener, tls=bool(self.tls)) for listener in listeners.main]
+        self.authenticator = Authenticator(settings.auth, sealer, earlier.authenticator if earlier else None)
+        hosts = {host_of(each) or "" for each in listeners.main + listeners.admin} - {"", "0.0.0.0", "::"}
+        own_origins = []
+        if settings.public_url:
+            public = urlsplit(settings.public_url)
+            hosts.add(public.hostname or "")
+            own_origins.append(f"{public.scheme}://{public.netloc}".lower())
+            self.roots: tuple[str, ...] = (own_origins[0] + public.path.removesuffix("/"),)
+        else:
+            self.roots = tuple(alias for url in self.urls for alias in _aliases(url))
+        self.guard = Guard([*settings.allowed_hosts, *hosts], settings.allowed_origins, own_origins)
+
+
+def _aliases(url: str) -> list[str]:
+    parts = urlsplit("http://localhost" if url.startswith("unix:") else url)
+    if parts.port and is_loopback(parts.hostname or ""):
+        return [url, urlunsplit(parts._replace(netloc=f"localhost:{parts.port}"))]
+    return [parts.geturl()]
+
+
+def check_exposure(settings: Settings, main_is_local: bool, admin_is_local: bool) -> None:
+    auth = settings.auth
+    guarded = auth.identifies or auth.anonymous or all(server.forward_auth for server in settings.servers)
+    if not main_is_local and not guarded:
+        raise Mistake(
+            "listen",
+            "anyone who can reach this address could use the servers. Listen on loopback, or set up [auth]. "
+            "If something else keeps others out, set anonymous = true there (--anonymous).",
+        )
+    if not main_is_local and auth.jwt and not (settings.public_url or auth.jwt.audience):
+        raise Mistake("public_url", "add this key. It is the audience of the JWTs that clients bring.")
+    if not admin_is_local and not auth.identifies:
+        raise Mistake("admin_listen", "off loopback this needs tokens, jwt or header under [auth].")
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.set_alpn_protocols(["http/1.1"])
+    try:
+        # With a password given, an encrypted key is an error and not a prompt.
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as cause:
+        files = f"{settings.tls_cert} and {settings.tls_key}"
+        text = f"cannot load {files}: {cause.strerror}. Give a PEM certificate and its unencrypted key."
+        raise Mistake("tls_cert", text) from None
+    return context

@@ -1,0 +1,91 @@
+"""Starting or reaching a server just to see what it offers. No tool is called."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import trio
+from msgspec import Struct
+
+from bridge.core.interface import ANONYMOUS, Call, Client
+from bridge.core.settings import ServerSettings
+from bridge.daemon.generation import Generation, Shared
+from bridge.daemon.servers import why_unusable
+from bridge.protocol.fields import Fields, as_object, fields, raw, read
+from bridge.protocol.identity import Identity
+from bridge.protocol.jsonrpc import METHOD_NOT_FOUND, Notification, ProtocolError, Reply
+from bridge.protocol.profile import profile_of
+from bridge.protocol.questions import Question, unanswered
+from bridge.protocol.revisions import LISTS, MODERN
+from bridge.upstream.handshake import BRIDGE_INFO
+
+_MAX_PAGES = 1000
+# Servers list more tools for a client that can do more.
+_CAPABILITIES = raw({"elicitation": {"form": {}, "url": {}}, "sampling": {}})
+_CLIENT = Client(ANONYMOUS, profile_of(as_object(_CAPABILITIES) or {}), MODERN, _CAPABILITIES, BRIDGE_INFO)
+
+
+class Survey(Struct):
+    identity: Identity | None = None
+    transport: str | None = None
+    start_seconds: float | None = None
+    lists: dict[str, list[Fields]] = {}  # by method
+    failure: str | None = None
+    wants_token: bool = False  # it answered, but only a client's own token would get further
+    stderr: str = ""
+
+
+class _Nobody:
+    async def ask(self, question: Question) -> Reply:
+        return unanswered(question, "There is no client to ask.")
+
+    def notify(self, notification: Notification) -> None:
+        """There is no client to tell."""
+
+
+async def survey(settings: ServerSettings, shared: Shared, methods: Iterable[str]) -> Survey:
+    found = Survey(failure=why_unusable(settings))
+    if found.failure:
+        return found
+    server = Generation(settings, shared, Counter())
+    async with trio.open_nursery() as nursery:
+        await nursery.start(server.run)
+        try:
+            await _look(server, found, methods)
+        except ProtocolError as cause:
+            found.wants_token = cause.reply.challenge is not None
+            found.failure = None if found.wants_token else settings.redact(str(cause))
+            found.stderr = server.upstream.pools.last_words
+        server.stop("The survey is over.")
+    return found
+
+
+async def _look(server: Generation, found: Survey, methods: Iterable[str]) -> None:
+    began, settings = trio.current_time(), server.settings
+    found.identity = await server.upstream.describe(_CLIENT)
+    found.start_seconds = round(trio.current_time() - began, 2)
+    found.transport = "stdio" if settings.command else "sse" if server.context.dialect == "sse" else "http"
+    for method in methods:
+        with trio.move_on_after(settings.start_timeout) as timeout:
+            offered = found.identity.offers(method.partition("/")[0])
+            found.lists[method] = await _list(server, method) if offered else []
+        if timeout.cancelled_caught:
+            raise settings.error(
+                "timeout", "unknown", f"The server did not answer {method} within start_timeout."
+            )
+
+
+async def _list(server: Generation, method: str) -> list[Fields]:
+    items: list[Fields] = []
+    params: Fields = {}
+    for _ in range(_MAX_PAGES):
+        page = (await server.upstream.call(Call(_CLIENT, method, params), _Nobody())).reply
+        if page.code == METHOD_NOT_FOUND:
+            return items
+        if page.failed:
+            text = f"The server refused {method}: {(read(page.body, 'message', str) or '')[:200]}"
+            raise server.settings.error("upstream_error", "not_run", text)
+        items += read(page.body, LISTS[method], list[Fields]) or []
+        if (cursor := read(page.body, "nextCursor", str)) is None:
+            return items
+        params = fields(cursor=cursor)
+    raise server.settings.error("bad_response", "unknown", f"{method} went on for over {_MAX_PAGES} pages.")

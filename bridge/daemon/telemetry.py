@@ -1,0 +1,123 @@
+"""What is recorded of each call: a log line, metrics and a span. Never its arguments or answers."""
+
+import random
+import re
+import time
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+import structlog
+
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Call, Outcome, Peer
+from bridge.daemon.generation import Generation
+from bridge.daemon.metrics import Metrics
+from bridge.protocol.fields import as_object, read
+from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
+from bridge.protocol.questions import Question, is_input_required
+from bridge.protocol.revisions import KNOWN_REQUESTS
+
+if TYPE_CHECKING:
+    from bridge.daemon.tracing import Tracer
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+_SHOWN = 128  # characters of a name that a client chose
+
+
+class Telemetry:
+    def __init__(self) -> None:
+        self.metrics = Metrics()
+        self.tracer: Tracer | None = None
+        self.log = structlog.get_logger().bind()
+
+    def watch(self, generation: Generation, call: Call, peer: Peer | None = None) -> "Watch":
+        return Watch(self, generation, call, peer)
+
+
+class Watch:
+    """Around one call, and its peer meanwhile."""
+
+    def __init__(self, telemetry: Telemetry, generation: Generation, call: Call, peer: Peer | None) -> None:
+        self.call = call  # as it should go upstream
+        self.outcome: Outcome | None = None
+        self._telemetry = telemetry
+        self._generation = generation
+        self._peer = peer
+        self._open_questions = 0
+        self._waited = 0.0  # for the client
+        self._method = call.method if call.method in KNOWN_REQUESTS else "other"
+        name = read(call.params, "name", str) if call.method in ("tools/call", "prompts/get") else None
+        self._name = name and name[:_SHOWN]
+        parent = read(call.meta, "traceparent", str) or (call.headers or {}).get(b"traceparent", b"").decode(
+            "latin-1"
+        )
+        self._span = None
+        if telemetry.tracer:
+            self._span, self.call, parent = telemetry.tracer.start(call, self._method, self._name, parent)
+        found = _TRACEPARENT.match(parent)
+        self._trace_id = found[1] if found else f"{random.getrandbits(128):032x}"
+
+    async def ask(self, question: Question) -> Reply:
+        assert self._peer
+        if not self._open_questions:
+            self._waited -= time.monotonic()
+        self._open_questions += 1
+        try:
+            return await self._peer.ask(question)
+        finally:
+            self._answered(1)
+
+    def _answered(self, count: int) -> None:
+        if self._open_questions:
+            self._open_questions -= count
+            if not self._open_questions:
+                self._waited += time.monotonic()
+
+    def notify(self, notification: Notification) -> None:
+        assert self._peer
+        self._peer.notify(notification)
+
+    def __enter__(self) -> "Watch":
+        self._began = time.monotonic()
+        return self
+
+    def __exit__(self, _: object, cause: BaseException | None, __: TracebackType | None) -> None:
+        self._answered(self._open_questions)
+        seconds = time.monotonic() - self._began - self._waited
+        client, server, outcome = self.call.client, self._generation.settings.name, self._ending(cause)
+        era = "legacy" if client.resident else "modern"
+        self._telemetry.metrics.count_call(server, self._method, era, outcome, seconds)
+        program = read(as_object(client.info) or {}, "name", str)
+        details = {
+            "name": self._name,
+            "caller": client.caller.name[:_SHOWN],
+            "client": program and program[:_SHOWN],
+        }
+        self._telemetry.log.info(
+            "call",
+            server=server,
+            method=self.call.method[:_SHOWN],
+            **{key: value for key, value in details.items() if value},
+            era=era,
+            outcome=outcome,
+            ms=round(seconds * 1000, 1),
+            trace_id=self._trace_id,
+        )
+        if self._span:
+            self._span.end(server, outcome)
+
+    def _ending(self, cause: BaseException | None) -> str:
+        if isinstance(cause, BridgeError):
+            return cause.reason
+        if isinstance(cause, ProtocolError):
+            return "error"
+        if cause is not None:
+            return "internal" if isinstance(cause, Exception) else "cancelled"
+        if self.outcome is None:
+            return "ok"
+        reply = self.outcome.reply
+        if reply.failed:
+            return "error"
+        if is_input_required(reply):
+            return "input_required"
+        return "tool_error" if read(reply.body, "isError", bool) else "ok"

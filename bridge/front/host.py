@@ -1,0 +1,30 @@
+"""What all the fronts of one server share."""
+
+import trio
+
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Upstream
+from bridge.core.settings import ServerSettings
+from bridge.core.tasks import Tally
+from bridge.core.tokens import Sealer
+
+
+class Host:
+    def __init__(
+        self, settings: ServerSettings, upstream: Upstream, sealer: Sealer, nursery: trio.Nursery
+    ) -> None:
+        self.settings = settings  # a reload replaces them, so no front keeps a copy
+        self.upstream = upstream
+        self.sealer = sealer
+        self.nursery = nursery  # owns the calls, which may outlive their requests
+        self.work = Tally()  # what a drain waits for
+        self.draining: str | None = None  # why no new call is taken
+
+    @property
+    def refusal(self) -> BridgeError | None:
+        return self.settings.error("draining", "not_run", self.draining) if self.draining else None
+
+    def admit(self) -> None:
+        """Raises `BridgeError` unless a new call may begin."""
+        if self.draining:
+            raise self.settings.error("draining", "not_run", self.draining)
