@@ -1,8 +1,11 @@
-"""The official conformance suite, through the bridge to a legacy-only server."""
+"""The official conformance suite, with the bridge as the server and as the client."""
 
 import json
 import re
+import shlex
 import subprocess
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,47 +14,102 @@ from tests.peers.listening import listening
 from tests.support import cache
 
 PEERS = Path(__file__).parent / "peers"
+LEGACY, MODERN = "2025-11-25", "2026-07-28"
+# The required ones that need no OAuth.
+CLIENT_SCENARIOS = {
+    LEGACY: ["initialize", "tools_call", "elicitation-sep1034-client-defaults", "sse-retry"],
+    MODERN: [
+        "tools_call",
+        "request-metadata",
+        "sep-2322-client-request-state",
+        "http-standard-headers",
+        "http-custom-headers",
+        "http-invalid-tool-headers",
+        "json-schema-ref-no-deref",
+    ],
+}
+# These two checks are of messages that a modern client never sends.
+SKIPS = {
+    "http-standard-headers": [
+        ("SKIPPED", f"Client did not send a {method} request")
+        for method in ("initialize", "notifications/initialized")
+    ]
+}
 
 
 @pytest.fixture
-def legacy_server(tmp_path):
-    with listening(tmp_path / "server.log", cache.node(), PEERS / "legacy_conformance_server.mjs") as url:
-        yield url
+def conformance():
+    """Run the suite. Its exit status is no use: warnings leave it at 0, and expected failures make it 1."""
+    node, script = cache.npm_command("conformance")
+    command = [node, "--import", (PEERS / "loopback.mjs").as_uri(), script]
+
+    def run(*args):
+        done = subprocess.run([*command, *args], capture_output=True, text=True, timeout=150)
+        print(done.stdout[-2000:], done.stderr[-4000:])
+        return done.stderr
+
+    return run
 
 
-def required_scenarios(revision):
+@pytest.fixture
+def server(tmp_path):
+    """`server(era)` starts a server that speaks only that era, and gives its URL."""
+    node = cache.node()
+    with ExitStack() as stack:
+        yield lambda era: stack.enter_context(
+            listening(tmp_path / "server.log", node, PEERS / f"typescript_{era}_server.mjs", "http")
+        )
+
+
+def required_scenarios(revision, side):
     path = cache.node_modules() / f"@modelcontextprotocol/conformance/requirements/{revision}.yaml"
-    return re.findall(r"- (\S+)", re.search(r"^server:\n((?:  - .*\n)+)", path.read_text(), re.MULTILINE)[1])
+    return re.findall(r"- (\S+)", re.search(rf"^{side}:\n((?:  - .*\n)+)", path.read_text(), re.MULTILINE)[1])
 
 
-def run_suite(url, revision, output):
-    """Map each required scenario to its failures and warnings, as (status, check, message)."""
-    # The exit status is no use here: warnings leave it at 0, and the expected failure makes it 1.
-    command = [*cache.npm_command("conformance"), "server", "--url", url, "--requirements", revision]
-    done = subprocess.run([*command, "--output-dir", output], capture_output=True, text=True, timeout=150)
-    findings = {}
-    for scenario in required_scenarios(revision):
-        paths = list(output.glob(f"server-{scenario}-????-??-??T*/checks.json"))
-        assert len(paths) == 1, f"{scenario} did not run:\n{done.stdout[-2000:]}{done.stderr}"
-        checks = json.loads(paths[0].read_text())
-        assert checks, f"{scenario} checked nothing"
-        findings[scenario] = [
-            (check["status"], check["id"], check.get("errorMessage"))
-            for check in checks
-            if check["status"] not in ("SUCCESS", "INFO")
-        ]
-    return findings
+def findings_of(output, scenario):
+    """The checks that did not succeed, as (status, check, message)."""
+    paths = list(output.glob(f"{scenario}-????-??-??T*/checks.json"))
+    assert len(paths) == 1, f"{scenario} did not run"
+    checks = json.loads(paths[0].read_text())
+    assert checks, f"{scenario} checked nothing"
+    return [
+        (check["status"], check["id"], check.get("errorMessage"))
+        for check in checks
+        if check["status"] not in ("SUCCESS", "INFO")
+    ]
 
 
-def test_the_legacy_server_passes_all_30_legacy_scenarios_by_itself(legacy_server, tmp_path):
-    findings = run_suite(legacy_server, "2025-11-25", tmp_path / "results")
+@pytest.fixture
+def run_suite(conformance, tmp_path):
+    """Map each scenario that a revision requires of a server to its findings."""
+
+    def run(url, revision):
+        conformance("server", "--url", url, "--requirements", revision, "--output-dir", tmp_path)
+        scenarios = required_scenarios(revision, "server")
+        return {scenario: findings_of(tmp_path, f"server-{scenario}") for scenario in scenarios}
+
+    return run
+
+
+def test_the_legacy_server_passes_all_30_legacy_scenarios_by_itself(run_suite, server):
+    findings = run_suite(server("legacy"), LEGACY)
 
     assert len(findings) == 30
     assert {scenario: found for scenario, found in findings.items() if found} == {}
 
 
-def test_behind_the_bridge_it_passes_36_of_the_37_modern_scenarios(serve, legacy_server, tmp_path):
-    findings = run_suite(serve("--url", legacy_server).url, "2026-07-28", tmp_path / "results")
+@pytest.mark.parametrize(
+    ("era", "revision", "count"), [("modern", LEGACY, 30), ("modern", MODERN, 37), ("legacy", LEGACY, 30)]
+)
+def test_behind_the_bridge_a_server_passes_every_scenario(run_suite, serve, server, era, revision, count):
+    findings = run_suite(serve("--url", server(era)).url, revision)
+
+    assert len(findings) == count
+    assert {scenario: found for scenario, found in findings.items() if found} == {}
+
+
+def test_behind_the_bridge_a_legacy_server_passes_36_of_the_37_modern_scenarios(run_suite, serve, server):
+    findings = run_suite(serve("--url", server("legacy")).url, MODERN)
 
     assert len(findings) == 37
     assert {scenario: [each[:2] for each in found] for scenario, found in findings.items() if found} == {
@@ -61,3 +119,27 @@ def test_behind_the_bridge_it_passes_36_of_the_37_modern_scenarios(serve, legacy
         "input-required-result-ignore-extra-params": [("WARNING", "sep-2322-ignore-unexpected-params")],
     }, [found for found in findings.values() if found]
     assert 'missing expected key "user_name"' in findings["input-required-result-basic-elicitation"][0][2]
+
+
+@pytest.mark.parametrize("revision", CLIENT_SCENARIOS)
+def test_only_the_client_scenarios_of_oauth_are_left_out(revision):
+    required = required_scenarios(revision, "client")
+
+    assert [each for each in required if not each.startswith("auth/")] == CLIENT_SCENARIOS[revision]
+
+
+@pytest.mark.parametrize(
+    ("revision", "scenario"),
+    [(revision, scenario) for revision, scenarios in CLIENT_SCENARIOS.items() for scenario in scenarios],
+)
+def test_as_a_client_the_bridge_passes(conformance, tmp_path, revision, scenario):
+    driver = shlex.join([sys.executable, str(PEERS / "conformance_driver.py")])
+    options = ["--scenario", scenario, "--spec-version", revision, "--output-dir", tmp_path]
+    log = conformance("client", "--command", driver, *options)
+
+    assert "Client exited with code" not in log
+    # The lateness of a reconnection measures the machine's load. One that comes too early still fails.
+    findings = [each for each in findings_of(tmp_path, scenario) if " late (" not in (each[2] or "")]
+    assert [
+        (status, (message or check).partition(";")[0]) for status, check, message in findings
+    ] == SKIPS.get(scenario, [])

@@ -1,9 +1,11 @@
-// Preload (`node --import`) for a server that can only listen on every interface: it gets a free
+// Preload (`node --import`) for a program that can only listen on every interface: it gets a free
 // loopback port instead.
 import { Server } from "node:net";
 
-const { listen } = Server.prototype;
 Server.prototype.listen = function (...args) {
   this.once("listening", () => console.log(`listening on ${this.address().address}:${this.address().port}`));
-  return listen.call(this, 0, "127.0.0.1", ...args.filter((arg) => typeof arg === "function"));
+  if (typeof args.at(-1) === "function") this.once("listening", args.at(-1));
+  // Given a host, `listen` binds only after a lookup, and the conformance suite reads its port at once.
+  this._listen2("127.0.0.1", 0, 4);
+  return this;
 };

@@ -14,6 +14,7 @@ import pytest
 
 NPM_PACKAGES = {
     "node": "22.23.3",  # The conformance suite needs 22, whatever the system has.
+    "@hono/node-server": "2.1.13",
     "@modelcontextprotocol/client": "2.6.0",
     "@modelcontextprotocol/conformance": "0.2.0-alpha.12",
     "@modelcontextprotocol/sdk": "1.32.3",

@@ -1,15 +1,8 @@
-// A legacy-only server on the official TypeScript SDK 1.x, over Streamable HTTP. It offers what the
-// conformance suite's required scenarios call for, those of 2025-11-25 and those of 2026-07-28. Where
-// the latter expect `input_required`, it asks as any legacy server does.
-import { randomUUID } from "node:crypto";
-import { createRequire } from "node:module";
+// What the TypeScript servers of both eras offer: all that the conformance suite's required scenarios
+// call for, and the tools of python_offers.py.
+import { once } from "node:events";
+import { writeFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
-
-const require = createRequire(process.execPath);
-const { Server } = require("@modelcontextprotocol/sdk/server/index.js");
-const { createMcpExpressApp } = require("@modelcontextprotocol/sdk/server/express.js");
-const { StreamableHTTPServerTransport } = require("@modelcontextprotocol/sdk/server/streamableHttp.js");
-const types = require("@modelcontextprotocol/sdk/types.js");
 
 const PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg==";
 const WAV = "UklGRiYAAABXQVZFZm10IBAAAAABAAEAQB8AAEAfAAABAAgAZGF0YQIAAACAgA==";
@@ -24,26 +17,18 @@ const messages = (...blocks) => ({ messages: blocks.map((content) => ({ role: "u
 const titled = (...values) => values.map((value) => ({ const: value, title: value.toUpperCase() }));
 const strings = (names) => Object.fromEntries(names.map((name) => [name, STRING]));
 
-/** What a handler can do toward the client, on its own request's stream. */
-function peer(server, { sendRequest, sendNotification, _meta }) {
-  const notify = (name, params) => sendNotification({ method: `notifications/${name}`, params });
+/** What a handler can do toward the client: `era`, and shorthands built on it. */
+function peer(era) {
+  const { ask, notify, progressToken } = era;
   return {
-    server,
+    ...era,
     elicit: (message, properties, required) =>
-      sendRequest(
-        { method: "elicitation/create", params: { message, requestedSchema: { type: "object", properties, required } } },
-        types.ElicitResultSchema,
-      ),
-    sample: (prompt) =>
-      sendRequest(
-        { method: "sampling/createMessage", params: { ...messages(text(prompt)), maxTokens: 100 } },
-        types.CreateMessageResultSchema,
-      ),
-    roots: () => sendRequest({ method: "roots/list" }, types.ListRootsResultSchema),
-    log: (data) => notify("message", { level: "info", data }),
-    progress: (progress) =>
-      _meta?.progressToken !== undefined &&
-      notify("progress", { progressToken: _meta.progressToken, progress, total: 100 }),
+      ask("elicitation/create", { message, requestedSchema: { type: "object", properties, required } }),
+    sample: (prompt) => ask("sampling/createMessage", { ...messages(text(prompt)), maxTokens: 100 }),
+    roots: () => ask("roots/list"),
+    progress: (progress, total = 100) =>
+      progressToken !== undefined &&
+      notify({ method: "notifications/progress", params: { progressToken, progress, total } }),
   };
 }
 
@@ -60,6 +45,10 @@ const greet = async (peer) => content(text(`Hello, ${(await askName(peer)).conte
 const confirm = async ({ elicit }) => report("state-ok", await elicit("Go on?", { ok: { type: "boolean" } }, ["ok"]));
 const sampled = async ({ sample }, { prompt = "Name a city." }) => report("LLM response", await sample(prompt));
 const logged = ({ log }) => paced(log, "Tool execution started", "Tool processing data", "Tool execution completed");
+const announce = (list) => async (peer) => {
+  await peer.listChanged(list);
+  return content(text("Sent."));
+};
 
 // The required string arguments of the tools and prompts that take any.
 const ARGUMENTS = {
@@ -110,8 +99,8 @@ const TOOLS = {
   test_missing_capability: sampled,
   test_streaming_elicitation: greet,
   test_logging_tool: ({ log }) => log("Nobody asked for this.").then(() => content(text("Done."))),
-  test_trigger_tool_change: ({ server }) => server.sendToolListChanged().then(() => content(text("Sent."))),
-  test_trigger_prompt_change: ({ server }) => server.sendPromptListChanged().then(() => content(text("Sent."))),
+  test_trigger_tool_change: announce("tools"),
+  test_trigger_prompt_change: announce("prompts"),
   test_input_required_result_elicitation: greet,
   test_input_required_result_sampling: sampled,
   test_input_required_result_list_roots: async ({ roots }) => report("Roots", await roots()),
@@ -122,8 +111,28 @@ const TOOLS = {
   test_input_required_result_multi_round: async (peer) =>
     report("Answers", [await askName(peer), await peer.elicit("Your colour?", { color: STRING }, ["color"])]),
   test_input_required_result_capabilities: async (peer) => {
-    const { elicitation, sampling } = peer.server.getClientCapabilities();
+    const { elicitation, sampling } = peer.capabilities;
     return report("Answers", await Promise.all([elicitation && askName(peer), sampling && peer.sample("Say hello.")]));
+  },
+
+  // For the pairings.
+  echo: (_, values) => ({ ...content(text(values.text)), structuredContent: values }),
+  fail: () => ({ isError: true, ...content(text("out of tea")) }),
+  form: greet,
+  visit: async ({ ask }, { url }) =>
+    content(text((await ask("elicitation/create", { mode: "url", message: "Sign in.", url })).action)),
+  sample: async ({ sample }, { prompt }) => content(text((await sample(prompt)).content.text)),
+  roots: async ({ roots }) => content(...(await roots()).roots.map(({ uri }) => text(uri))),
+  change: async (peer, { uri }) => {
+    await peer.updated(uri);
+    return announce("tools")(peer);
+  },
+  work: async ({ progress, signal, hungUp }, { marker }) => {
+    const cancelled = once(signal, "abort");
+    for (const step of [1, 2, 3]) await progress(step, 3);
+    await cancelled;
+    if (!hungUp()) writeFileSync(marker, "");
+    return content();
   },
 };
 
@@ -142,67 +151,45 @@ const RESOURCES = {
   "test://watched-resource": { mimeType: "text/plain", text: "Never changes." },
 };
 
-function read(uri) {
+function read({ uri }, { notFound }) {
   const id = uri.match(/^test:\/\/template\/([^/]+)\/data$/)?.[1];
   const body = id ? { mimeType: "application/json", text: JSON.stringify({ id }) } : RESOURCES[uri];
-  if (!body) throw new types.McpError(-32002, "Resource not found");
+  if (!body) throw notFound(uri);
   return { contents: [{ uri, ...body }] };
 }
 
-function createServer() {
-  const capabilities = {
-    tools: { listChanged: true },
-    prompts: { listChanged: true },
-    resources: { subscribe: true },
-    logging: {},
-    completions: {},
-  };
-  const server = new Server({ name: "legacy-conformance", version: "1.0.0" }, { capabilities });
-  const list = (table, describe) =>
-    Object.keys(table).map((name) => ({ name, description: name, ...describe(ARGUMENTS[name] ?? [], name) }));
-  const run = (table) => (params, extra) => {
-    if (!Object.hasOwn(table, params.name)) throw new types.McpError(-32602, `Unknown name: ${params.name}`);
-    return table[params.name](peer(server, extra), params.arguments ?? {});
-  };
-  const handlers = {
-    ListTools: () => ({
-      tools: list(TOOLS, (required) => ({ inputSchema: { type: "object", properties: strings(required), required } })),
-    }),
-    CallTool: run(TOOLS),
-    ListPrompts: () => ({
-      prompts: list(PROMPTS, (names) => ({ arguments: names.map((name) => ({ name, required: true })) })),
-    }),
-    GetPrompt: run(PROMPTS),
-    ListResources: () => ({ resources: list(RESOURCES, (_, uri) => ({ uri })) }),
-    ListResourceTemplates: () => ({ resourceTemplates: [{ name: "data", uriTemplate: "test://template/{id}/data" }] }),
-    ReadResource: ({ uri }) => read(uri),
-    Subscribe: () => ({}),
-    Unsubscribe: () => ({}),
-    Complete: ({ argument }) => ({ completion: { values: [`${argument.value}1`, `${argument.value}2`] } }),
-  };
-  for (const [name, handle] of Object.entries(handlers)) {
-    server.setRequestHandler(types[`${name}RequestSchema`], ({ params }, extra) => handle(params, extra));
+const list = (table, describe) =>
+  Object.keys(table).map((name) => ({ name, description: name, ...describe(ARGUMENTS[name] ?? [], name) }));
+
+const run = (table) => (params, era) => {
+  if (!Object.hasOwn(table, params.name)) {
+    throw Object.assign(new Error("Unknown name"), { code: -32602, data: { name: params.name } });
   }
-  return server;
-}
+  return table[params.name](peer(era), params.arguments ?? {});
+};
 
-const sessions = new Map();
+export const CAPABILITIES = {
+  tools: { listChanged: true },
+  prompts: { listChanged: true },
+  resources: { subscribe: true },
+  logging: {},
+  completions: {},
+};
 
-async function openSession() {
-  const transport = new StreamableHTTPServerTransport({
-    sessionIdGenerator: randomUUID,
-    onsessioninitialized: (id) => sessions.set(id, transport),
-    onsessionclosed: (id) => sessions.delete(id),
-  });
-  await createServer().connect(transport);
-  return transport;
-}
-
-const listener = createMcpExpressApp()
-  .all("/mcp", async (request, response) => {
-    const id = request.get("mcp-session-id");
-    const transport = id ? sessions.get(id) : await openSession();
-    if (transport) return transport.handleRequest(request, response, request.body);
-    response.status(404).json({ jsonrpc: "2.0", id: null, error: { code: -32001, message: "Session not found" } });
-  })
-  .listen(0, "127.0.0.1", () => console.log(`listening on 127.0.0.1:${listener.address().port}`));
+/** By method. Each takes the request's params, and the means that its era has to reach the client. */
+export const HANDLERS = {
+  "tools/list": () => ({
+    tools: list(TOOLS, (required) => ({ inputSchema: { type: "object", properties: strings(required), required } })),
+  }),
+  "tools/call": run(TOOLS),
+  "prompts/list": () => ({
+    prompts: list(PROMPTS, (names) => ({ arguments: names.map((name) => ({ name, required: true })) })),
+  }),
+  "prompts/get": run(PROMPTS),
+  "resources/list": () => ({ resources: list(RESOURCES, (_, uri) => ({ uri })) }),
+  "resources/templates/list": () => ({
+    resourceTemplates: [{ name: "data", uriTemplate: "test://template/{id}/data" }],
+  }),
+  "resources/read": read,
+  "completion/complete": ({ argument }) => ({ completion: { values: [`${argument.value}1`, `${argument.value}2`] } }),
+};
