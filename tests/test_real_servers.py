@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.peers.clients import User, play_python, play_typescript, text, tool
 from tests.peers.listening import listening
-from tests.peers.modern_clients import User, play_python, play_typescript
 from tests.support import cache
 from tests.support.daemon import wait_for
 
@@ -16,19 +16,6 @@ PEERS = Path(__file__).parent / "peers"
 NAMES = ["ada", "bob", "cyd", "dee"]
 # The client matters to the front and the transport to the upstream, so not every test needs all four pairs.
 PAIRS = [("python", "stdio"), ("typescript", "stdio"), ("python", "http")]
-
-
-def tool(name, **arguments):
-    return "tools/call", {"name": name, "arguments": arguments}
-
-
-def text(result):
-    """All the text of a tool's, a prompt's or a resource's result, which must not be an error."""
-    assert not result.get("isError"), result
-    blocks = (
-        result.get("content") or result.get("contents") or [each["content"] for each in result["messages"]]
-    )
-    return "\n".join(block["text"] for block in blocks)
 
 
 def texts(report):
@@ -161,9 +148,10 @@ def test_a_tool_that_requires_a_task_just_returns_its_result(play, everything, a
 @pytest.mark.parametrize(("play", "everything"), PAIRS, indirect=True)
 def test_a_listening_client_hears_that_its_resource_was_updated(play, everything):
     uri = "demo://resource/dynamic/text/1"
-    [report] = play(everything.url, User([tool("toggle-subscriber-updates")], watch=uri))
+    calls = [("listen", {"uri": uri}), tool("toggle-subscriber-updates"), ("hear", {"about": [uri]})]
+    [report] = play(everything.url, User(calls))
 
-    assert report["updated"] == [uri]
+    assert uri in report["results"][-1]["heard"]
 
 
 # server-filesystem

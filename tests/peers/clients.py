@@ -1,0 +1,182 @@
+"""The official clients, each held to one era, behind one interface: `play(target, *users)`.
+
+The target is a URL, of HTTP+SSE if it ends in `/sse`, or a command line as a list.
+
+Each user is a client of its own, and gives its own name in every answer. All run at once, and none
+answers until every one has been asked or has finished, so their first questions are all open together.
+Each yields a report in wire form: `results` (one for each call, or its `error`), `questions`, `progress`
+(by tool) and `logs`.
+
+Besides requests, a user's calls can be these steps:
+
+- `listen` for changes to the list of tools and to the resource `uri`;
+- `hear` until there was a change to everything in `about`, which holds URIs or "tools";
+- `cancel` a call of a tool `after` so many progress reports, and stay until the file `marker` exists.
+"""
+
+import json
+import subprocess
+import sys
+from bisect import insort
+from contextlib import AsyncExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import trio
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.sse import sse_client
+
+from tests.support.rig import background, eventually
+
+SECONDS = 120
+STEP_SECONDS = 30
+
+
+@dataclass
+class User:
+    calls: list  # (method, params) pairs, made one after another
+    name: str = "ada"
+    roots: list | None = None  # URIs; None leaves the capability undeclared
+    log_level: str | None = None
+    era: str = "modern"
+
+
+def tool(name, **arguments):
+    return "tools/call", {"name": name, "arguments": arguments}
+
+
+def play_typescript(node, target, *users):
+    arguments = map(json.dumps, [target, list(map(asdict, users))])
+    command = [node, Path(__file__).with_name("client.mjs"), *arguments]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=SECONDS).stdout)
+
+
+def play_python(target, *users):
+    reports = [{"results": [], "questions": [], "progress": {}, "logs": []} for _ in users]
+    awaited = {user.name for user in users}
+    everyone = trio.Event()
+
+    def arrive(user):
+        awaited.discard(user.name)
+        if not awaited:
+            everyone.set()
+
+    async def play(user, report):
+        async def asked(method, params):
+            report["questions"].append({"method": method, "params": _wire(params) if params else {}})
+            arrive(user)
+            await everyone.wait()
+
+        await _play(target, user, report, asked)
+        arrive(user)
+
+    async def play_all():
+        with trio.fail_after(SECONDS):
+            async with trio.open_nursery() as nursery:
+                for user, report in zip(users, reports, strict=True):
+                    nursery.start_soon(play, user, report)
+
+    trio.run(play_all)
+    return reports
+
+
+async def _play(target, user, report, asked):
+    async def elicit(_context, params):
+        await asked("elicitation/create", params)
+        return types.ElicitResult(
+            action="accept", content=None if params.mode == "url" else {"name": user.name}
+        )
+
+    async def sample(_context, params):
+        await asked("sampling/createMessage", params)
+        content = types.TextContent(text=f"{user.name} on {params.messages[0].content.text}")
+        return types.CreateMessageResult(role="assistant", model="none", content=content)
+
+    async def list_roots(_context):
+        await asked("roots/list", None)
+        return types.ListRootsResult(roots=[types.Root(uri=uri) for uri in user.roots])
+
+    async def log(params):
+        report["logs"].append(params.data)
+
+    async def notice(message):
+        if isinstance(message, types.ResourceUpdatedNotification):
+            changes.add(message.params.uri)
+        elif isinstance(message, types.ToolListChangedNotification):
+            changes.add("tools")
+
+    async def call_tool(name, arguments):
+        async def progress(step, _total, _message):
+            # Each callback is a task of its own, so they run in any order.
+            insort(report["progress"].setdefault(name, []), step)
+
+        return await client.call_tool(name, arguments, progress_callback=progress)
+
+    async def listen(uri):
+        if user.era == "legacy":
+            await client.subscribe_resource(uri)
+        else:
+            await stack.enter_async_context(
+                client.listen(tools_list_changed=True, resource_subscriptions=[uri])
+            )
+        return {}
+
+    async def hear(about):
+        await eventually(lambda: changes.issuperset(about))
+        return {"heard": list(changes)}
+
+    async def cancel(name, arguments, after, marker):
+        async with background(call_tool(name, arguments)):
+            await eventually(lambda: len(report["progress"].get(name, [])) >= after)
+        return {"cancelled": await eventually(Path(marker).exists)}
+
+    changes = set()
+    client = Client(
+        _transport(target),
+        mode="legacy" if user.era == "legacy" else "2026-07-28",
+        read_timeout_seconds=STEP_SECONDS,
+        message_handler=notice,
+        elicitation_callback=elicit,
+        sampling_callback=sample,
+        list_roots_callback=None if user.roots is None else list_roots,
+        logging_callback=log,
+        log_level=user.log_level,
+    )
+    steps = {
+        "tools/list": client.list_tools,
+        "tools/call": call_tool,
+        "prompts/get": client.get_prompt,
+        "resources/read": client.read_resource,
+        "listen": listen,
+        "hear": hear,
+        "cancel": cancel,
+    }
+    async with client, AsyncExitStack() as stack:
+        for step, params in user.calls:
+            try:
+                result = await steps[step](**params)
+            except* MCPError as group:
+                result = {"error": _wire(group.exceptions[0].error)}
+            except* trio.TooSlowError:
+                result = {"error": {"message": "timed out"}}
+            report["results"].append(result if isinstance(result, dict) else _wire(result))
+
+
+def _transport(target):
+    if isinstance(target, list):
+        return stdio_client(StdioServerParameters(command=target[0], args=target[1:]), sys.stderr)
+    return sse_client(target) if target.endswith("/sse") else target
+
+
+def _wire(model):
+    return model.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def text(result):
+    """All the text of a tool's, a prompt's or a resource's result, which must not be an error."""
+    assert "error" not in result, result
+    assert not result.get("isError"), result
+    blocks = (
+        result.get("content") or result.get("contents") or [each["content"] for each in result["messages"]]
+    )
+    return "\n".join(block["text"] for block in blocks)
