@@ -3,14 +3,13 @@
 Each handler first appends a line to the file JOURNAL, so that runs can be counted across processes.
 """
 
-import socket
 import sys
 from pathlib import Path
 
-import uvicorn
 from mcp.server.fastmcp import Context, FastMCP
 from mcp.types import SamplingMessage, TextContent
 from pydantic import BaseModel
+from python_offers import listen
 
 transport, journal = sys.argv[1:]
 server = FastMCP("python-sdk1", log_level="WARNING")
@@ -91,6 +90,4 @@ async def note(topic: str) -> str:
 if transport == "stdio":
     server.run()
 else:
-    listener = socket.create_server(("127.0.0.1", 0))
-    print(f"listening on 127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="warning")).run([listener])
+    listen(server.streamable_http_app())
