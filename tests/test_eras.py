@@ -5,7 +5,7 @@ import pytest
 from tests.support.client import accept, elicit
 from tests.support.intercept import error_body, intercept, posts
 from tests.support.puppet_http import HttpPuppet
-from tests.support.rig import gather
+from tests.support.rig import background, eventually, gather
 
 PROBE, TOOLS = "server/discover", "notifications/tools/list_changed"
 
@@ -89,7 +89,13 @@ async def test_trouble_is_an_error_and_no_era_is_remembered(rig, status):
 
 async def test_an_upgrade_and_a_rollback_at_one_url_fail_no_call_and_lose_no_listener(rig):
     it = rig("--interactive", "true", over="http")
-    old = await it.legacy_client()
+    old, heard = await it.legacy_client(), set()
+
+    async def announce(client, number):
+        while not heard:
+            await client.call(["announce", TOOLS, {"n": number}], ["sleep", 0.05])
+        heard.clear()
+
     async with it.client.listen(toolsListChanged=True) as modern_hears, old.stream() as legacy_hears:
         for number, era in enumerate(["legacy", "modern", "legacy", "modern"]):
             it.become(era)
@@ -100,9 +106,12 @@ async def test_an_upgrade_and_a_rollback_at_one_url_fail_no_call_and_lose_no_lis
             assert it.runs == before + 6
             assert (await old.converse(elicit(), answers=[accept()])).report["answers"] == [accept()]
             for client, hears in [(it.client, modern_hears), (old, legacy_hears)]:
-                await client.call(["repeat", 10, ["announce", TOOLS, {"n": number}], ["sleep", 0.1]])
-                while (await hears()).get("params", {}).get("n") != number:
-                    pass
+                # Announced until it is heard, since a listener's feed is restored in its own time.
+                async with background(announce(client, number)):
+                    while (await hears()).get("params", {}).get("n") != number:
+                        pass
+                    heard.add((client, number))
+                    await eventually(lambda: not heard)
     assert found(it) == ["legacy", "modern", "legacy", "modern"]
 
 

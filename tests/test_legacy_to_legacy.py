@@ -87,3 +87,24 @@ async def test_under_single_clients_of_both_eras_share_the_process_and_get_their
     audio = {"type": "audio", "data": "AA==", "mimeType": "audio/wav"}
     done = await clients[0].converse(["finish", {"result": {"content": [audio]}}], answers=[SAMPLED])
     assert done.result["content"][0]["type"] == "text"
+
+
+async def test_the_server_sees_only_the_subscriptions_that_the_client_made(rig):
+    it = rig()
+    client = await it.legacy_client()
+    sent = [
+        ("resources/subscribe", "x://a"),
+        ("resources/subscribe", "x://b"),
+        ("resources/unsubscribe", "x://a"),
+    ]
+    for method, uri in sent:
+        await client.send(method, {"uri": uri})
+    await client.call()
+    seen = [entry for entry in it.journal if entry.get("method", "").startswith("resources/")]
+    assert [(entry["method"], entry["params"]["uri"]) for entry in seen] == sent
+
+
+async def test_a_null_structured_result_gains_nothing_for_an_older_client(rig):
+    client = await rig("--sessions", "single").legacy_client(revision="2025-03-26")
+    result = {"content": [], "structuredContent": None}
+    assert (await client.call(["finish", {"result": result}])).result == result

@@ -261,3 +261,10 @@ async def test_the_roots_setting_holds_for_a_modern_server(modern, tmp_path):
         it.answer(await it.call(script), accept()), client.converse(script, answers=[accept()])
     )
     assert [reply.report["answers"] for reply in replies] == [[configured, accept()]] * 2
+
+
+async def test_progress_never_goes_back_when_a_round_starts_the_tool_again(modern):
+    client = await modern().legacy_client()
+    script = ["progress", 1], ["progress", 2], elicit(), ["progress", 3]
+    done = await client.converse(*script, answers=[accept()], meta={"progressToken": "t"})
+    assert [note["params"]["progress"] for note in done.notes] == [1, 2, 3]

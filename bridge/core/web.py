@@ -24,6 +24,10 @@ class FetchError(Exception):
         self.body = body
 
 
+def trusting(ca_file: str | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file) if ca_file else httpx2.create_ssl_context()
+
+
 def proxy_for(url: httpx2.URL) -> str | None:
     direct = is_loopback(url.host) or urllib.request.proxy_bypass(url.host)
     return None if direct else urllib.request.getproxies().get(url.scheme)

@@ -138,10 +138,9 @@ class Generation:
         """Look again. A server that is down gets no calls from a load balancer to show that it is back."""
         if trio.current_time() >= self._looked_at + _HEALTH_INTERVAL:
             self._looked_at = trio.current_time()
-            if self.settings.url:
-                self._listening = await self.http.is_listening()
-            if self.upstream.trouble and self._listening:
-                # A start that outlasts this wait goes on, and a later request reports it.
-                with trio.move_on_after(1), suppress(ProtocolError):
-                    await self.upstream.retry(_NOBODY)
+            with suppress(ProtocolError):
+                self._listening = not self.settings.url or await self.http.is_listening()
+                if self.upstream.trouble and self._listening:
+                    with trio.move_on_after(1):  # a longer start goes on, and a later request reports it
+                        await self.upstream.retry(_NOBODY)
         return self.health

@@ -1,5 +1,6 @@
 """One request of a legacy client. A modern server's `input_required` becomes questions and a retry."""
 
+import math
 import secrets
 from collections.abc import Awaitable, Callable
 
@@ -33,14 +34,18 @@ class LegacyCall:
         self._call = call
         self._ask = ask
         self._send = send
+        self._progress = self._progress_before_round = -math.inf
 
     async def ask(self, question: Question) -> Reply:
         return await self._ask(question) or unanswered(question, "The client did not answer in time.")
 
     def notify(self, notification: Notification) -> None:
         if notification.method == "notifications/progress":
-            if self._call.progress_token is None:
+            progress = read(notification.params, "progress", float) or 0
+            # A modern server counts afresh in each round, and to a legacy client progress must increase.
+            if self._call.progress_token is None or progress <= self._progress_before_round:
                 return
+            self._progress = progress
             params = notification.params | {"progressToken": self._call.progress_token}
             notification = Notification(notification.method, params)
         self._send(notification)
@@ -79,6 +84,7 @@ class LegacyCall:
                 retry |= fields(inputResponses=await self._ask_all(questions, visited))
             else:
                 await trio.sleep(min(backoff.fail() / 5, _LONGEST_PAUSE))
+            self._progress_before_round = self._progress
             call = structs.replace(call, retry=retry, resumes=True, issuer=outcome.issuer)
         raise self._settings.too_many_rounds()
 

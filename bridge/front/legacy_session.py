@@ -58,6 +58,7 @@ class LegacySession:
         self.standalone = standalone  # for what belongs to no request
         self.ready = False  # the client has had its `initialize` result, and may be sent more
         self.ended = False
+        self.has_cancelled = False  # so an upstream session may be starting that no call waits for
         self._upstream_sessions = 0  # two, while a reload replaces the server
         self.on_state_lost: Callable[[], None] | None = None
         self.log_level: str | None = None
@@ -123,6 +124,7 @@ class LegacySession:
         elif message.method == "notifications/cancelled":
             id = value_of(message.params.get("requestId"))
             scopes = [scope for scope, (running, _) in self._running.items() if running == id]
+            self.has_cancelled = True
             if len(scopes) == 1:  # with two requests under one id, either may be the wrong one
                 scopes[0].cancel()
         elif message.method != "notifications/initialized":
@@ -200,6 +202,7 @@ class LegacySession:
         honoured = await self.watch.renew(self.client)
         if honoured is not None and uri not in honoured.resource_subscriptions and uri in self.watch.uris:
             self.watch.uris.discard(uri)
+            await self.watch.renew(self.client)
             text = "The server does not report changes to this resource."
             raise ProtocolError(jsonrpc.RESOURCE_NOT_FOUND, text, {"uri": uri})
 

@@ -36,7 +36,8 @@ class Held:
     @property
     def worth_keeping(self) -> bool:
         session = self.session
-        return self.busy or session.has_upstream or session.watch.running or session.log_level is not None
+        upstream = session.has_upstream or session.has_cancelled
+        return self.busy or upstream or session.watch.running or session.log_level is not None
 
 
 def new_standalone() -> EventStream:

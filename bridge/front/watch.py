@@ -3,6 +3,7 @@
 import trio
 
 from bridge.core.backoff import Backoff
+from bridge.core.errors import BridgeError
 from bridge.core.interface import Client, Sink, Upstream
 from bridge.core.tasks import contained
 from bridge.protocol.changes import Filter
@@ -55,7 +56,9 @@ class Watch:
                     async with self._upstream.listen(client, wanted, self._sink) as run.honoured:
                         tried()
                         await trio.sleep_forever()
-                except ProtocolError:
+                except ProtocolError as cause:
+                    if isinstance(cause, BridgeError) and cause.reason == "upstream_error":
+                        run.honoured = Filter()  # the server heard, and refused
                     tried()
                     await trio.sleep(backoff.fail())
         tried()

@@ -17,7 +17,7 @@ _LOST_SESSION = re.compile(
     rb"|server not initialized",
     re.IGNORECASE,
 )
-_WANTS_ENVELOPE = re.compile(rb"_meta|protocol.?version", re.IGNORECASE)
+_WANTS_ENVELOPE = re.compile(rb"\b_meta\b|protocol.?version", re.IGNORECASE)
 # What the SDKs' HTTP layers use for a request that they refuse before any handler sees it.
 _TRANSPORT_CODES = (-32000, -32001, jsonrpc.INVALID_REQUEST)
 
@@ -61,6 +61,11 @@ def refuses_modern_request(status: int, body: bytes) -> bool:
         return error is not None and error.id is None and bool(_LOST_SESSION.search(body))
     if status not in (400, 404, 405, 406):
         return False
-    if error is None or error.reply.code in _TRANSPORT_CODES:
+    if error is None:
         return True
+    if error.reply.code in _TRANSPORT_CODES:
+        # With the request's id, it was read, and this may be its real outcome.
+        return not isinstance(error.id, int) or bool(
+            _LOST_SESSION.search(body) or _WANTS_ENVELOPE.search(body)
+        )
     return error.reply.code == jsonrpc.UNSUPPORTED_VERSION and MODERN not in listed_versions(error.reply)

@@ -58,7 +58,7 @@ def reply(method: str, newer: Reply, server: str, client: str, wraps_output: boo
     if method == "tools/list" and server == MODERN and (tools := read(body, "tools", list[Fields])):
         body = body | fields(tools=[_tool(tool) for tool in tools])
     elif method == "tools/call":
-        body = _tool_result(body, client, wraps_output)
+        body = _tool_result(body, server, client, wraps_output)
     elif method == "prompts/get":
         body = _with_messages(body, client)
     return Reply(body)
@@ -111,9 +111,11 @@ def _tool(tool: Fields) -> Fields:
     return tool
 
 
-def _tool_result(result: Fields, client: str, wraps_output: bool) -> Fields:
+def _tool_result(result: Fields, server: str, client: str, wraps_output: bool) -> Fields:
     structured = result.get("structuredContent")
-    if structured is not None and (wraps_output or bytes(memoryview(structured)[:1]) != b"{"):
+    if server != MODERN:
+        structured = None if structured == NULL else structured
+    elif structured is not None and (wraps_output or bytes(memoryview(structured)[:1]) != b"{"):
         result = result | fields(structuredContent={"result": structured})
     if client >= SINCE_STRUCTURED_CONTENT or (blocks := read(result, "content", list[Raw])) is None:
         return result

@@ -10,6 +10,7 @@ from bridge.protocol.to_legacy import wraps_output
 from bridge.upstream.connection import Connection
 
 _TIMEOUT = 10
+_LONGEST_PAUSE = 600
 _MAX_PAGES = 100
 _MAX_TOOLS = 10_000
 
@@ -30,9 +31,12 @@ class Catalog:
         self._changes = 1
         self._listed_after = 0
         self._listing = trio.Lock()
+        self._pause = 0.0  # after a listing that failed
+        self._paused_until = 0.0
 
     def invalidate(self) -> None:
         self._changes += 1
+        self._paused_until = 0.0
 
     def learn(self, page: Reply) -> dict[str, str]:
         """Take in a page of `tools/list`. Returns the tools with invalid annotations, and why."""
@@ -60,19 +64,23 @@ class Catalog:
         if self._listed_after != self._changes:
             async with self._listing:
                 changes = self._changes
-                if self._listed_after != changes:
+                if self._listed_after != changes and trio.current_time() >= self._paused_until:
                     # A server that cannot list its tools may still be able to run them.
                     with trio.move_on_after(_TIMEOUT):
-                        await self._list(list_params)
-                    self._listed_after = changes
+                        if await self._list(list_params):
+                            self._listed_after, self._pause = changes, 0
+                    if self._listed_after != changes:
+                        self._paused_until = trio.current_time() + self._pause
+                        self._pause = min(max(4 * self._pause, _TIMEOUT), _LONGEST_PAUSE)
         return self._special.get(name, PLAIN)
 
-    async def _list(self, params: Fields) -> None:
+    async def _list(self, params: Fields) -> bool:
         for _ in range(_MAX_PAGES):
             page = await self._connection.try_request("tools/list", params)
             if page is None:
-                return
+                return False
             self.learn(page)
             if (cursor := read(page.body, "nextCursor", str)) is None:
-                return
+                break
             params = params | fields(cursor=cursor)
+        return True

@@ -25,6 +25,7 @@ class Pending:
         self.id = id
         self.settled = trio.Event()
         self.outcome: Reply | BridgeError | None = None
+        self.answered = False  # the server replied, even if that could not be read
 
     async def reply(self) -> Reply:
         await self.settled.wait()
@@ -102,11 +103,11 @@ class Connection:
         if self._pending.pop(pending.id, None):
             self.transport.abandon(pending.id)
 
-    def _settle(self, id: Id | None, outcome: Reply | BridgeError) -> None:
+    def _settle(self, id: Id | None, outcome: Reply | BridgeError, answered: bool = False) -> None:
         if isinstance(id, str) and id.isdecimal() and len(id) < 19:
             id = int(id)  # some servers return every id as a string
         if isinstance(id, int) and (pending := self._pending.pop(id, None)):
-            pending.outcome = outcome
+            pending.outcome, pending.answered = outcome, answered
             pending.settled.set()
             self._handler.on_settled(pending)
 
@@ -133,7 +134,7 @@ class Connection:
         """Fail whichever side waits on a message that cannot be read."""
         match jsonrpc.identify(ends.head, ends.tail):
             case ("response", id):
-                self._settle(id, cause)
+                self._settle(id, cause, answered=True)
             case ("request", id):
                 self.respond(id, cause.reply)
             case _ if carrier is not None:
@@ -146,7 +147,8 @@ class Connection:
         return id in self._pending
 
     def fail(self, id: int, cause: BridgeError) -> None:
-        self._settle(id, cause)
+        # Here, too large is said only of a whole response.
+        self._settle(id, cause, answered=cause.reason == "too_large")
 
     def expire(self) -> None:
         self._handler.on_expired()

@@ -15,10 +15,17 @@ from bridge.protocol.eras import listed_versions
 from bridge.protocol.fields import Fields, fields, raw, read
 from bridge.protocol.identity import Identity, from_discover, from_initialize
 from bridge.protocol.jsonrpc import Notification, Reply
-from bridge.protocol.revisions import CLIENT_CAPABILITIES, CLIENT_INFO, LEGACY, MODERN, PROTOCOL_VERSION
+from bridge.protocol.revisions import (
+    CLIENT_CAPABILITIES,
+    CLIENT_INFO,
+    LEGACY,
+    MODERN,
+    MODERN_CODES,
+    PROTOCOL_VERSION,
+)
 from bridge.upstream.connection import Connection, Pending
 from bridge.upstream.context import ServerContext
-from bridge.upstream.transport import Dialect, Rejected
+from bridge.upstream.transport import Dialect, GreetingRefused, Rejected
 
 BRIDGE_INFO = raw({"name": "mcp-bridge", "version": __version__})
 # The `_meta` of a modern request that the bridge makes for no client in particular.
@@ -112,7 +119,11 @@ class Handshake:
         # A stray error may be the late reply to a probe.
         reply = await (pending.reply() if self._silent_probe else self._first_reply(connection, pending))
         if reply.failed:
-            raise self._rejected(f"The server refused initialize: {_message(reply)}")
+            wrong_era = reply.code in (jsonrpc.METHOD_NOT_FOUND, *MODERN_CODES)
+            text = f"The server refused initialize: {_message(reply)}"
+            raise (Rejected if wrong_era else GreetingRefused)(
+                self._settings.name, "start_failed", "not_run", text
+            )
         identity = from_initialize(reply.body, self._settings.name)
         if identity.revision not in LEGACY:
             raise self._rejected(f"The server answered initialize with revision {identity.revision[:40]!r}.")

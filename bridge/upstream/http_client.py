@@ -12,7 +12,7 @@ from bridge import __version__
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
-from bridge.core.web import proxy_for
+from bridge.core.web import proxy_for, trusting
 from bridge.protocol.framing import Accumulator, Event, EventReader
 from bridge.protocol.jsonrpc import HttpResponse
 from bridge.upstream.grant import Grant
@@ -57,11 +57,11 @@ class HttpClient:
         self._headers = {"user-agent": f"mcp-bridge/{__version__}"}
         self._headers |= {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
-        self._tls = (
-            ssl.create_default_context(cafile=settings.ca_file)
-            if settings.ca_file
-            else httpx2.create_ssl_context()
-        )
+        try:
+            self._tls = trusting(settings.ca_file)
+        except OSError as cause:
+            text = f"Could not load ca_file or $SSL_CERT_FILE: {cause.strerror}."
+            raise settings.error("start_failed", "not_run", text) from None
         self._proxy = proxy_for(url)
         self._grant = settings.oauth and Grant(settings, settings.oauth, self._tls)
 

@@ -8,7 +8,7 @@ from bridge.core.interface import Call, Peer
 from bridge.protocol.fields import member, read
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import Question, unanswered
-from bridge.protocol.revisions import ASKING
+from bridge.protocol.revisions import ASKING, KNOWN_REQUESTS
 from bridge.upstream.connection import Pending
 
 
@@ -19,6 +19,7 @@ class Lease:
     def __init__(self, call: Call, peer: Peer | None, timeout: float) -> None:
         self.peer = peer  # None once the call has ended, and for the bridge's own calls
         self.may_ask = call.method in ASKING
+        self.is_unknown = call.method not in KNOWN_REQUESTS  # and so may ask too, for all we know
         self.abilities = call.client.profile.abilities
         self.log_level = call.log_level
         self.progress_token = call.progress_token and call.progress_token.copy()  # the client's

@@ -38,6 +38,8 @@ class Leases:
         if carrier is not None:
             lease = self.by_request(carrier)
             return lease if lease and lease.running else None
-        running = (lease for lease in self.live.values() if lease.may_ask and lease.running)
+        running = (
+            lease for lease in self.live.values() if (lease.may_ask or lease.is_unknown) and lease.running
+        )
         candidates = list(itertools.islice(itertools.chain(running, self.cancelled.values()), 2))
         return candidates[0] if len(candidates) == 1 else None

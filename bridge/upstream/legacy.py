@@ -25,6 +25,7 @@ async def run_on_own_session(session: Session, lease: Lease, call: Call) -> Repl
     if call.log_level and session.log_level is None and call.method != "logging/setLevel":
         await session.lower_log_level(call.log_level)  # the session is a replacement
     meta = call.meta if call.progress_token is None else call.meta | {"progressToken": call.progress_token}
+    await trio.lowlevel.checkpoint_if_cancelled()
     reply = await session.request(lease, call.method, with_meta(call.params, meta))
     if not reply.failed and isinstance(session.subscriptions, LegacySubscriptions):
         if call.method == "logging/setLevel":
@@ -32,7 +33,7 @@ async def run_on_own_session(session: Session, lease: Lease, call: Call) -> Repl
         elif call.method == "resources/subscribe":
             session.subscriptions.uris.add(read(call.params, "uri", str) or "")
         elif call.method == "resources/unsubscribe":
-            session.subscriptions.uris.discard(read(call.params, "uri", str) or "")
+            session.subscriptions.unsubscribed(read(call.params, "uri", str) or "")
     return reply
 
 

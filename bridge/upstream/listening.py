@@ -87,10 +87,12 @@ class Listening:
                         self._sink(change)  # the lists may have changed in the gap
 
     async def _try_again(self, wanted: Filter, backoff: Backoff) -> bool:
-        await trio.sleep(backoff.remaining)
+        with trio.move_on_after(backoff.remaining):
+            await self._server.era_changed.wait()
         try:
             await self._attach(wanted)
         except ProtocolError:
+            self._detach()
             return False
         finally:
             backoff.fail()  # also after success: a feed that breaks at once must not be remade in a loop

@@ -13,7 +13,7 @@ from bridge.upstream.lease import Lease
 from bridge.upstream.offers import PoolKey
 from bridge.upstream.pool import Pool, Waiter
 from bridge.upstream.session import Session
-from bridge.upstream.transport import Dialect
+from bridge.upstream.transport import Dialect, GreetingRefused
 
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
 _MAX_STARTING = 8
@@ -147,7 +147,10 @@ class Pools:
         held = Counter(pool.key.caller for pool in self._sessions.values())
         cutoff = trio.current_time() - _RECLAIM_PARKED_AFTER
         idle, parked = [], []
+        only_listeners = all(waiter.call.method == "subscriptions/listen" for waiter in needy.waiting)
         for session, pool in self._sessions.items():
+            if only_listeners and session.state == "open" and session.subscriptions.listeners:
+                continue  # they would take each other's sessions for ever
             if session.state == "open" and not session.leases.live:
                 idle.append(
                     (
@@ -194,21 +197,28 @@ class Pools:
             dialect = await session.open(nursery)
         except BridgeError as cause:
             failure = cause
+        except Exception:
+            self._server.log.exception("internal error", during="a start")
+            failure = self._settings.internal_error()
         finally:
             pool.starting -= 1
         if failure is None:
             self._unproven.remove(session)
+            if self.start_failure:
+                self._backoff.reset()
             self.has_started, self.start_failure = True, None
             self._admit(session, dialect)
             self._server.log.info(
                 "session opened", revision=session.identity.revision, sessions=len(self._sessions)
             )
-        elif failure.reply.challenge:
-            # One caller's token says nothing of the server's health, and must hold back no other caller.
-            pool.fail(list(pool.waiting), failure)
+        elif failure.reply.challenge or (
+            isinstance(failure, GreetingRefused) and (self.has_started or session.resident)
+        ):
+            # One client's token or greeting says nothing of the server, and must hold back no other client.
+            self._give_up(pool, failure)
         elif not self.stopped:
             self._server.mishaps["start_failure"] += 1
-            self.last_words = session.connection.transport.last_words()
+            self.last_words = session.last_words()
             reason = failure.reason if failure.reason in ("unreachable", "upstream_auth") else "start_failed"
             self.start_failure = self._settings.error(reason, "not_run", self._settings.redact(str(failure)))
             self._server.log.error(

@@ -88,7 +88,9 @@ class ServerUpstream:
             session.connection.send(notification)
 
     def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
-        listening = Listening(self._server, partial(self._any_session, client), client, sink)
+        listening = Listening(
+            self._server, partial(self._any_session, client, "subscriptions/listen"), client, sink
+        )
         return listening.to(wanted, self.pools.helpers)
 
     def forget(self, client: Client) -> None:
@@ -116,8 +118,8 @@ class ServerUpstream:
                 raise
             return await self._attempt(call, peer, roots)
 
-    async def _any_session(self, client: Client) -> Session:
-        async with self._placed(Call(client, "", {}), None, b"") as (session, _):
+    async def _any_session(self, client: Client, purpose: str = "") -> Session:
+        async with self._placed(Call(client, purpose, {}), None, b"") as (session, _):
             return session
 
     @asynccontextmanager

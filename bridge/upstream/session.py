@@ -214,6 +214,9 @@ class Session:
             self.close("The session was closed.")
         return min(deadlines)
 
+    def last_words(self) -> str:
+        return self.connection.transport.last_words() if self._carrier else ""
+
     def review(self) -> None:
         self._review.ring()
 
@@ -314,7 +317,9 @@ class Session:
                 self._forget(lease)
 
     def on_expired(self) -> None:
-        if self._expires_at is None:
+        if self.modern:
+            self.retire()  # its requests stand alone, so those that are running go on
+        elif self._expires_at is None:
             self._server.log.info("the server lost a session")
             self._server.mishaps["restart"] += 1
             self._expires_at = trio.current_time() + _EXPIRY_GRACE
@@ -327,8 +332,7 @@ class Session:
         self.state = "closed"
         if cause.reason == "server_exited":
             self._server.mishaps["restart"] += 1
-            last_words = self.connection.transport.last_words()
-            self._server.log.warning("the server exited", why=str(cause), stderr=last_words)
+            self._server.log.warning("the server exited", why=str(cause), stderr=self.last_words())
         self.review()
 
     def on_message(self, message: Request | Notification, carrier: int | None) -> None:
@@ -341,4 +345,4 @@ class Session:
 def _was_lost(pending: Pending) -> bool:
     """Whether a request failed on its way, so that the server may be working on it still."""
     cause = pending.outcome
-    return isinstance(cause, BridgeError) and cause.outcome == "unknown" and cause.reason != "too_large"
+    return isinstance(cause, BridgeError) and cause.outcome == "unknown" and not pending.answered

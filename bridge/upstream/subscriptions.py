@@ -26,6 +26,7 @@ class Listener:
         self.wanted = wanted
         self.sink = sink
         self.cut_off = trio.Event()
+        self.joined = False  # until then, what it wants may be refused, and must not fail the others
 
 
 class Subscriptions(ABC):
@@ -42,11 +43,15 @@ class Subscriptions(ABC):
     async def _subscribe(self, wanted: Filter) -> Filter:
         """Have the server send just these changes, and return those that it will."""
 
+    def _wants(self) -> list[Filter]:
+        return [each.wanted for each in self.listeners if each.joined]
+
     async def add(self, listener: Listener) -> None:
         """Narrows the listener's filter to what it will get. Call `remove` whatever happens."""
         self.listeners.add(listener)
         async with self._syncing:
-            granted = await self._subscribe(union([each.wanted for each in self.listeners]))
+            granted = await self._subscribe(union([listener.wanted, *self._wants()]))
+            listener.joined = True
         listener.wanted = listener.wanted.within(granted)
         if self._closed:
             listener.cut_off.set()
@@ -61,7 +66,7 @@ class Subscriptions(ABC):
         async with self._syncing:
             self._trim_due = False
             with suppress(ProtocolError):
-                await self._subscribe(union([each.wanted for each in self.listeners]))
+                await self._subscribe(union(self._wants()))
 
     def publish(self, change: Notification) -> None:
         for listener in self.listeners:
@@ -83,6 +88,13 @@ class LegacySubscriptions(Subscriptions):
     def __init__(self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery) -> None:
         super().__init__(settings, connection, nursery)
         self.uris: set[str] = set()
+
+    def unsubscribed(self, uri: str) -> None:
+        """The session's own client has done so itself."""
+        self.uris.discard(uri)
+        for listener in self.listeners:
+            rest = tuple(each for each in listener.wanted.resource_subscriptions if each != uri)
+            listener.wanted = structs.replace(listener.wanted, resource_subscriptions=rest)
 
     async def _subscribe(self, wanted: Filter) -> Filter:
         for uri in self.uris.difference(wanted.resource_subscriptions):
@@ -109,6 +121,7 @@ class ModernSubscriptions(Subscriptions):
         self._opening: tuple[Pending, trio.CancelScope] | None = None
         self._acknowledged: Filter | None = None
         self._refusal: ProtocolError | None = None
+        self._refused = Filter()
         self._backoff = Backoff()
 
     async def _subscribe(self, wanted: Filter) -> Filter:
@@ -120,7 +133,7 @@ class ModernSubscriptions(Subscriptions):
         return self._granted
 
     async def _open(self, wanted: Filter) -> tuple[Pending, Filter]:
-        if self._refusal and self._backoff.remaining:
+        if self._refusal and self._backoff.remaining and wanted == self._refused:
             raise self._refusal.with_traceback(None)
         stream = self._connection.start("subscriptions/listen", fields(notifications=wanted, _meta=OWN_META))
         self._acknowledged = None
@@ -143,6 +156,7 @@ class ModernSubscriptions(Subscriptions):
             said = read(stream.outcome.body, "message", str) if isinstance(stream.outcome, Reply) else None
             text = f"The server refused subscriptions/listen: {(said or 'no acknowledgement came.')[:200]}"
             self._refusal = self._settings.error("upstream_error", "not_run", text)
+        self._refused = wanted
         self._backoff.fail()
         raise self._refusal
 

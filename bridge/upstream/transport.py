@@ -17,6 +17,10 @@ class Rejected(BridgeError):
     """An HTTP response that a server of another dialect might give."""
 
 
+class GreetingRefused(Rejected):
+    """An error in reply to `initialize`, which may be about what one client said of itself."""
+
+
 class SessionGone(BridgeError):
     """A request found its session gone, and certainly did not run. It may be sent on another."""
 

@@ -54,7 +54,7 @@ class Puppet:
     def __init__(self, home: Path, options):
         home.mkdir()
         (home / "journal").touch()
-        self.home = home
+        self.home, self.options = home, options
         self.become(options.get("era", "legacy"))
         self.command = [sys.executable, "-I", "-S", puppet.__file__, str(home), json.dumps(options)]
 

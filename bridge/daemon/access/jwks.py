@@ -1,12 +1,10 @@
 """An issuer's signing keys, fetched when needed and again as they rotate."""
 
 import math
-import ssl
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-import httpx2
 import jwt
 import structlog
 import trio
@@ -14,7 +12,7 @@ from msgspec import Struct
 
 from bridge.core.flights import Flights
 from bridge.core.settings import Jwt
-from bridge.core.web import FetchError, fetch_json
+from bridge.core.web import FetchError, fetch_json, trusting
 from bridge.daemon.config import checks
 from bridge.daemon.config.mistake import Mistake
 from bridge.front.exchange import HttpError
@@ -39,11 +37,7 @@ class KeySet:
         self.keys: list[dict[str, Any]] = []  # replaced, never changed
         self._settings = settings
         self._url = settings.jwks_url
-        self._tls = (
-            ssl.create_default_context(cafile=settings.ca_file)
-            if settings.ca_file
-            else httpx2.create_ssl_context()
-        )
+        self._tls = trusting(settings.ca_file)
         self._stale_at = math.inf
         self._tried_at = -math.inf
         self._fetching: Flights[bool] = Flights()
