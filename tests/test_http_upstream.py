@@ -148,3 +148,12 @@ async def test_a_server_that_is_down_is_unreachable_and_then_recovers(rig):
     it.http = HttpPuppet(it.home, {}, it.http.server_port)
     assert (await it.call()).report
     assert (await it.get("/servers/default/healthz")).status_code == 200
+
+
+async def test_a_call_outlasts_the_loss_of_a_whole_pool(rig):
+    it = rig("--interactive", "true", over="http")
+    for asked in [await it.call(elicit()) for _ in range(3)]:
+        await it.answer(asked, accept())
+    it.http.forget()
+    assert (await it.call()).report["session"] == "session-4"
+    assert it.runs == 4

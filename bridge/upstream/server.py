@@ -1,9 +1,11 @@
 """The upstream of one server, of either era: each call is placed on a session, and run there."""
 
+import math
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
+import trio
 from msgspec import structs
 
 from bridge.core.errors import BridgeError
@@ -111,12 +113,18 @@ class ServerUpstream:
         return await self._call(call, peer, roots)
 
     async def _call(self, call: Call, peer: Peer | None, roots: bytes = b"") -> Outcome:
-        try:
-            return await self._attempt(call, peer, roots)
-        except SessionGone:
-            if call.client.resident and call.client.resident.ended:
-                raise
-            return await self._attempt(call, peer, roots)
+        first_refusal = math.inf
+        while True:
+            async with self._placed(call, peer, roots) as (session, lease):
+                try:
+                    return await self._attempt(session, lease, call)
+                except SessionGone:
+                    # A restart loses every session at once, so only a newer one's refusal is final.
+                    resident = call.client.resident
+                    if session.opened_at >= first_refusal or (resident and resident.ended):
+                        raise
+                    first_refusal = min(first_refusal, trio.current_time())
+                    session.retire()
 
     async def _any_session(self, client: Client, purpose: str = "") -> Session:
         async with self._placed(Call(client, purpose, {}), None, b"") as (session, _):
@@ -133,22 +141,21 @@ class ServerUpstream:
         finally:
             session.release(lease)
 
-    async def _attempt(self, call: Call, peer: Peer | None, roots: bytes) -> Outcome:
-        async with self._placed(call, peer, roots) as (session, lease):
-            try:
-                with lease.start_clock():
-                    outcome = await self._run(session, lease, call)
-                    if lease.pending:
-                        self._unreachable = None
-                    if call.method in LISTS:
-                        session.note_page(outcome.reply)
-                    return outcome
-            except BridgeError as cause:
-                if cause.reason == "unreachable":
-                    self._unreachable = cause
-                raise
-            text = f"The server did not answer within call_timeout ({self._settings.call_timeout:g} s)."
-            raise self._settings.error("timeout", "not_run" if lease.pending is None else "unknown", text)
+    async def _attempt(self, session: Session, lease: Lease, call: Call) -> Outcome:
+        try:
+            with lease.start_clock():
+                outcome = await self._run(session, lease, call)
+                if lease.pending:
+                    self._unreachable = None
+                if call.method in LISTS:
+                    session.note_page(outcome.reply)
+                return outcome
+        except BridgeError as cause:
+            if cause.reason == "unreachable":
+                self._unreachable = cause
+            raise
+        text = f"The server did not answer within call_timeout ({self._settings.call_timeout:g} s)."
+        raise self._settings.error("timeout", "not_run" if lease.pending is None else "unknown", text)
 
     async def _run(self, session: Session, lease: Lease, call: Call) -> Outcome:
         identity = session.identity

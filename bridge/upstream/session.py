@@ -58,6 +58,7 @@ class Session:
     catalog: Catalog
     subscriptions: Subscriptions
     identity: Identity
+    opened_at: float
 
     def __init__(self, server: ServerContext, key: PoolKey, client: Client, observer: Observer) -> None:
         """`key` is the session's if the server turns out to be legacy. `client` is the one it is for."""
@@ -133,7 +134,7 @@ class Session:
             self.resident.moved_in()
         self.questions.session_began()
         self.state = "open"
-        self.last_used = trio.current_time()
+        self.opened_at = self.last_used = trio.current_time()
         return dialect
 
     async def _dial(self, nursery: trio.Nursery, dialect: Dialect) -> Connection:
