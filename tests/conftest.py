@@ -1,14 +1,35 @@
+import functools
+import inspect
 import itertools
 
 import pytest
+import trio
 from hypothesis import settings
 
 from tests.support.daemon import Daemon
+from tests.support.issuer import Issuer
 from tests.support.puppet_http import HttpPuppet
 from tests.support.rig import Rig
+from tests.support.site import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Time out inside Trio first. pytest-timeout's signal would leave it unusable for the next test."""
+
+    def bounded(test):
+        @functools.wraps(test)
+        async def run(**fixtures):
+            with trio.fail_after(0.8 * float(config.getoption("timeout") or config.getini("timeout"))):
+                await test(**fixtures)
+
+        return run
+
+    for item in items:
+        if inspect.iscoroutinefunction(item.obj):
+            item.obj = bounded(item.obj)
 
 
 @pytest.fixture
@@ -46,6 +67,21 @@ def rig(serve, tmp_path):
     for each in rigs:
         if each.http:
             each.http.close()
+
+
+@pytest.fixture
+def site(serve, tmp_path):
+    (directory := tmp_path / "site").mkdir()
+    yield (site := Site(serve, directory))
+    site.close()
+
+
+@pytest.fixture
+def issuer():
+    with Issuer() as issuer:
+        yield issuer
+        issuer.open.set()
+        issuer.shutdown()
 
 
 @pytest.fixture(params=["legacy", "modern"])

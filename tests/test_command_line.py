@@ -12,14 +12,10 @@ import httpx2
 import pytest
 
 from tests.support.client import Client, accept, elicit
-from tests.support.daemon import COMMAND
+from tests.support.daemon import COMMAND, run
 
 SERVER = ["--", sys.executable]
 SECRET, OTHER = "s" * 32, "o" * 32
-
-
-def run(*args):
-    return subprocess.run([*COMMAND, *map(str, args)], capture_output=True, text=True, timeout=60)
 
 
 def test_the_demo_shows_both_wires_and_exits():

@@ -215,7 +215,7 @@ class Pools:
             isinstance(failure, GreetingRefused) and (self.has_started or session.resident)
         ):
             # One client's token or greeting says nothing of the server, and must hold back no other client.
-            self._give_up(pool, failure)
+            pool.fail(list(pool.waiting), failure)
         elif not self.stopped:
             self._server.mishaps["start_failure"] += 1
             self.last_words = session.last_words()

@@ -21,6 +21,12 @@ def wait_for(condition, what, seconds=30):
     return value
 
 
+def run(*args, env=None):
+    """Run a command that ends by itself."""
+    command = [*COMMAND, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, env=os.environ | (env or {}))
+
+
 def alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -35,7 +41,7 @@ class Daemon:
         self._log_path = log_path
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "serve", "--listen", listen, *map(str, args)],
+                [*COMMAND, "serve", *(["--listen", listen] if listen else []), *map(str, args)],
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {}),
@@ -49,9 +55,9 @@ class Daemon:
     def log(self):
         return self._log_path.read_text()
 
-    def events(self, name):
+    def events(self, *names):
         lines = [json.loads(line) for line in self.log.split("\n")[:-1] if line.startswith("{")]
-        return [line for line in lines if line["event"] == name]
+        return [line for line in lines if line["event"] in names]
 
     def stop(self):
         """At once, without a drain."""

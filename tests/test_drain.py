@@ -1,0 +1,62 @@
+"""SIGTERM."""
+
+from tests.support.client import accept, elicit
+from tests.support.daemon import alive
+from tests.support.legacy_client import LegacyClient
+from tests.support.rig import background, eventually
+
+
+async def test_a_drain_refuses_new_calls_ends_streams_and_finishes_what_is_in_flight(site):
+    puppet = site.add("a", {"interactive": True})
+    site.start(drain_timeout=600)
+    client, busy, idle = site.client("a"), await site.legacy_client("a"), await site.legacy_client("a")
+    parked = await client.call(elicit(), elicit())
+    async with (
+        background(client.call(["gate", "running"])) as running,
+        busy.stream(busy.call_request(elicit())) as legacy_call,
+        client.listen(toolsListChanged=True) as listener,
+        idle.stream() as idle_stream,
+    ):
+        question, _, _ = await legacy_call(), await listener(), await puppet.reached("running")
+        site.drain()
+        assert (await listener())["result"]["resultType"] == "complete"
+        assert await listener() is None
+        assert await idle_stream() is None
+        assert [(await site.get(path)).status_code for path in ("/readyz", "/healthz")] == [503, 200]
+        newcomer = LegacyClient(site.url("a"))
+        for refused in await client.call(), await busy.call(), await newcomer.post(newcomer.greeting()):
+            assert (refused.status, refused.why) == (503, ("draining", "not_run"))
+            assert (refused.body["id"], refused.headers["connection"]) == (refused.request["id"], "close")
+        await busy.respond(question, accept())
+        assert "result" in await legacy_call()
+        puppet.open("running")
+        assert (await eventually(lambda: running))[0].report
+    done = await client.answer(await client.answer(parked, accept("1")), accept("2"))
+    assert done.report["answers"] == [accept("1"), accept("2")]
+    assert await site.exited() == 0
+    assert puppet.runs == 3
+    assert not any(map(alive, puppet.pids))
+
+
+async def test_with_nothing_in_flight_it_does_not_wait(site):
+    site.add("a")
+    await site.start(drain_timeout=600).client("a").call()
+    site.drain()
+    assert await site.exited() == 0
+
+
+async def test_a_call_still_parked_at_drain_timeout_is_given_up(site):
+    puppet = site.add("a")
+    await site.start(drain_timeout=0.3).client("a").call(elicit())
+    site.drain()
+    assert await site.exited() == 0
+    assert site.daemon.events("drain_timeout has passed")[0]["interrupted"] == 1
+    assert not alive(puppet.pids[0])
+
+
+async def test_a_second_signal_cuts_the_drain_short(site):
+    site.add("a")
+    await site.start(drain_timeout=600).client("a").call(elicit())
+    site.drain()
+    site.daemon.process.terminate()
+    assert await site.exited() == 0

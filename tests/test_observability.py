@@ -1,0 +1,157 @@
+"""Health, metrics, logs and spans."""
+
+import queue
+import threading
+from http.server import HTTPServer
+
+import trio
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from tests.support import puppet_http
+from tests.support.client import META, accept, elicit
+from tests.support.rig import eventually
+
+TRACE, SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+TRACED = {"traceparent": f"00-{TRACE}-{SPAN}-01"}
+
+
+async def health(site, name):
+    response = await site.get(f"/servers/{name}/healthz")
+    return response.status_code, *filter(None, map(response.json().get, ["status", "reason"]))
+
+
+async def becomes(site, name, *expected):
+    with trio.fail_after(30):
+        while await health(site, name) != expected:
+            await trio.sleep(0.1)
+
+
+async def test_a_broken_server_leaves_the_others_and_readyz_healthy(site):
+    site.add("good")
+    site.add("dies", at_start=[["exit"]])
+    site.config["servers"]["missing"] = {"command": "no-such-command"}
+    site.start()
+    assert await health(site, "missing") == (503, "down", "start_failed")
+    for name in "dies", "missing":
+        assert (await site.client(name).call()).why == ("start_failed", "not_run")
+        assert await health(site, name) == (503, "down", "start_failed")
+    assert (await site.client("good").call()).report
+    assert await health(site, "good") == (200, "ok")
+    assert (await site.get("/readyz")).status_code == 200
+    metrics = await site.metrics()
+    assert [metrics[f'server_up{{server="{name}"}}'] for name in ("good", "dies", "missing")] == [1, 0, 0]
+
+
+async def test_health_follows_a_server_down_and_up_with_no_call_to_show_it(site):
+    puppet = site.add("a", over="http")
+    client = site.start().client("a")
+    await client.call()
+    puppet.http.close()
+    await becomes(site, "a", 503, "down", "unreachable")
+    assert (await client.call()).why == ("unreachable", "not_run")
+    puppet.http = puppet_http.HttpPuppet(puppet.home, {}, puppet.http.server_port)
+    await becomes(site, "a", 200, "ok")
+    assert puppet.runs == 1
+
+
+async def test_metrics_count_calls_sessions_parked_calls_refusals_and_restarts(site):
+    site.add("a", {"interactive": True})
+    client = site.start().client("a")
+    await client.call(["exit"])
+    await client.call(["finish", {"result": {"content": [], "isError": True}}])
+    await client.send("made/up")
+    await site.client("a", capabilities={}).call(elicit())
+    await (await site.legacy_client("a")).call()
+    await client.call(elicit())
+    metrics = await site.metrics()
+    assert {name: value for name, value in metrics.items() if name.startswith("calls_total")} == {
+        f'calls_total{{client_era="{era}",method="{method}",outcome="{outcome}",server="a"}}': 1
+        for era, method, outcome in [
+            ("modern", "tools/call", "server_exited"),
+            ("modern", "tools/call", "tool_error"),
+            ("modern", "other", "error"),
+            ("modern", "tools/call", "ok"),
+            ("legacy", "initialize", "ok"),
+            ("legacy", "tools/call", "ok"),
+        ]
+    }
+    assert metrics['call_duration_seconds_count{method="tools/call",server="a"}'] == 4
+    assert metrics['refused_questions_total{reason="undeclared",server="a"}'] == 1
+    assert [metrics[f'{name}{{server="a"}}'] for name in ("sessions", "parked_calls", "restarts_total")] == [
+        3,
+        1,
+        1,
+    ]
+
+
+async def test_a_call_is_one_line_with_its_trace_id_and_without_its_content(site):
+    site.add("a")
+    client = site.start(auth={"tokens": {"ada": "token"}}).client("a", "token")
+    meta = TRACED | {META + "clientInfo": {"name": 'new\nline"', "version": "1"}}
+    await client.answer(
+        await client.call(elicit("a private question"), meta=meta), accept("a private answer")
+    )
+    await client.send("resources/read", {"uri": "x://private"})
+    call, read = site.daemon.events("call")
+    expected = {"server": "a", "method": "tools/call", "name": "run", "caller": "ada", "client": 'new\nline"'}
+    assert call.items() > (expected | {"era": "modern", "outcome": "ok", "trace_id": TRACE}).items()
+    assert len(read["trace_id"]) == 32
+    assert "private" not in site.daemon.log
+
+
+async def test_no_secret_reaches_a_log_an_error_or_another_child(site):
+    secrets = {
+        "TOKEN": "client-s3cret",
+        "OWN": "child-s3cret",
+        "IN_PATH": "path-s3cret",
+        "HEADER": "header-s3cret",
+    }
+    site.add("a", {"env": {"SETTING": "${OWN}"}})
+    site.add("b")
+    site.config["servers"]["c"] = {
+        "url": "http://127.0.0.1:1/${IN_PATH}/mcp?key=s3cret",
+        "headers": {"X": "${HEADER}"},
+    }
+    site.start(env=secrets | {"CREDENTIALS_DIRECTORY": "/s3cret"}, auth={"tokens": {"ada": "${TOKEN}"}})
+    a, b, c = (site.client(name, "client-s3cret") for name in "abc")
+    replies = [
+        await a.call(["stderr", "my key is child-s3cret\n"], ["exit"]),
+        await b.call(["environment"]),
+        await c.call(),
+    ]
+    replies.append(await site.client("a", "wrong-s3cret").call())
+    assert "PATH" in replies[1].report["answers"][0]
+    [line] = await eventually(lambda: site.daemon.events("stderr"))
+    assert (line["server"], line["text"]) == ("a", "my key is [secret]")
+    assert "s3cret" not in site.daemon.log + "".join(reply.text for reply in replies)
+
+
+async def test_a_span_joins_the_clients_trace_and_is_the_servers_parent(site):
+    class Collector(puppet_http.Handler):
+        def do_POST(self):
+            exports.put(
+                (self.path, self.headers["x-key"], self.rfile.read(int(self.headers["content-length"])))
+            )
+            self.answer(200)
+
+    exports, puppet = queue.Queue(), site.add("a")
+    with HTTPServer(("127.0.0.1", 0), Collector) as collector:
+        threading.Thread(target=collector.handle_request, daemon=True).start()
+        site.start(
+            tracing={"endpoint": f"http://127.0.0.1:{collector.server_port}", "headers": {"X-Key": "k"}}
+        )
+        await site.client("a").call(["finish", {"error": {"code": 1, "message": "private"}}], meta=TRACED)
+        assert site.daemon.stop() == 0
+        path, key, body = exports.get(timeout=30)
+    [span] = ExportTraceServiceRequest.FromString(body).resource_spans[0].scope_spans[0].spans
+    assert (path, key, span.name) == ("/v1/traces", "k", "tools/call run")
+    assert (span.trace_id.hex(), span.parent_span_id.hex(), span.status.code) == (
+        TRACE,
+        SPAN,
+        span.status.STATUS_CODE_ERROR,
+    )
+    assert (
+        puppet.received("tools/call")[0]["params"]["_meta"]["traceparent"]
+        == f"00-{TRACE}-{span.span_id.hex()}-01"
+    )
+    assert b"private" not in body
