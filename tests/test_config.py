@@ -19,6 +19,7 @@ OAUTH = 'oauth = { token_url = "http://127.0.0.1:1", client_id = "a", client_sec
 MISTAKES = [
     ("", "servers: add a table"),
     ("listen = ", "not valid TOML: Invalid value (at end of document)"),
+    ("listen = “x”", "Replace the left double quotation mark there."),
     ("version = 2\n" + COMMAND, "version: this release reads only format 1"),
     ('[server.a]\ncommand = "x"', "server: there is no such key here. The nearest is servers."),
     ('[[servers]]\ncommand = "x"', "servers: write each server as a table"),

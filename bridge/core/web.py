@@ -1,5 +1,6 @@
 """Small JSON documents from other services, such as an authorization server."""
 
+import functools
 import ssl
 import urllib.request
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 _TIMEOUT = 10
 _MAX_BYTES = 2**20
+_system_trust = functools.cache(httpx2.create_ssl_context)  # each takes a megabyte
 
 
 class FetchError(Exception):
@@ -25,7 +27,7 @@ class FetchError(Exception):
 
 
 def trusting(ca_file: str | None) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=ca_file) if ca_file else httpx2.create_ssl_context()
+    return ssl.create_default_context(cafile=ca_file) if ca_file else _system_trust()
 
 
 def proxy_for(url: httpx2.URL) -> str | None:

@@ -1,4 +1,4 @@
-"""The start and idle size of a daemon with many servers: `python -m tests.benchmarks.many_servers [COUNT]`."""
+"""Start time and idle size with many servers: `python -m tests.benchmarks.many_servers [COUNT]`."""
 
 import socket
 import statistics

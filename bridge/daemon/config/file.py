@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,16 @@ def _parse(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as cause:
-        raise ConfigError(f"this is not valid TOML: {cause}.") from None
+        raise ConfigError(f"this is not valid TOML: {cause}.{_unseen(text, str(cause))}") from None
+
+
+def _unseen(text: str, error: str) -> str:
+    """A curly quote or a no-break space looks right, so it is named."""
+    if place := re.search(r"line (\d+), column (\d+)", error):
+        found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not found.isascii():
+            return f" Replace the {unicodedata.name(found, 'character').lower()} there."
+    return ""
 
 
 def _settings(document: dict[str, Any], directory: Path, overrides: dict[str, Any]) -> Settings:
