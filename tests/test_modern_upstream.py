@@ -225,8 +225,8 @@ async def test_a_server_that_refuses_to_listen_serves_calls_and_is_asked_again(m
 async def test_modern_to_modern_passes_results_on_and_keeps_no_state(modern, serve, tmp_path, over):
     it = modern("--state-dir", tmp_path / "state", over=over)
     listed = (await it.send("tools/list")).result
-    assert (listed["ttlMs"], listed["cacheScope"]) == (5, "public")
-    assert (await it.send("server/discover")).result["ttlMs"] == 5
+    assert (listed["ttlMs"], listed["cacheScope"]) == (0, "public")
+    assert (await it.send("server/discover")).result["ttlMs"] == 0
     asked = await it.call(elicit())
     assert list(asked.questions) == ["q0"]
     it.daemon.stop()

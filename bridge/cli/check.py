@@ -16,13 +16,16 @@ from msgspec import Struct, structs
 from bridge.cli import options, terminal
 from bridge.cli.surveys import survey_all
 from bridge.core.errors import ConfigError
-from bridge.core.settings import Settings
+from bridge.core.settings import ServerSettings, Settings
 from bridge.daemon.config.mistake import Mistake
 from bridge.daemon.listeners import seems_local
 from bridge.daemon.policy import check_exposure, tls_context
 from bridge.daemon.servers import why_unusable
 from bridge.daemon.state import load_secrets
 from bridge.daemon.survey import Survey
+from bridge.protocol import handles
+from bridge.protocol.fields import Fields, read
+from bridge.protocol.headers import annotated
 from bridge.protocol.revisions import MODERN
 
 _STDERR_LINES = 12
@@ -59,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         surveys = {name: Survey(failure=why_unusable(server)) for name, server in servers.items()}
     else:
         surveys = survey_all(servers, ["tools/list"])
-    rows = [_row(name, found) for name, found in surveys.items()]
+    rows = [_row(servers[name], found) for name, found in surveys.items()]
     ok = all(row.ok for row in rows)
     if arguments.json:
         print(json.dumps({"ok": ok, "servers": [structs.asdict(row) for row in rows]}, indent=2))
@@ -79,13 +82,31 @@ def _check_as_at_start(settings: Settings) -> None:
     load_secrets(settings.secret_file, None)
 
 
-def _row(name: str, found: Survey) -> _Row:
+def _misfit(server: ServerSettings, tools: list[Fields], legacy: bool) -> str | None:
+    """What the settings would add to the server's tools, and cannot."""
+    named = {read(tool, "name", str): tool for tool in tools}
+    for name, tool in named.items() if server.sessions == "handles" else ():
+        if key := handles.clash(tool, server.handle_names.as_tuple()):
+            return f"Its tool {name!r} uses a name that handles need. Set handle_names.{key} to another."
+    for name, headers in server.header_params.items() if legacy else ():
+        if name not in named:
+            return f"header_params.{name}: the server has no such tool."
+        try:
+            annotated(named[name], headers)
+        except ValueError as why:
+            return f"header_params.{name}: {why}."
+    return None
+
+
+def _row(server: ServerSettings, found: Survey) -> _Row:
     revision = found.identity.revision if found.identity else None
     era = revision and ("modern" if revision == MODERN else "legacy")
     tools = len(found.lists["tools/list"]) if "tools/list" in found.lists else None
+    if tools is not None:
+        found.failure = _misfit(server, found.lists["tools/list"], era == "legacy")
     problem = "It answers, and wants a client's own token." if found.wants_token else found.failure
     return _Row(
-        name,
+        server.name,
         not found.failure,
         era,
         revision,

@@ -80,8 +80,9 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sessions").add_argument
     add(
         "--sessions",
-        choices=("pooled", "sticky", "single"),
+        choices=("pooled", "sticky", "handles", "single"),
         help="pooled: open more as needed; sticky: one per caller, for state between calls; "
+        "handles: one per handle, which the model asks for; "
         "single: one in all, for a server that cannot run twice",
     )
     add(

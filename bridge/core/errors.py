@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from bridge.protocol.fields import fields
 from bridge.protocol.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, HttpResponse, ProtocolError, Reply
 
 Reason = Literal[
@@ -43,6 +44,10 @@ class BridgeError(ProtocolError):
         # A client takes a challenge to mean that it may send the call again.
         challenge = self.reply.challenge if outcome == "not_run" else None
         return BridgeError(self.server, self.reason, outcome, str(self), challenge)
+
+    def with_code(self, code: int) -> "BridgeError":
+        self.code, self.reply = code, Reply(self.reply.body | fields(code=code), True)
+        return self
 
 
 class ConfigError(Exception):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Raw, Struct
 
@@ -12,7 +12,8 @@ from bridge.protocol.headers import Headers
 from bridge.protocol.identity import Identity
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.profile import Profile
-from bridge.protocol.questions import Question
+from bridge.protocol.questions import Question, unanswered
+from bridge.protocol.tasks import TaskState
 
 Sink = Callable[[Notification], None]
 
@@ -33,6 +34,25 @@ class Peer(Protocol):
 
     def notify(self, notification: Notification) -> None:
         """Pass on a notification about the call. The front puts in the client's progress token."""
+
+
+class CallPeer(Peer, Protocol):
+    def show_task(self, state: TaskState) -> None:
+        """The call goes on as a task, or that task has changed. Raises `BridgeError` if it cannot be one."""
+
+
+class _Silent:
+    async def ask(self, question: Question) -> Reply:
+        return unanswered(question, "There is no client to ask.")
+
+    def notify(self, notification: Notification) -> None:
+        """There is no client to tell."""
+
+    def show_task(self, state: TaskState) -> None:
+        """Nor to show."""
+
+
+SILENT: CallPeer = _Silent()
 
 
 class Resident(Peer, Protocol):
@@ -70,6 +90,14 @@ class Call(Struct, frozen=True):
     retry: Fields = {}  # `inputResponses` and `requestState`, which only a modern server is given
     resumes: bool = False  # it answers a modern server's `input_required`, so no other may take it
     issuer: bytes = b""  # that of the outcome which it follows up
+    handle: bytes = b""  # names its session, under `sessions = "handles"`
+    action: Literal["open", "close"] | None = None  # on that session, in place of a request
+
+    @property
+    def takes_task(self) -> bool:
+        """Whether its client may be given a task in place of the result."""
+        asks = "task" in self.params if self.client.resident else self.client.profile.tasks
+        return asks and self.method == "tools/call"
 
 
 class Outcome(Struct, frozen=True):
@@ -79,6 +107,7 @@ class Outcome(Struct, frozen=True):
     server: Identity
     wraps_output: bool = False  # the tool's `outputSchema` is not that of an object
     issuer: bytes = b""  # which of the servers that have had this name gave it
+    age: float = 0  # seconds that it has been in a cache
 
 
 class Upstream(Protocol):
@@ -86,7 +115,7 @@ class Upstream(Protocol):
 
     async def describe(self, client: Client) -> Identity: ...
 
-    async def call(self, call: Call, peer: Peer) -> Outcome:
+    async def call(self, call: Call, peer: CallPeer) -> Outcome:
         """Run a call, at most once. Cancel this to cancel the call."""
 
     async def tell(self, client: Client, notification: Notification) -> None: ...

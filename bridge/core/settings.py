@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from bridge.core.errors import BridgeError, Ran, Reason
+from bridge.protocol.handles import Names
 from bridge.protocol.revisions import MAX_ROUNDS
 
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -28,6 +29,15 @@ class ClientCredentials(Table, frozen=True, kw_only=True):
     auth_method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
 
 
+class HandleNames(Table, frozen=True, kw_only=True):
+    open: str = "open_session"
+    close: str = "close_session"
+    argument: str = "session"
+
+    def as_tuple(self) -> Names:
+        return Names(self.open, self.close, self.argument)
+
+
 class ServerSettings(Table, frozen=True, kw_only=True):
     name: str = "default"
     command: str | None = None
@@ -41,7 +51,8 @@ class ServerSettings(Table, frozen=True, kw_only=True):
     forward_auth: bool = False
     era: Literal["auto", "legacy", "modern"] = "auto"
     transport: Literal["auto", "http", "sse"] = "auto"
-    sessions: Literal["pooled", "sticky", "single"] = "pooled"
+    sessions: Literal["pooled", "sticky", "handles", "single"] = "pooled"
+    handle_names: HandleNames = HandleNames()
     interactive: bool | Literal["auto"] = "auto"
     isolate_callers: bool = True
     roots: Literal["none", "client", "upfront"] | tuple[str, ...] = "none"
@@ -53,8 +64,14 @@ class ServerSettings(Table, frozen=True, kw_only=True):
     idle_timeout: Seconds = 900
     list_ttl: SecondsOrZero = 30
     max_message_bytes: Count = MAX_MESSAGE_BYTES
+    header_params: dict[str, dict[str, str]] = {}
     allow: tuple[str, ...] | None = None
     secrets: tuple[str, ...] = ()  # not a key: the values above that must not be shown, longest first
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether a session holds what its client would miss."""
+        return self.sessions in ("sticky", "handles")
 
     def redact(self, text: str) -> str:
         for secret in self.secrets:

@@ -6,18 +6,20 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 import trio
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from bridge.core.interface import ANONYMOUS, Call, Caller, Client, Outcome
+from bridge.core.node import Node
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import Tally
 from bridge.core.tokens import Sealer
 from bridge.daemon.state import Memory, target_of
-from bridge.protocol.fields import encode, raw
+from bridge.protocol import tasks
+from bridge.protocol.fields import Fields, encode, raw, read
 from bridge.protocol.jsonrpc import ProtocolError
 from bridge.protocol.profile import profile_of
 from bridge.protocol.questions import is_input_required
-from bridge.protocol.revisions import MODERN
+from bridge.protocol.revisions import ASKING, MODERN
 from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
 from bridge.upstream.context import Mishap, ServerContext
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from bridge.upstream.http_client import HttpClient
 
 TARGET_BYTES = 6
+_MAX_OPEN_TASKS = 4096
 _HEALTH_INTERVAL = 1  # seconds, however often health is asked for
 _NOBODY = Client(ANONYMOUS, profile_of({}), MODERN, raw({}))
 
@@ -41,6 +44,7 @@ class Shared(Struct, frozen=True):
     sealer: Sealer
     reaper: Reaper
     tap: Tap | None = None
+    node: Node = field(default_factory=Node)
 
 
 class Health(Struct, frozen=True, omit_defaults=True):
@@ -71,6 +75,7 @@ class Generation:
         # A modern server's `input_required` leaves no call running, yet its retry should find this server.
         self._retries_due = 0
         self._retries_until = 0.0
+        self._open_tasks: dict[str | None, float] = {}  # likewise, each with when it is given up
         self._looked_at = float("-inf")
         self._listening = True
 
@@ -110,15 +115,30 @@ class Generation:
 
     def note(self, call: Call, outcome: Outcome) -> None:
         now, self._listening = trio.current_time(), True
-        if call.resumes and self._retries_due:
+        if outcome.server.revision != MODERN:
+            return
+        if call.method == "tasks/get" or tasks.is_task(outcome.reply):
+            self._note_task(outcome.reply.body, now)
+        if call.resumes and call.method in ASKING and self._retries_due:
             self._retries_due -= 1
-        if outcome.server.revision == MODERN and is_input_required(outcome.reply):
+        if is_input_required(outcome.reply):
             self._retries_due = 1 + (self._retries_due if now < self._retries_until else 0)
             self._retries_until = now + self.settings.answer_timeout
 
+    def _note_task(self, task: Fields, now: float) -> None:
+        id, state = read(task, "taskId", str), tasks.state_of(task)
+        self._open_tasks.pop(id, None)
+        if id and state.status not in tasks.TERMINAL:
+            self._open_tasks[id] = now + min(state.ttl or 0, self.settings.idle_timeout)
+            if len(self._open_tasks) > _MAX_OPEN_TASKS:
+                del self._open_tasks[next(iter(self._open_tasks))]
+
     async def finish(self) -> None:
-        """Wait until no call is running or waiting for its client."""
-        while self.work.count or (self._retries_due and trio.current_time() < self._retries_until):  # noqa: ASYNC110
+        """Wait until no call is running, and no client is likely to come back for one."""
+        while True:
+            expected = max([self._retries_until if self._retries_due else 0, *self._open_tasks.values()])
+            if not self.work.count and trio.current_time() >= expected:
+                return
             await trio.sleep(0.1)
 
     @property

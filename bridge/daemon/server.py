@@ -43,7 +43,9 @@ class Server:
             async with trio.open_nursery() as nursery:
                 self.switch = Switch(self._shared, self._telemetry, nursery)
                 await self.switch.apply(self._first_settings)
-                self.host = host = Host(self._first_settings, self.switch, self._shared.sealer, nursery)
+                self.host = host = Host(
+                    self._first_settings, self.switch, self._shared.sealer, self._shared.node, nursery
+                )
                 self.modern = ModernFront(host)
                 self._legacy = LegacyHttp(host, SessionIds(self.name, host.sealer, self._ended))
                 self.endpoint = Endpoint(host, self.modern, self._legacy)
@@ -52,6 +54,7 @@ class Server:
                 while True:
                     await trio.sleep(_SWEEP_INTERVAL)
                     self.modern.sweep()
+                    host.tasks.sweep()
                     self._legacy.sweep()
 
     async def apply(self, settings: ServerSettings) -> bool:

@@ -6,15 +6,14 @@ from collections.abc import Iterable
 import trio
 from msgspec import Struct
 
-from bridge.core.interface import ANONYMOUS, Call, Client
+from bridge.core.interface import ANONYMOUS, SILENT, Call, Client
 from bridge.core.settings import ServerSettings
 from bridge.daemon.generation import Generation, Shared
 from bridge.daemon.servers import why_unusable
 from bridge.protocol.fields import Fields, as_object, fields, raw, read
 from bridge.protocol.identity import Identity
-from bridge.protocol.jsonrpc import METHOD_NOT_FOUND, Notification, ProtocolError, Reply
+from bridge.protocol.jsonrpc import METHOD_NOT_FOUND, ProtocolError
 from bridge.protocol.profile import profile_of
-from bridge.protocol.questions import Question, unanswered
 from bridge.protocol.revisions import LISTS, MODERN
 from bridge.upstream.handshake import BRIDGE_INFO
 
@@ -32,14 +31,6 @@ class Survey(Struct):
     failure: str | None = None
     wants_token: bool = False  # it answered, but only a client's own token would get further
     stderr: str = ""
-
-
-class _Nobody:
-    async def ask(self, question: Question) -> Reply:
-        return unanswered(question, "There is no client to ask.")
-
-    def notify(self, notification: Notification) -> None:
-        """There is no client to tell."""
 
 
 async def survey(settings: ServerSettings, shared: Shared, methods: Iterable[str]) -> Survey:
@@ -78,7 +69,7 @@ async def _list(server: Generation, method: str) -> list[Fields]:
     items: list[Fields] = []
     params: Fields = {}
     for _ in range(_MAX_PAGES):
-        page = (await server.upstream.call(Call(_CLIENT, method, params), _Nobody())).reply
+        page = (await server.upstream.call(Call(_CLIENT, method, params), SILENT)).reply
         if page.code == METHOD_NOT_FOUND:
             return items
         if page.failed:

@@ -8,7 +8,7 @@ import trio
 from msgspec import structs
 
 from bridge.core.backoff import Backoff
-from bridge.core.interface import Call, Client, Outcome, Peer, Sink
+from bridge.core.interface import Call, CallPeer, Client, Outcome, Sink
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import contained
 from bridge.daemon.generation import TARGET_BYTES, Generation, Shared, issuer_of
@@ -33,6 +33,7 @@ class Switch:
     async def apply(self, settings: ServerSettings) -> bool:
         """Returns whether a new generation took over."""
         if self.generations and issuer_of(settings) == self.current.issuer:
+            self.current.upstream.lists.drop()
             return False
         new = Generation(settings, self._shared, self.mishaps)
         await self._nursery.start(new.run)
@@ -68,13 +69,15 @@ class Switch:
                 raise settings.error("busy", "not_run", text)
         return self.current
 
-    def _issuer(self, issuer: bytes) -> Generation:
+    def _issuer(self, call: Call) -> Generation:
         """The one that gave an outcome, or else the same command or URL under other settings."""
         live = [each for each in reversed(self.generations) if not each.upstream.pools.stopped]
         for size in (None, TARGET_BYTES):
             for generation in live:
-                if generation.issuer[:size] == issuer[:size]:
+                if generation.issuer[:size] == call.issuer[:size]:
                     return generation
+        if call.handle and not call.resumes:
+            raise self.current.upstream.pools.no_handle()
         text = "The server that began this call has been replaced or stopped."
         raise self.current.settings.error("interrupted", "unknown", text)
 
@@ -86,8 +89,8 @@ class Switch:
         with generation.work, self._telemetry.watch(generation, Call(client, method, {})):
             return await generation.upstream.describe(client)
 
-    async def call(self, call: Call, peer: Peer) -> Outcome:
-        generation = self._issuer(call.issuer) if call.issuer else await self._for_new_work()
+    async def call(self, call: Call, peer: CallPeer) -> Outcome:
+        generation = self._issuer(call) if call.issuer else await self._for_new_work()
         with generation.work, self._telemetry.watch(generation, call, peer) as watch:
             watch.outcome = outcome = await generation.upstream.call(watch.call, watch)
         generation.note(call, outcome)

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 import structlog
 
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, Outcome, Peer
+from bridge.core.interface import SILENT, Call, CallPeer, Outcome
 from bridge.daemon.generation import Generation
 from bridge.daemon.metrics import Metrics
 from bridge.protocol.fields import as_object, read
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, is_input_required
 from bridge.protocol.revisions import KNOWN_REQUESTS
+from bridge.protocol.tasks import TaskState, is_task
 
 if TYPE_CHECKING:
     from bridge.daemon.tracing import Tracer
@@ -30,14 +31,14 @@ class Telemetry:
         self.tracer: Tracer | None = None
         self.log = structlog.get_logger().bind()
 
-    def watch(self, generation: Generation, call: Call, peer: Peer | None = None) -> "Watch":
+    def watch(self, generation: Generation, call: Call, peer: CallPeer = SILENT) -> "Watch":
         return Watch(self, generation, call, peer)
 
 
 class Watch:
     """Around one call, and its peer meanwhile."""
 
-    def __init__(self, telemetry: Telemetry, generation: Generation, call: Call, peer: Peer | None) -> None:
+    def __init__(self, telemetry: Telemetry, generation: Generation, call: Call, peer: CallPeer) -> None:
         self.call = call  # as it should go upstream
         self.outcome: Outcome | None = None
         self._telemetry = telemetry
@@ -58,7 +59,6 @@ class Watch:
         self._trace_id = found[1] if found else f"{random.getrandbits(128):032x}"
 
     async def ask(self, question: Question) -> Reply:
-        assert self._peer
         if not self._open_questions:
             self._waited -= time.monotonic()
         self._open_questions += 1
@@ -74,8 +74,10 @@ class Watch:
                 self._waited += time.monotonic()
 
     def notify(self, notification: Notification) -> None:
-        assert self._peer
         self._peer.notify(notification)
+
+    def show_task(self, state: TaskState) -> None:
+        self._peer.show_task(state)
 
     def __enter__(self) -> "Watch":
         self._began = time.monotonic()
@@ -120,4 +122,6 @@ class Watch:
             return "error"
         if is_input_required(reply):
             return "input_required"
+        if is_task(reply):
+            return "task"
         return "tool_error" if read(reply.body, "isError", bool) else "ok"

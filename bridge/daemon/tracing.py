@@ -25,7 +25,7 @@ class Span:
 
     def end(self, server: str, outcome: str) -> None:
         self._span.set_attributes({"mcp_bridge.server": server, "mcp_bridge.outcome": outcome})
-        if outcome not in ("ok", "input_required", "cancelled"):
+        if outcome not in ("ok", "input_required", "task", "cancelled"):
             self._span.set_attribute("error.type", outcome)
             self._span.set_status(trace.StatusCode.ERROR)
         self._span.end()

@@ -3,22 +3,30 @@
 import trio
 
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Upstream
+from bridge.core.interface import Caller, Upstream
+from bridge.core.node import Node
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import Tally
 from bridge.core.tokens import Sealer
+from bridge.front.tasks import Tasks
 
 
 class Host:
     def __init__(
-        self, settings: ServerSettings, upstream: Upstream, sealer: Sealer, nursery: trio.Nursery
+        self, settings: ServerSettings, upstream: Upstream, sealer: Sealer, node: Node, nursery: trio.Nursery
     ) -> None:
         self.settings = settings  # a reload replaces them, so no front keeps a copy
         self.upstream = upstream
         self.sealer = sealer
+        self.node = node
         self.nursery = nursery  # owns the calls, which may outlive their requests
         self.work = Tally()  # what a drain waits for
         self.draining: str | None = None  # why no new call is taken
+        self.tasks = Tasks(self)
+
+    def purpose(self, kind: str, caller: Caller) -> str:
+        """What binds a token to this server and one caller. A server's name has no spaces."""
+        return f"{kind} {self.settings.name} {caller.name}"
 
     @property
     def refusal(self) -> BridgeError | None:

@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 
 import trio
 from msgspec import structs
@@ -11,12 +12,13 @@ from bridge.core.backoff import Backoff
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Outcome, Sink, Upstream
 from bridge.core.settings import ServerSettings
-from bridge.protocol import jsonrpc, to_legacy
-from bridge.protocol.fields import NULL, Fields, fields, member, raw, read
+from bridge.front.task import Task
+from bridge.protocol import jsonrpc, tasks, to_legacy
+from bridge.protocol.fields import NULL, Fields, as_object, fields, member, raw, read
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.profile import URL
 from bridge.protocol.questions import Question, fault_in_answer, input_requests, is_input_required, unanswered
-from bridge.protocol.revisions import MAX_ROUNDS, MODERN
+from bridge.protocol.revisions import MAX_ROUNDS, MODERN, SINCE_TASKS
 
 _MAX_QUESTIONS = 64
 _LONGEST_PAUSE = 2  # between retries that carry only state
@@ -27,17 +29,43 @@ Ask = Callable[[Question], Awaitable[Reply | None]]
 
 class LegacyCall:
     def __init__(
-        self, settings: ServerSettings, upstream: Upstream, call: Call, ask: Ask, send: Sink
+        self,
+        settings: ServerSettings,
+        upstream: Upstream,
+        call: Call,
+        ask: Ask,
+        send: Sink,
+        begin_task: Callable[[tasks.TaskState], Task],
     ) -> None:
         self._settings = settings
         self._upstream = upstream
         self._call = call
-        self._ask = ask
+        self._ask_client = ask
+        self._begin_task = begin_task
+        self._task: Task | None = None
+        self._visited: list[str] = []  # the ids minted for the URLs that the user agreed to open
         self._send = send
         self._progress = self._progress_before_round = -math.inf
 
     async def ask(self, question: Question) -> Reply:
         return await self._ask(question) or unanswered(question, "The client did not answer in time.")
+
+    async def _ask(self, question: Question) -> Reply | None:
+        params, minted, task = question.params, None, self._task
+        if question.needs == URL and "elicitationId" not in params:
+            params = params | fields(elicitationId=(minted := secrets.token_urlsafe(12)))
+        if task:
+            params = tasks.related(params, task.id)
+        with task.waiting_for_input() if task else nullcontext():
+            reply = await self._ask_client(Question(question.method, params))
+        if minted and reply and read(reply.body, "action", str) == "accept":
+            self._visited.append(minted)
+        return reply
+
+    def show_task(self, state: tasks.TaskState) -> None:
+        if self._task is None:
+            self._task = self._begin_task(state)
+        self._task.update(state)
 
     def notify(self, notification: Notification) -> None:
         if notification.method == "notifications/progress":
@@ -48,6 +76,10 @@ class LegacyCall:
             self._progress = progress
             params = notification.params | {"progressToken": self._call.progress_token}
             notification = Notification(notification.method, params)
+        if self._task:
+            notification = Notification(
+                notification.method, tasks.related(notification.params, self._task.id)
+            )
         self._send(notification)
 
     async def run(self) -> Reply:
@@ -59,11 +91,20 @@ class LegacyCall:
         reply, server = outcome.reply, outcome.server.revision
         if server == MODERN:
             reply = self._explained(reply)
+        if call.method == "tools/list" and tasks.runs_tasks(outcome.server):
+            reply = self._with_task_support(reply, server)
         return to_legacy.reply(call.method, reply, server, call.client.revision, outcome.wraps_output)
+
+    def _with_task_support(self, page: Reply, server: str) -> Reply:
+        client = self._call.client
+        if server == MODERN:  # whose tools do not say which of them make tasks
+            return tasks.with_support(page, {None: "optional"}) if client.revision >= SINCE_TASKS else page
+        # The TypeScript client would refuse to make the plain call that the bridge can serve.
+        knows_tasks = "tasks" in (as_object(client.capabilities) or {})
+        return page if knows_tasks else tasks.with_support(page, {"required": "optional"})
 
     async def _converse(self) -> Outcome:
         call, backoff = self._call, Backoff()
-        visited: list[str] = []  # the ids minted for the URLs that the user agreed to open
         for _ in range(MAX_ROUNDS):
             try:
                 outcome = await self._upstream.call(call, self)
@@ -75,20 +116,20 @@ class LegacyCall:
                 if (kind := read(outcome.reply.body, "resultType", str)) not in (None, "complete"):
                     text = f"The server's result is of a type, {kind[:40]!r}, that this client cannot take."
                     raise self._settings.error("bad_response", "unknown", text)
-                for id in visited:
+                for id in self._visited:
                     self._send(Notification("notifications/elicitation/complete", fields(elicitationId=id)))
                 return outcome
             state = outcome.reply.body.get("requestState", NULL)
             retry = {} if state == NULL else {"requestState": state}
             if questions := input_requests(outcome.reply):
-                retry |= fields(inputResponses=await self._ask_all(questions, visited))
+                retry |= fields(inputResponses=await self._ask_all(questions))
             else:
                 await trio.sleep(min(backoff.fail() / 5, _LONGEST_PAUSE))
             self._progress_before_round = self._progress
             call = structs.replace(call, retry=retry, resumes=True, issuer=outcome.issuer)
         raise self._settings.too_many_rounds()
 
-    async def _ask_all(self, questions: dict[str, Question], visited: list[str]) -> Fields:
+    async def _ask_all(self, questions: dict[str, Question]) -> Fields:
         if len(questions) > _MAX_QUESTIONS:
             text = f"The server asked over {_MAX_QUESTIONS} questions at once."
             raise self._settings.error("bad_response", "unknown", text)
@@ -96,9 +137,6 @@ class LegacyCall:
         failures: list[ProtocolError] = []
 
         async def ask(key: str, question: Question, task_status: trio.TaskStatus[None]) -> None:
-            id = secrets.token_urlsafe(12)
-            if question.needs == URL:
-                question = Question(question.method, question.params | fields(elicitationId=id))
             task_status.started()
             reply = await self._ask(question)
             if failure := self._fault(question, reply):
@@ -106,8 +144,6 @@ class LegacyCall:
                 nursery.cancel_scope.cancel()
             elif reply:
                 answers[key] = raw(reply.body)
-                if question.needs == URL and read(reply.body, "action", str) == "accept":
-                    visited.append(id)
 
         async with trio.open_nursery() as nursery:
             for key, question in questions.items():

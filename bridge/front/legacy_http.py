@@ -18,7 +18,7 @@ from bridge.front.session_ids import SessionIds
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.fields import encode, value_of
 from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
-from bridge.protocol.revisions import LEGACY, SINCE_PRIMING_EVENTS
+from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS, SINCE_PRIMING_EVENTS
 
 SESSION_HEADER = b"mcp-session-id"
 _RESUMABLE_FOR = 300  # seconds after a stream's last response
@@ -79,7 +79,9 @@ class LegacyHttp:
             except ProtocolError as cause:
                 raise HttpError(400, cause) from None
             owed = len(refusals) + sum(isinstance(message, Request) for message in messages)
-            if owed:
+            if any(
+                isinstance(each, Request) and each.method not in LEGACY_TASK_REQUESTS for each in messages
+            ):
                 self._admit(body)
             stream = EventStream(owed=owed)
             stream.takes_messages = exchange.accepts_stream

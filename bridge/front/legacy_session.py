@@ -13,13 +13,23 @@ from bridge.core.tasks import contained
 from bridge.front.event_stream import EventStream
 from bridge.front.host import Host
 from bridge.front.legacy_call import LegacyCall
+from bridge.front.legacy_tasks import LegacyTasks
+from bridge.front.task import Task
 from bridge.front.watch import Watch
 from bridge.protocol import jsonrpc, to_legacy
 from bridge.protocol.fields import as_object, fields, member, raw, read, value_of, without
 from bridge.protocol.jsonrpc import Id, Message, Notification, ProtocolError, Reply, Request, Response
 from bridge.protocol.profile import profile_of
 from bridge.protocol.questions import Question, unanswered
-from bridge.protocol.revisions import LEGACY, LOG_LEVELS, MODERN, MODERN_ONLY, REQUEST_META
+from bridge.protocol.revisions import (
+    LEGACY,
+    LEGACY_TASK_REQUESTS,
+    LOG_LEVELS,
+    MODERN,
+    MODERN_ONLY,
+    REQUEST_META,
+)
+from bridge.protocol.tasks import TaskState
 
 _MAX_RUNNING = 1024
 _MAX_HELD = 256
@@ -63,6 +73,7 @@ class LegacySession:
         self.on_state_lost: Callable[[], None] | None = None
         self.log_level: str | None = None
         self.watch = Watch(host.upstream, self.notify, host.nursery)
+        self.tasks = LegacyTasks(host, caller, self.notify)
         capabilities = Raw(greeting.capabilities)
         profile, info = profile_of(as_object(capabilities) or {}), Raw(greeting.info) or None
         self.client = Client(caller, profile, greeting.revision, capabilities, info, self)
@@ -73,7 +84,7 @@ class LegacySession:
 
     @property
     def working(self) -> bool:
-        return bool(self._running or self._asked)
+        return bool(self._running or self._asked or self.tasks.running)
 
     @property
     def has_upstream(self) -> bool:
@@ -85,12 +96,15 @@ class LegacySession:
         with self._host.work:
             server = await self._host.upstream.describe(self.client)
         self.client = structs.replace(self.client, revision=min(self.client.revision, server.revision))
-        return to_legacy.initialize(server, self.client.revision), server.revision == MODERN
+        shared = self._host.settings.sessions == "single"
+        return to_legacy.initialize(server, self.client.revision, shared), server.revision == MODERN
 
     def end(self) -> None:
         self.ended = True
         for scope in self._running:
             scope.cancel()
+        for task in self.tasks.running.values():
+            task.cancel()
         self.give_up_asking()
         self.watch.stop()
         self.standalone.close()
@@ -135,7 +149,7 @@ class LegacySession:
     def _start(self, request: Request, stream: EventStream) -> None:
         if request.method == "ping":
             stream.put(Response(request.id, jsonrpc.result()))
-        elif refusal := self._host.refusal:
+        elif request.method not in LEGACY_TASK_REQUESTS and (refusal := self._host.refusal):
             stream.put(Response(request.id, refusal.reply))
         elif len(self._running) >= _MAX_RUNNING:
             busy = self._host.settings.error("busy", "not_run", "This session has too many requests running.")
@@ -150,11 +164,15 @@ class LegacySession:
 
     async def _answer(self, request: Request, stream: EventStream, scope: trio.CancelScope) -> None:
         settings, reply = self._host.settings, None
-        with contained("a call"), self._host.work, scope:
-            try:
-                reply = await self._serve(request, stream)
-            except ProtocolError as cause:
-                reply = cause.reply
+        with self._host.work:
+            with contained("a call"), scope:
+                try:
+                    reply = await self._serve(request, stream, scope)
+                except ProtocolError as cause:
+                    reply = cause.reply
+            if scope in self.tasks.running:
+                await self.tasks.end(scope, reply or settings.internal_error().reply)
+                return
         del self._running[scope]
         if reply is None and scope.cancel_called:
             if stream is self.standalone:
@@ -163,12 +181,14 @@ class LegacySession:
             reply = settings.error("interrupted", "unknown", "The client cancelled the request.").reply
         stream.put(Response(request.id, reply or settings.internal_error().reply))
 
-    async def _serve(self, request: Request, stream: EventStream) -> Reply:
+    async def _serve(self, request: Request, stream: EventStream, scope: trio.CancelScope) -> Reply:
         method, params, meta = request.method, request.params, member(request.params, "_meta")
         if method == "initialize":
             raise ProtocolError(jsonrpc.INVALID_REQUEST, "This session is already initialised.")
         if method in MODERN_ONLY:
             raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        if method in LEGACY_TASK_REQUESTS and (reply := await self.tasks.serve(request)):
+            return reply
         level, uri = read(params, "level", str), read(params, "uri", str)
         if method == "logging/setLevel" and level not in LOG_LEVELS:
             raise ProtocolError(
@@ -185,8 +205,15 @@ class LegacySession:
             meta.get("progressToken"),
             self.log_level,
         )
+
+        def begin_task(state: TaskState) -> Task:
+            task = self.tasks.begin(call, scope, state)
+            del self._running[scope]  # the request is over, and the call goes on
+            stream.put(Response(request.id, task.created()))
+            return task
+
         ask, send = partial(self._ask, stream), partial(self._send, stream)
-        reply = await LegacyCall(self._host.settings, self._host.upstream, call, ask, send).run()
+        reply = await LegacyCall(self._host.settings, self._host.upstream, call, ask, send, begin_task).run()
         if not reply.failed:
             if method == "logging/setLevel":
                 self.log_level = level

@@ -37,7 +37,13 @@ class Held:
     def worth_keeping(self) -> bool:
         session = self.session
         upstream = session.has_upstream or session.has_cancelled
-        return self.busy or upstream or session.watch.running or session.log_level is not None
+        return (
+            self.busy
+            or upstream
+            or bool(session.tasks.ids)
+            or session.watch.running
+            or session.log_level is not None
+        )
 
 
 def new_standalone() -> EventStream:
@@ -61,7 +67,7 @@ class LegacySessions:
             session.end()
             raise
         agreed = Greeting(session.client.revision, greeting.capabilities, greeting.info)
-        stateful = self._host.settings.sessions == "sticky" and not modern
+        stateful = self._host.settings.keeps_state and not modern
         claims, token = self._ids.issue(nonce, caller, agreed, stateful)
         if session.has_upstream:
             self._hold(claims, session)

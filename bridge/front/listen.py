@@ -4,19 +4,22 @@ import msgspec
 
 from bridge.core.interface import Client
 from bridge.front.host import Host
+from bridge.front.modern_tasks import ModernTasks
 from bridge.front.outbox import Outbox
 from bridge.protocol import jsonrpc
 from bridge.protocol.changes import Filter
-from bridge.protocol.fields import UNREADABLE, fields, member, with_meta
+from bridge.protocol.fields import UNREADABLE, as_object, fields, member, raw, read, with_meta
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
 from bridge.protocol.revisions import SUBSCRIPTION_ID
+from bridge.protocol.tasks import missing_extension
 
 _MAX_URIS = 1024
 _MAX_EARLY = 256
 
 
 class Listeners:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, tasks: ModernTasks) -> None:
+        self._tasks = tasks
         self._host = host
         self._outboxes: set[Outbox] = set()
         self._stopping = False
@@ -40,23 +43,39 @@ class Listeners:
             elif len(early) < _MAX_EARLY:
                 early.append(change)
 
-        async with self._host.upstream.listen(client, _filter(request), deliver) as honoured:
-            held, early = early or [], None
-            deliver(Notification("notifications/subscriptions/acknowledged", fields(notifications=honoured)))
-            for change in filter(honoured.admits, held):
-                deliver(change)
-            self._outboxes.add(outbox)
-            try:
-                while not self._stopping and not outbox.overflowed:
-                    await outbox.pump()
-            finally:
-                self._outboxes.remove(outbox)
+        wanted, task_ids = _filter(request), _task_ids(request, client)
+        async with self._host.upstream.listen(client, wanted, deliver) as honoured:
+            held, early = list(filter(honoured.admits, early or [])), []
+            with self._tasks.watch(client, task_ids, deliver) as watched:
+                held, early = held + early, None
+                agreed = (as_object(raw(honoured)) or {}) | (fields(taskIds=watched) if watched else {})
+                deliver(
+                    Notification("notifications/subscriptions/acknowledged", fields(notifications=agreed))
+                )
+                for change in held:
+                    deliver(change)
+                await self._stay(outbox)
         if outbox.overflowed:
             raise self._host.settings.error(
                 "busy", "unknown", "The client fell too far behind, and missed changes."
             )
         await outbox.flush()
         return jsonrpc.result(resultType="complete", _meta=tag)
+
+    async def _stay(self, outbox: Outbox) -> None:
+        self._outboxes.add(outbox)
+        try:
+            while not self._stopping and not outbox.overflowed:
+                await outbox.pump()
+        finally:
+            self._outboxes.remove(outbox)
+
+
+def _task_ids(request: Request, client: Client) -> list[str]:
+    ids = read(member(request.params, "notifications"), "taskIds", list[str]) or []
+    if ids and not client.profile.tasks:
+        raise missing_extension()
+    return ids
 
 
 def _filter(request: Request) -> Filter:

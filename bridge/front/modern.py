@@ -4,11 +4,14 @@ import functools
 
 from msgspec import Raw, structs
 
+from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Caller, Client, Outcome
 from bridge.core.tasks import contained
 from bridge.front.final import Final
+from bridge.front.handles import Handles
 from bridge.front.host import Host
 from bridge.front.listen import Listeners
+from bridge.front.modern_tasks import ModernTasks
 from bridge.front.outbox import Outbox, Stream
 from bridge.front.parked_call import ParkedCall
 from bridge.front.parking import Parking
@@ -24,10 +27,12 @@ from bridge.protocol.revisions import (
     ASKING,
     CLIENT_CAPABILITIES,
     MODERN,
+    MODERN_TASK_REQUESTS,
     REMOVED,
     REQUEST_META,
     SESSION_NOTIFICATIONS,
 )
+from bridge.protocol.tasks import is_task
 
 _CACHED_PROFILE_BYTES = 2048
 _RETRY_KEYS = ("inputResponses", "requestState")
@@ -39,7 +44,9 @@ class ModernFront:
         self._upstream = host.upstream
         self._states = RequestStates(host)
         self.parking = Parking(host, self._states)
-        self._listeners = Listeners(host)
+        self._tasks = ModernTasks(host)
+        self._handles = Handles(host)
+        self._listeners = Listeners(host, self._tasks)
         self._cached_profile = functools.lru_cache(maxsize=256)(_profile)
 
     def sweep(self) -> None:
@@ -91,16 +98,20 @@ class ModernFront:
         call = Call(
             client, method, params, envelope.meta, envelope.progress_token, envelope.log_level, headers, retry
         )
+        if method in MODERN_TASK_REQUESTS:
+            return Final(await self._tasks.serve(call))
         if state != NULL:
             claims = self._states.verify(read(request.params, "requestState", str) or "", call)
             if claims.era == "legacy":
                 return await self._resume(claims, call, outbox, envelope)
             inner = {} if claims.inner is None else fields(requestState=claims.inner)
             call = structs.replace(call, retry=retry | inner, resumes=True, issuer=claims.issuer)
-        else:
+        if isinstance(routed := self._handles.route(call), Reply):
+            return Final(routed)
+        if not call.resumes:
             self._host.admit()
         running = ParkedCall(call, self._host.settings, self.parking)
-        self._host.nursery.start_soon(self._run, running)
+        self._host.nursery.start_soon(self._run, running, routed)
         return await running.attend(outbox, envelope)
 
     async def _resume(self, state: RequestState, call: Call, outbox: Outbox, envelope: Envelope) -> Final:
@@ -112,25 +123,32 @@ class ModernFront:
             raise to_modern.missing_capability(lacking)
         return final
 
-    async def _run(self, running: ParkedCall) -> None:
-        final = None
-        with contained("a call"), self._host.work, running.scope:
-            try:
-                final = self._translate(running.call, await self._upstream.call(running.call, running))
-            except ProtocolError as cause:
-                final = Final.refusal(cause)
-        if final is not None or not running.scope.cancel_called:
-            running.finish(final or Final.refusal(self._host.settings.internal_error()))
-        self.parking.leave(running)
+    async def _run(self, running: ParkedCall, call: Call) -> None:
+        """`call` is as it goes upstream, and `running.call` as the client sent it."""
+        final, failure = None, self._host.settings.internal_error
+        with self._host.work:
+            with contained("a call"), running.scope:
+                try:
+                    outcome = self._handles.finish(call, await self._upstream.call(call, running))
+                    final = self._translate(running.call, call, outcome)
+                except ProtocolError as cause:
+                    advice = self._handles.explain(call, cause) if isinstance(cause, BridgeError) else None
+                    final = Final(advice) if advice else Final.refusal(cause)
+            if final is not None or not running.scope.cancel_called:
+                running.finish(final or Final.refusal(failure()))
+            self.parking.leave(running)
+            if running.task:
+                await self._host.tasks.end(running.task, final.reply if final else failure().reply)
 
-    def _translate(self, call: Call, outcome: Outcome) -> Final:
+    def _translate(self, sent: Call, call: Call, outcome: Outcome) -> Final:
         reply = outcome.reply
         if outcome.server.revision == MODERN and call.method in ASKING and is_input_required(reply):
-            state = self._states.wrap(call, read(reply.body, "requestState", str), outcome.issuer)
+            state = self._states.wrap(sent, read(reply.body, "requestState", str), outcome.issuer)
             return Final(Reply(reply.body | fields(requestState=state)))
-        return Final(
-            to_modern.reply(call.method, call.params, reply, outcome.server, self._host.settings.list_ttl)
-        )
+        if outcome.server.revision == MODERN and is_task(reply):
+            return Final(self._tasks.wrap(call, outcome))
+        ttl = max(0, self._host.settings.list_ttl - outcome.age)
+        return Final(to_modern.reply(call.method, call.params, reply, outcome.server, ttl))
 
 
 def _profile(capabilities: bytes) -> Profile:

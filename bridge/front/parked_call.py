@@ -7,26 +7,29 @@ At any time the call is in one round, and that round is in one of three states:
     expired    it was parked for `answer_timeout`. Questions are answered for the client, and the call
                is cancelled unless it soon ends by itself.
 
-Round 0 is the first request, and starts attended. Every later round starts parked.
+Round 0 is the first request, and starts attended. Every later round starts parked. If the call becomes a
+task, that ends its last round.
 """
 
-import itertools
 import math
 from typing import Protocol
 
 import trio
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from bridge.core.interface import Call
 from bridge.core.settings import ServerSettings
 from bridge.front.final import Final
+from bridge.front.open_questions import OpenQuestions
 from bridge.front.outbox import Outbox
+from bridge.front.task import Task
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import Envelope
-from bridge.protocol.fields import Fields, as_object, read
+from bridge.protocol.fields import Fields, read
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
-from bridge.protocol.questions import Question, fault_in_answer, for_modern_client, unanswered
+from bridge.protocol.questions import Question
 from bridge.protocol.revisions import is_logged
+from bridge.protocol.tasks import TaskState
 
 _GATHER = 0.025  # questions that arrive this close together go out in one result
 _REPEATS = 60  # seconds for which a round's response is kept
@@ -39,11 +42,7 @@ class Keeper(Protocol):
 
     def keep(self, call: "ParkedCall", round: int, final: Final, until: float) -> None: ...
 
-
-class _Asked(Struct):
-    question: Question
-    wait: trio.CancelScope
-    answer: Reply | None = None
+    def host_task(self, call: "ParkedCall", state: TaskState) -> Task: ...
 
 
 class _Round:
@@ -63,8 +62,9 @@ class ParkedCall:
         self._settings = settings
         self._keeper = keeper
         self._round = _Round(0)
-        self._open: dict[str, _Asked] = {}
-        self._numbers = itertools.count(1)
+        self.questions = OpenQuestions(settings)
+        self.task: Task | None = None
+        self._task_due: TaskState | None = None  # when the answers that the client is writing have come
         self._gathered_at = math.inf
 
     @property
@@ -82,15 +82,28 @@ class ParkedCall:
     # The upstream's side
 
     async def ask(self, question: Question) -> Reply:
-        key = f"{question.method.partition('/')[0]}-{next(self._numbers)}"
-        self._open[key] = asked = _Asked(question, trio.CancelScope(deadline=self._round.expires))
-        self._gather()
+        deadline = trio.current_time() + self._settings.answer_timeout if self.task else self._round.expires
         try:
-            with asked.wait:
-                await trio.sleep_forever()
+            return await self.questions.ask(
+                question, deadline, self.task.changed if self.task else self._gather
+            )
         finally:
-            self._open.pop(key, None)
-        return asked.answer or unanswered(question, "The client did not answer in time.")
+            if self.task:
+                self.task.changed()
+
+    def show_task(self, state: TaskState) -> None:
+        if self.task:
+            self.task.update(state)
+        elif self.parked:
+            self._task_due = state
+        elif self._round.final is None:
+            try:
+                self.task = self._keeper.host_task(self, state)
+            except ProtocolError as cause:
+                self._abort(cause)
+            else:
+                self.questions.expire_at(trio.current_time() + self._settings.answer_timeout)
+                self._end_round(Final(self.task.created()))
 
     def notify(self, notification: Notification) -> None:
         for outbox, envelope in self._round.requests.items():
@@ -99,7 +112,7 @@ class ParkedCall:
 
     def finish(self, final: Final) -> None:
         """The call is over. If the server gave up asking, the outcome waits for the retry."""
-        self._open.clear()
+        self.questions.clear()
         if self._round.final is None and not self.expired:
             self._end_round(final)
 
@@ -107,18 +120,11 @@ class ParkedCall:
 
     def take_answers(self, responses: Fields) -> Final | None:
         """Apply a retry of the parked round. If it answers nothing, return the questions again."""
-        answers = {key: responses[key] for key in self._round.shown & self._open.keys() & responses.keys()}
-        for key, answer in answers.items():
-            if fault := fault_in_answer(self._open[key].question, answer):
-                text = f"inputResponses.{key} is malformed: {fault}. The question is still open."
-                raise self._settings.error("invalid_answer", "unknown", text)
-        if self._open and not answers:
+        if not self.questions.answer(responses, self._round.shown) and self.questions:
             return self._questions()
         self._set_expiry(math.inf)
-        for key, answer in answers.items():
-            asked = self._open.pop(key)
-            asked.answer = Reply(as_object(answer) or {})
-            asked.wait.cancel()
+        if self._task_due:
+            self.show_task(self._task_due)
         self._gather()
         return None
 
@@ -140,14 +146,14 @@ class ParkedCall:
         return round.final
 
     def _gather(self) -> None:
-        if self._open and not self.parked and self._gathered_at == math.inf:
+        if self.questions and not self.parked and self._gathered_at == math.inf:
             self._gathered_at = trio.current_time() + _GATHER
             for outbox in self._round.requests:
                 outbox.wake()
 
     def _park(self) -> None:
         self._gathered_at = math.inf
-        if not self._open:
+        if not self.questions:
             return  # withdrawn meanwhile
         try:
             following = _Round(self.round + 1, self._keeper.park(self, self.round + 1))
@@ -160,16 +166,14 @@ class ParkedCall:
 
     def _questions(self, round: _Round | None = None) -> Final:
         round = round or self._round
-        round.shown.update(self._open)
-        requests = {key: for_modern_client(asked.question) for key, asked in self._open.items()}
+        round.shown.update(requests := self.questions.requests)
         reply = jsonrpc.result(resultType="input_required", inputRequests=requests, requestState=round.state)
         return Final(reply, needs=frozenset(question.needs for question in requests.values()))
 
     def _set_expiry(self, when: float) -> None:
         self._round.expires = when
         self.scope.deadline = when + _WIND_DOWN
-        for asked in self._open.values():
-            asked.wait.deadline = when
+        self.questions.expire_at(when)
 
     def _abort(self, cause: ProtocolError) -> None:
         self.scope.cancel()

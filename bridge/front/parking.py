@@ -11,8 +11,10 @@ from bridge.front.keep import Keep
 from bridge.front.outbox import Outbox
 from bridge.front.parked_call import ParkedCall
 from bridge.front.request_state import RequestState, RequestStates
+from bridge.front.task import Task
 from bridge.protocol.envelope import Envelope
 from bridge.protocol.fields import Fields
+from bridge.protocol.tasks import TaskState
 
 _BUDGET = 256 * 2**20  # for the requests of parked calls
 _OVERHEAD = 16 * 2**10
@@ -57,13 +59,16 @@ class Parking:
         size = sum(map(len, final.reply.body.values()))
         self._responses.put((self._tickets[call].number, round), final, size, until)
 
+    def host_task(self, call: ParkedCall, state: TaskState) -> Task:
+        return self._host.tasks.begin(call.call.client.caller, call.scope, state, call.questions)
+
     def leave(self, call: ParkedCall) -> None:
         if ticket := self._tickets.pop(call, None):
             del self._calls[ticket.number]
             self._weight -= ticket.weight
 
     async def retry(self, state: RequestState, answers: Fields, outbox: Outbox, envelope: Envelope) -> Final:
-        if state.node == self._states.node:
+        if state.node == self._host.node:
             if kept := self._responses.get((state.call, state.round)):
                 return kept
             call = self._calls.get(state.call)

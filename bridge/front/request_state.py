@@ -1,12 +1,12 @@
 """The `requestState` token. It holds no user data, unless a modern server's own state does."""
 
 import hashlib
-import secrets
 import time
 
 from msgspec import Struct
 
 from bridge.core.interface import Call
+from bridge.core.node import Node
 from bridge.front.host import Host
 from bridge.protocol.fields import canonical
 
@@ -16,7 +16,7 @@ _PURPOSE = "requestState"
 class RequestState(Struct, array_like=True, frozen=True):
     """Positional, so new claims go at the end, with defaults."""
 
-    node: bytes  # one run of one bridge
+    node: Node
     call: int
     round: int
     era: str  # of the server
@@ -28,7 +28,6 @@ class RequestState(Struct, array_like=True, frozen=True):
 
 class RequestStates:
     def __init__(self, host: Host) -> None:
-        self.node = secrets.token_bytes(8)
         self._host = host
         self._sealer = host.sealer
 
@@ -38,13 +37,16 @@ class RequestStates:
 
     def issue(self, binding: bytes, call: int, round: int) -> str:
         expires = time.time() + self._host.settings.answer_timeout
-        return self._sealer.seal(_PURPOSE, RequestState(self.node, call, round, "legacy", binding, expires))
+        return self._sealer.seal(
+            _PURPOSE, RequestState(self._host.node, call, round, "legacy", binding, expires)
+        )
 
     def wrap(self, call: Call, inner: str | None, issuer: bytes) -> str:
         """A modern server's state, bound to the caller as a server behind shared credentials cannot."""
         expires = time.time() + self._host.settings.answer_timeout
         return self._sealer.seal(
-            _PURPOSE, RequestState(b"", 0, 0, "modern", self.binding(call), expires, inner, issuer)
+            _PURPOSE,
+            RequestState(self._host.node, 0, 0, "modern", self.binding(call), expires, inner, issuer),
         )
 
     def verify(self, token: str, call: Call) -> RequestState:

@@ -13,12 +13,12 @@ from bridge.protocol.jsonrpc import (
     is_id,
 )
 from bridge.protocol.revisions import (
-    ASKING,
     CLIENT_CAPABILITIES,
     CLIENT_INFO,
     LOG_LEVEL,
     LOG_LEVELS,
     MODERN,
+    NAMED_BY,
     PROTOCOL_VERSION,
     REQUEST_META,
 )
@@ -67,7 +67,7 @@ def open_envelope(request: Request, headers: header_rules.Headers | None) -> Env
         raise _invalid(f"{LOG_LEVEL} must be one of {', '.join(LOG_LEVELS)}.")
     if "progressToken" in meta and not is_id(value_of(meta["progressToken"])):
         raise _invalid("progressToken must be a string or an integer.")
-    if (key := ASKING.get(request.method)) and read(request.params, key, str) is None:
+    if (key := NAMED_BY.get(request.method)) and read(request.params, key, str) is None:
         raise _invalid(f"{request.method} needs params.{key}, a string.")
     if headers is not None:
         header_rules.check_routing(headers, request)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 
-from bridge.protocol.fields import Fields, member, read, value_of
+from bridge.protocol.fields import Fields, fields, member, read, value_of
 from bridge.protocol.jsonrpc import HEADER_MISMATCH, Notification, ProtocolError, Request
-from bridge.protocol.revisions import ASKING, MODERN
+from bridge.protocol.revisions import MODERN, NAMED_BY
 
 Headers = Mapping[bytes, bytes]  # names in lower case
 # A tool's `x-mcp-header` annotations: each header's name, and the path of the argument that it mirrors.
@@ -45,7 +45,7 @@ def encode_value(text: str) -> str:
 
 def routing_headers(request: Request | Notification) -> dict[str, str]:
     headers = {"mcp-protocol-version": MODERN, "mcp-method": request.method}
-    key = "taskId" if request.method.startswith("tasks/") else ASKING.get(request.method)
+    key = NAMED_BY.get(request.method)
     if key and (name := read(request.params, key, str)) is not None:
         headers["mcp-name"] = encode_value(name)
     return headers
@@ -113,7 +113,7 @@ def check_routing(headers: Headers, request: Request) -> None:
     method = _required(headers, "Mcp-Method")
     if method != request.method.encode() or not _PLAIN.fullmatch(method):
         raise _mismatch("Mcp-Method", "does not match the method")
-    key = ASKING.get(request.method)
+    key = NAMED_BY.get(request.method)
     if key and _required_text(headers, "Mcp-Name") != read(request.params, key, str):
         raise _mismatch("Mcp-Name", f"does not match params.{key}")
 
@@ -132,6 +132,19 @@ def check_params(headers: Headers, mirrors: Mirrors, params: Fields) -> None:
             same = bool(_NUMBER.fullmatch(text)) and Decimal(text) == Decimal(str(value))
         if not same:
             raise _mismatch(header, "does not match its argument")
+
+
+def annotated(tool: Fields, headers: Mapping[str, str]) -> Fields:
+    """`tool` with `x-mcp-header` on each argument in `headers`. Raises ValueError if that is not valid."""
+    schema = member(tool, "inputSchema")
+    properties = member(schema, "properties")
+    for argument, header in headers.items():
+        if argument not in properties:
+            raise ValueError(f"the tool has no argument {argument!r}")
+        properties |= fields(**{argument: member(properties, argument) | fields(**{"x-mcp-header": header})})
+    tool = tool | fields(inputSchema=schema | fields(properties=properties))
+    mirrors_of(tool)
+    return tool
 
 
 def mirrors_of(tool: Fields) -> Mirrors:

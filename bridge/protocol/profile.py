@@ -20,6 +20,7 @@ class Profile(Struct, frozen=True):
     abilities: frozenset[str] = frozenset()
     extensions: bytes = b""  # canonical JSON
     roots: bytes = b""  # a `roots/list` result that the bridge answers with, as canonical JSON
+    tasks: bool = False  # it declares the extension
 
 
 def profile_of(capabilities: Fields) -> Profile:
@@ -34,7 +35,8 @@ def profile_of(capabilities: Fields) -> Profile:
     if as_object(capabilities.get("roots")) is not None:
         abilities.add(ROOTS)
     extensions = without(member(capabilities, "extensions"), TASKS_EXTENSION)
-    return Profile(frozenset(abilities), canonical(extensions) if extensions else b"")
+    tasks = TASKS_EXTENSION in member(capabilities, "extensions")
+    return Profile(frozenset(abilities), canonical(extensions) if extensions else b"", tasks=tasks)
 
 
 def capabilities_for(abilities: Iterable[str]) -> dict[str, dict[str, object]]:

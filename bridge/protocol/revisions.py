@@ -16,6 +16,8 @@ TASKS_EXTENSION = _RESERVED + "tasks"
 # The `_meta` keys that replace the handshake.
 REQUEST_META = (PROTOCOL_VERSION, CLIENT_CAPABILITIES, CLIENT_INFO, LOG_LEVEL)
 
+TRACE_CONTEXT = ("traceparent", "tracestate", "baggage")
+
 # The methods that may ask questions, each with the parameter that `Mcp-Name` mirrors.
 ASKING = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 
@@ -43,20 +45,15 @@ REMOVED = frozenset(
     }
 )
 
-MODERN_ONLY = frozenset({"server/discover", "subscriptions/listen"})
+MODERN_ONLY = frozenset({"server/discover", "subscriptions/listen", "tasks/update"})
 
-KNOWN_REQUESTS = frozenset(
-    {
-        *ASKING,
-        *LISTS,
-        *REMOVED,
-        *MODERN_ONLY,
-        "completion/complete",
-        "tasks/get",
-        "tasks/update",
-        "tasks/cancel",
-    }
-)
+MODERN_TASK_REQUESTS = ("tasks/get", "tasks/update", "tasks/cancel")
+LEGACY_TASK_REQUESTS = ("tasks/get", "tasks/result", "tasks/list", "tasks/cancel")
+
+# The parameter that `Mcp-Name` mirrors, by method.
+NAMED_BY = ASKING | dict.fromkeys(MODERN_TASK_REQUESTS, "taskId")
+
+KNOWN_REQUESTS = frozenset({*NAMED_BY, *LISTS, *REMOVED, *MODERN_ONLY, "completion/complete"})
 
 # Client notifications that mean something only inside one session.
 SESSION_NOTIFICATIONS = frozenset(
@@ -87,6 +84,7 @@ CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 SINCE_STRUCTURED_CONTENT = "2025-06-18"
 SINCE_CONTENT_ARRAYS = "2025-11-25"
 SINCE_PRIMING_EVENTS = "2025-11-25"
+SINCE_TASKS = "2025-11-25"
 LAST_WITH_BATCHES = "2025-03-26"
 
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")

@@ -4,7 +4,7 @@ import re
 
 from msgspec import Raw
 
-from bridge.protocol import jsonrpc
+from bridge.protocol import jsonrpc, tasks
 from bridge.protocol.fields import (
     NULL,
     Fields,
@@ -29,7 +29,6 @@ from bridge.protocol.revisions import (
     SINCE_CONTENT_ARRAYS,
     SINCE_STRUCTURED_CONTENT,
     SUBSCRIPTION_ID,
-    TASKS_EXTENSION,
 )
 
 # A reference into the schema's own document. An escaped quote cannot match, so strings are safe.
@@ -37,14 +36,13 @@ _LOCAL_REFERENCE = re.compile(rb'(?<!\\)("\$ref"\s*:\s*"#)(?="|\\?/)')
 _BOOLEAN_SCHEMAS = {b"true": Raw(b"{}"), b"false": Raw(b'{"not":{}}')}
 
 
-def initialize(server: Identity, revision: str) -> Reply:
+def initialize(server: Identity, revision: str, shared: bool) -> Reply:
+    """`shared` is for a legacy server whose session is not the client's own."""
     capabilities, extra = server.capabilities, server.extra
+    if server.revision == MODERN or shared:
+        capabilities = tasks.legacy_capabilities(server, revision)
     if server.revision == MODERN:
         extra = _without_modern_fields(extra)
-        if extensions := without(member(capabilities, "extensions"), TASKS_EXTENSION):
-            capabilities = capabilities | fields(extensions=extensions)
-        else:
-            capabilities = without(capabilities, "extensions")
     return Reply(fields(protocolVersion=revision, capabilities=capabilities, serverInfo=server.info) | extra)
 
 

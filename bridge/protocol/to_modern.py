@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from msgspec import Raw
 
-from bridge.protocol import jsonrpc
+from bridge.protocol import jsonrpc, tasks
 from bridge.protocol.fields import NULL, Fields, as_object, fields, member, raw, read, without
 from bridge.protocol.identity import Identity
 from bridge.protocol.jsonrpc import Reply
@@ -20,6 +20,8 @@ def reply(method: str, params: Fields, legacy: Reply, server: Identity, list_ttl
         return legacy
     if legacy.failed:
         return _error(params, legacy)
+    if method == "tools/list":  # in the modern era the server alone decides on a task
+        legacy = tasks.with_support(legacy, dict.fromkeys(["required", "optional", "forbidden"]))
     body = {key: value for key, value in legacy.body.items() if key not in _OPTIONAL or value != NULL}
     if (array := REQUIRED_ARRAY.get(method)) and body.get(array, NULL) == NULL:
         body[array] = Raw(b"[]")
@@ -33,7 +35,10 @@ def reply(method: str, params: Fields, legacy: Reply, server: Identity, list_ttl
 
 
 def discover(server: Identity, list_ttl: float) -> Reply:
-    body = server.extra | fields(supportedVersions=[MODERN], capabilities=server.capabilities)
+    capabilities = server.capabilities
+    if server.revision != MODERN:
+        capabilities = tasks.with_extension(capabilities, tasks.runs_tasks(server))
+    body = server.extra | fields(supportedVersions=[MODERN], capabilities=capabilities)
     body["_meta"] = raw(member(body, "_meta") | {SERVER_INFO: server.info})
     return reply("server/discover", {}, Reply(body), server, list_ttl)
 

@@ -3,11 +3,13 @@
 import trio
 from msgspec import Struct
 
-from bridge.protocol.fields import Fields, fields, member, read
-from bridge.protocol.headers import Mirrors, mirrors_of
+from bridge.protocol import tasks
+from bridge.protocol.fields import Fields, fields, read
+from bridge.protocol.headers import Mirrors, annotated, mirrors_of
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.to_legacy import wraps_output
 from bridge.upstream.connection import Connection
+from bridge.upstream.context import ServerContext
 
 _TIMEOUT = 10
 _LONGEST_PAUSE = 600
@@ -16,7 +18,7 @@ _MAX_TOOLS = 10_000
 
 
 class Traits(Struct, frozen=True):
-    needs_task: bool = False
+    task_support: str | None = None
     wraps_output: bool = False
     mirrors: Mirrors = {}
 
@@ -25,7 +27,8 @@ PLAIN = Traits()
 
 
 class Catalog:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, server: ServerContext) -> None:
+        self._server = server
         self._connection = connection
         self._special: dict[str, Traits] = {}  # tools that are not plain
         self._changes = 1
@@ -37,6 +40,18 @@ class Catalog:
     def invalidate(self) -> None:
         self._changes += 1
         self._paused_until = 0.0
+
+    def annotate(self, page: Reply) -> Reply:
+        """A page of a legacy server's `tools/list`, with `header_params` applied."""
+        wanted = self._server.settings.header_params
+        tools = read(page.body, "tools", list[Fields]) if wanted else None
+        for index, tool in enumerate(tools or ()):
+            if tools and (name := read(tool, "name", str)) in wanted:
+                try:
+                    tools[index] = annotated(tool, wanted[name])
+                except ValueError as why:
+                    self._server.warn_once(f"ignored header_params.{name}", str(why))
+        return Reply(page.body | fields(tools=tools)) if tools else page
 
     def learn(self, page: Reply) -> dict[str, str]:
         """Take in a page of `tools/list`. Returns the tools with invalid annotations, and why."""
@@ -52,9 +67,11 @@ class Catalog:
                 mirrors = mirrors_of(tool)
             except ValueError as why:
                 mirrors, invalid[name] = {}, str(why)
-            needs_task = read(member(tool, "execution"), "taskSupport", str) == "required"
+            support = tasks.support_of(tool)
             self._special.pop(name, None)
-            if (traits := Traits(needs_task, wraps_output(tool), mirrors)) != PLAIN:
+            if (
+                traits := Traits(None if support == "forbidden" else support, wraps_output(tool), mirrors)
+            ) != PLAIN:
                 self._special[name] = traits
                 if len(self._special) > _MAX_TOOLS:
                     del self._special[next(iter(self._special))]
@@ -79,7 +96,7 @@ class Catalog:
             page = await self._connection.try_request("tools/list", params)
             if page is None:
                 return False
-            self.learn(page)
+            self.learn(page if self._server.modern else self.annotate(page))
             if (cursor := read(page.body, "nextCursor", str)) is None:
                 break
             params = params | fields(cursor=cursor)

@@ -53,6 +53,8 @@ class ServerContext:
         # The best guess, until a session opens. Each new session tries this one first.
         self.dialect = memory.dialect if memory.dialect in self.dialects else self.dialects[0]
         self.era_changed = trio.Event()
+        self.has_opened = False  # a session, so that `dialect` is more than a guess
+        self.list_changes: Counter[str] = Counter()  # by capability
         self._memory = memory
         self._warned: set[str] = set()
 
@@ -61,7 +63,7 @@ class ServerContext:
         return self.dialect == "modern"
 
     def note_dialect(self, dialect: Dialect) -> None:
-        was_modern, self.dialect = self.modern, dialect
+        was_modern, self.dialect, self.has_opened = self.modern, dialect, True
         if self._memory.dialect != dialect and len(self.dialects) > 1:
             self.log.info("found the server's era", dialect=dialect, was=self._memory.dialect)
             self._memory.remember_dialect(dialect)

@@ -8,7 +8,9 @@ from bridge.protocol.fields import read, value_of
 from bridge.protocol.jsonrpc import Notification, Request
 from bridge.protocol.questions import ANSWERS
 from bridge.protocol.revisions import is_logged
+from bridge.protocol.tasks import state_of
 from bridge.upstream.chatter import Chatter
+from bridge.upstream.context import ServerContext
 from bridge.upstream.subscriptions import ModernSubscriptions
 
 if TYPE_CHECKING:
@@ -26,10 +28,17 @@ def take_request(session: "Session", request: Request, carrier: int | None) -> N
 
 
 def take_notification(
-    session: "Session", message: Notification, carrier: int | None, chatter: Chatter
+    session: "Session", message: Notification, carrier: int | None, server: ServerContext
 ) -> None:
     method, params, subscriptions = message.method, message.params, session.subscriptions
-    if method == "notifications/cancelled":
+    if method == TOOLS_CHANGED:
+        session.catalog.invalidate()
+    if method == "notifications/tasks/status" and (
+        lease := session.leases.by_task(read(params, "taskId", str))
+    ):
+        if lease.shows_task:
+            lease.show_task(state_of(params))
+    elif method == "notifications/cancelled":
         if jsonrpc.is_id(id := value_of(params.get("requestId"))):
             session.questions.withdraw(id)
             if isinstance(subscriptions, ModernSubscriptions):
@@ -37,8 +46,8 @@ def take_notification(
     elif session.resident:
         _to_resident(session, message, carrier)
     elif method in LIST_CHANGES or method == RESOURCE_UPDATED:
-        if method == TOOLS_CHANGED:
-            session.catalog.invalidate()
+        if method in LIST_CHANGES:
+            server.list_changes[LIST_CHANGES[method]] += 1
         session.observer.on_change(message)
     elif method == "notifications/subscriptions/acknowledged":
         if isinstance(subscriptions, ModernSubscriptions):
@@ -50,8 +59,8 @@ def take_notification(
         lease = session.leases.live.get(read(params, "progressToken", int) or 0)
         if lease and lease.peer and lease.running:
             lease.peer.notify(message)
-    elif method != "notifications/tasks/status":
-        _to_owner(session, message, carrier, chatter)
+    elif not method.startswith("notifications/tasks"):
+        _to_owner(session, message, carrier, server.chatter)
 
 
 def _to_owner(session: "Session", message: Notification, carrier: int | None, chatter: Chatter) -> None:

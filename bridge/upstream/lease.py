@@ -4,11 +4,12 @@ import math
 
 import trio
 
-from bridge.core.interface import Call, Peer
+from bridge.core.interface import Call, CallPeer
 from bridge.protocol.fields import member, read
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import Question, unanswered
 from bridge.protocol.revisions import ASKING, KNOWN_REQUESTS
+from bridge.protocol.tasks import TaskState
 from bridge.upstream.connection import Pending
 
 
@@ -16,9 +17,10 @@ class Lease:
     """It outlives a cancelled call, for as long as the server may still be running it, and so holds
     none of the call's data."""
 
-    def __init__(self, call: Call, peer: Peer | None, timeout: float) -> None:
+    def __init__(self, call: Call, peer: CallPeer | None, timeout: float) -> None:
         self.peer = peer  # None once the call has ended, and for the bridge's own calls
-        self.may_ask = call.method in ASKING
+        self.may_ask = call.method in ASKING and not call.action
+        self.shows_task = False
         self.is_unknown = call.method not in KNOWN_REQUESTS  # and so may ask too, for all we know
         self.abilities = call.client.profile.abilities
         self.log_level = call.log_level
@@ -50,6 +52,18 @@ class Lease:
     def start_clock(self) -> trio.CancelScope:
         self.clock.deadline = trio.current_time() + self._time_left
         return self.clock
+
+    def allow(self, seconds: float | None) -> None:
+        """Let it run for as long as its task's TTL, if that is more than is left."""
+        if self._open_questions:
+            self._time_left = max(self._time_left, seconds or 0)
+        else:
+            self.clock.deadline = max(self.clock.deadline, trio.current_time() + (seconds or 0))
+
+    def show_task(self, state: TaskState) -> None:
+        if self.peer:
+            self.peer.show_task(state)
+            self.shows_task = True
 
     async def ask(self, question: Question) -> Reply:
         if self.peer is None:

@@ -30,11 +30,14 @@ class Leases:
     def by_request(self, id: int) -> Lease | None:
         return next((lease for lease in self if lease.pending and lease.pending.id == id), None)
 
+    def by_task(self, id: str | None) -> Lease | None:
+        return next((lease for lease in self if id is not None and lease.task_id == id), None)
+
     def owner(self, params: Fields, carrier: int | None) -> Lease | None:
         """The call that a question or log message belongs to, if that is certain."""
         task = read(member(member(params, "_meta"), RELATED_TASK), "taskId", str)
         if task is not None:
-            return next((lease for lease in self if lease.task_id == task), None)
+            return self.by_task(task)
         if carrier is not None:
             lease = self.by_request(carrier)
             return lease if lease and lease.running else None

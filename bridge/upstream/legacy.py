@@ -4,14 +4,13 @@ from functools import partial
 
 import trio
 
-from bridge.core.errors import BridgeError
 from bridge.core.interface import Call
-from bridge.protocol import jsonrpc, to_modern
-from bridge.protocol.fields import Fields, fields, read, with_meta, without
+from bridge.protocol import jsonrpc, tasks, to_modern
+from bridge.protocol.fields import fields, member, read, with_meta, without
 from bridge.protocol.headers import check_params
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.profile import URL
-from bridge.upstream import url_elicitation
+from bridge.upstream import legacy_task, url_elicitation
 from bridge.upstream.catalog import PLAIN
 from bridge.upstream.context import ServerContext
 from bridge.upstream.lease import Lease
@@ -25,8 +24,16 @@ async def run_on_own_session(session: Session, lease: Lease, call: Call) -> Repl
     if call.log_level and session.log_level is None and call.method != "logging/setLevel":
         await session.lower_log_level(call.log_level)  # the session is a replacement
     meta = call.meta if call.progress_token is None else call.meta | {"progressToken": call.progress_token}
+    params, needs_task = with_meta(call.params, meta), False
+    if call.method == "tools/call" and not call.takes_task and tasks.runs_tasks(session.identity):
+        traits = await session.catalog.traits(read(params, "name", str) or "", {})
+        needs_task = traits.task_support == "required"
     await trio.lowlevel.checkpoint_if_cancelled()
-    reply = await session.request(lease, call.method, with_meta(call.params, meta))
+    if needs_task:
+        return await legacy_task.run(session, lease, params, shown=False)
+    reply = await session.request(lease, call.method, params)
+    if call.takes_task and (task := member(reply.body, "task")):
+        session.keep_for(tasks.state_of(task).ttl)
     if not reply.failed and isinstance(session.subscriptions, LegacySubscriptions):
         if call.method == "logging/setLevel":
             session.log_level = read(call.params, "level", str)
@@ -38,8 +45,6 @@ async def run_on_own_session(session: Session, lease: Lease, call: Call) -> Repl
 
 
 async def run_on_shared_session(server: ServerContext, session: Session, lease: Lease, call: Call) -> Reply:
-    if call.method.startswith("tasks/"):  # they would show one client another's tasks
-        raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
     traits = PLAIN
     if call.method == "tools/call" and session.identity.offers("tools"):
         traits = await session.catalog.traits(read(call.params, "name", str) or "", {})
@@ -49,8 +54,10 @@ async def run_on_shared_session(server: ServerContext, session: Session, lease: 
         await session.lower_log_level(call.log_level)
     meta = call.meta if call.progress_token is None else call.meta | fields(progressToken=lease.number)
     params = with_meta(without(call.params, "task") if lease.may_ask else call.params, meta)
-    if traits.needs_task and session.identity.offers("tasks"):
-        send = partial(_run_as_task, session, lease, params)
+    wants_task = traits.task_support == "required" or (traits.task_support == "optional" and call.takes_task)
+    if wants_task and tasks.runs_tasks(session.identity):
+        asked = fields(task=member(call.params, "task")) if call.client.resident else {}
+        send = partial(legacy_task.run, session, lease, params | asked, call.takes_task)
     else:
         send = partial(session.request, lease, call.method, params)
     await trio.lowlevel.checkpoint_if_cancelled()
@@ -66,17 +73,5 @@ async def run_on_shared_session(server: ServerContext, session: Session, lease: 
     if lease.lacking and to_modern.is_failure(reply):
         raise to_modern.missing_capability(lease.lacking, reply)
     if call.method == "tools/list":
-        session.catalog.learn(reply)
-    return reply
-
-
-async def _run_as_task(session: Session, lease: Lease, params: Fields) -> Reply:
-    """Call a tool that runs only as a task, for a client that just wants the result."""
-    reply = await session.request(lease, "tools/call", params | fields(task={}))
-    if lease.task_id is not None:
-        try:
-            reply = await session.request(lease, "tasks/result", fields(taskId=lease.task_id))
-        except BridgeError as cause:
-            raise cause.with_outcome("unknown") from None  # the task had started
-    lease.creation = None
+        session.catalog.learn(reply := session.catalog.annotate(reply))
     return reply

@@ -4,12 +4,12 @@ import trio
 from msgspec import Raw, Struct
 
 from bridge.core.interface import Call, Client, Outcome
-from bridge.protocol import jsonrpc, to_modern
+from bridge.protocol import jsonrpc, tasks, to_modern
 from bridge.protocol.fields import Fields, as_object, encode, fields, member, raw, read, with_meta, without
 from bridge.protocol.headers import check_params, forwarded_params, is_sendable, param_headers
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.profile import ROOTS
-from bridge.protocol.questions import input_requests, is_input_required
+from bridge.protocol.questions import LIST_ROOTS, Question, input_requests, is_input_required
 from bridge.protocol.revisions import (
     CLIENT_CAPABILITIES,
     CLIENT_INFO,
@@ -21,6 +21,7 @@ from bridge.protocol.revisions import (
 from bridge.upstream.catalog import PLAIN
 from bridge.upstream.context import ServerContext
 from bridge.upstream.lease import Lease
+from bridge.upstream.modern_task import ModernTask
 from bridge.upstream.session import Session
 
 _VERSION = raw(MODERN)
@@ -34,8 +35,9 @@ class _Held(Struct):
     keys: list[str]
 
 
-def request_meta(server: ServerContext, client: Client) -> Fields:
-    meta = {PROTOCOL_VERSION: _VERSION, CLIENT_CAPABILITIES: raw(server.offers.declared_to_modern(client))}
+def request_meta(server: ServerContext, client: Client, takes_tasks: bool = False) -> Fields:
+    capabilities = server.offers.declared_to_modern(client, takes_tasks)
+    meta = {PROTOCOL_VERSION: _VERSION, CLIENT_CAPABILITIES: raw(capabilities)}
     if client.info is not None:
         meta[CLIENT_INFO] = client.info
     return meta
@@ -48,16 +50,25 @@ class ModernCall:
         self._session = session
         self._lease = lease
         self._call = call
-        self._meta = request_meta(server, call.client)
+        # The bridge follows a task itself for a legacy client, whether or not that knows of tasks.
+        self._follows_tasks = bool(call.client.resident) and tasks.runs_tasks(session.identity)
+        self._meta = request_meta(server, call.client, self._follows_tasks)
         self._traits = PLAIN
 
     async def run(self) -> Outcome:
         call = self._call
         if not is_sendable(call.method):
             raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        if call.takes_task and self._follows_tasks and not call.resumes:
+            self._lease.show_task(tasks.TaskState())  # it must get one, even if the server makes none
         retry = self._with_held_answers(call.retry)
         for _ in range(MAX_ROUNDS):
             reply = await self._send(retry)
+            if tasks.is_task(reply) and self._follows_tasks:
+                task = ModernTask(
+                    self._settings, self._session.connection, self._lease, self._meta, self._screen
+                )
+                return Outcome(await task.follow(reply), self._session.identity, self._traits.wraps_output)
             if not is_input_required(reply):
                 return Outcome(self._final(reply), self._session.identity, self._traits.wraps_output)
             reply = self._hold_roots(reply)
@@ -73,7 +84,10 @@ class ModernCall:
             meta[LOG_LEVEL] = raw(call.log_level)
         if call.progress_token is not None:
             meta["progressToken"] = raw(self._lease.number)
-        params = with_meta(call.params | retry, meta)
+        params = without(call.params, "task") if call.client.resident and call.takes_task else call.params
+        if call.method == "tasks/update":
+            params = self._with_held_answers(params)
+        params = with_meta(params | retry, meta)
         reply = await self._session.request(self._lease, call.method, params, await self._headers())
         if reply.code == jsonrpc.HEADER_MISMATCH and call.headers is None:
             self._session.catalog.invalidate()  # the tool's schema may have changed
@@ -99,6 +113,10 @@ class ModernCall:
             and not (reply.failed or "resultType" in reply.body)
         ):
             self._session.retire()  # a stateless legacy server may have taken its place
+        if self._settings.command and tasks.is_task(reply):
+            self._session.keep_for(tasks.state_of(reply.body).ttl)
+        if self._call.method == "tasks/get" and "inputRequests" in reply.body:
+            return self._answer_for_task(reply)
         if self._call.method != "tools/list" or reply.failed:
             return reply
         invalid = self._session.catalog.learn(reply)
@@ -109,8 +127,20 @@ class ModernCall:
         tools = read(reply.body, "tools", list[Fields]) or []
         return Reply(reply.body | fields(tools=[t for t in tools if read(t, "name", str) not in invalid]))
 
-    def _hold_roots(self, reply: Reply) -> Reply:
-        """Check a round's questions, and take out those that the bridge answers."""
+    def _answer_for_task(self, task: Reply) -> Reply:
+        """Take out of a task's questions those that the bridge answers, and answer them."""
+        roots, requests = self._server.offers.configured_roots, member(task.body, "inputRequests")
+        held = [key for key in requests if roots and read(member(requests, key), "method", str) == LIST_ROOTS]
+        if not held:
+            return task
+        answers = fields(inputResponses=dict.fromkeys(held, Raw(roots)), _meta=self._meta)
+        self._session.connection.start("tasks/update", {"taskId": self._call.params["taskId"]} | answers)
+        if rest := without(requests, *held):
+            return Reply(task.body | fields(inputRequests=rest))
+        return Reply(without(task.body, "inputRequests") | fields(status="working"))
+
+    def _screen(self, reply: Reply) -> dict[str, tuple[Question, Reply | None]]:
+        """Check the questions in a reply, and pair each with the bridge's own answer if it has one."""
         offers = self._server.offers
         try:
             questions = input_requests(reply)
@@ -126,6 +156,12 @@ class ModernCall:
             raise self._settings.error("unanswerable", "unknown", text)
         if lacking := needs - self._call.client.profile.abilities:
             raise to_modern.missing_capability(lacking)
+        own = Reply(as_object(offers.configured_roots) or {})
+        return {key: (question, own if key in held else None) for key, question in questions.items()}
+
+    def _hold_roots(self, reply: Reply) -> Reply:
+        """Take out of a round the questions that the bridge answers."""
+        held = [key for key, (_, answer) in self._screen(reply).items() if answer]
         if not held:
             return reply
         state = encode({_HELD: _Held(read(reply.body, "requestState", str), held)}).decode()

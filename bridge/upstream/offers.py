@@ -6,9 +6,9 @@ from msgspec import Raw, Struct
 
 from bridge.core.interface import ANONYMOUS, Caller, Client
 from bridge.core.settings import ServerSettings
-from bridge.protocol.fields import Fields, as_object, canonical, fields, member, without
+from bridge.protocol.fields import Fields, as_object, canonical, without
 from bridge.protocol.profile import FORM, ROOTS, SAMPLING, SAMPLING_CONTEXT, SAMPLING_TOOLS, URL, Profile
-from bridge.protocol.revisions import TASKS_EXTENSION
+from bridge.protocol.tasks import with_extension
 
 _QUESTIONS = frozenset({FORM, URL, SAMPLING, SAMPLING_TOOLS, SAMPLING_CONTEXT})
 
@@ -20,9 +20,10 @@ class PoolKey(Struct, frozen=True):
     profile: Profile = Profile()
     resident: bytes = b""  # the legacy client that has the session to itself
     modern: bool = False  # a modern server is told the capabilities with each request
+    handle: bytes = b""
 
     def as_modern(self) -> "PoolKey":
-        return PoolKey(self.caller, modern=True)
+        return PoolKey(self.caller, modern=True, handle=self.handle)
 
 
 class Offers:
@@ -67,13 +68,11 @@ class Offers:
         )
         return declared | {ROOTS: Raw(b"{}")} if self.configured_roots else declared
 
-    def declared_to_modern(self, client: Client) -> Fields:
+    def declared_to_modern(self, client: Client, tasks: bool = False) -> Fields:
+        """With `tasks`, the bridge takes them on a legacy client's behalf."""
         declared = self.declared(client)
         if client.resident is None:
             return declared
-        declared = without(declared, "tasks")  # neither era's tasks are the other's
         if ROOTS in declared:
             declared[ROOTS] = Raw(b"{}")
-        if "extensions" in declared:
-            declared |= fields(extensions=without(member(declared, "extensions"), TASKS_EXTENSION))
-        return declared
+        return with_extension(declared, tasks)

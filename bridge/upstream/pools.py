@@ -34,7 +34,7 @@ class Pools:
         self._pools: dict[PoolKey, Pool] = {}
         self._sessions: dict[Session, Pool] = {}  # from the start until nothing is left of it
         self._unproven: set[Session] = set()  # starting, or failed to and not yet reaped
-        self.has_started = False
+        self.handles: dict[bytes, PoolKey] = {}  # of the sessions that have one
         self._backoff = Backoff()
         self._queues: dict[Pool, None] = {}
         self._queued = Bell()
@@ -110,8 +110,13 @@ class Pools:
             self._queued.ring()
             self._tend(pool)
 
+    def no_handle(self) -> BridgeError:
+        return self._settings.error("expired", "not_run", "The handle's session has ended.")
+
     def _tend(self, pool: Pool) -> None:
         pool.on_free()
+        if pool.key.handle and not pool.sessions:  # a new session would not have the handle's state
+            pool.fail([waiter for waiter in pool.waiting if waiter.call.action != "open"], self.no_handle())
         if not pool.waiting:
             del self._queues[pool]
             self._drop_if_unused(pool)
@@ -129,7 +134,7 @@ class Pools:
             self._time_out(pool)
 
     def _grow(self, pool: Pool, wanted: int) -> None:
-        at_once = _MAX_STARTING if self.has_started and not self.start_failure else 1
+        at_once = _MAX_STARTING if self._server.has_opened and not self.start_failure else 1
         while wanted and len(self._unproven) < at_once and len(self._sessions) < self._limit:
             first = next(iter(pool.waiting))
             session = Session(self._server, first.legacy_key, first.call.client, pool)
@@ -149,12 +154,14 @@ class Pools:
         idle, parked = [], []
         only_listeners = all(waiter.call.method == "subscriptions/listen" for waiter in needy.waiting)
         for session, pool in self._sessions.items():
-            if only_listeners and session.state == "open" and session.subscriptions.listeners:
+            if only_listeners and session.state == "open" and session.subscriptions.in_use:
                 continue  # they would take each other's sessions for ever
+            if session.kept_until > trio.current_time():
+                continue
             if session.state == "open" and not session.leases.live:
                 idle.append(
                     (
-                        (-held[pool.key.caller], bool(session.subscriptions.listeners), session.last_used),
+                        (-held[pool.key.caller], session.subscriptions.in_use, session.last_used),
                         session,
                     )
                 )
@@ -187,6 +194,7 @@ class Pools:
                 finally:
                     session.close("The session was closed.")
                     nursery.cancel_scope.cancel()
+        self.handles.pop(session.key.handle, None)
         self._drop_if_unused(self._sessions.pop(session))
         self._unproven.discard(session)
         self._drop_if_unused(pool)
@@ -206,13 +214,13 @@ class Pools:
             self._unproven.remove(session)
             if self.start_failure:
                 self._backoff.reset()
-            self.has_started, self.start_failure = True, None
+            self.start_failure = None
             self._admit(session, dialect)
             self._server.log.info(
                 "session opened", revision=session.identity.revision, sessions=len(self._sessions)
             )
         elif failure.reply.challenge or (
-            isinstance(failure, GreetingRefused) and (self.has_started or session.resident)
+            isinstance(failure, GreetingRefused) and (self._server.has_opened or session.resident)
         ):
             # One client's token or greeting says nothing of the server, and must hold back no other client.
             pool.fail(list(pool.waiting), failure)
@@ -236,6 +244,8 @@ class Pools:
         """Put a new session in its pool, which is not the one that wanted it if the era was misjudged."""
         self._server.note_dialect(dialect)
         session.observer = self._sessions[session] = home = self._pool(session.key)
+        if session.key.handle:
+            self.handles[session.key.handle] = session.key
         home.add(session)
         for pool in [pool for pool in self._pools.values() if pool.key.modern != session.modern]:
             for outdated in list(pool.sessions):

@@ -10,21 +10,24 @@ from msgspec import structs
 
 from bridge.core.errors import BridgeError
 from bridge.core.flights import Flights
-from bridge.core.interface import Call, Client, Outcome, Peer, Sink
+from bridge.core.interface import Call, CallPeer, Client, Outcome, Sink
 from bridge.protocol import jsonrpc
 from bridge.protocol.changes import Filter
-from bridge.protocol.fields import canonical, fields, member, with_meta, without
+from bridge.protocol.fields import canonical, fields, member, with_meta
 from bridge.protocol.headers import is_sendable
 from bridge.protocol.identity import Identity, from_discover
 from bridge.protocol.jsonrpc import Notification
 from bridge.protocol.questions import LIST_ROOTS, Question
 from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS, SESSION_REQUESTS
+from bridge.protocol.tasks import runs_tasks
 from bridge.upstream import legacy
 from bridge.upstream.context import ServerContext
 from bridge.upstream.handshake import OWN_META
 from bridge.upstream.lease import Lease
+from bridge.upstream.list_cache import ListCache
 from bridge.upstream.listening import Listening
 from bridge.upstream.modern import ModernCall, request_meta
+from bridge.upstream.offers import PoolKey
 from bridge.upstream.pools import Pools
 from bridge.upstream.session import Session
 from bridge.upstream.transport import SessionGone
@@ -39,6 +42,7 @@ class ServerUpstream:
         self._settings = server.settings
         self._offers = server.offers
         self.pools = Pools(server)
+        self.lists = ListCache(server)
         self._unreachable: BridgeError | None = None
         # What a legacy server told earlier clients, so that `initialize` alone starts no process.
         self._identities: dict[object, Identity] = {}
@@ -74,9 +78,7 @@ class ServerUpstream:
         outcome = await self._call(Call(client, _DESCRIBE, {}), None)
         if outcome.reply.body and not outcome.reply.failed:
             return from_discover(outcome.reply.body, self._settings.name)
-        if self._offers.has_own_session(client):
-            return outcome.server
-        return structs.replace(outcome.server, capabilities=without(outcome.server.capabilities, "tasks"))
+        return outcome.server
 
     async def tell(self, client: Client, notification: Notification) -> None:
         if self._offers.has_own_session(client) and not self._server.modern:
@@ -100,9 +102,12 @@ class ServerUpstream:
             for session in self.pools.open_sessions(self._offers.legacy_key(client)):
                 session.close("The client ended its session.")
 
-    async def call(self, call: Call, peer: Peer) -> Outcome:
+    async def call(self, call: Call, peer: CallPeer) -> Outcome:
+        if self.lists.applies(call):
+            return await self.lists.serve(call, partial(self._call, call, peer))
         roots, client = b"", call.client
         upfront = call.method in ASKING and client.resident is None and self._offers.asks_upfront(client)
+        upfront &= not call.handle or call.action == "open"  # a handle's session already has its roots
         if upfront and self._server.modern:
             await self._any_session(client)  # the era is only a guess until a session has opened
         if upfront and not self._server.modern and not call.resumes:
@@ -112,7 +117,7 @@ class ServerUpstream:
             roots = canonical({"roots": answer.body["roots"]})
         return await self._call(call, peer, roots)
 
-    async def _call(self, call: Call, peer: Peer | None, roots: bytes = b"") -> Outcome:
+    async def _call(self, call: Call, peer: CallPeer | None, roots: bytes = b"") -> Outcome:
         first_refusal = math.inf
         while True:
             async with self._placed(call, peer, roots) as (session, lease):
@@ -130,12 +135,20 @@ class ServerUpstream:
         async with self._placed(Call(client, purpose, {}), None, b"") as (session, _):
             return session
 
+    def _key(self, call: Call, roots: bytes) -> PoolKey:
+        if call.handle and call.action != "open":
+            if call.handle not in self.pools.handles:
+                raise self.pools.no_handle()
+            return self.pools.handles[call.handle]
+        key = self._offers.legacy_key(call.client, roots)
+        return structs.replace(key, handle=call.handle) if call.handle else key
+
     @asynccontextmanager
     async def _placed(
-        self, call: Call, peer: Peer | None, roots: bytes
+        self, call: Call, peer: CallPeer | None, roots: bytes
     ) -> AsyncIterator[tuple[Session, Lease]]:
         lease = Lease(call, peer, self._settings.call_timeout)
-        session = await self.pools.place(self._offers.legacy_key(call.client, roots), call, lease)
+        session = await self.pools.place(self._key(call, roots), call, lease)
         try:
             yield session, lease
         finally:
@@ -144,7 +157,10 @@ class ServerUpstream:
     async def _attempt(self, session: Session, lease: Lease, call: Call) -> Outcome:
         try:
             with lease.start_clock():
-                outcome = await self._run(session, lease, call)
+                if self.lists.applies(call):
+                    outcome = await self.lists.fill(session, call, partial(self._run, session, lease, call))
+                else:
+                    outcome = await self._run(session, lease, call)
                 if lease.pending:
                     self._unreachable = None
                 if call.method in LISTS:
@@ -159,6 +175,14 @@ class ServerUpstream:
 
     async def _run(self, session: Session, lease: Lease, call: Call) -> Outcome:
         identity = session.identity
+        if call.action:
+            if call.action == "close":
+                session.close("The session's handle was closed.")
+            return Outcome(jsonrpc.result(), identity)
+        if call.method.startswith("tasks/") and not (
+            session.resident or (session.modern and not call.client.resident)
+        ):
+            return Outcome(self._no_such_task(call, identity), identity)
         if call.method in SESSION_REQUESTS and not session.resident:
             # The front keeps this state, since the session is not the client's own.
             if not identity.offers(*SESSION_REQUESTS[call.method]) and call.method != "logging/setLevel":
@@ -177,6 +201,14 @@ class ServerUpstream:
         if session.resident:
             return Outcome(await legacy.run_on_own_session(session, lease, call), identity)
         return Outcome(await legacy.run_on_shared_session(self._server, session, lease, call), identity)
+
+    def _no_such_task(self, call: Call, server: Identity) -> jsonrpc.Reply:
+        """The front has looked already. The server is not asked, since it would show other clients' tasks."""
+        if not runs_tasks(server) and not call.resumes:
+            raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        if call.method == "tasks/list" and "cursor" not in call.params:
+            return jsonrpc.result(tasks=[])
+        raise self._settings.error("invalid_state", "unknown", "This caller has no such task.")
 
     def _remember(self, client: Client, identity: Identity) -> None:
         self._identities[_kind_of(client)] = identity

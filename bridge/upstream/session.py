@@ -26,7 +26,7 @@ from bridge.upstream.lease import Lease
 from bridge.upstream.leases import Leases
 from bridge.upstream.offers import PoolKey
 from bridge.upstream.questions import Questions
-from bridge.upstream.subscriptions import LegacySubscriptions, ModernSubscriptions, Subscriptions
+from bridge.upstream.subscriptions import LegacySubscriptions, Listener, ModernSubscriptions, Subscriptions
 from bridge.upstream.transport import Dialect
 
 # Seconds that a cancelled call may keep its lease. Then a sticky session is used again, since its state
@@ -70,6 +70,9 @@ class Session:
         self.leases = Leases()
         self.last_used = trio.current_time()
         self.has_served = False
+        self.kept_until = 0.0
+        self.lists_last = True  # as far as is known, a modern server's are worth caching
+        self.list_feed: Listener | None = None
         self.log_level: str | None = None
         self.completions: dict[str, trio.Event] = {}  # URL elicitations that a call waits on, by id
         self._server = server
@@ -149,7 +152,7 @@ class Session:
         self.questions = Questions(
             server, self.key.profile, self.resident, connection, nursery, self._roots_given
         )
-        self.catalog = Catalog(connection)
+        self.catalog = Catalog(connection, server)
         self.subscriptions = LegacySubscriptions(self._settings, connection, nursery)
         self._carrier = scope, ended = trio.CancelScope(), trio.Event()
 
@@ -193,12 +196,12 @@ class Session:
     def _apply_deadlines(self) -> float:
         """Do what is due, and return when to look again."""
         now, settings = trio.current_time(), self._settings
-        if self.leases.live or self.subscriptions.listeners:
+        if self.leases.live or self.subscriptions.in_use:
             self.last_used = now
-        deadlines = [self.last_used + settings.idle_timeout]
+        deadlines = [max(self.last_used + settings.idle_timeout, self.kept_until)]
         for lease in list(self.leases.cancelled.values()):
             assert lease.ended_at is not None
-            sticky = settings.sessions == "sticky"
+            sticky = settings.keeps_state
             grace = _STICKY_CANCEL_GRACE if sticky else _CANCEL_GRACE
             due = lease.ended_at + (grace if self.leasing or self.modern else settings.call_timeout)
             if now < due:
@@ -243,16 +246,24 @@ class Session:
 
     # Calls
 
+    def send(self, lease: Lease, method: str, params: Fields, headers: Mapping[str, str] = {}) -> Pending:
+        lease.pending = self.connection.start(method, params, headers)
+        lease.sent_at = lease.sent_at or trio.current_time()
+        return lease.pending
+
+    async def reply_to(self, pending: Pending) -> Reply:
+        reply = await pending.reply()
+        self.has_served = True
+        return reply
+
     async def request(
         self, lease: Lease, method: str, params: Fields, headers: Mapping[str, str] = {}
     ) -> Reply:
-        lease.pending = self.connection.start(method, params, headers)
-        if "task" in params and lease.may_ask and not (self.resident or self.modern):
-            lease.creation = lease.pending
-        lease.sent_at = lease.sent_at or trio.current_time()
-        reply = await lease.pending.reply()
-        self.has_served = True
-        return reply
+        return await self.reply_to(self.send(lease, method, params, headers))
+
+    def keep_for(self, seconds: float | None) -> None:
+        """It holds a task that no call is waiting on."""
+        self.kept_until = max(self.kept_until, trio.current_time() + (seconds or 0))
 
     def note_page(self, page: Reply) -> None:
         if self.state == "open":
@@ -283,7 +294,11 @@ class Session:
             self.connection.cancel(pending)
         else:
             self._cancel_task(lease.task_id)
-        if not lease.may_ask or self.resident or (self.modern and self._settings.url):
+        if (
+            not lease.may_ask
+            or (self.resident and lease.creation is None)
+            or (self.modern and self._settings.url)
+        ):
             self.connection.forget(pending)
             return
         # A server may go on after a cancel, and ask later.
@@ -340,7 +355,7 @@ class Session:
         if isinstance(message, Request):
             inbox.take_request(self, message, carrier)
         else:
-            inbox.take_notification(self, message, carrier, self._server.chatter)
+            inbox.take_notification(self, message, carrier, self._server)
 
 
 def _was_lost(pending: Pending) -> bool:

@@ -22,7 +22,8 @@ _TIMEOUT = 10
 
 
 class Listener:
-    def __init__(self, wanted: Filter, sink: Sink) -> None:
+    def __init__(self, wanted: Filter, sink: Sink, passive: bool = False) -> None:
+        self.passive = passive  # the bridge's own, which is no reason to keep a session
         self.wanted = wanted
         self.sink = sink
         self.cut_off = trio.Event()
@@ -42,6 +43,10 @@ class Subscriptions(ABC):
     @abstractmethod
     async def _subscribe(self, wanted: Filter) -> Filter:
         """Have the server send just these changes, and return those that it will."""
+
+    @property
+    def in_use(self) -> bool:
+        return any(not listener.passive for listener in self.listeners)
 
     def _wants(self) -> list[Filter]:
         return [each.wanted for each in self.listeners if each.joined]

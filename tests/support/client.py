@@ -97,7 +97,7 @@ class Client:
             "content-type": "application/json",
             "mcp-protocol-version": VERSION,
             "mcp-method": request.get("method"),
-            "mcp-name": params.get("name", params.get("uri")),
+            "mcp-name": params.get("name", params.get("uri", params.get("taskId"))),
         }
         return {k: v for k, v in (headers | self.extra_headers | (changes or {})).items() if v is not None}
 

@@ -46,9 +46,9 @@ class LegacyClient(Client):
         response = {"jsonrpc": "2.0", "id": question["id"], "error" if "code" in answer else "result": answer}
         assert (await self.post(response)).status == 202
 
-    async def converse(self, *script, answers=(), meta=None):
+    async def converse(self, *script, answers=(), **options):
         """Make a call, and answer its questions in turn. They are kept in `asked`."""
-        request, answers, seen = self.call_request(*script, meta=meta), iter(answers), []
+        request, answers, seen = self.call_request(*script, **options), iter(answers), []
         async with self.open(request) as response:
             if "json" in response.headers["content-type"]:
                 return Reply(

@@ -41,6 +41,7 @@ class Session:
         self.capabilities = None
         self.attempts = 0
         self.barriers = {}
+        self.tasks = options.setdefault("task_store", Tasks()) if options.get("tasks") else None
 
     def note(self, entry):
         descriptor = os.open(self.home / "journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -64,6 +65,8 @@ class Session:
         method, params = request["method"], request.get("params", {})
         script = params.get("arguments", {}).get("script") or self.options.get("on", {}).get(method, [])
         run = self.new_run(request)
+        if self.options.get("tasks") and self.tasks.serve(self, request, script):
+            return
         with suppress(NoReply, queue.Empty):
             run.play(script)
             self.send(request["id"], id=request["id"], **self.reply(method, params, run))
@@ -215,6 +218,9 @@ class Run:
     def environment(self):
         self.answers.append(dict(os.environ))
 
+    def set_tools(self, tools):
+        self.session.options["tools"] = tools
+
     def spawn_stubborn_child(self):
         """Leave a grandchild that ignores EOF and SIGTERM, and become as stubborn."""
         child = subprocess.Popen(["sh", "-c", f"trap '' TERM; exec sleep {PATIENCE}"])
@@ -267,7 +273,7 @@ class ModernSession(Session):
         if "result" in reply:
             reply["result"] |= {"resultType": "complete", "_meta": {META + "serverInfo": INFO}}
             if method.endswith(("/list", "/discover")):
-                reply["result"] |= {"ttlMs": 5, "cacheScope": "public"}
+                reply["result"] |= self.options.get("hints", {"ttlMs": 0, "cacheScope": "public"})
         return reply
 
 
@@ -304,6 +310,90 @@ class ModernRun(Run):
         while self.session.listeners:
             session, id = self.session.listeners.pop()
             session.send(id, id=id, result={"resultType": "complete"})
+
+
+class Task(Run):
+    """A script that runs as a task, of its session's era."""
+
+    def __init__(self, session, request, name):
+        super().__init__(session, request)
+        self.name, self.modern = name, isinstance(session, ModernSession)
+        self.id = None
+        self.state, self.outcome, self.ended = {"status": "working"}, None, threading.Event()
+        self.wanted, self.given = {}, queue.Queue()
+
+    def run(self, script):
+        with suppress(NoReply, queue.Empty):
+            self.play(script)
+            self.finish({"result": Session.reply(self.session, "tools/call", {}, self)["result"]})
+
+    def finish(self, reply, status=None):
+        if not self.ended.is_set():
+            self.outcome, self.state = (
+                reply,
+                {"status": status or ("failed" if "error" in reply else "completed")},
+            )
+            self.ended.set()
+        raise NoReply
+
+    def cancelled(self):
+        self.finish({"error": {"code": -32603, "message": "Cancelled"}}, "cancelled")
+
+    def status(self, message):
+        self.state["statusMessage"] = message
+
+    def ask(self, method, params=None):
+        if self.modern:
+            self.wanted[f"q{len(self.answers)}"] = {"method": method, "params": params or {}}
+            self.answers.append(self.given.get(timeout=PATIENCE))
+        else:
+            super().ask(method, (params or {}) | {"_meta": {META + "related-task": {"taskId": self.name}}})
+
+    def described(self):
+        ms, now = "Ms" if self.modern else "", "2026-01-01T00:00:00Z"
+        task = {"taskId": self.name, "createdAt": now, "lastUpdatedAt": now, **self.state}
+        task |= {f"ttl{ms}": self.session.options["tasks"], f"pollInterval{ms}": 50}
+        if self.modern and self.outcome and task["status"] != "cancelled":
+            return task | self.outcome
+        return (
+            task | {"status": "input_required", "inputRequests": dict(self.wanted)} if self.wanted else task
+        )
+
+
+class Tasks:
+    """With the option `tasks`, which is their TTL, the tool `job` runs as one whenever the client allows."""
+
+    def __init__(self):
+        self.all, self.numbers = {}, itertools.count(1)
+
+    def serve(self, session, request, script):
+        method, params, modern = (
+            request["method"],
+            request.get("params", {}),
+            isinstance(session, ModernSession),
+        )
+        declared = params.get("_meta", {}).get(META + "clientCapabilities", {}).get("extensions", {})
+        if params.get("name") == "job" and (META + "tasks" in declared if modern else "task" in params):
+            task = Task(session, request, f"task-{next(self.numbers)}")
+            self.all[task.name] = task
+            created = task.described() | {"resultType": "task"} if modern else {"task": task.described()}
+            session.send(request["id"], id=request["id"], result=created)
+            task.run(script)
+        elif task := self.all.get(params.get("taskId")):
+            if method == "tasks/cancel":
+                with suppress(NoReply):
+                    task.cancelled()
+            for key, answer in params.get("inputResponses", {}).items():
+                del task.wanted[key]
+                task.given.put(answer)
+            reply = {"result": task.described() | ({"resultType": "complete"} if modern else {})}
+            if method == "tasks/result":
+                task.ended.wait(PATIENCE)
+                reply = task.outcome
+            session.send(request["id"], id=request["id"], **reply)
+        else:
+            return False
+        return True
 
 
 def is_modern(home):

@@ -48,7 +48,8 @@ async def background(call):
 
 
 class Puppet:
-    """Options: `era`, `on` (a script per method), `at_start`, `revision`, `capabilities`, `tools`, `newline`;
+    """Options: `era`, `on` (a script per method), `at_start`, `revision`, `capabilities`, `tools`, `newline`,
+    `tasks`, `hints`;
     over HTTP also `sse`, `endpoint`, `on_get`, `json`, `resumable`, `event` and `accepted`."""
 
     def __init__(self, home: Path, options):

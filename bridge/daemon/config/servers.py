@@ -10,6 +10,7 @@ from msgspec import structs
 from bridge.core.settings import ServerSettings
 from bridge.daemon.config import checks, tables
 from bridge.daemon.config.mistake import Mistake
+from bridge.protocol.headers import is_header_name
 
 _URL_MAX_SESSIONS = 256
 _OWN_HEADERS = ("content-length", "transfer-encoding", "mcp-session-id", "mcp-protocol-version")
@@ -39,6 +40,7 @@ def server_settings(
     if server.transport == "sse" and server.era == "modern":
         raise Mistake("transport", 'a modern server does not speak "sse".')
     _check_roots(server)
+    _check_additions(server)
     if server.url is None:
         _check_command(server)
     else:
@@ -61,6 +63,19 @@ def _check_roots(server: ServerSettings) -> None:
             "roots",
             'with sessions = "single", one client\'s roots would apply to all. Give directories or "none".',
         )
+
+
+def _check_additions(server: ServerSettings) -> None:
+    names = server.handle_names.as_tuple()
+    if not all(re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) for name in names) or names.open == names.close:
+        raise Mistake("handle_names", "give different names of ASCII letters, digits, dots and dashes.")
+    for tool, headers in server.header_params.items():
+        if not all(map(is_header_name, headers.values())) or len(set(map(str.lower, headers.values()))) < len(
+            headers
+        ):
+            raise Mistake(
+                ("header_params", tool), 'give each argument a header of its own, like region = "Region".'
+            )
 
 
 def missing_root(server: ServerSettings) -> str | None:

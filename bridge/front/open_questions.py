@@ -1,0 +1,63 @@
+"""The questions of one call that a modern client has yet to answer, by their keys in `inputRequests`."""
+
+import itertools
+from collections.abc import Callable, Iterable
+
+import trio
+from msgspec import Struct
+
+from bridge.core.settings import ServerSettings
+from bridge.protocol.fields import Fields, as_object
+from bridge.protocol.jsonrpc import Reply
+from bridge.protocol.questions import Question, fault_in_answer, for_modern_client, unanswered
+
+
+class _Asked(Struct):
+    question: Question
+    wait: trio.CancelScope
+    answer: Reply | None = None
+
+
+class OpenQuestions:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._open: dict[str, _Asked] = {}
+        self._numbers = itertools.count(1)
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def requests(self) -> dict[str, Question]:
+        return {key: for_modern_client(asked.question) for key, asked in self._open.items()}
+
+    async def ask(self, question: Question, deadline: float, on_open: Callable[[], None]) -> Reply:
+        key = f"{question.method.partition('/')[0]}-{next(self._numbers)}"
+        self._open[key] = asked = _Asked(question, trio.CancelScope(deadline=deadline))
+        on_open()
+        try:
+            with asked.wait:
+                await trio.sleep_forever()
+        finally:
+            self._open.pop(key, None)
+        return asked.answer or unanswered(question, "The client did not answer in time.")
+
+    def answer(self, responses: Fields, shown: Iterable[str]) -> bool:
+        """Apply all the answers to questions that were `shown`, or none. Returns whether there were any."""
+        answers = {key: responses[key] for key in self._open.keys() & responses.keys() & set(shown)}
+        for key, answer in answers.items():
+            if fault := fault_in_answer(self._open[key].question, answer):
+                text = f"inputResponses.{key} is malformed: {fault}. The question is still open."
+                raise self._settings.error("invalid_answer", "unknown", text)
+        for key, answer in answers.items():
+            asked = self._open.pop(key)
+            asked.answer = Reply(as_object(answer) or {})
+            asked.wait.cancel()
+        return bool(answers)
+
+    def expire_at(self, deadline: float) -> None:
+        for asked in self._open.values():
+            asked.wait.deadline = deadline
+
+    def clear(self) -> None:
+        self._open.clear()

@@ -1,0 +1,96 @@
+"""Tasks in each era: the extension of SEP-2663, and the experimental ones of 2025-11-25."""
+
+from msgspec import Raw, Struct
+
+from bridge.protocol.fields import Fields, fields, member, raw, read, with_meta, without
+from bridge.protocol.identity import Identity
+from bridge.protocol.jsonrpc import MISSING_CAPABILITY, ProtocolError, Reply
+from bridge.protocol.revisions import MODERN, RELATED_TASK, SINCE_TASKS, TASKS_EXTENSION
+
+TERMINAL = ("completed", "failed", "cancelled")
+LONGEST_TTL = 24 * 3600.0  # also what stands for "unlimited"
+_POLL, _SHORTEST_POLL, _LONGEST_POLL = 1.0, 0.05, 60.0
+_LEGACY_CAPABILITY = raw({"list": {}, "cancel": {}, "requests": {"tools": {"call": {}}}})
+
+
+class TaskState(Struct, frozen=True):
+    """What a server of either era says of a task. Times are seconds."""
+
+    status: str = "working"
+    message: str | None = None
+    ttl: float | None = None  # None if it did not say
+    poll: float = _POLL
+    meta: Fields = {}
+
+
+def state_of(task: Fields, meta: Fields | None = None) -> TaskState:
+    ttl, poll = (read(task, f"{key}Ms", float) or read(task, key, float) for key in ("ttl", "pollInterval"))
+    return TaskState(
+        read(task, "status", str) or "working",
+        read(task, "statusMessage", str),
+        min(ttl / 1000, LONGEST_TTL) if ttl and ttl > 0 else LONGEST_TTL,
+        min(max(poll / 1000, _SHORTEST_POLL), _LONGEST_POLL) if poll else _POLL,
+        without(meta or {}, RELATED_TASK),
+    )
+
+
+def is_task(reply: Reply) -> bool:
+    """Whether a modern server's reply is a `CreateTaskResult`."""
+    return not reply.failed and read(reply.body, "resultType", str) == "task"
+
+
+def runs_tasks(server: Identity) -> bool:
+    if server.revision == MODERN:
+        return TASKS_EXTENSION in member(server.capabilities, "extensions")
+    return "call" in member(member(member(server.capabilities, "tasks"), "requests"), "tools")
+
+
+def missing_extension() -> ProtocolError:
+    required: object = {"requiredCapabilities": {"extensions": {TASKS_EXTENSION: {}}}}
+    return ProtocolError(MISSING_CAPABILITY, f"This needs the client to declare {TASKS_EXTENSION}.", required)
+
+
+def with_extension(capabilities: Fields, wanted: bool) -> Fields:
+    """Either side's capabilities without legacy tasks, and with the extension only if it is `wanted`."""
+    extensions = without(member(capabilities, "extensions"), TASKS_EXTENSION)
+    if wanted:
+        extensions[TASKS_EXTENSION] = Raw(b"{}")
+    rest = without(capabilities, "tasks", "extensions")
+    return rest | fields(extensions=extensions) if extensions else rest
+
+
+def legacy_capabilities(server: Identity, client: str) -> Fields:
+    """The server's, for a legacy client whose tasks the bridge will host."""
+    capabilities = with_extension(server.capabilities, False)
+    return (
+        capabilities | {"tasks": _LEGACY_CAPABILITY}
+        if runs_tasks(server) and client >= SINCE_TASKS
+        else capabilities
+    )
+
+
+def support_of(tool: Fields) -> str | None:
+    return read(member(tool, "execution"), "taskSupport", str)
+
+
+def with_support(page: Reply, changes: dict[str | None, str | None]) -> Reply:
+    """A page of `tools/list`, with each `taskSupport` that is in `changes` replaced. None is its absence."""
+    if page.failed or (None not in changes and b"taskSupport" not in bytes(page.body.get("tools", b""))):
+        return page
+
+    def changed(tool: Fields) -> Fields:
+        if (support := support_of(tool)) not in changes:
+            return tool
+        execution = without(member(tool, "execution"), "taskSupport")
+        if changes[support]:
+            execution |= fields(taskSupport=changes[support])
+        return tool | fields(execution=execution) if execution else without(tool, "execution")
+
+    tools = read(page.body, "tools", list[Fields])
+    return Reply(page.body | fields(tools=list(map(changed, tools)))) if tools else page
+
+
+def related(params: Fields, id: str | None) -> Fields:
+    """`params` or a result, marked as of the task `id`, or of none."""
+    meta = without(member(params, "_meta"), RELATED_TASK)
+    return with_meta(params, meta if id is None else meta | {RELATED_TASK: raw({"taskId": id})})

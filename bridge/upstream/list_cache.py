@@ -1,0 +1,153 @@
+"""Pages of a server's lists, kept while they are fresh."""
+
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+
+import trio
+from msgspec import Raw, Struct, structs
+
+from bridge.core.flights import Flights
+from bridge.core.interface import Call, Outcome
+from bridge.protocol.changes import LIST_CHANGES, Filter
+from bridge.protocol.fields import as_object, canonical, fields, read, without
+from bridge.protocol.jsonrpc import ProtocolError, Reply
+from bridge.protocol.revisions import LISTS, TRACE_CONTEXT
+from bridge.upstream.context import ServerContext
+from bridge.upstream.session import Session
+from bridge.upstream.subscriptions import Listener
+
+_BUDGET = 16 * 2**20
+_OVERHEAD = 1024
+_MAX_ORDERS = 256
+_FEED_WAIT = 1  # for a modern server to agree to announce changes; without that, its `ttlMs` alone decides
+
+
+class _Page(Struct, frozen=True):
+    outcome: Outcome
+    session: Session
+    feed: Listener | None
+    version: int
+    asked_at: float
+    ttl: float
+    size: int
+
+
+class ListCache:
+    def __init__(self, server: ServerContext) -> None:
+        self._server = server
+        self._pages: dict[Hashable, _Page] = {}  # oldest first
+        self._size = 0
+        self._flights: Flights[Outcome] = Flights()
+        self._orders: dict[int, dict[int, int]] = {}
+
+    def drop(self) -> None:
+        self._server.list_changes.update(LIST_CHANGES.values())
+
+    def _version(self, call: Call) -> int:
+        return self._server.list_changes[call.method.partition("/")[0]]
+
+    def _keys(self, call: Call) -> tuple[Hashable, Hashable]:
+        """The caller's own, and the one that all callers share."""
+        offers = self._server.offers
+        request = call.method, canonical([call.params, without(call.meta, *TRACE_CONTEXT)])
+        pool = offers.legacy_key(call.client)
+        if not self._server.modern:
+            return (request, pool), None
+        capabilities = canonical(offers.declared_to_modern(call.client))
+        return (request, capabilities, pool.caller), (request, capabilities)
+
+    def applies(self, call: Call) -> bool:
+        server = self._server
+        if call.method not in LISTS or not server.settings.list_ttl or server.settings.forward_auth:
+            return False
+        return server.modern or not server.offers.has_own_session(call.client)
+
+    async def serve(self, call: Call, fetch: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        keys, version = self._keys(call), self._version(call)
+        for page in filter(None, map(self._pages.get, keys)):
+            age = trio.current_time() - page.asked_at
+            cut_off = page.session.state != "open" or (page.feed and page.feed.cut_off.is_set())
+            if page.version == version and age < page.ttl and not cut_off:
+                left = fields(ttlMs=int((page.ttl - age) * 1000)) if page.session.modern else {}
+                return structs.replace(page.outcome, reply=Reply(page.outcome.reply.body | left), age=age)
+        # Until the era is known, a legacy client may turn out to have a session, and so a list, of its own.
+        alone = call.client.resident.nonce if call.client.resident and not self._server.has_opened else None
+        return await self._flights.share((keys[0], version, alone), fetch)
+
+    async def fill(self, session: Session, call: Call, run: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """Ask on `session`, and keep the page if nothing changes meanwhile."""
+        if session.modern and session.lists_last:
+            await self._hear_changes(session)
+        version, asked_at = self._version(call), trio.current_time()
+        outcome = await run()
+        if outcome.reply.failed:
+            return outcome
+        body, (key, shared) = outcome.reply.body, self._keys(call)
+        if session.modern:
+            ttl = (read(body, "ttlMs", float) or 0) / 1000
+            key = shared if read(body, "cacheScope", str) == "public" else key
+            session.lists_last = ttl > 0 or any(page.session is session for page in self._pages.values())
+            if not session.lists_last:
+                _stop_hearing(session)
+        else:
+            ttl = self._server.settings.list_ttl
+            outcome = structs.replace(outcome, reply=self._in_stable_order(key, call.method, outcome.reply))
+        if ttl > 0 and session.modern == self._server.modern:
+            size = _OVERHEAD + sum(
+                map(
+                    len,
+                    (*body.values(), *call.params.values(), *call.meta.values(), call.client.capabilities),
+                )
+            )
+            self._keep(key, _Page(outcome, session, session.list_feed, version, asked_at, ttl, size))
+        return outcome
+
+    def _keep(self, key: Hashable, page: _Page) -> None:
+        if replaced := self._pages.pop(key, None):
+            self._size -= replaced.size
+        if page.size <= _BUDGET:
+            self._pages[key] = page
+            self._size += page.size
+        while self._pages:
+            key, oldest = next(iter(self._pages.items()))
+            if self._size <= _BUDGET and trio.current_time() < oldest.asked_at + oldest.ttl:
+                break
+            self._size -= self._pages.pop(key).size
+
+    async def _hear_changes(self, session: Session) -> None:
+        """A modern server announces changes only to a listener."""
+        wanted = Filter(True, True, True).supported_by(session.identity)
+        if wanted == Filter() or (session.list_feed and not session.list_feed.cut_off.is_set()):
+            return
+        _stop_hearing(session)
+        session.list_feed = feed = Listener(wanted, lambda _: None, passive=True)
+        try:
+            with suppress(ProtocolError), trio.move_on_after(_FEED_WAIT):
+                await session.subscriptions.add(feed)
+        finally:
+            if not feed.joined and session.list_feed is feed:
+                _stop_hearing(session)
+
+    def _in_stable_order(self, key: Hashable, method: str, page: Reply) -> Reply:
+        """A list that only changes its order would spoil a model's prompt cache. New entries go last."""
+        items = (
+            read(page.body, LISTS[method], list[Raw]) if method in ("tools/list", "prompts/list") else None
+        )
+        if not items:
+            return page
+        names = [hash(read(as_object(item) or {}, "name", str)) for item in items]
+        before = self._orders.pop(hash(key), {})
+        order = sorted(range(len(items)), key=lambda index: before.get(names[index], len(before)))
+        self._orders[hash(key)] = {
+            name: rank for rank, name in enumerate(dict.fromkeys(names[i] for i in order))
+        }
+        if len(self._orders) > _MAX_ORDERS:
+            del self._orders[next(iter(self._orders))]
+        return Reply(page.body | fields(**{LISTS[method]: [items[index] for index in order]}))
+
+
+def _stop_hearing(session: Session) -> None:
+    if session.list_feed:
+        session.list_feed.cut_off.set()
+        session.subscriptions.remove(session.list_feed)
+        session.list_feed = None
