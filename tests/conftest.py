@@ -7,6 +7,7 @@ import trio
 from hypothesis import settings
 
 from tests.support.daemon import Daemon
+from tests.support.fleet import Fleet
 from tests.support.issuer import Issuer
 from tests.support.puppet_http import HttpPuppet
 from tests.support.rig import Rig
@@ -74,6 +75,12 @@ def site(serve, tmp_path):
     (directory := tmp_path / "site").mkdir()
     yield (site := Site(serve, directory))
     site.close()
+
+
+@pytest.fixture
+def fleet(serve, tmp_path):
+    yield (fleet := Fleet(serve, tmp_path))
+    fleet.close()
 
 
 @pytest.fixture

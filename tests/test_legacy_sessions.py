@@ -131,7 +131,7 @@ async def test_a_cancel_reaches_the_server_but_a_disconnect_does_not(rig, era, o
     request = client.call_request(["gate", "never"])
     async with background(client.post(request)):
         await it.reached("never")
-    await client.send("tools/list")
+    await client.send("vendor/echo")
     assert cancels() == []
     await client.tell("notifications/cancelled", requestId=request["id"])
     assert len(await eventually(cancels)) == 1

@@ -226,7 +226,7 @@ async def test_an_idle_session_is_closed_but_a_parked_one_is_not(rig):
 
 
 async def test_a_cursor_goes_back_to_the_session_that_made_it(rig):
-    it = rig()
+    it = rig("--list-ttl", 0)
     asked = await it.call(elicit())
     await it.call()
     page = (await it.send("prompts/list")).result

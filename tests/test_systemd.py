@@ -23,7 +23,9 @@ UNITS = Path(__file__).parent.parent / "systemd"
 def units(tmp_path):
     """As shipped, but for the place where the bridge is installed."""
     for unit in UNITS.glob("mcp-bridge*"):
-        (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/mcp-bridge", sys.prefix))
+        (tmp_path / unit.name.replace("@", "@8761")).write_text(
+            unit.read_text().replace("/opt/mcp-bridge", sys.prefix)
+        )
     return sorted(tmp_path.glob("mcp-bridge*"))
 
 
@@ -41,6 +43,11 @@ def test_the_services_exposure_is_under_2(units):
     for service in [unit for unit in units if unit.suffix == ".service"]:
         done = analyze("security", "--offline=true", "--threshold=19", service)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_template_is_confined_as_the_plain_service_is():
+    plain, template = ((UNITS / name).read_text() for name in ("mcp-bridge.service", "mcp-bridge@.service"))
+    assert plain[plain.index("LoadCredential") :] == template[template.index("LoadCredential") :]
 
 
 def test_the_sample_configuration_is_valid_with_and_without_its_comments(tmp_path):

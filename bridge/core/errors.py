@@ -8,6 +8,7 @@ from bridge.protocol.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, HttpResponse
 Reason = Literal[
     "bad_response",
     "busy",
+    "directory",
     "draining",
     "expired",
     "internal",

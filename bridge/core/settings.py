@@ -124,6 +124,12 @@ class Auth(Table, frozen=True, kw_only=True):
         return bool(self.tokens or self.jwt or self.header)
 
 
+class Fleet(Table, frozen=True, kw_only=True):
+    advertise: str
+    directory: str | None = None
+    ca_file: str | None = None
+
+
 class Tracing(Table, frozen=True, kw_only=True):
     endpoint: str
     headers: dict[str, str] = {}
@@ -146,4 +152,5 @@ class Settings(Table, frozen=True, kw_only=True):
     drain_timeout: SecondsOrZero = 30
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     auth: Auth = Auth()
+    fleet: Fleet | None = None
     tracing: Tracing | None = None

@@ -4,13 +4,16 @@ import resource
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import structlog
 import trio
 
 from bridge import __version__
-from bridge.core.settings import Settings
+from bridge.core.node import Node
+from bridge.core.settings import Fleet, Settings
 from bridge.core.tokens import Sealer
+from bridge.daemon.fleet.claim import DirectoryError
 from bridge.daemon.generation import Shared
 from bridge.daemon.httpd import HttpServer, Tls
 from bridge.daemon.listeners import Listeners, base_url, host_of, is_local
@@ -24,9 +27,12 @@ from bridge.daemon.telemetry import Telemetry
 from bridge.upstream.connection import Tap
 from bridge.upstream.reaper import Reaper
 
+if TYPE_CHECKING:
+    from bridge.daemon.fleet.router import Router
+
 _STOPPING = "The bridge is shutting down."
 _DESCRIPTORS = 65536
-_FIXED_AT_START = ("listen", "admin_listen", "state_dir", "log_level", "tracing")
+_FIXED_AT_START = ("listen", "admin_listen", "state_dir", "log_level", "fleet", "tracing")
 
 
 class Daemon:
@@ -41,14 +47,33 @@ class Daemon:
         self._listeners = Listeners.bind(settings)
         sealer = Sealer(load_secrets(settings.secret_file, settings.state_dir))
         self._first_policy = Policy(settings, self._listeners, sealer)
-        self._shared = Shared(settings.state_dir, sealer, Reaper(), tap)
+        self._shared = Shared(
+            settings.state_dir,
+            sealer,
+            Reaper(),
+            tap,
+            Node(address=settings.fleet.advertise.removesuffix("/") if settings.fleet else ""),
+        )
         self.telemetry = Telemetry()
         if settings.tracing:
             from bridge.daemon.tracing import Tracer
 
             self.telemetry.tracer = Tracer(settings.tracing)
+        self._router = self._join(settings.fleet) if settings.fleet else None
         self._http = HttpServer()
         self._log = structlog.get_logger()
+
+    def _join(self, fleet: Fleet) -> "Router":
+        # Imported here, since one node needs none of this.
+        from bridge.daemon.fleet.forwarder import Forwarder
+        from bridge.daemon.fleet.router import Router
+
+        directory = None
+        if fleet.directory:
+            from bridge.daemon.fleet.directory import Directory
+
+            directory = Directory(fleet.directory, self._shared.node, self._shared.sealer)
+        return Router(Forwarder(fleet.ca_file), directory, self.telemetry.metrics)
 
     @property
     def urls(self) -> list[str]:
@@ -62,15 +87,22 @@ class Daemon:
         try:
             async with trio.open_nursery() as nursery:
                 self.servers = Servers(self._shared, self.telemetry, nursery)
-                self.routes = Routes(self.servers, self._first_policy, metrics)
+                self.routes = Routes(self.servers, self._first_policy, metrics, self._router)
+                directory = self._router.directory if self._router else None
+                if directory:
+                    await nursery.start(directory.run)
                 await self.servers.apply(self._first.servers)
                 metrics.registry.register(ServerStates(self.servers.named.values))
+                self._warn_of_split_state(self._first)
                 self._listen(nursery)
                 yield
                 self._log.info("stopping")
                 self._refuse_new_calls()
                 # The listeners close last, so that a refused connection means that the children are gone.
                 await self.servers.stop(_STOPPING)
+                if directory:
+                    with suppress(DirectoryError):
+                        await directory.release()
                 with trio.move_on_after(LAST_RESPONSES):
                     await self._http.close()
                 nursery.cancel_scope.cancel()
@@ -103,10 +135,18 @@ class Daemon:
         await self.routes.end_forbidden_streams()
         if keys := [key for key in _FIXED_AT_START if getattr(settings, key) != getattr(self._first, key)]:
             self._log.warning("these keys take effect only at a restart", keys=keys)
+        self._warn_of_split_state(settings)
         self._log.info("reloaded", **changes)
+
+    def _warn_of_split_state(self, settings: Settings) -> None:
+        names = [server.name for server in settings.servers if server.sessions in ("sticky", "single")]
+        if names and self._router and not self._router.directory:
+            self._log.warning("without fleet.directory, each replica has sessions of its own", servers=names)
 
     def _refuse_new_calls(self) -> None:
         self.routes.draining = self._http.closing = True
+        if self._router:
+            self._router.end_streams()
 
     async def drain(self) -> None:
         """Take no new call, and wait for those in flight, for up to `drain_timeout`."""

@@ -78,6 +78,7 @@ class Generation:
         self._open_tasks: dict[str | None, float] = {}  # likewise, each with when it is given up
         self._looked_at = float("-inf")
         self._listening = True
+        self._may_start = settings.sessions != "single" or not shared.node.address  # without a claim
 
     @property
     def http(self) -> "HttpClient":
@@ -160,7 +161,7 @@ class Generation:
             self._looked_at = trio.current_time()
             with suppress(ProtocolError):
                 self._listening = not self.settings.url or await self.http.is_listening()
-                if self.upstream.trouble and self._listening:
+                if self.upstream.trouble and self._listening and self._may_start:
                     with trio.move_on_after(1):  # a longer start goes on, and a later request reports it
                         await self.upstream.retry(_NOBODY)
         return self.health

@@ -28,6 +28,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.utils import parse_socket_addr
 
 from bridge.core.tasks import Bell, contained
+from bridge.daemon.listeners import Listener
 from bridge.front.exchange import Receive, Scope, Send
 
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
@@ -265,7 +266,7 @@ class HttpServer:
         self._connections: set[_Connection] = set()
         self._accepting: list[trio.CancelScope] = []
 
-    async def serve(self, listener: trio.SocketListener, app: App, tls: Tls) -> None:
+    async def serve(self, listener: Listener, app: App, tls: Tls) -> None:
         async def handle(stream: trio.abc.Stream) -> None:
             if context := tls():
                 stream = trio.SSLStream(stream, context, server_side=True, https_compatible=True)
@@ -278,7 +279,9 @@ class HttpServer:
         async with trio.open_nursery() as handlers:
             with trio.CancelScope() as accepting:
                 self._accepting.append(accepting)
-                await trio.serve_listeners(handle, [listener], handler_nursery=handlers)
+                await trio.serve_listeners(handle, [listener.borrow()], handler_nursery=handlers)
+            for stream in listener.close():
+                handlers.start_soon(handle, stream)
 
     async def close(self) -> None:
         """Stop accepting, and wait until every request has had its response."""

@@ -3,6 +3,7 @@
 import re
 import socket
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -17,9 +18,30 @@ from bridge.daemon.config.mistake import Mistake
 _BACKLOG = 4096
 
 
+class Listener(NamedTuple):
+    socket: socket.socket
+    inherited: bool
+
+    def borrow(self) -> trio.SocketListener:
+        """Closing this leaves the socket listening."""
+        return trio.SocketListener(trio.socket.from_stdlib_socket(self.socket.dup()))
+
+    def close(self) -> list[trio.SocketStream]:
+        """Returns the connections that were waiting, which closing would reset.
+
+        On an inherited socket they are left for the next process.
+        """
+        waiting: list[socket.socket] = []
+        self.socket.setblocking(False)
+        with self.socket, suppress(OSError):
+            while not self.inherited and len(waiting) < _BACKLOG:
+                waiting.append(self.socket.accept()[0])
+        return [trio.SocketStream(trio.socket.from_stdlib_socket(each)) for each in waiting]
+
+
 class Listeners(NamedTuple):
-    main: list[trio.SocketListener]
-    admin: list[trio.SocketListener]
+    main: list[Listener]
+    admin: list[Listener]
 
     @classmethod
     def bind(cls, settings: Settings) -> "Listeners":
@@ -53,7 +75,7 @@ def seems_local(address: str | None) -> bool:
     return found is None or is_loopback(found[0])
 
 
-def _bind(key: str, address: str) -> trio.SocketListener:
+def _bind(key: str, address: str) -> Listener:
     try:
         if address.startswith("unix:"):
             sock = _unix(Path(address.removeprefix("unix:")))
@@ -66,7 +88,7 @@ def _bind(key: str, address: str) -> trio.SocketListener:
     except (OSError, UnicodeError) as cause:
         why = getattr(cause, "strerror", None) or cause
         raise Mistake(key, f"cannot listen on {address}: {why}. Free it, or give another address.") from None
-    return trio.SocketListener(trio.socket.from_stdlib_socket(sock))
+    return Listener(sock, inherited=address.startswith("fd://"))
 
 
 def _tcp(address: str) -> socket.socket:
@@ -90,17 +112,17 @@ def _unix(path: Path) -> socket.socket:
     return sock
 
 
-def host_of(listener: trio.SocketListener) -> str | None:
+def host_of(listener: Listener) -> str | None:
     """The address that it listens on; None for a Unix socket."""
     return None if listener.socket.family == socket.AF_UNIX else str(listener.socket.getsockname()[0])
 
 
-def is_local(listener: trio.SocketListener) -> bool:
+def is_local(listener: Listener) -> bool:
     host = host_of(listener)
     return host is None or is_loopback(host)
 
 
-def base_url(listener: trio.SocketListener, tls: bool) -> str:
+def base_url(listener: Listener, tls: bool) -> str:
     host = host_of(listener)
     if host is None:
         return f"unix:{listener.socket.getsockname()}:"

@@ -33,6 +33,9 @@ class Metrics:
         self.refusals = self._counter(
             "http_refusals", "Requests refused before they became calls.", ["status"]
         )
+        self.forwards = self._counter(
+            "forwards", "Requests passed to another replica.", ["server", "outcome"]
+        )
         self.reloads = self._counter("reloads", "Reloads of the configuration.", ["outcome"])
 
     def _counter(self, name: str, text: str, labels: list[str]) -> Counter:

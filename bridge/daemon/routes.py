@@ -3,21 +3,28 @@
 import importlib
 import math
 import time
+from functools import partial
+from typing import TYPE_CHECKING
 
 import trio
 
 from bridge.daemon.access.auth import Admission
 from bridge.daemon.access.resource import WELL_KNOWN, Resource
+from bridge.daemon.fleet import hop
 from bridge.daemon.httpd import App
 from bridge.daemon.metrics import Metrics
 from bridge.daemon.policy import Policy
-from bridge.daemon.server import Server
+from bridge.daemon.server import Server, is_sse
 from bridge.daemon.servers import Servers
 from bridge.front.exchange import Exchange, HttpError, Receive, Scope, Send
 
+if TYPE_CHECKING:
+    from bridge.daemon.fleet.router import Router
+
 
 class Routes:
-    def __init__(self, servers: Servers, policy: Policy, metrics: Metrics) -> None:
+    def __init__(self, servers: Servers, policy: Policy, metrics: Metrics, router: "Router | None") -> None:
+        self.router = router
         self.servers = servers
         self.policy = policy
         self.metrics = metrics
@@ -39,7 +46,7 @@ class Routes:
             # Probes come with any Host, and like metadata they learn nothing worth guarding.
             if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
                 await self._page("pages", scope, receive, send)
-            elif self.policy.guard.check(exchange):
+            elif hop.HEADER not in exchange.headers and self.policy.guard.check(exchange):
                 await exchange.finish(204)
             elif server := self.server_at(path):
                 await self._serve(exchange, server)
@@ -76,18 +83,26 @@ class Routes:
         return await self.policy.authenticator.admit(exchange, server.host.settings, resource)
 
     async def _serve(self, exchange: Exchange, server: Server) -> None:
+        vouched = None
+        if hop.HEADER in exchange.headers:  # in place of the guard, which the first replica applied
+            vouched = hop.verify(server.host.sealer, exchange.headers[hop.HEADER])
+            exchange.forwarded, exchange.peer = True, vouched.peer
         admission = await self._admit(exchange, server)
-        front = server.sse if exchange.path.removesuffix("/").endswith("/sse") else server.endpoint
+        if vouched and vouched.caller != admission.caller.name:
+            raise HttpError(403, "The replicas disagree on who the caller is. Give them the same [auth].")
+        serve = partial(server.serve, exchange, admission.caller)
+        if self.router:
+            serve = partial(self.router.serve, exchange, server, admission.caller, serve)
         if exchange.method != "GET" and exchange.headers.get(b"mcp-method") != b"subscriptions/listen":
-            await front.serve(exchange, admission.caller)
+            await serve()
             return
         # A stream has no end of its own, so it is given that of its caller's right to it. Ending an
         # HTTP+SSE stream would end its session too, whose client can renew its token for each POST.
-        left = math.inf if front is server.sse else admission.until - time.time()
+        left = math.inf if is_sse(exchange) else admission.until - time.time()
         with trio.move_on_after(max(left, 0)) as scope:
             self._streams[scope] = exchange, server
             try:
-                await front.serve(exchange, admission.caller)
+                await serve()
             finally:
                 del self._streams[scope]
         if scope.cancelled_caught:

@@ -2,6 +2,7 @@
 
 import trio
 
+from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
 from bridge.daemon.ended import EndedSessions
 from bridge.daemon.generation import Shared
@@ -9,14 +10,20 @@ from bridge.daemon.state import server_file
 from bridge.daemon.switch import Switch
 from bridge.daemon.telemetry import Telemetry
 from bridge.front.endpoint import Endpoint
+from bridge.front.exchange import Exchange
 from bridge.front.host import Host
 from bridge.front.legacy_http import LegacyHttp
 from bridge.front.modern import ModernFront
 from bridge.front.session_ids import SessionIds
 from bridge.front.sse import SseEndpoint
+from bridge.front.whereabouts import Whereabouts
 
 _SWEEP_INTERVAL = 10
 LAST_RESPONSES = 2  # seconds for clients to read their last responses
+
+
+def is_sse(exchange: Exchange) -> bool:
+    return exchange.path.endswith(("/sse", "/sse/"))
 
 
 class Server:
@@ -47,7 +54,7 @@ class Server:
                     self._first_settings, self.switch, self._shared.sealer, self._shared.node, nursery
                 )
                 self.modern = ModernFront(host)
-                self._legacy = LegacyHttp(host, SessionIds(self.name, host.sealer, self._ended))
+                self._legacy = LegacyHttp(host, SessionIds(host, self._ended))
                 self.endpoint = Endpoint(host, self.modern, self._legacy)
                 self.sse = SseEndpoint(host)
                 task_status.started()
@@ -56,6 +63,16 @@ class Server:
                     self.modern.sweep()
                     host.tasks.sweep()
                     self._legacy.sweep()
+
+    async def serve(self, exchange: Exchange, caller: Caller) -> None:
+        await (self.sse if is_sse(exchange) else self.endpoint).serve(exchange, caller)
+
+    async def whereabouts(self, exchange: Exchange, caller: Caller) -> Whereabouts:
+        return await (
+            self.sse.whereabouts(exchange)
+            if is_sse(exchange)
+            else self.endpoint.whereabouts(exchange, caller)
+        )
 
     async def apply(self, settings: ServerSettings) -> bool:
         """Returns whether its sessions had to be replaced."""

@@ -8,6 +8,7 @@ from bridge.front.final import Final
 from bridge.front.host import Host
 from bridge.front.legacy_http import SESSION_HEADER, LegacyHttp
 from bridge.front.modern import ModernFront
+from bridge.front.whereabouts import Whereabouts
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import is_modern
 from bridge.protocol.fields import member, raw
@@ -34,6 +35,10 @@ def _status(final: Final) -> int:
     return _STATUSES.get(code, 400 if final.refused and code != jsonrpc.INTERNAL_ERROR else 200)
 
 
+def _is_opening(request: Request) -> bool:
+    return request.method == "initialize" and not is_modern(request)
+
+
 def _is_legacy(headers: Headers, body: Message | list[Raw]) -> bool:
     """A request's era is decided by its envelope, never by its method."""
     version = headers.get(b"mcp-protocol-version", b"").decode("latin-1")
@@ -49,6 +54,20 @@ class Endpoint:
         self._host = host
         self._modern = modern
         self._legacy = legacy
+
+    async def whereabouts(self, exchange: Exchange, caller: Caller) -> Whereabouts:
+        if exchange.method != "POST":
+            if SESSION_HEADER in exchange.headers:
+                return self._legacy.whereabouts(exchange, None, caller)
+            return Whereabouts(self._host.node, only_there=True)
+        body = await exchange.read_message(self._host.settings)
+        if isinstance(body, Request) and _is_opening(body):
+            return Whereabouts(requests=[body])
+        if _is_legacy(exchange.headers, body):
+            return self._legacy.whereabouts(exchange, body, caller)
+        return (
+            self._modern.whereabouts(body, caller) if isinstance(body, Request) else Whereabouts(modern=True)
+        )
 
     async def serve(self, exchange: Exchange, caller: Caller) -> None:
         """Raises `HttpError` for a request that is refused before it is understood."""
@@ -66,7 +85,7 @@ class Endpoint:
         if not exchange.accepts_json and not exchange.accepts_stream:
             raise HttpError(406, "Accept must allow application/json or text/event-stream.")
         body = await exchange.read_message(self._host.settings)
-        if isinstance(body, Request) and body.method == "initialize" and not is_modern(body):
+        if isinstance(body, Request) and _is_opening(body):
             await self._legacy.initialize(exchange, body, caller)
         elif _is_legacy(exchange.headers, body):
             await self._legacy.post(exchange, body, caller)

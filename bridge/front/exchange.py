@@ -56,6 +56,9 @@ class Exchange:
             for name, value in scope["headers"]:
                 self.headers[name] = self.headers[name] + b", " + value if name in self.headers else value
         self.streaming = False
+        self.forwarded = False  # by another replica
+        self.body = b""  # once it has been read
+        self._message: Message | list[Raw] | None = None
         self._receive = receive
         self._send = send
         accept = self.headers.get(b"accept") or b"*/*"
@@ -64,15 +67,18 @@ class Exchange:
         self.accepts_stream = usual or _accepts(accept, b"text/event-stream")
 
     async def read_message(self, settings: ServerSettings) -> Message | list[Raw]:
+        if self._message is not None:
+            return self._message
         if self.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
             raise HttpError(415, "Content-Type must be application/json.")
         body = await self._read_body(settings.max_message_bytes)
         if body is None:
             raise HttpError(413, settings.request_too_large())
         try:
-            return jsonrpc.from_client(body)
+            self.body, self._message = body, jsonrpc.from_client(body)
         except ProtocolError as cause:
             raise HttpError(400, cause) from None
+        return self._message
 
     async def _read_body(self, limit: int) -> bytes | None:
         """The body, or None if it is over `limit`."""

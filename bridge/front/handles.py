@@ -6,7 +6,7 @@ import structlog
 from msgspec import Struct, structs
 
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, Outcome
+from bridge.core.interface import Call, Caller, Outcome
 from bridge.core.node import Node
 from bridge.front.host import Host
 from bridge.protocol import handles, jsonrpc
@@ -38,6 +38,15 @@ class Handles:
     def _names(self) -> handles.Names:
         return self._host.settings.handle_names.as_tuple()
 
+    def _open(self, token: str, caller: Caller) -> _Handle | None:
+        return self._host.sealer.open(self._host.purpose(_PURPOSE, caller), token.strip(), _Handle)
+
+    def owner(self, params: Fields, caller: Caller) -> Node | None:
+        if self._host.settings.sessions != "handles":
+            return None
+        claims = self._open(read(member(params, "arguments"), self._names.argument, str) or "", caller)
+        return claims.node if claims else None
+
     def route(self, call: Call) -> Call | Reply:
         """The call as it goes upstream, or the tool error for a bad handle."""
         if self._host.settings.sessions != "handles" or call.method != "tools/call":
@@ -48,9 +57,7 @@ class Handles:
         arguments = member(call.params, "arguments")
         if (token := read(arguments, names.argument, str)) is None:
             return self._refusal(f"This call has no `{names.argument}` argument.")
-        claims = self._host.sealer.open(
-            self._host.purpose(_PURPOSE, call.client.caller), token.strip(), _Handle
-        )
+        claims = self._open(token, call.client.caller)
         if claims is None:
             return self._refusal("This handle is not known. It must be given exactly as it was returned.")
         if claims.node != self._host.node:

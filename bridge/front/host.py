@@ -1,5 +1,7 @@
 """What all the fronts of one server share."""
 
+import secrets
+
 import trio
 
 from bridge.core.errors import BridgeError
@@ -23,6 +25,13 @@ class Host:
         self.work = Tally()  # what a drain waits for
         self.draining: str | None = None  # why no new call is taken
         self.tasks = Tasks(self)
+
+    def new_id(self) -> str:
+        """An unguessable id, from which another replica can tell that it is this one's."""
+        return self.sealer.seal("id", self.node) if self.node.address else secrets.token_urlsafe(18)
+
+    def owner_of(self, id: object) -> Node | None:
+        return self.sealer.open("id", id, Node) if isinstance(id, str) else None
 
     def purpose(self, kind: str, caller: Caller) -> str:
         """What binds a token to this server and one caller. A server's name has no spaces."""

@@ -3,6 +3,7 @@
 import base64
 import re
 import secrets
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -15,8 +16,9 @@ from bridge.front.host import Host
 from bridge.front.keep import Keep
 from bridge.front.legacy_sessions import Held, LegacySessions
 from bridge.front.session_ids import SessionIds
+from bridge.front.whereabouts import Whereabouts
 from bridge.protocol import framing, jsonrpc
-from bridge.protocol.fields import encode, value_of
+from bridge.protocol.fields import encode, read, value_of
 from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
 from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS, SINCE_PRIMING_EVENTS
 
@@ -65,6 +67,33 @@ class LegacyHttp:
         if version is not None and version.decode("latin-1") not in LEGACY:
             raise HttpError(400, f"In a session, MCP-Protocol-Version must be one of {', '.join(LEGACY)}.")
         return exchange.headers[SESSION_HEADER]
+
+    def whereabouts(
+        self, exchange: Exchange, body: Message | list[Raw] | None, caller: Caller
+    ) -> Whereabouts:
+        claims, held = self._sessions.find(self._token(exchange), caller)
+        if claims is None:
+            return Whereabouts(self._host.node, only_there=True)
+        owner, messages = None, []
+        if body is not None:
+            with suppress(ProtocolError):
+                messages = jsonrpc.unbatch(body, claims.greeting.revision)[0]
+        requests = [each for each in messages if isinstance(each, Request)]
+        resumed = _resumed(exchange)
+        if isinstance(body, Response):
+            owner = self._host.owner_of(body.id)
+        elif isinstance(body, Request) and body.method in LEGACY_TASK_REQUESTS:
+            task = self._host.tasks.open(caller, read(body.params, "taskId", str) or "")
+            owner = task.node if task else None
+        elif (
+            held
+            and isinstance(body, Notification)
+            and held.session.is_running(value_of(body.params.get("requestId")))
+        ) or (held and resumed and resumed[1] in held.streams):
+            owner = self._host.node
+        endless = exchange.method == "GET" and not (resumed and resumed[1].startswith("p"))
+        follows_up = not endless and all(each.method in LEGACY_TASK_REQUESTS for each in requests)
+        return Whereabouts(owner, True, claims, requests, follows_up, endless)
 
     async def delete(self, exchange: Exchange, caller: Caller) -> None:
         with self._sessions.use(self._token(exchange), caller) as held:
@@ -129,7 +158,7 @@ class LegacyHttp:
             if not exchange.accepts_stream:
                 raise HttpError(406, "A GET needs Accept: text/event-stream.")
             session = held.session
-            named = _EVENT_ID.fullmatch(exchange.headers.get(b"last-event-id", b"").decode("latin-1"))
+            named = _resumed(exchange)
             if named and named[1].startswith("p"):
                 stream = held.streams.get(named[1]) or self._finished.get((session.nonce, named[1]))
                 if stream is None:
@@ -171,6 +200,10 @@ class LegacyHttp:
         finally:
             stream.detach(reader)
         await exchange.stream(b"", more=False)
+
+
+def _resumed(exchange: Exchange) -> re.Match[str] | None:
+    return _EVENT_ID.fullmatch(exchange.headers.get(b"last-event-id", b"").decode("latin-1"))
 
 
 def _event_id(stream: EventStream, number: int) -> bytes:

@@ -1,6 +1,5 @@
 """A legacy client's session, whatever transport it came by."""
 
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -85,6 +84,9 @@ class LegacySession:
     @property
     def working(self) -> bool:
         return bool(self._running or self._asked or self.tasks.running)
+
+    def is_running(self, id: object) -> bool:
+        return any(running == id for running, _ in self._running.values())
 
     @property
     def has_upstream(self) -> bool:
@@ -253,7 +255,7 @@ class LegacySession:
             self._send(None, message)
 
     async def _ask(self, stream: EventStream | None, question: Question) -> Reply | None:
-        id = secrets.token_urlsafe(12)  # random, so that an old dialog cannot answer a new question
+        id = self._host.new_id()  # random, so that an old dialog cannot answer a new question
         question = to_legacy.question(question, self.client.revision)
         request = Request(id, question.method, question.params)
         self._asked[id] = asked = _Asked()

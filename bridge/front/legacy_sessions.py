@@ -15,6 +15,7 @@ from bridge.front.legacy_session import Greeting, LegacySession
 from bridge.front.session_ids import SessionId, SessionIds
 from bridge.protocol.jsonrpc import Reply, Request
 
+SESSION_GONE = "This session has ended, or never existed. Send initialize for a new one."
 _MAX_HELD = 16_384
 _WATCH_AFTER_GET = 60  # seconds of changes collected for a client that may reconnect
 
@@ -73,20 +74,24 @@ class LegacySessions:
             self._hold(claims, session)
         return reply, token
 
+    def find(self, token: bytes, caller: Caller) -> tuple[SessionId | None, Held | None]:
+        claims = self._ids.verify(token.decode("latin-1"), caller)
+        return claims, self._held.get(claims.nonce) if claims else None
+
     @contextmanager
     def use(self, token: bytes, caller: Caller, to_finish: bool = False) -> Iterator[Held]:
         """`to_finish` is for what starts nothing, and so is still taken when a session's state is gone."""
-        claims = self._ids.verify(token.decode("latin-1"), caller)
-        held = self._held.pop(claims.nonce, None) if claims else None
+        claims, held = self.find(token, caller)
         if held:
-            self._held[held.claims.nonce] = held
+            self._held[held.claims.nonce] = self._held.pop(held.claims.nonce)
         elif claims and not self._ids.has_ended(claims):
             held = self._hold(
                 claims, LegacySession(self._host, caller, claims.greeting, claims.nonce, new_standalone())
             )
             held.session.ready = True
         if held is None or (held.session.ended and not to_finish):
-            raise HttpError(404, "This session has ended, or never existed. Send initialize for a new one.")
+            doubt = "" if claims else f" Its id {self._host.sealer.why_unopened(token.decode('latin-1'))}"
+            raise HttpError(404, SESSION_GONE + doubt)
         held.users += 1
         try:
             yield held
@@ -105,7 +110,7 @@ class LegacySessions:
                 )
             self._drop(spare)
         self._held[claims.nonce] = held = Held(claims, session)
-        if claims.node:
+        if claims.stateful:
             session.on_state_lost = partial(self._lose, held)
         return held
 

@@ -9,7 +9,7 @@ from bridge.front.outbox import Outbox
 from bridge.protocol import jsonrpc
 from bridge.protocol.changes import Filter
 from bridge.protocol.fields import UNREADABLE, as_object, fields, member, raw, read, with_meta
-from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
+from bridge.protocol.jsonrpc import Id, Notification, ProtocolError, Reply, Request
 from bridge.protocol.revisions import SUBSCRIPTION_ID
 from bridge.protocol.tasks import missing_extension
 
@@ -60,7 +60,7 @@ class Listeners:
                 "busy", "unknown", "The client fell too far behind, and missed changes."
             )
         await outbox.flush()
-        return jsonrpc.result(resultType="complete", _meta=tag)
+        return closing(request.id)
 
     async def _stay(self, outbox: Outbox) -> None:
         self._outboxes.add(outbox)
@@ -69,6 +69,10 @@ class Listeners:
                 await outbox.pump()
         finally:
             self._outboxes.remove(outbox)
+
+
+def closing(id: Id) -> Reply:
+    return jsonrpc.result(resultType="complete", _meta={SUBSCRIPTION_ID: id})
 
 
 def _task_ids(request: Request, client: Client) -> list[str]:

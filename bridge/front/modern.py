@@ -16,6 +16,7 @@ from bridge.front.outbox import Outbox, Stream
 from bridge.front.parked_call import ParkedCall
 from bridge.front.parking import Parking
 from bridge.front.request_state import RequestState, RequestStates
+from bridge.front.whereabouts import Whereabouts
 from bridge.protocol import jsonrpc, to_modern
 from bridge.protocol.envelope import Envelope, open_envelope
 from bridge.protocol.fields import NULL, as_object, fields, member, read, with_meta, without
@@ -61,6 +62,23 @@ class ModernFront:
             return await self._serve(request, caller, headers, Outbox(stream))
         except ProtocolError as cause:
             return Final.refusal(cause)
+
+    def whereabouts(self, request: Request, caller: Caller) -> Whereabouts:
+        method, params, where = request.method, request.params, Whereabouts(requests=[request], modern=True)
+        # A modern server's own state is good anywhere, except that a child process may keep it to itself.
+        local = self._host.settings.command is not None
+        where.endless = method == "subscriptions/listen"
+        ids = read(member(params, "notifications"), "taskIds", list[str]) if where.endless else None
+        task_id = read(params, "taskId", str) if method in MODERN_TASK_REQUESTS else ids and ids[0]
+        if task_id and (task := self._host.tasks.open(caller, task_id)):
+            where.follows_up, where.only_there = not where.endless, task.inner is None or bool(task.handle)
+            where.owner = task.node if where.only_there or local else None
+        elif method in ASKING and (state := self._states.open(read(params, "requestState", str) or "")):
+            where.follows_up, where.only_there = True, state.era == "legacy"
+            where.owner = state.node if where.only_there or local else None
+        if method == "tools/call" and (holder := self._handles.owner(params, caller)):
+            where.owner, where.only_there = holder, True
+        return where
 
     async def accept(self, notification: Notification, caller: Caller) -> None:
         if notification.method not in SESSION_NOTIFICATIONS:

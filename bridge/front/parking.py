@@ -77,7 +77,9 @@ class Parking:
                 again = call.take_answers(answers) if call.parked else None
                 return again or await call.attend(outbox, envelope)
         elif time.time() < state.expires:
-            text = "The bridge restarted while the call waited for this answer. It was not run again."
+            text = (
+                "The bridge that held the call stopped while it waited for this answer. It was not run again."
+            )
             raise self._host.settings.error("interrupted", "unknown", text)
         if time.time() >= state.expires:
             text = f"The answer came after answer_timeout ({self._host.settings.answer_timeout:g} s)."

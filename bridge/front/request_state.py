@@ -49,8 +49,11 @@ class RequestStates:
             RequestState(self._host.node, 0, 0, "modern", self.binding(call), expires, inner, issuer),
         )
 
+    def open(self, token: str) -> RequestState | None:
+        return self._sealer.open(_PURPOSE, token, RequestState)
+
     def verify(self, token: str, call: Call) -> RequestState:
-        state = self._sealer.open(_PURPOSE, token, RequestState)
+        state = self.open(token)
         if state is None:
             text = f"The requestState {self._sealer.why_unopened(token)}"
         elif state.binding != self.binding(call):

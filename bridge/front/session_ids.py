@@ -1,14 +1,14 @@
 """The `Mcp-Session-Id` token, which holds all that a legacy session needs to outlive the bridge."""
 
 import hashlib
-import secrets
 import time
 from typing import Protocol
 
 from msgspec import Struct
 
 from bridge.core.interface import Caller
-from bridge.core.tokens import Sealer
+from bridge.core.node import Node
+from bridge.front.host import Host
 from bridge.front.legacy_session import Greeting
 from bridge.protocol.fields import as_object, canonical, encode, read
 from bridge.protocol.profile import Profile, offer, profile_of
@@ -27,7 +27,8 @@ class SessionId(Struct, array_like=True, frozen=True):
     binding: bytes  # a digest of the server's name and the caller
     issued: int
     greeting: Greeting
-    node: bytes  # the run of the bridge that holds its state; empty if it can do without
+    home: Node
+    stateful: bool  # it cannot do without what its home holds
 
 
 class Ended(Protocol):
@@ -39,11 +40,11 @@ class Ended(Protocol):
 
 
 class SessionIds:
-    def __init__(self, server: str, sealer: Sealer, ended: Ended) -> None:
-        self._server = server
-        self._sealer = sealer
+    def __init__(self, host: Host, ended: Ended) -> None:
+        self._server = host.settings.name
+        self._sealer = host.sealer
         self._ended = ended
-        self._node = secrets.token_bytes(8)
+        self._node = host.node
 
     def _binding(self, caller: Caller) -> bytes:
         return hashlib.sha256(canonical([self._server, caller.name])).digest()[:16]
@@ -51,18 +52,21 @@ class SessionIds:
     def issue(
         self, nonce: bytes, caller: Caller, greeting: Greeting, stateful: bool
     ) -> tuple[SessionId, str]:
-        node = self._node if stateful else b""
-        claims = SessionId(nonce, self._binding(caller), int(time.time()), _shortened(greeting), node)
+        claims = SessionId(
+            nonce, self._binding(caller), int(time.time()), _shortened(greeting), self._node, stateful
+        )
         return claims, self._sealer.seal(_PURPOSE, claims)
 
     def verify(self, token: str, caller: Caller) -> SessionId | None:
         claims = self._sealer.open(_PURPOSE, token, SessionId)
-        if claims is None or claims.binding != self._binding(caller) or claims.node not in (b"", self._node):
+        if claims is None or claims.binding != self._binding(caller):
             return None
         return claims if time.time() < claims.issued + LIFETIME else None
 
     def has_ended(self, claims: SessionId) -> bool:
-        return self._ended.covers(claims.nonce, claims.issued)
+        return (claims.stateful and claims.home != self._node) or self._ended.covers(
+            claims.nonce, claims.issued
+        )
 
     def end(self, claims: SessionId) -> None:
         self._ended.add(claims.nonce, claims.issued)

@@ -1,6 +1,5 @@
 """The HTTP+SSE transport of 2024-11-05. A session lasts as long as its GET."""
 
-import secrets
 from urllib.parse import parse_qs, quote
 
 import trio
@@ -9,6 +8,7 @@ from bridge.core.interface import Caller
 from bridge.front.conversation import Conversation
 from bridge.front.exchange import Exchange, HttpError
 from bridge.front.host import Host
+from bridge.front.whereabouts import Whereabouts
 from bridge.protocol import framing
 
 
@@ -26,8 +26,14 @@ class SseEndpoint:
         for conversation in self._conversations.values():
             self._host.nursery.start_soon(_close, conversation)
 
+    async def whereabouts(self, exchange: Exchange) -> Whereabouts:
+        if exchange.method != "POST":
+            return Whereabouts(endless=True)
+        await exchange.read_message(self._host.settings)
+        return Whereabouts(self._host.owner_of(_session_id(exchange)), only_there=True, follows_up=True)
+
     async def serve(self, exchange: Exchange, caller: Caller) -> None:
-        id = parse_qs(exchange.query.decode("latin-1")).get("sessionId", [None])[0]
+        id = _session_id(exchange)
         if exchange.method == "GET":
             await self._stream(exchange, caller)
         elif exchange.method == "POST" and id is not None:
@@ -49,7 +55,7 @@ class SseEndpoint:
             raise HttpError(406, "A GET needs Accept: text/event-stream.")
         if refusal := self._host.refusal:
             raise HttpError(503, refusal)
-        id = secrets.token_urlsafe(24)
+        id = self._host.new_id()
         self._conversations[id] = conversation = Conversation(self._host, caller)
         stream = conversation.stream
         reader = stream.attach()
@@ -65,6 +71,10 @@ class SseEndpoint:
             stream.detach(reader)
             conversation.end()
         await exchange.stream(b"", more=False)
+
+
+def _session_id(exchange: Exchange) -> str | None:
+    return parse_qs(exchange.query.decode("latin-1")).get("sessionId", [None])[0]
 
 
 async def _close(conversation: Conversation) -> None:

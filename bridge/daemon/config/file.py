@@ -59,6 +59,8 @@ def _settings(document: dict[str, Any], directory: Path, overrides: dict[str, An
     values = _located(Variables(directory).expand(document), directory) | overrides
     if isinstance(auth := values.get("auth"), dict) and isinstance(auth.get("jwt"), dict):
         auth["jwt"] = _located(auth["jwt"], directory)
+    if isinstance(values.get("fleet"), dict):
+        values["fleet"] = _located(values["fleet"], directory)
     # First alone, since a misspelt [servers] is a likelier mistake than none.
     inherited = {"max_message_bytes": daemon_settings(values, []).max_message_bytes}
     if not tables:

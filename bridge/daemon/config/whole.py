@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from bridge.core.settings import Auth, ServerSettings, Settings
+from bridge.core.settings import Auth, Fleet, ServerSettings, Settings
 from bridge.daemon import listeners
 from bridge.daemon.config import checks, tables
 from bridge.daemon.config.mistake import Key, Mistake, spelt
@@ -35,6 +35,8 @@ def daemon_settings(values: dict[str, Any], servers: list[ServerSettings]) -> Se
         checks.url("tracing.endpoint", settings.tracing.endpoint)
         checks.headers("tracing.headers", settings.tracing.headers)
         _need_extra("tracing", "otel", "opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http")
+    if settings.fleet:
+        _check_fleet(settings, settings.fleet)
     _check_auth(settings.auth)
     _check_access(settings)
     return settings
@@ -49,6 +51,33 @@ def _need_extra(key: str, extra: str, *modules: str) -> None:
         raise Mistake(
             key, f"this needs the {extra} extra. In a clone of mcp-bridge: pip install '.[{extra}]'"
         )
+
+
+def _check_fleet(settings: Settings, fleet: Fleet) -> None:
+    if not re.fullmatch(r"unix:[^\0]+", fleet.advertise):
+        checks.origin("fleet.advertise", fleet.advertise)
+        if checks.url("fleet.advertise", fleet.advertise).hostname in ("0.0.0.0", "::"):
+            raise Mistake("fleet.advertise", "give an address at which the others reach this very replica.")
+    checks.ca_file("fleet.ca_file", fleet.ca_file)
+    if not settings.secret_file:
+        text = "add this key. Replicas need the same secret, such as `openssl rand -hex 32` prints."
+        raise Mistake("secret_file", text)
+    if settings.auth.jwt and not (settings.public_url or settings.auth.jwt.audience):
+        raise Mistake("public_url", "add this key, so that every replica expects the same audience.")
+    if fleet.directory is not None:
+        if not fleet.directory.startswith("unix:///"):
+            as_http = (
+                re.sub(r"^redis(s?)://", r"http\1://", fleet.directory)
+                if fleet.directory[:5] == "redis"
+                else ""
+            )
+            try:
+                checks.url("fleet.directory", as_http)
+            except Mistake:
+                raise Mistake(
+                    "fleet.directory", "give redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH."
+                ) from None
+        _need_extra("fleet.directory", "directory", "coredis")
 
 
 def _check_auth(auth: Auth) -> None:
