@@ -73,16 +73,15 @@ async def test_a_header_names_the_caller_only_from_a_trusted_proxy(site, proxies
     assert (await site.client("a").call()).status == 401
 
 
-async def test_a_reload_that_withdraws_a_token_ends_its_streams(site):
+async def test_a_reload_that_takes_a_token_from_a_caller_ends_its_streams(site):
     site.add("a")
     site.start(auth=TOKENS)
     ada, bob = site.client("a", "ada-token"), site.client("a", "bob-token")
     async with ada.listen(toolsListChanged=True) as ada_hears, bob.listen(toolsListChanged=True) as bob_hears:
         await ada_hears(), await bob_hears()
-        site.config["auth"] = {"tokens": {"ada": "ada-token"}}
+        site.config["auth"] = {"tokens": {"ada": "ada-token", "cyd": "bob-token"}}
         await site.reload()
         assert await bob_hears() is None
-        assert (await bob.call()).status == 401
         await ada.call(["announce", TOOLS])
         assert (await ada_hears())["method"] == TOOLS
 

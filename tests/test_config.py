@@ -43,6 +43,7 @@ MISTAKES = [
     (COMMAND + 'env = { A = "${file:missing}" }', "missing: No such file"),
     (COMMAND + 'url = "http://127.0.0.1:1"', "servers.a: give the server either a command or a url"),
     (COMMAND + 'allow = ["ada"]', "servers.a.allow: no caller has a name. Add tokens"),
+    (URL.replace("0.1", "0.256"), "servers.a.url: this must look like"),
     (URL + 'oauth = { token_url = "https://a" }', "servers.a.oauth.client_id: add this key"),
     (URL + OAUTH.replace("127.0.0.1", "id.example"), "servers.a.oauth.token_url: use https"),
     (URL + OAUTH + 'headers = { authorization = "hush" }', "both set Authorization"),

@@ -1,9 +1,12 @@
 """SIGTERM."""
 
+import trio
+
 from tests.support.client import accept, elicit
 from tests.support.daemon import alive
 from tests.support.legacy_client import LegacyClient
 from tests.support.rig import background, eventually
+from tests.support.tasks import WITH_TASKS, offering, start, until
 
 
 async def test_a_drain_refuses_new_calls_ends_streams_and_finishes_what_is_in_flight(site):
@@ -59,4 +62,38 @@ async def test_a_second_signal_cuts_the_drain_short(site):
     await site.start(drain_timeout=600).client("a").call(elicit())
     site.drain()
     site.daemon.process.terminate()
+    assert await site.exited() == 0
+
+
+async def test_a_drain_waits_for_the_round_that_a_modern_child_has_open(site):
+    site.add("a", era="modern")
+    client = site.start(drain_timeout=600).client("a")
+    asked = await client.call(elicit())
+    site.drain()
+    await trio.sleep(1)
+    assert (await client.answer(asked, accept())).report
+    assert await site.exited() == 0
+
+
+async def test_a_drain_waits_for_a_childs_own_task(site, era):
+    puppet = site.add("a", **offering(era))
+    site.start(drain_timeout=600)
+    client = site.client("a", capabilities=WITH_TASKS) if era == "modern" else await site.legacy_client("a")
+    task = await start(client, ["gate", "end"], task={})
+    site.drain()
+    await trio.sleep(1)
+    puppet.open("end")
+    await until(client, task, status="completed")
+    if era == "legacy":
+        assert (await client.send("tasks/result", {"taskId": task["taskId"]})).report
+    assert await site.exited() == 0
+
+
+async def test_a_drain_waits_for_a_slow_reader(site):
+    site.add("a")
+    client = site.start(drain_timeout=600).client("a")
+    async with client.open(client.call_request(["big", 20_000_000, False])) as response:
+        site.drain()
+        await trio.sleep(3)
+        assert len(await response.aread()) > 20_000_000
     assert await site.exited() == 0

@@ -4,7 +4,7 @@ import json
 
 from tests.support.client import accept, elicit
 from tests.support.daemon import alive, run
-from tests.support.rig import eventually
+from tests.support.rig import background, eventually
 
 RUN = {
     "name": "run",
@@ -81,14 +81,21 @@ async def test_a_handle_never_leads_to_a_fresh_session_in_place_of_its_own(site)
     await eventually(lambda: not alive(puppet.pids[1]))
     assert refusal(await use(client, idle))
     replaced, new = await opened(client), site.add("a", HANDLES)
+    await use(client, replaced, elicit())  # which keeps the old server running
     await site.reload()
     assert refusal(await use(client, replaced))
     assert (len(puppet.pids), new.pids) == (3, [])
 
 
-async def test_at_max_sessions_the_model_is_told_to_close_one(site):
-    site.add("a", HANDLES | {"max_sessions": 1, "queue_timeout": 0.1})
-    handle = await opened(client := site.start().client("a"))
+async def test_at_max_sessions_the_model_is_told_to_close_one_and_can_still_list(site):
+    puppet = site.add("a", HANDLES | {"max_sessions": 2, "queue_timeout": 1}, at_start=[["gate", "start"]])
+    async with background(opened(client := site.start().client("a"))):
+        await puppet.reached("start")
+    await eventually(lambda: site.daemon.events("call"))
+    puppet.open("start")
+    await eventually(lambda: not alive(puppet.pids[0]))  # nobody has its handle
+    handle = await opened(client)
+    assert (await client.send("tools/list")).result
     refused = (await client.send("tools/call", {"name": "open_session"})).result
     assert "close_session" in refused["content"][0]["text"]
     assert (await use(client, handle)).report

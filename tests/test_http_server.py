@@ -66,7 +66,7 @@ async def test_no_request_ends_the_process_and_none_is_upgraded(rig):
 
 
 async def test_a_reader_that_stalls_does_not_hold_up_shutdown(rig):
-    it = rig()
+    it = rig("--drain-timeout", 1)
     async with await connect(it) as stream:
         await stream.send_all(wire(it, it.client.call_request(["big", 30_000_000, False])))
         assert (await stream.receive_some(15)) == b"HTTP/1.1 200 \r\n"

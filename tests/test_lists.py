@@ -47,7 +47,7 @@ async def test_a_page_is_kept_only_for_its_ttl_and_says_how_much_is_left(rig, er
 async def test_a_list_is_its_callers_and_profiles_own_unless_the_server_says_public(site):
     puppets = [
         site.add("legacy"),
-        site.add("private", era="modern", hints=LONG),
+        site.add("private", {"sessions": "single"}, era="modern", hints=LONG),
         site.add("public", era="modern", hints=LONG | {"cacheScope": "public"}),
         site.add("stale", era="modern"),
         site.add("off", {"list_ttl": 0}),

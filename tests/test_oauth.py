@@ -225,3 +225,19 @@ async def test_with_forward_auth_the_server_decides_and_callers_share_nothing(si
 
     intercept(puppet, lambda request: request.path == f"{WELL_KNOWN}/mcp", 200, '{"resource": "theirs"}')
     assert (await site.get(f"{WELL_KNOWN}/mcp")).json() == {"resource": "theirs"}
+
+
+async def test_a_reload_checks_no_open_streams_jwt_again(guarded, issuer):
+    old = guarded.client("a", issuer.token(guarded.url("a")))
+    async with old.listen(toolsListChanged=True) as receive:
+        await receive()
+        issuer.rotate("second")
+        new = guarded.client("a", issuer.token(guarded.url("a")))
+        await new.call()
+        await guarded.reload()
+        await new.call(["announce", "notifications/tools/list_changed"])
+        assert "list_changed" in (await receive())["method"]
+        guarded.config["servers"]["a"]["allow"] = ["bob"]
+        await guarded.reload()
+        assert await receive() is None
+    assert issuer.paths.count("/keys") == 2

@@ -9,6 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from tests.support import puppet_http
 from tests.support.client import META, accept, elicit
+from tests.support.legacy_client import LegacyClient
 from tests.support.rig import eventually
 
 TRACE, SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -50,7 +51,7 @@ async def test_health_follows_a_server_down_and_up_with_no_call_to_show_it(site)
     await becomes(site, "a", 503, "down", "unreachable")
     assert (await client.call()).why == ("unreachable", "not_run")
     puppet.http = puppet_http.HttpPuppet(puppet.home, {}, puppet.http.server_port)
-    await becomes(site, "a", 200, "ok")
+    await becomes(site, "a", 200, "idle")
     assert puppet.runs == 1
 
 
@@ -108,6 +109,8 @@ async def test_no_secret_reaches_a_log_an_error_or_another_child(site):
     }
     site.add("a", {"env": {"SETTING": "${OWN}"}})
     site.add("b")
+    refusal = ["finish", {"error": {"code": -32000, "message": "bad key child-s3cret"}}]
+    site.add("refuses", {"env": {"SETTING": "${OWN}"}}, on={"initialize": [refusal]})
     site.config["servers"]["c"] = {
         "url": "http://127.0.0.1:1/${IN_PATH}/mcp?key=s3cret",
         "headers": {"X": "${HEADER}"},
@@ -120,6 +123,8 @@ async def test_no_secret_reaches_a_log_an_error_or_another_child(site):
         await c.call(),
     ]
     replies.append(await site.client("a", "wrong-s3cret").call())
+    refused = LegacyClient(site.url("refuses"), headers=a.extra_headers)
+    replies.append(await refused.post(refused.greeting()))
     assert "PATH" in replies[1].report["answers"][0]
     [line] = await eventually(lambda: site.daemon.events("stderr"))
     assert (line["server"], line["text"]) == ("a", "my key is [secret]")

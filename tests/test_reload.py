@@ -8,6 +8,7 @@ import trio
 from tests.support.client import accept, elicit
 from tests.support.daemon import alive
 from tests.support.rig import background, eventually, gather
+from tests.support.tasks import WITH_TASKS, offering, start, until
 
 TOOLS = "notifications/tools/list_changed"
 
@@ -150,3 +151,41 @@ async def test_a_key_that_needs_a_restart_is_named(site):
     site.start().config["listen"] = "127.0.0.1:1"
     await site.reload()
     assert site.daemon.events("these keys take effect only at a restart")[0]["keys"] == ["listen"]
+
+
+async def test_a_servers_own_task_is_followed_through_a_reload_and_its_undoing(site, era):
+    puppet = site.add("a", **offering(era))
+    site.start()
+    client = site.client("a", capabilities=WITH_TASKS) if era == "modern" else await site.legacy_client("a")
+    task = await start(client, ["gate", "end"], task={})
+    for timeout in 601, 600:
+        site.config["servers"]["a"]["call_timeout"] = timeout
+        await site.reload()
+        assert (await client.call()).report["session"] != str(puppet.pids[0])
+        await until(client, task, status="working")
+    await client.send("tasks/cancel", {"taskId": task["taskId"]})
+    await eventually(lambda: not alive(puppet.pids[0]))
+
+
+async def test_the_old_server_stays_for_just_the_rounds_that_are_still_open(site):
+    old = site.add("a", era="modern")
+    client, legacy = site.start().client("a"), await site.legacy_client("a")
+    waiting, repeated = await client.call(elicit()), await client.call(elicit())
+    for _ in range(2):
+        await client.answer(repeated, accept())
+    assert (await legacy.converse(elicit(), answers=[{"code": -1, "message": "No"}])).error
+    site.add("a", era="modern")
+    await site.reload()
+    await trio.sleep(0.3)
+    assert (await client.answer(waiting, accept())).report
+    await eventually(lambda: not alive(old.pids[0]))
+
+
+async def test_a_directory_that_cannot_be_looked_at_spoils_only_its_own_server(site):
+    site.add("a")
+    site.start()
+    site.add("b", {"cwd": "/" + "x" * 300})
+    site.add("c", {"roots": ["/" + "x" * 300]})
+    assert (await site.reload())["added"] == ["b", "c"]
+    assert (await site.client("b").call()).why == ("start_failed", "not_run")
+    assert (await site.client("a").call()).report

@@ -190,3 +190,25 @@ async def test_a_client_that_knows_no_tasks_just_gets_the_result(rig, era, over)
         await client.tell("notifications/cancelled", requestId=request["id"])
         await eventually(lambda: it.received("tasks/cancel"))
     it.open("never")
+
+
+async def test_a_task_id_does_not_name_another_callers_task_in_a_new_process(site):
+    site.add("a", {"isolate_callers": False}, **offering("modern"))
+    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
+    ada, bob = (site.client("a", name, capabilities=WITH_TASKS) for name in ("ada", "bob"))
+    task = await start(ada)
+    await ada.call(["exit"])
+    await start(bob)
+    assert (await ada.send("tasks/get", {"taskId": task["taskId"]})).why[0] == "interrupted"
+
+
+async def test_one_callers_outcomes_do_not_push_out_anothers(site):
+    site.add("a", **offering("modern"))
+    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
+    ada, bob = await site.legacy_client("a", "ada"), await site.legacy_client("a", "bob")
+    kept, large = await start(ada, name="run", task={"ttl": 600_000}), []
+    for _ in range(3):
+        large.append(await start(bob, ["big", 24_000_000, False], name="run", task={"ttl": 86_400_000}))
+        await until(bob, large[-1], status="completed")
+    assert (await bob.send("tasks/get", {"taskId": large[0]["taskId"]})).why[0] == "expired"
+    await until(ada, kept, status="completed")

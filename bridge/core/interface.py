@@ -77,6 +77,16 @@ class Client(Struct, frozen=True):
     resident: Resident | None = None  # of a legacy client
 
 
+class Origin(Struct, array_like=True, frozen=True):
+    """Where an outcome came from, so that what follows it up goes to the same place. Tokens hold this."""
+
+    target: bytes = b""  # a digest of the command or URL
+    settings: bytes = b""  # a digest of all that the server ran with
+    generation: bytes = b""  # random
+    session: bytes = b""  # random, for a child process
+    ticket: int = 0
+
+
 class Call(Struct, frozen=True):
     """A request, less what belongs to the client's era or connection."""
 
@@ -89,7 +99,7 @@ class Call(Struct, frozen=True):
     headers: Headers | None = None  # of a modern HTTP request, for its `Mcp-Param-*`
     retry: Fields = {}  # `inputResponses` and `requestState`, which only a modern server is given
     resumes: bool = False  # it answers a modern server's `input_required`, so no other may take it
-    issuer: bytes = b""  # that of the outcome which it follows up
+    origin: Origin | None = None  # of the outcome which it follows up
     handle: bytes = b""  # names its session, under `sessions = "handles"`
     action: Literal["open", "close"] | None = None  # on that session, in place of a request
 
@@ -106,7 +116,7 @@ class Outcome(Struct, frozen=True):
     reply: Reply
     server: Identity
     wraps_output: bool = False  # the tool's `outputSchema` is not that of an object
-    issuer: bytes = b""  # which of the servers that have had this name gave it
+    origin: Origin = Origin()
     age: float = 0  # seconds that it has been in a cache
 
 
@@ -122,6 +132,9 @@ class Upstream(Protocol):
 
     def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
         """Send changes to `sink` while inside. Yields the part of `wanted` that is honoured."""
+
+    def abandon(self, origin: Origin) -> None:
+        """An `input_required` outcome will have no retry."""
 
     def forget(self, client: Client) -> None:
         """A legacy client's session has ended."""

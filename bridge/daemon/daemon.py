@@ -132,7 +132,7 @@ class Daemon:
         self.routes.policy = policy
         if secrets:
             self._shared.sealer.use(secrets)
-        await self.routes.end_forbidden_streams()
+        self.routes.end_forbidden_streams()
         if keys := [key for key in _FIXED_AT_START if getattr(settings, key) != getattr(self._first, key)]:
             self._log.warning("these keys take effect only at a restart", keys=keys)
         self._warn_of_split_state(settings)
@@ -154,6 +154,7 @@ class Daemon:
         self._log.info("draining", calls=self.calls)
         with trio.move_on_after(self.routes.policy.settings.drain_timeout) as timeout:
             await self.servers.drain(_STOPPING)
+            await self.routes.requests.emptied()
         if timeout.cancelled_caught and self.calls:
             self._log.warning("drain_timeout has passed", interrupted=self.calls)
 

@@ -1,6 +1,7 @@
 """One server under one set of settings. A reload that changes them makes another generation."""
 
 import hashlib
+import secrets
 from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
@@ -8,18 +9,17 @@ from typing import TYPE_CHECKING, Literal
 import trio
 from msgspec import Struct, field, structs
 
-from bridge.core.interface import ANONYMOUS, Call, Caller, Client, Outcome
+from bridge.core.interface import ANONYMOUS, Call, Caller, Client, Origin, Outcome
 from bridge.core.node import Node
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import Tally
 from bridge.core.tokens import Sealer
+from bridge.daemon.sequels import Sequels
 from bridge.daemon.state import Memory, target_of
-from bridge.protocol import tasks
-from bridge.protocol.fields import Fields, encode, raw, read
+from bridge.protocol.fields import encode, raw
 from bridge.protocol.jsonrpc import ProtocolError
 from bridge.protocol.profile import profile_of
-from bridge.protocol.questions import is_input_required
-from bridge.protocol.revisions import ASKING, MODERN
+from bridge.protocol.revisions import MODERN
 from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
 from bridge.upstream.context import Mishap, ServerContext
@@ -31,8 +31,6 @@ from bridge.upstream.transport import Dialect, Transport
 if TYPE_CHECKING:
     from bridge.upstream.http_client import HttpClient
 
-TARGET_BYTES = 6
-_MAX_OPEN_TASKS = 4096
 _HEALTH_INTERVAL = 1  # seconds, however often health is asked for
 _NOBODY = Client(ANONYMOUS, profile_of({}), MODERN, raw({}))
 
@@ -52,16 +50,16 @@ class Health(Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
 
 
-def issuer_of(settings: ServerSettings) -> bytes:
-    """The same in every run: a digest of the command or URL, then one of all that it runs with."""
-    whole = hashlib.sha256(encode(structs.replace(settings, allow=None))).digest()
-    return target_of(settings)[:TARGET_BYTES] + whole[:TARGET_BYTES]
+def digest_of(settings: ServerSettings) -> bytes:
+    """Of all that the server runs with. It is the same in every run and replica."""
+    return hashlib.sha256(encode(structs.replace(settings, allow=None))).digest()
 
 
 class Generation:
     def __init__(self, settings: ServerSettings, shared: Shared, mishaps: Counter[Mishap]) -> None:
         self.settings = settings
-        self.issuer = issuer_of(settings)
+        self.digest = digest_of(settings)
+        self.origin = Origin(target_of(settings)[:4], self.digest[:3], secrets.token_bytes(3))
         self.work = Tally()
         self.stopped = trio.Event()
         self._reaper = shared.reaper
@@ -72,10 +70,7 @@ class Generation:
             settings, self._new_transport, self._chatter, memory, mishaps, shared.tap
         )
         self.upstream = ServerUpstream(self.context)
-        # A modern server's `input_required` leaves no call running, yet its retry should find this server.
-        self._retries_due = 0
-        self._retries_until = 0.0
-        self._open_tasks: dict[str | None, float] = {}  # likewise, each with when it is given up
+        self.sequels = Sequels(settings)
         self._looked_at = float("-inf")
         self._listening = True
         self._may_start = settings.sessions != "single" or not shared.node.address  # without a claim
@@ -114,32 +109,21 @@ class Generation:
     def stop(self, why: str) -> None:
         self.upstream.pools.stop(why)
 
-    def note(self, call: Call, outcome: Outcome) -> None:
-        now, self._listening = trio.current_time(), True
-        if outcome.server.revision != MODERN:
-            return
-        if call.method == "tasks/get" or tasks.is_task(outcome.reply):
-            self._note_task(outcome.reply.body, now)
-        if call.resumes and call.method in ASKING and self._retries_due:
-            self._retries_due -= 1
-        if is_input_required(outcome.reply):
-            self._retries_due = 1 + (self._retries_due if now < self._retries_until else 0)
-            self._retries_until = now + self.settings.answer_timeout
-
-    def _note_task(self, task: Fields, now: float) -> None:
-        id, state = read(task, "taskId", str), tasks.state_of(task)
-        self._open_tasks.pop(id, None)
-        if id and state.status not in tasks.TERMINAL:
-            self._open_tasks[id] = now + min(state.ttl or 0, self.settings.idle_timeout)
-            if len(self._open_tasks) > _MAX_OPEN_TASKS:
-                del self._open_tasks[next(iter(self._open_tasks))]
+    def stamp(self, call: Call, outcome: Outcome) -> Outcome:
+        """Take note of an outcome, and give it its origin."""
+        self._listening = True
+        own = call.origin and call.origin.generation == self.origin.generation
+        ticket = self.sequels.note(call, outcome, call.origin.ticket if call.origin and own else 0)
+        origin = (
+            structs.replace(self.origin, session=outcome.origin.session, ticket=ticket)
+            if ticket
+            else self.origin
+        )
+        return structs.replace(outcome, origin=origin)
 
     async def finish(self) -> None:
         """Wait until no call is running, and no client is likely to come back for one."""
-        while True:
-            expected = max([self._retries_until if self._retries_due else 0, *self._open_tasks.values()])
-            if not self.work.count and trio.current_time() >= expected:
-                return
+        while self.work.count or self.sequels.expected:  # noqa: ASYNC110 (sequels expire by themselves)
             await trio.sleep(0.1)
 
     @property

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from bridge.core.tasks import Tally
 from bridge.daemon.access.auth import Admission
 from bridge.daemon.access.resource import WELL_KNOWN, Resource
 from bridge.daemon.fleet import hop
@@ -29,8 +30,9 @@ class Routes:
         self.policy = policy
         self.metrics = metrics
         self.draining = False
+        self.requests = Tally()  # those that end by themselves
         self._apps: dict[str, App] = {}
-        self._streams: dict[trio.CancelScope, tuple[Exchange, Server]] = {}
+        self._streams: dict[trio.CancelScope, tuple[Exchange, Server, Admission]] = {}
 
     def server_at(self, path: str) -> Server | None:
         prefix, _, leaf = path.removesuffix("/").rpartition("/")
@@ -94,13 +96,14 @@ class Routes:
         if self.router:
             serve = partial(self.router.serve, exchange, server, admission.caller, serve)
         if exchange.method != "GET" and exchange.headers.get(b"mcp-method") != b"subscriptions/listen":
-            await serve()
+            with self.requests:
+                await serve()
             return
         # A stream has no end of its own, so it is given that of its caller's right to it. Ending an
         # HTTP+SSE stream would end its session too, whose client can renew its token for each POST.
         left = math.inf if is_sse(exchange) else admission.until - time.time()
         with trio.move_on_after(max(left, 0)) as scope:
-            self._streams[scope] = exchange, server
+            self._streams[scope] = exchange, server, admission
             try:
                 await serve()
             finally:
@@ -110,10 +113,8 @@ class Routes:
                 await self._admit(exchange, server)
             await exchange.stream(b"", more=False)
 
-    async def end_forbidden_streams(self) -> None:
+    def end_forbidden_streams(self) -> None:
         """After a reload, which may have withdrawn a token or a caller's access."""
-        for scope, (exchange, server) in list(self._streams.items()):
-            try:
-                await self._admit(exchange, server)
-            except HttpError:
+        for scope, (exchange, server, admission) in self._streams.items():
+            if not self.policy.authenticator.still_admits(exchange, server.host.settings, admission):
                 scope.cancel()

@@ -68,6 +68,10 @@ class Servers:
             server.drain(why)
         while busy := [server for server in self.named.values() if server.host.work.count]:
             await busy[0].host.work.emptied()
+        # A child process takes its rounds and tasks with it. Those of a server at a URL go on without us.
+        for generation in [each for server in self.named.values() for each in server.switch.generations]:
+            if generation.settings.command or generation.sequels.residents:
+                await generation.finish()
 
     async def stop(self, why: str) -> None:
         async with trio.open_nursery() as nursery:

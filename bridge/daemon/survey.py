@@ -73,7 +73,8 @@ async def _list(server: Generation, method: str) -> list[Fields]:
         if page.code == METHOD_NOT_FOUND:
             return items
         if page.failed:
-            text = f"The server refused {method}: {(read(page.body, 'message', str) or '')[:200]}"
+            said = server.settings.redact(read(page.body, "message", str) or "")
+            text = f"The server refused {method}: {said[:200]}"
             raise server.settings.error("upstream_error", "not_run", text)
         items += read(page.body, LISTS[method], list[Fields]) or []
         if (cursor := read(page.body, "nextCursor", str)) is None:

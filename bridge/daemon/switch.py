@@ -5,13 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import trio
-from msgspec import structs
 
 from bridge.core.backoff import Backoff
-from bridge.core.interface import Call, CallPeer, Client, Outcome, Sink
+from bridge.core.interface import Call, CallPeer, Client, Origin, Outcome, Sink
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import contained
-from bridge.daemon.generation import TARGET_BYTES, Generation, Shared, issuer_of
+from bridge.daemon.generation import Generation, Shared, digest_of
 from bridge.daemon.telemetry import Telemetry
 from bridge.protocol.changes import LIST_CHANGES, Filter
 from bridge.protocol.identity import Identity
@@ -32,13 +31,13 @@ class Switch:
 
     async def apply(self, settings: ServerSettings) -> bool:
         """Returns whether a new generation took over."""
-        if self.generations and issuer_of(settings) == self.current.issuer:
+        if self.generations and digest_of(settings) == self.current.digest:
             self.current.upstream.lists.drop()
             return False
         new = Generation(settings, self._shared, self.mishaps)
         await self._nursery.start(new.run)
         if self.generations:
-            self.current.upstream.evict_residents()
+            self.current.upstream.evict_residents(but=self.current.sequels.residents)
             self._nursery.start_soon(self._retire, self.current)
         self.generations.append(new)
         self.current = new
@@ -69,17 +68,32 @@ class Switch:
                 raise settings.error("busy", "not_run", text)
         return self.current
 
-    def _issuer(self, call: Call) -> Generation:
-        """The one that gave an outcome, or else the same command or URL under other settings."""
-        live = [each for each in reversed(self.generations) if not each.upstream.pools.stopped]
-        for size in (None, TARGET_BYTES):
-            for generation in live:
-                if generation.issuer[:size] == call.issuer[:size]:
-                    return generation
-        if call.handle and not call.resumes:
+    def _source(self, call: Call, origin: Origin) -> Generation:
+        """The one that gave an outcome, or else the nearest to it that has the same command or URL."""
+        live = [each for each in self.generations if not each.upstream.pools.stopped]
+        found = max(
+            (each for each in reversed(live) if each.origin.target == origin.target),
+            key=lambda each: (
+                each.origin.generation == origin.generation,
+                each.origin.settings == origin.settings,
+            ),
+            default=None,
+        )
+        if call.handle and not call.resumes and found is not self.current:
             raise self.current.upstream.pools.no_handle()
-        text = "The server that began this call has been replaced or stopped."
-        raise self.current.settings.error("interrupted", "unknown", text)
+        if found is None:
+            text = "The server that began this call has been replaced or stopped."
+            raise self.current.settings.error("interrupted", "unknown", text)
+        return found
+
+    async def _for_call(self, call: Call) -> Generation:
+        if call.origin:
+            return self._source(call, call.origin)
+        if call.method.startswith("tasks/"):
+            for generation in self.generations:
+                if generation.sequels.has_task(call) and not generation.upstream.pools.stopped:
+                    return generation
+        return await self._for_new_work()
 
     # As an upstream
 
@@ -90,14 +104,18 @@ class Switch:
             return await generation.upstream.describe(client)
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
-        generation = self._issuer(call) if call.issuer else await self._for_new_work()
+        generation = await self._for_call(call)
         with generation.work, self._telemetry.watch(generation, call, peer) as watch:
             watch.outcome = outcome = await generation.upstream.call(watch.call, watch)
-        generation.note(call, outcome)
-        return structs.replace(outcome, issuer=generation.issuer)
+        return generation.stamp(call, outcome)
 
     async def tell(self, client: Client, notification: Notification) -> None:
         await (await self._for_new_work()).upstream.tell(client, notification)
+
+    def abandon(self, origin: Origin) -> None:
+        for generation in self.generations:
+            if generation.origin.generation == origin.generation:
+                generation.sequels.discard(origin.ticket)
 
     def forget(self, client: Client) -> None:
         for generation in self.generations:

@@ -6,7 +6,7 @@ import structlog
 from msgspec import Struct, structs
 
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, Caller, Outcome
+from bridge.core.interface import Call, Caller, Origin, Outcome
 from bridge.core.node import Node
 from bridge.front.host import Host
 from bridge.protocol import handles, jsonrpc
@@ -22,7 +22,7 @@ class _Handle(Struct, array_like=True, frozen=True):
 
     node: Node
     nonce: bytes
-    issuer: bytes
+    origin: Origin
 
 
 def _result(text: str, **members: object) -> Reply:
@@ -66,7 +66,7 @@ class Handles:
             call,
             params=call.params | fields(arguments=without(arguments, names.argument)),
             handle=claims.nonce,
-            issuer=claims.issuer,
+            origin=claims.origin,
             action="close" if name == names.close else None,
         )
 
@@ -89,7 +89,7 @@ class Handles:
     def finish(self, call: Call, outcome: Outcome) -> Outcome:
         reply = outcome.reply
         if call.action == "open":
-            claims = _Handle(self._host.node, call.handle, outcome.issuer)
+            claims = _Handle(self._host.node, call.handle, outcome.origin)
             token = self._host.sealer.seal(self._host.purpose(_PURPOSE, call.client.caller), claims)
             opened = {self._names.argument: token}
             reply = _result(encode(opened).decode(), structuredContent=opened)

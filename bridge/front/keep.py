@@ -2,8 +2,9 @@
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import trio
 
@@ -13,26 +14,50 @@ _BUDGET = 64 * 2**20
 _OVERHEAD = 1024
 
 
-class Keep(Generic[V]):
-    def __init__(self) -> None:
-        self._kept: dict[Hashable, V] = {}
-        self._expiries: list[tuple[float, int, Hashable, int]] = []
-        self._order = itertools.count()
-        self._size = 0
+class _Entry(NamedTuple, Generic[V]):
+    value: V
+    owner: str
+    size: int
 
-    def put(self, key: Hashable, value: V, size: int, until: float) -> None:
-        self._kept[key] = value
-        self._size += size + _OVERHEAD
-        heapq.heappush(self._expiries, (until, next(self._order), key, size + _OVERHEAD))
+
+class Keep(Generic[V]):
+    """Over the budget, the caller who holds most loses its oldest."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, _Entry[V]] = {}
+        self._keys: dict[str, dict[Hashable, None]] = {}  # by owner, oldest first
+        self._sizes: Counter[str] = Counter()
+        self._size = 0
+        self._expiries: list[tuple[float, int, Hashable]] = []
+        self._order = itertools.count()
+
+    def put(self, key: Hashable, value: V, owner: str, size: int, until: float) -> None:
+        self._drop(key)
+        self._kept[key] = entry = _Entry(value, owner, size + _OVERHEAD)
+        self._keys.setdefault(owner, {})[key] = None
+        self._sizes[owner] += entry.size
+        self._size += entry.size
+        heapq.heappush(self._expiries, (until, next(self._order), key))
         self.sweep()
+        while self._size > _BUDGET:
+            [(largest, _)] = self._sizes.most_common(1)
+            self._drop(next(iter(self._keys[largest])))
+        if len(self._expiries) > 2 * len(self._kept) + 64:
+            self._expiries = sorted(each for each in self._expiries if each[2] in self._kept)
 
     def get(self, key: Hashable) -> V | None:
         self.sweep()
-        return self._kept.get(key)
+        return self._kept[key].value if key in self._kept else None
 
     def sweep(self) -> None:
         now = trio.current_time()
-        while self._expiries and (self._expiries[0][0] <= now or self._size > _BUDGET):
-            _, _, key, size = heapq.heappop(self._expiries)
-            self._kept.pop(key, None)
-            self._size -= size
+        while self._expiries and self._expiries[0][0] <= now:
+            self._drop(heapq.heappop(self._expiries)[2])
+
+    def _drop(self, key: Hashable) -> None:
+        if entry := self._kept.pop(key, None):
+            self._size -= entry.size
+            self._sizes[entry.owner] -= entry.size
+            del self._keys[entry.owner][key]
+            if not self._keys[entry.owner]:
+                del self._keys[entry.owner], self._sizes[entry.owner]

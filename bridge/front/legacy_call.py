@@ -10,7 +10,7 @@ from msgspec import structs
 
 from bridge.core.backoff import Backoff
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, Outcome, Sink, Upstream
+from bridge.core.interface import Call, Origin, Outcome, Sink, Upstream
 from bridge.core.settings import ServerSettings
 from bridge.front.task import Task
 from bridge.protocol import jsonrpc, tasks, to_legacy
@@ -43,6 +43,7 @@ class LegacyCall:
         self._ask_client = ask
         self._begin_task = begin_task
         self._task: Task | None = None
+        self._round: Origin | None = None  # of the latest `input_required`
         self._visited: list[str] = []  # the ids minted for the URLs that the user agreed to open
         self._send = send
         self._progress = self._progress_before_round = -math.inf
@@ -88,6 +89,9 @@ class LegacyCall:
             outcome = await self._converse()
         except ProtocolError as cause:
             return to_legacy.error(call.method, self._explained(cause.reply))
+        finally:
+            if self._round:
+                self._upstream.abandon(self._round)
         reply, server = outcome.reply, outcome.server.revision
         if server == MODERN:
             reply = self._explained(reply)
@@ -119,6 +123,7 @@ class LegacyCall:
                 for id in self._visited:
                     self._send(Notification("notifications/elicitation/complete", fields(elicitationId=id)))
                 return outcome
+            self._round = outcome.origin
             state = outcome.reply.body.get("requestState", NULL)
             retry = {} if state == NULL else {"requestState": state}
             if questions := input_requests(outcome.reply):
@@ -126,7 +131,7 @@ class LegacyCall:
             else:
                 await trio.sleep(min(backoff.fail() / 5, _LONGEST_PAUSE))
             self._progress_before_round = self._progress
-            call = structs.replace(call, retry=retry, resumes=True, issuer=outcome.issuer)
+            call = structs.replace(call, retry=retry, resumes=True, origin=outcome.origin)
         raise self._settings.too_many_rounds()
 
     async def _ask_all(self, questions: dict[str, Question]) -> Fields:

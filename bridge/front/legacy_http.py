@@ -143,7 +143,9 @@ class LegacyHttp:
         def keep() -> None:
             held.streams.pop(stream.name, None)
             until = trio.current_time() + _RESUMABLE_FOR
-            self._finished.put((nonce, stream.name), stream, stream.size, until)
+            self._finished.put(
+                (nonce, stream.name), stream, held.session.client.caller.name, stream.size, until
+            )
             stream.on_finished = None
 
         nonce, stream.name = held.claims.nonce, "p" + secrets.token_urlsafe(6)

@@ -28,7 +28,7 @@ from bridge.protocol.revisions import (
     MODERN_ONLY,
     REQUEST_META,
 )
-from bridge.protocol.tasks import TaskState
+from bridge.protocol.tasks import TaskState, state_of
 
 _MAX_RUNNING = 1024
 _MAX_HELD = 256
@@ -67,6 +67,7 @@ class LegacySession:
         self.standalone = standalone  # for what belongs to no request
         self.ready = False  # the client has had its `initialize` result, and may be sent more
         self.ended = False
+        self.kept_until = 0.0  # for the sake of a task on its own upstream session
         self.has_cancelled = False  # so an upstream session may be starting that no call waits for
         self._upstream_sessions = 0  # two, while a reload replaces the server
         self.on_state_lost: Callable[[], None] | None = None
@@ -217,6 +218,8 @@ class LegacySession:
         ask, send = partial(self._ask, stream), partial(self._send, stream)
         reply = await LegacyCall(self._host.settings, self._host.upstream, call, ask, send, begin_task).run()
         if not reply.failed:
+            if call.takes_task and (task := member(reply.body, "task")):
+                self.kept_until = max(self.kept_until, trio.current_time() + (state_of(task).ttl or 0))
             if method == "logging/setLevel":
                 self.log_level = level
             elif method == "resources/subscribe" and uri is not None:

@@ -135,7 +135,10 @@ class LegacySessions:
         for held in [held for held in self._held.values() if not held.busy]:
             if now > held.last_used + _WATCH_AFTER_GET and not held.session.watch.uris:
                 held.session.watch.stop()
-            if now > held.last_used + self._host.settings.idle_timeout or not held.worth_keeping:
+            if (
+                now > max(held.last_used + self._host.settings.idle_timeout, held.session.kept_until)
+                or not held.worth_keeping
+            ):
                 self._drop(held)
 
     def end_idle_streams(self) -> None:

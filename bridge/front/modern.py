@@ -123,7 +123,7 @@ class ModernFront:
             if claims.era == "legacy":
                 return await self._resume(claims, call, outbox, envelope)
             inner = {} if claims.inner is None else fields(requestState=claims.inner)
-            call = structs.replace(call, retry=retry | inner, resumes=True, issuer=claims.issuer)
+            call = structs.replace(call, retry=retry | inner, resumes=True, origin=claims.origin)
         if isinstance(routed := self._handles.route(call), Reply):
             return Final(routed)
         if not call.resumes:
@@ -161,7 +161,7 @@ class ModernFront:
     def _translate(self, sent: Call, call: Call, outcome: Outcome) -> Final:
         reply = outcome.reply
         if outcome.server.revision == MODERN and call.method in ASKING and is_input_required(reply):
-            state = self._states.wrap(sent, read(reply.body, "requestState", str), outcome.issuer)
+            state = self._states.wrap(sent, read(reply.body, "requestState", str), outcome.origin)
             return Final(Reply(reply.body | fields(requestState=state)))
         if outcome.server.revision == MODERN and is_task(reply):
             return Final(self._tasks.wrap(call, outcome))

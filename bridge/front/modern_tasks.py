@@ -28,7 +28,7 @@ class ModernTasks:
     def wrap(self, call: Call, outcome: Outcome) -> Reply:
         """A modern server's `CreateTaskResult`."""
         inner = read(outcome.reply.body, "taskId", str) or ""
-        claims = TaskId(self._host.node, 0, inner, outcome.issuer, call.handle)
+        claims = TaskId(self._host.node, 0, inner, outcome.origin, call.handle)
         return Reply(outcome.reply.body | fields(taskId=self._tasks.seal(call.client.caller, claims)))
 
     async def serve(self, call: Call) -> Reply:
@@ -59,7 +59,7 @@ class ModernTasks:
 
     async def _relay(self, call: Call, claims: TaskId) -> Reply:
         params = call.params | fields(taskId=claims.inner)
-        inner = structs.replace(call, params=params, resumes=True, issuer=claims.issuer, handle=claims.handle)
+        inner = structs.replace(call, params=params, resumes=True, origin=claims.origin, handle=claims.handle)
         reply = (await self._host.upstream.call(inner, SILENT)).reply
         if reply.failed or "taskId" not in reply.body:
             return reply

@@ -57,7 +57,9 @@ class Parking:
 
     def keep(self, call: ParkedCall, round: int, final: Final, until: float) -> None:
         size = sum(map(len, final.reply.body.values()))
-        self._responses.put((self._tickets[call].number, round), final, size, until)
+        self._responses.put(
+            (self._tickets[call].number, round), final, call.call.client.caller.name, size, until
+        )
 
     def host_task(self, call: ParkedCall, state: TaskState) -> Task:
         return self._host.tasks.begin(call.call.client.caller, call.scope, state, call.questions)
@@ -78,7 +80,7 @@ class Parking:
                 return again or await call.attend(outbox, envelope)
         elif time.time() < state.expires:
             text = (
-                "The bridge that held the call stopped while it waited for this answer. It was not run again."
+                "The bridge restarted or stopped while the call waited for this answer. It was not run again."
             )
             raise self._host.settings.error("interrupted", "unknown", text)
         if time.time() >= state.expires:

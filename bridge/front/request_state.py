@@ -5,7 +5,7 @@ import time
 
 from msgspec import Struct
 
-from bridge.core.interface import Call
+from bridge.core.interface import Call, Origin
 from bridge.core.node import Node
 from bridge.front.host import Host
 from bridge.protocol.fields import canonical
@@ -23,7 +23,7 @@ class RequestState(Struct, array_like=True, frozen=True):
     binding: bytes  # a digest of the server's name, the caller, the method and its parameters
     expires: float
     inner: str | None = None  # a modern server's own `requestState`
-    issuer: bytes = b""
+    origin: Origin | None = None
 
 
 class RequestStates:
@@ -41,12 +41,12 @@ class RequestStates:
             _PURPOSE, RequestState(self._host.node, call, round, "legacy", binding, expires)
         )
 
-    def wrap(self, call: Call, inner: str | None, issuer: bytes) -> str:
+    def wrap(self, call: Call, inner: str | None, origin: Origin) -> str:
         """A modern server's state, bound to the caller as a server behind shared credentials cannot."""
         expires = time.time() + self._host.settings.answer_timeout
         return self._sealer.seal(
             _PURPOSE,
-            RequestState(self._host.node, 0, 0, "modern", self.binding(call), expires, inner, issuer),
+            RequestState(self._host.node, 0, 0, "modern", self.binding(call), expires, inner, origin),
         )
 
     def open(self, token: str) -> RequestState | None:

@@ -7,7 +7,7 @@ import trio
 from msgspec import Struct
 
 from bridge.core.errors import BridgeError, Reason
-from bridge.core.interface import Caller
+from bridge.core.interface import Caller, Origin
 from bridge.core.node import Node
 from bridge.front.keep import Keep
 from bridge.front.open_questions import OpenQuestions
@@ -28,7 +28,7 @@ class TaskId(Struct, array_like=True, frozen=True):
     node: Node
     number: int = 0  # of a task that the bridge hosts
     inner: str | None = None  # or a modern server's own id
-    issuer: bytes = b""
+    origin: Origin | None = None
     handle: bytes = b""
 
 
@@ -37,7 +37,7 @@ class Tasks:
         self._host = host
         self._numbers = itertools.count(1)
         self._running: dict[int, Task] = {}
-        self._numbered: dict[Task, int] = {}
+        self._numbered: dict[Task, tuple[int, Caller]] = {}
         self._finished: Keep[Task] = Keep()
 
     def __len__(self) -> int:
@@ -66,16 +66,16 @@ class Tasks:
             raise self._host.settings.error("busy", "unknown", "Too many tasks are running.")
         number = next(self._numbers)
         task = Task(self.seal(caller, TaskId(self._host.node, number)), scope, state, questions)
-        self._running[number], self._numbered[task] = task, number
+        self._running[number], self._numbered[task] = task, (number, caller)
         return task
 
     async def end(self, task: Task, outcome: Reply) -> None:
         """Its upstream call is over. Returns when the client has had its chance to learn that."""
         task.finish(outcome)
-        number = self._numbered.pop(task)
+        number, caller = self._numbered.pop(task)
         del self._running[number]
         size = sum(map(len, outcome.body.values()))
-        self._finished.put(number, task, size, trio.current_time() + task.time_left)
+        self._finished.put(number, task, caller.name, size, trio.current_time() + task.time_left)
         with trio.move_on_after(2 * task.state.poll + _COLLECTION):
             await task.collected.wait()
 

@@ -65,6 +65,9 @@ class Handshake:
             self._connection, self._silent_probe = await self._dial(dialect), None
         return self._connection
 
+    def _message(self, reply: Reply) -> str:
+        return self._settings.redact(read(reply.body, "message", str) or "it lists no modern revision.")[:200]
+
     def _rejected(self, text: str) -> Rejected:
         return Rejected(self._settings.name, "start_failed", "not_run", text)
 
@@ -98,7 +101,7 @@ class Handshake:
         if versions and not set(versions) & {MODERN, *LEGACY}:
             text = f"The server speaks only {', '.join(versions)[:200]}, which the bridge does not."
             raise self._settings.error("start_failed", "not_run", text)
-        text = f"The server refused server/discover: {_message(reply)}"
+        text = f"The server refused server/discover: {self._message(reply)}"
         if reply.code in (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY):
             raise self._settings.error("start_failed", "not_run", text)
         raise self._rejected(text)
@@ -120,7 +123,7 @@ class Handshake:
         reply = await (pending.reply() if self._silent_probe else self._first_reply(connection, pending))
         if reply.failed:
             wrong_era = reply.code in (jsonrpc.METHOD_NOT_FOUND, *MODERN_CODES)
-            text = f"The server refused initialize: {_message(reply)}"
+            text = f"The server refused initialize: {self._message(reply)}"
             raise (Rejected if wrong_era else GreetingRefused)(
                 self._settings.name, "start_failed", "not_run", text
             )
@@ -129,7 +132,3 @@ class Handshake:
             raise self._rejected(f"The server answered initialize with revision {identity.revision[:40]!r}.")
         await connection.begin(identity.revision, Notification("notifications/initialized"))
         return identity
-
-
-def _message(reply: Reply) -> str:
-    return (read(reply.body, "message", str) or "it lists no modern revision.")[:200]

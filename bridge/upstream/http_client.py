@@ -48,12 +48,14 @@ class HttpClient:
         assert settings.url
         self._settings = settings
         self._socket = None
-        if settings.url.startswith("unix:"):
-            self._socket, _, path = settings.url.removeprefix("unix:").partition(":")
-            self.url = httpx2.URL(f"http://localhost{path}")
-        else:
-            self.url = httpx2.URL(settings.url)
-        url = self.url
+        address = settings.url
+        if address.startswith("unix:"):
+            self._socket, _, path = address.removeprefix("unix:").partition(":")
+            address = f"http://localhost{path}"
+        try:
+            self.url = url = httpx2.URL(address)
+        except httpx2.InvalidURL:
+            raise settings.error("start_failed", "not_run", "The server's url is not a valid URL.") from None
         self._headers = {"user-agent": f"mcp-bridge/{__version__}"}
         self._headers |= {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []

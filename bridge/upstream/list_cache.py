@@ -50,11 +50,10 @@ class ListCache:
         """The caller's own, and the one that all callers share."""
         offers = self._server.offers
         request = call.method, canonical([call.params, without(call.meta, *TRACE_CONTEXT)])
-        pool = offers.legacy_key(call.client)
         if not self._server.modern:
-            return (request, pool), None
+            return (request, offers.legacy_key(call.client)), None
         capabilities = canonical(offers.declared_to_modern(call.client))
-        return (request, capabilities, pool.caller), (request, capabilities)
+        return (request, capabilities, call.client.caller), (request, capabilities)
 
     def applies(self, call: Call) -> bool:
         server = self._server
@@ -72,7 +71,7 @@ class ListCache:
                 return structs.replace(page.outcome, reply=Reply(page.outcome.reply.body | left), age=age)
         # Until the era is known, a legacy client may turn out to have a session, and so a list, of its own.
         alone = call.client.resident.nonce if call.client.resident and not self._server.has_opened else None
-        return await self._flights.share((keys[0], version, alone), fetch)
+        return await self._flights.share((keys[0], version, alone, call.client.caller), fetch)
 
     async def fill(self, session: Session, call: Call, run: Callable[[], Awaitable[Outcome]]) -> Outcome:
         """Ask on `session`, and keep the page if nothing changes meanwhile."""

@@ -15,6 +15,7 @@ from bridge.upstream.pool import Pool, Waiter
 from bridge.upstream.session import Session
 from bridge.upstream.transport import Dialect, GreetingRefused
 
+PROBE = "health"  # the purpose of a session that is opened only to see that it can be
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
 _MAX_STARTING = 8
 _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fails at once if it is later
@@ -135,18 +136,33 @@ class Pools:
 
     def _grow(self, pool: Pool, wanted: int) -> None:
         at_once = _MAX_STARTING if self._server.has_opened and not self.start_failure else 1
-        while wanted and len(self._unproven) < at_once and len(self._sessions) < self._limit:
+        while (
+            wanted
+            and len(self._unproven) < at_once
+            and len(self._sessions) < self._limit
+            and self._has_room(pool)
+        ):
             first = next(iter(pool.waiting))
             session = Session(self._server, first.legacy_key, first.call.client, pool)
             self._sessions[session] = pool
             self._unproven.add(session)
             pool.starting += 1
-            self._nursery.start_soon(self._run_session, pool, session)
+            self._nursery.start_soon(self._run_session, pool, session, first.call)
             wanted -= 1
-        if len(self._sessions) >= self._limit and self._settings.sessions == "pooled":
+        if (
+            len(self._sessions) >= self._limit
+            and self._settings.sessions in ("pooled", "handles")
+            and self._has_room(pool)
+        ):
             leaving = sum(session.state == "closed" for session in self._sessions)
             if wanted > leaving:
                 self._reclaim(pool)
+
+    def _has_room(self, pool: Pool) -> bool:
+        """Handles leave one place for the session that lists come from."""
+        return not pool.key.handle or sum(bool(each.key.handle) for each in self._sessions) < max(
+            self._limit - 1, 1
+        )
 
     def _reclaim(self, needy: Pool) -> None:
         held = Counter(pool.key.caller for pool in self._sessions.values())
@@ -156,7 +172,8 @@ class Pools:
         for session, pool in self._sessions.items():
             if only_listeners and session.state == "open" and session.subscriptions.in_use:
                 continue  # they would take each other's sessions for ever
-            if session.kept_until > trio.current_time():
+            holds_state = self._settings.keeps_state and (session.key.handle or session.resident)
+            if holds_state or session.kept_until > trio.current_time():
                 continue
             if session.state == "open" and not session.leases.live:
                 idle.append(
@@ -184,11 +201,13 @@ class Pools:
         if not pool.sessions and not pool.starting:
             pool.fail(list(pool.waiting), cause)
 
-    async def _run_session(self, pool: Pool, session: Session) -> None:
+    async def _run_session(self, pool: Pool, session: Session, wanted_by: Call) -> None:
         with contained("a session"):
             async with trio.open_nursery() as nursery:
                 try:
                     if await self._open(pool, session, nursery):
+                        if (wanted_by.handle or wanted_by.method == PROBE) and not session.leases.live:
+                            session.retire()  # the one use for it has gone
                         await session.keep()
                         self._note_end(session)
                 finally:

@@ -41,8 +41,8 @@ def environment(settings: ServerSettings) -> dict[str, str]:
 
 def why_unlaunchable(settings: ServerSettings) -> str | None:
     assert settings.command
-    if settings.cwd and not Path(settings.cwd).is_dir():
-        return f"The working directory {settings.cwd!r} does not exist."
+    if settings.cwd and not os.path.isdir(settings.cwd):  # noqa: PTH112 (which never raises)
+        return f"The working directory {settings.cwd!r} does not exist, or cannot be reached."
     if "/" in settings.command:
         found = shutil.which(Path(settings.cwd or "", settings.command).absolute())
         return None if found else f"The command {settings.command!r} is not an executable file."

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from bridge.core.errors import BridgeError
 from bridge.core.flights import Flights
-from bridge.core.interface import Call, CallPeer, Client, Outcome, Sink
+from bridge.core.interface import Call, CallPeer, Client, Origin, Outcome, Sink
 from bridge.protocol import jsonrpc
 from bridge.protocol.changes import Filter
 from bridge.protocol.fields import canonical, fields, member, with_meta
@@ -28,7 +28,7 @@ from bridge.upstream.list_cache import ListCache
 from bridge.upstream.listening import Listening
 from bridge.upstream.modern import ModernCall, request_meta
 from bridge.upstream.offers import PoolKey
-from bridge.upstream.pools import Pools
+from bridge.upstream.pools import PROBE, Pools
 from bridge.upstream.session import Session
 from bridge.upstream.transport import SessionGone
 
@@ -48,10 +48,10 @@ class ServerUpstream:
         self._identities: dict[object, Identity] = {}
         self._describing: Flights[Identity] = Flights()
 
-    def evict_residents(self) -> None:
+    def evict_residents(self, but: set[bytes]) -> None:
         """Another server takes over. Legacy clients' own sessions finish their calls, and close."""
         for session in self.pools.sessions:
-            if session.resident:
+            if session.resident and session.resident.nonce not in but:
                 session.retire()
 
     @property
@@ -61,11 +61,15 @@ class ServerUpstream:
 
     async def retry(self, client: Client) -> None:
         """Find out whether the trouble is over, without a call."""
-        session = await self._any_session(client)
-        if self._unreachable:
-            method, params = (_DESCRIBE, fields(_meta=OWN_META)) if session.modern else ("ping", {})
-            await session.connection.try_request(method, params)
-            self._unreachable = None
+        session = await self._any_session(client, PROBE)
+        try:
+            if self._unreachable:
+                method, params = (_DESCRIBE, fields(_meta=OWN_META)) if session.modern else ("ping", {})
+                await session.connection.try_request(method, params)
+                self._unreachable = None
+        finally:
+            if not session.has_served and not session.subscriptions.in_use:
+                session.retire()  # it would take a place from a real caller
 
     async def describe(self, client: Client) -> Identity:
         # With `forward_auth`, only the server knows whether a token is still good.
@@ -189,7 +193,9 @@ class ServerUpstream:
                 raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
             return Outcome(jsonrpc.result(), identity)
         if session.modern:
-            return await ModernCall(self._server, session, lease, call).run()
+            self._check_process(session, call)
+            outcome = await ModernCall(self._server, session, lease, call).run()
+            return structs.replace(outcome, origin=Origin(session=session.nonce))
         if call.resumes:
             text = "The server went back to the legacy era while the call waited for this answer."
             raise self._settings.error("interrupted", "unknown", text)
@@ -201,6 +207,19 @@ class ServerUpstream:
         if session.resident:
             return Outcome(await legacy.run_on_own_session(session, lease, call), identity)
         return Outcome(await legacy.run_on_shared_session(self._server, session, lease, call), identity)
+
+    def _check_process(self, session: Session, call: Call) -> None:
+        """A new process may give a task's id to another caller's task."""
+        settings = self._settings
+        shared = settings.command and (settings.sessions == "single" or not settings.isolate_callers)
+        if (
+            shared
+            and call.method.startswith("tasks/")
+            and call.origin
+            and call.origin.session != session.nonce
+        ):
+            text = "The process that ran this task has ended. It was not run again."
+            raise self._settings.error("interrupted", "unknown", text).with_code(jsonrpc.INVALID_PARAMS)
 
     def _no_such_task(self, call: Call, server: Identity) -> jsonrpc.Reply:
         """The front has looked already. The server is not asked, since it would show other clients' tasks."""

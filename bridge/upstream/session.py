@@ -3,6 +3,7 @@
 A modern server has no sessions. For one, this is just a process or a URL that is known to answer.
 """
 
+import secrets
 from collections.abc import Mapping
 from functools import partial
 from typing import Literal, Protocol
@@ -63,6 +64,7 @@ class Session:
     def __init__(self, server: ServerContext, key: PoolKey, client: Client, observer: Observer) -> None:
         """`key` is the session's if the server turns out to be legacy. `client` is the one it is for."""
         self.key = key
+        self.nonce = secrets.token_bytes(4)
         self.observer = observer
         self.state: State = "starting"
         self.resident: Resident | None = client.resident if key.resident else None

@@ -31,9 +31,7 @@ def forwarding():
             assert "content" in reply["result"]
             times[through].append(milliseconds)
         direct, forwarded = map(statistics.median, times.values())
-        print(
-            f"a retry: {direct:.2f} ms at its owner, {forwarded:.2f} ms forwarded: {forwarded - direct:.2f} ms more"
-        )
+        print(f"a retry: {direct:.2f} ms at its owner, and {forwarded - direct:.2f} ms more if forwarded")
 
         request = owner.client.call_request(elicit())
         retry = other.retry(request, owner.post(request), accept())
@@ -46,7 +44,7 @@ def forwarding():
 def holding(over, count):
     """By handles, which open sessions without parking a call."""
     with scratch(Site) as site:
-        site.add("a", {"interactive": True, "max_sessions": count + 1, "sessions": "handles"}, over=over)
+        site.add("a", {"interactive": True, "max_sessions": count + 2, "sessions": "handles"}, over=over)
         wire = Wire(site.start().client("a"))
 
         def opened():

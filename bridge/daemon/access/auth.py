@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from bridge.core.interface import ANONYMOUS, Caller
-from bridge.core.settings import Auth, ServerSettings
+from bridge.core.settings import Auth, Jwt, ServerSettings
 from bridge.core.tokens import Sealer
 from bridge.daemon.access.resource import Resource
 from bridge.front.exchange import Exchange, HttpError
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class Admission(Struct, frozen=True):
     caller: Caller
     until: float = math.inf  # when its token expires, by the wall clock
+    by_jwt: Jwt | None = None  # the rules that it met
 
 
 _ANYONE = Admission(ANONYMOUS)
@@ -55,6 +56,18 @@ class Authenticator:
         _check_allowed(admission.caller, server.allow, "the server's allow")
         return admission
 
+    def still_admits(self, exchange: Exchange, server: ServerSettings, earlier: Admission) -> bool:
+        """Whether an open stream may go on under this configuration. A JWT is not checked again."""
+        try:
+            if server.forward_auth or self._open:
+                return server.forward_auth or earlier.caller == ANONYMOUS
+            _check_allowed(earlier.caller, server.allow, "allow")
+            if earlier.by_jwt:
+                return earlier.by_jwt == self._auth.jwt
+            return self._identify_locally(exchange, Resource()) == earlier
+        except HttpError:
+            return False
+
     async def admit_operator(self, exchange: Exchange, allow: tuple[str, ...] | None) -> None:
         """For the admin listener, where a browser can give a static token as its password."""
         scheme, _, value = exchange.headers.get(b"authorization", b"").partition(b" ")
@@ -75,6 +88,16 @@ class Authenticator:
         return Caller(self._sealer.digest("caller", header), header.decode() or None)
 
     async def _identify(self, exchange: Exchange, resource: Resource) -> Admission:
+        found = self._identify_locally(exchange, resource)
+        if isinstance(found, Admission):
+            return found
+        if self._jwt is None:
+            raise resource.challenge(None, "invalid_token", "The token is not known.")
+        name, expires = await self._jwt.check(found, resource)
+        return Admission(Caller(name), expires, self._auth.jwt)
+
+    def _identify_locally(self, exchange: Exchange, resource: Resource) -> Admission | bytes:
+        """Or else the bearer token, which may be a JWT."""
         auth = self._auth
         named = auth.header and exchange.headers.get(auth.header.name.lower().encode())
         if named and self._trusts(exchange.peer):
@@ -86,12 +109,8 @@ class Authenticator:
                 return _ANYONE
             how = "Send Authorization: Bearer TOKEN" if auth.tokens or auth.jwt else "Come through the proxy"
             raise resource.challenge(auth.jwt, None, f"This needs authentication. {how}.")
-        if caller := self._tokens.get(_digest(token)):
-            return Admission(caller)
-        if self._jwt:
-            name, expires = await self._jwt.check(token, resource)
-            return Admission(Caller(name), expires)
-        raise resource.challenge(None, "invalid_token", "The token is not known.")
+        caller = self._tokens.get(_digest(token))
+        return Admission(caller) if caller else token
 
     def _trusts(self, peer: str | None) -> bool:
         if peer is None:

@@ -1,5 +1,6 @@
 """Checks for the kinds of value that several keys have."""
 
+import ipaddress
 import re
 import ssl
 from collections.abc import Collection, Iterable, Mapping
@@ -15,6 +16,8 @@ def url(key: str, value: str, other_forms: str = "") -> SplitResult:
         parts = urlsplit(value)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             parts.hostname.encode("idna")
+            if re.fullmatch(r"[0-9.]+", parts.hostname):
+                ipaddress.ip_address(parts.hostname)
             if value.isprintable() and " " not in parts.netloc and value == value.strip():
                 return parts
     except ValueError:

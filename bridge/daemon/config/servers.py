@@ -1,8 +1,8 @@
 """One server's settings: defaults that depend on other keys, and checks across keys."""
 
+import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from msgspec import structs
@@ -81,8 +81,8 @@ def _check_additions(server: ServerSettings) -> None:
 def missing_root(server: ServerSettings) -> str | None:
     if isinstance(server.roots, tuple) and server.url is None:
         for root in server.roots:
-            if not Path(root).is_dir():
-                return f"roots: {root!r} is not a directory, nor none, client or upfront."
+            if not os.path.isdir(root):  # noqa: PTH112 (which never raises)
+                return f"roots: {root!r} is not a directory that can be reached, nor none, client or upfront."
     return None
 
 
