@@ -1,15 +1,14 @@
 """The official conformance suite, with the bridge as the server and as the client."""
 
-import json
 import re
 import shlex
-import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from tests.peers.conformance import Suite, findings_of
 from tests.peers.listening import listening
 from tests.support import cache
 
@@ -39,16 +38,7 @@ SKIPS = {
 
 @pytest.fixture
 def conformance():
-    """Run the suite. Its exit status is no use: warnings leave it at 0, and expected failures make it 1."""
-    node, script = cache.npm_command("conformance")
-    command = [node, "--import", (PEERS / "loopback.mjs").as_uri(), script]
-
-    def run(*args):
-        done = subprocess.run([*command, *args], capture_output=True, text=True, timeout=150)
-        print(done.stdout[-2000:], done.stderr[-4000:])
-        return done.stderr
-
-    return run
+    return Suite()
 
 
 @pytest.fixture
@@ -66,25 +56,12 @@ def required_scenarios(revision, side):
     return re.findall(r"- (\S+)", re.search(rf"^{side}:\n((?:  - .*\n)+)", path.read_text(), re.MULTILINE)[1])
 
 
-def findings_of(output, scenario):
-    """The checks that did not succeed, as (status, check, message)."""
-    paths = list(output.glob(f"{scenario}-????-??-??T*/checks.json"))
-    assert len(paths) == 1, f"{scenario} did not run"
-    checks = json.loads(paths[0].read_text())
-    assert checks, f"{scenario} checked nothing"
-    return [
-        (check["status"], check["id"], check.get("errorMessage"))
-        for check in checks
-        if check["status"] not in ("SUCCESS", "INFO")
-    ]
-
-
 @pytest.fixture
 def run_suite(conformance, tmp_path):
     """Map each scenario that a revision requires of a server to its findings."""
 
     def run(url, revision):
-        conformance("server", "--url", url, "--requirements", revision, "--output-dir", tmp_path)
+        conformance.run("server", "--url", url, "--requirements", revision, "--output-dir", tmp_path)
         scenarios = required_scenarios(revision, "server")
         return {scenario: findings_of(tmp_path, f"server-{scenario}") for scenario in scenarios}
 
@@ -135,7 +112,7 @@ def test_only_the_client_scenarios_of_oauth_are_left_out(revision):
 def test_as_a_client_the_bridge_passes(conformance, tmp_path, revision, scenario):
     driver = shlex.join([sys.executable, str(PEERS / "conformance_driver.py")])
     options = ["--scenario", scenario, "--spec-version", revision, "--output-dir", tmp_path]
-    log = conformance("client", "--command", driver, *options)
+    log = conformance.run("client", "--command", driver, *options).stderr
 
     assert "Client exited with code" not in log
     # The lateness of a reconnection measures the machine's load. One that comes too early still fails.

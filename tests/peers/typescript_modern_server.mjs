@@ -1,12 +1,10 @@
 // A modern-only server on the official TypeScript SDK 2.x: `typescript_modern_server.mjs stdio|http`.
 import { randomBytes } from "node:crypto";
-import { createRequire } from "node:module";
 import { setImmediate } from "node:timers/promises";
 
+import { sdk, serve } from "./typescript_modern_sdk.mjs";
 import { CAPABILITIES, HANDLERS } from "./typescript_offers.mjs";
 
-const require = createRequire(process.execPath);
-const sdk = require("@modelcontextprotocol/server");
 const codec = sdk.createRequestStateCodec({ key: randomBytes(32) });
 
 /**
@@ -58,10 +56,4 @@ function createServer(bus) {
   return server;
 }
 
-if (process.argv[2] === "stdio") {
-  require("@modelcontextprotocol/server/stdio").serveStdio(() => createServer(), { legacy: "reject" });
-} else {
-  const handler = sdk.createMcpHandler(() => createServer(handler.notify), { legacy: "reject" });
-  const options = { fetch: (request) => handler.fetch(request), hostname: "127.0.0.1", port: 0 };
-  require("@hono/node-server").serve(options, ({ port }) => console.log(`listening on 127.0.0.1:${port}`));
-}
+serve(createServer);
