@@ -10,14 +10,29 @@ const STEP_MS = 30_000;
 
 // What the two SDKs spell differently.
 const SDKS = {
-  modern: () => ({
-    ...require("@modelcontextprotocol/client"),
-    ...require("@modelcontextprotocol/client/stdio"),
-    options: { versionNegotiation: { mode: { pin: "2026-07-28" } } },
-    key: (method) => method,
-    callTool: (client, params, options) => client.callTool(params, options),
-    listen: (client, uri) => client.listen({ toolsListChanged: true, resourceSubscriptions: [uri] }),
-  }),
+  modern(user) {
+    const { TasksClientExtension } = require("@modelcontextprotocol/client/ext/tasks");
+    const tasks = user.calls.some(([step]) => step === "task") && new TasksClientExtension();
+    return {
+      ...require("@modelcontextprotocol/client"),
+      ...require("@modelcontextprotocol/client/stdio"),
+      options: { versionNegotiation: { mode: { pin: "2026-07-28" } }, extensions: tasks ? [tasks] : [] },
+      key: (method) => method,
+      callTool: (client, params, options) => client.callTool(params, options),
+      listen: (client, uri) => client.listen({ toolsListChanged: true, resourceSubscriptions: [uri] }),
+      async runTask(_, params, saw, answer) {
+        const { task } = await tasks.callTool(params);
+        async function onUpdate({ status, inputRequests = {} }) {
+          saw(status);
+          for (const [key, question] of Object.entries(inputRequests)) {
+            await tasks.update(task.taskId, { [key]: await answer(question) });
+          }
+        }
+        saw(task.status);
+        return tasks.waitFor(task.taskId, { onUpdate, signal: AbortSignal.timeout(STEP_MS) });
+      },
+    };
+  },
   legacy() {
     const part = (path) => require(`@modelcontextprotocol/sdk/${path}.js`);
     const { ServerRequestSchema, ServerNotificationSchema } = part("types");
@@ -27,6 +42,14 @@ const SDKS = {
       key: (method) => schemas.find(({ shape }) => shape.method.value === method),
       callTool: (client, params, options) => client.callTool(params, undefined, options),
       listen: (client, uri) => client.subscribeResource({ uri }),
+      async runTask(client, params, saw) {
+        await client.listTools(); // It asks for a task only if the list says that the tool can make one.
+        const options = { signal: AbortSignal.timeout(STEP_MS) };
+        for await (const message of client.experimental.tasks.callToolStream(params, undefined, options)) {
+          if (!message.task) return message;
+          saw(message.task.status);
+        }
+      },
     };
   },
 };
@@ -51,21 +74,26 @@ function arrive(user) {
 }
 
 async function play(user) {
-  const sdk = SDKS[user.era]();
+  const sdk = SDKS[user.era](user);
   const report = { results: [], questions: [], progress: {}, logs: [] };
   const capabilities = { elicitation: { form: {}, url: {} }, sampling: {}, ...(user.roots && { roots: {} }) };
+  if (user.extensions) capabilities.extensions = user.extensions;
   const client = new sdk.Client({ name: user.name, version: "1.0.0" }, { capabilities, ...sdk.options });
 
-  const answer = (method, reply) =>
-    client.setRequestHandler(sdk.key(method), async ({ params = {} }) => {
-      report.questions.push({ method, params });
-      arrive(user);
-      await everyone.promise;
-      return reply(params);
-    });
+  const replies = {};
+  async function asked({ method, params = {} }) {
+    report.questions.push({ method, params });
+    arrive(user);
+    await everyone.promise;
+    return replies[method](params);
+  }
+  function answer(method, reply) {
+    replies[method] = reply;
+    client.setRequestHandler(sdk.key(method), asked);
+  }
   answer("elicitation/create", ({ mode }) => ({
     action: "accept",
-    ...(mode !== "url" && { content: { name: user.name } }),
+    ...(mode !== "url" && { content: user.form ?? { name: user.name } }),
   }));
   answer("sampling/createMessage", ({ messages }) => ({
     role: "assistant",
@@ -93,6 +121,17 @@ async function play(user) {
     "resources/read": (params) => client.readResource(params),
     listen: ({ uri }) => sdk.listen(client, uri).then(() => ({})),
     hear: ({ about }) => until(() => about.every((each) => changes.has(each))).then(() => ({ heard: [...changes] })),
+    async task(params) {
+      const statuses = [];
+      const { result, error } = await sdk.runTask(client, params, (status) => statuses.push(status), asked);
+      return { statuses, ...(error ? failure(error) : { result }) };
+    },
+    async cancel_task(params) {
+      const { tasks } = client.experimental;
+      const { taskId } = (await tasks.callToolStream(params, undefined, { task: {} }).next()).value.task;
+      const listed = (await tasks.listTasks()).tasks.find((each) => each.taskId === taskId);
+      return { statuses: [listed, await tasks.cancelTask(taskId), await tasks.getTask(taskId)].map((each) => each.status) };
+    },
     async cancel({ after, marker, ...params }) {
       const controller = new AbortController();
       callTool(params, controller.signal).catch(() => {});

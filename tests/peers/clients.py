@@ -11,7 +11,12 @@ Besides requests, a user's calls can be these steps:
 
 - `listen` for changes to the list of tools and to the resource `uri`;
 - `hear` until there was a change to everything in `about`, which holds URIs or "tools";
-- `cancel` a call of a tool `after` so many progress reports, and stay until the file `marker` exists.
+- `cancel` a call of a tool `after` so many progress reports, and stay until the file `marker` exists;
+- `task`, in TypeScript only: call a tool by the SDK's own API for tasks, which must make one. It gives the
+  `statuses` that the client saw, and the `result` or `error`. A modern user declares the extension only
+  if it has such a step;
+- `cancel_task`, in legacy TypeScript only: make a task, find it in the list, cancel it and get it. It gives
+  the three `statuses`.
 """
 
 import json
@@ -39,10 +44,16 @@ class User:
     roots: list | None = None  # URIs; None leaves the capability undeclared
     log_level: str | None = None
     era: str = "modern"
+    form: dict | None = None  # what it fills a form with, in place of its name
+    extensions: dict | None = None  # in TypeScript only
 
 
 def tool(name, **arguments):
     return "tools/call", {"name": name, "arguments": arguments}
+
+
+def task(name, /, **arguments):
+    return "task", {"name": name, "arguments": arguments}
 
 
 def play_typescript(node, target, *users):
@@ -83,9 +94,8 @@ def play_python(target, *users):
 async def _play(target, user, report, asked):
     async def elicit(_context, params):
         await asked("elicitation/create", params)
-        return types.ElicitResult(
-            action="accept", content=None if params.mode == "url" else {"name": user.name}
-        )
+        content = None if params.mode == "url" else user.form or {"name": user.name}
+        return types.ElicitResult(action="accept", content=content)
 
     async def sample(_context, params):
         await asked("sampling/createMessage", params)

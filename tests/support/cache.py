@@ -19,8 +19,11 @@ NPM_PACKAGES = {
     "@modelcontextprotocol/conformance": "0.2.0-alpha.12",
     "@modelcontextprotocol/sdk": "1.32.3",
     "@modelcontextprotocol/server": "2.6.0",
+    "@modelcontextprotocol/server-basic-vanillajs": "2.0.3",
     "@modelcontextprotocol/server-everything": "2026.8.31",
     "@modelcontextprotocol/server-filesystem": "2026.8.31",
+    "@modelcontextprotocol/server-sequential-thinking": "2026.8.31",
+    "server-basic-vanillajs-1": "npm:@modelcontextprotocol/server-basic-vanillajs@1.7.5",
 }
 # These releases accept a pydantic that they cannot be imported with.
 ALSO_PINNED = {"1.9.0": ["pydantic<2.12"], "1.2.0": ["pydantic<2.12"]}
