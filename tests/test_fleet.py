@@ -1,6 +1,7 @@
 """Any replica takes any request."""
 
 import pytest
+import trustme
 
 from tests.support.client import Client, accept, elicit
 from tests.support.daemon import alive, run
@@ -211,3 +212,21 @@ def test_a_mistake_in_the_fleets_keys_is_named(fleet, keys, says):
     fleet.add("a")
     fleet.config = {key: value for key, value in (fleet.config | keys).items() if value}
     assert says in run("check", "--offline", "--config", fleet.write(), env={"PORT": "1"}).stderr
+
+
+@pytest.mark.parametrize("over", ["tls", "unix"])
+async def test_replicas_reach_each_other_over_tls_or_a_unix_socket(fleet, monkeypatch, over):
+    monkeypatch.chdir(fleet.directory)  # a socket's path must be short
+    (authority := trustme.CA()).cert_pem.write_to_path("ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path("both.pem")
+    keys = {
+        "tls": {
+            "tls_cert": "both.pem",
+            "tls_key": "both.pem",
+            "fleet": {"advertise": "https://127.0.0.1:${PORT}", "ca_file": "ca.pem"},
+        },
+        "unix": {"listen": ["127.0.0.1:${PORT}", "unix:${PORT}"], "fleet": {"advertise": "unix:${PORT}"}},
+    }
+    fleet.add("a")
+    first, second, _ = (Client(replica.url) for replica in fleet.start(**keys[over]).replicas)
+    assert (await second.answer(await first.call(elicit()), accept())).report["answers"] == [accept()]

@@ -1,26 +1,21 @@
 """Passing one request to another replica, and its response back as it comes."""
 
+import math
 import ssl
-from contextlib import aclosing
 from urllib.parse import quote
 
-import httpx2
+import h11
 import trio
 
-from bridge.core.web import trusting
 from bridge.daemon.fleet import hop
-from bridge.daemon.httpd import REUSE_WITHIN
+from bridge.daemon.fleet.link import FAILURES, Link
 from bridge.front.exchange import Exchange
+from bridge.front.legacy_http import SESSION_HEADER
 from bridge.protocol.jsonrpc import HttpResponse
 
 _MAX_IDLE = 64
-_MAX_ADDRESSES = 256
 _SHUNNED_FOR = 5  # seconds, after a replica has kept a connection waiting
-# A replica that stops never closes a connection this young, so no request is lost on one.
-_LIMITS = httpx2.Limits(max_connections=1, keepalive_expiry=REUSE_WITHIN)
-# A replica writes at least every 15 s, unless its client takes no stream.
-_TIMEOUTS = {"connect": 1.0, "write": 30.0}
-_STREAM_TIMEOUTS = _TIMEOUTS | {"read": 45.0}
+_SILENCE = 45  # a replica writes at least every 15 s, if its client takes a stream
 _OWN_HEADERS = (b"connection", b"content-length", b"transfer-encoding", b"date", b"expect", b"upgrade", b"te")
 
 
@@ -34,79 +29,72 @@ class Broken(Exception):
 
 class Forwarder:
     def __init__(self, ca_file: str | None) -> None:
-        self._tls = trusting(ca_file)
-        self._idle: dict[str, list[httpx2.AsyncHTTPTransport]] = {}
+        self._tls = ssl.create_default_context(cafile=ca_file)
+        self._idle: list[tuple[str, Link]] = []  # oldest first
         self._shunned: dict[str, float] = {}
 
     async def forward(self, exchange: Exchange, address: str, voucher: bytes) -> None:
         """Cancelling this closes the connection, which is how the owner learns that the client has gone."""
-        if trio.current_time() < self._shunned.get(address, 0):
-            raise Unreached
-        socket = address.removeprefix("unix:") if address.startswith("unix:") else None
-        idle = self._idle.get(address, [])
-        link = idle.pop() if idle else httpx2.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS, uds=socket)
+        link = self._reuse(address) or await self._connect(address)
+        target = quote(exchange.path).encode() + (b"?" + exchange.query if exchange.query else b"")
+        headers = {b"host": b"replica"} | exchange.headers | {hop.HEADER: voucher}
         try:
-            url = ("http://localhost" if socket else address) + quote(exchange.path)
-            await self._relay(exchange, link, httpx2.URL(url, query=exchange.query or None), voucher)
-        except (httpx2.ConnectError, httpx2.ConnectTimeout) as cause:
-            if isinstance(cause, httpx2.ConnectTimeout):
-                self._shunned[address] = trio.current_time() + _SHUNNED_FOR
-            raise Unreached from None
-        except (httpx2.RequestError, ssl.SSLError):
+            await link.send(
+                exchange.method,
+                target,
+                (h for h in headers.items() if h[0] not in _OWN_HEADERS),
+                exchange.body,
+            )
+            await _relay(exchange, link)
+        except FAILURES:
             raise Broken from None
         finally:
-            await self._put_back(address, link)
+            if link.rest():
+                self._idle.append((address, link))
+            else:
+                link.close()
+            if len(self._idle) > _MAX_IDLE:
+                self._idle.pop(0)[1].close()
 
-    async def _relay(
-        self, exchange: Exchange, link: httpx2.AsyncHTTPTransport, url: httpx2.URL, voucher: bytes
-    ) -> None:
-        headers = [pair for pair in exchange.headers.items() if pair[0] not in _OWN_HEADERS]
-        request = httpx2.Request(
-            exchange.method,
-            url,
-            headers=[*headers, (hop.HEADER, voucher)],
-            content=exchange.body,
-            extensions={"timeout": _STREAM_TIMEOUTS if exchange.accepts_stream else _TIMEOUTS},
-        )
-        response = await link.handle_async_request(request)
-        try:
-            if response.headers.get("content-type") == "text/event-stream":
-                await _relay_stream(exchange, response)
-                return
-            body = await response.aread()
-        finally:
-            with trio.move_on_after(1, shield=True):
-                await response.aclose()
-        if response.status_code == 503 and b'"reason":"draining"' in body:
+    def _reuse(self, address: str) -> Link | None:
+        for index in reversed(range(len(self._idle))):
+            if self._idle[index][0] == address:
+                if (link := self._idle.pop(index)[1]).is_fresh:
+                    return link
+                link.close()
+        return None
+
+    async def _connect(self, address: str) -> Link:
+        self._shunned = {each: until for each, until in self._shunned.items() if trio.current_time() < until}
+        if address in self._shunned:
             raise Unreached
-        passed = tuple(
-            (name, value) for name, value in response.headers.raw if name.lower() not in _OWN_HEADERS
-        )
-        await exchange.relay(HttpResponse(response.status_code, passed, body))
-
-    async def _put_back(self, address: str, link: httpx2.AsyncHTTPTransport) -> None:
-        idle = self._idle[address] = self._idle.pop(address, [])
-        idle.append(link)
-        spare = [idle.pop(0)] if len(idle) > _MAX_IDLE else []
-        if len(self._idle) > _MAX_ADDRESSES:
-            self._shunned.pop(oldest := next(iter(self._idle)), None)
-            spare += self._idle.pop(oldest)
-        for each in spare:
-            with trio.move_on_after(1, shield=True):
-                await each.aclose()
+        try:
+            return await Link.open(address, self._tls)
+        except FAILURES as cause:
+            if isinstance(cause, trio.TooSlowError):
+                self._shunned[address] = trio.current_time() + _SHUNNED_FOR
+            raise Unreached from None
 
 
-async def _relay_stream(exchange: Exchange, response: httpx2.Response) -> None:
-    """Only whole events are passed on, so that an error can follow if the stream breaks."""
-    if session := response.headers.get("mcp-session-id"):
-        exchange.extra_headers.append((b"mcp-session-id", session.encode()))
-    pending = bytearray()
-    async with aclosing(response.aiter_raw()) as chunks:
-        async for chunk in chunks:
-            searched = max(len(pending) - 1, 0)
-            pending += chunk
-            if (end := pending.rfind(b"\n\n", searched)) >= 0:
-                events = bytes(pending[: end + 2])
-                del pending[: end + 2]
-                await exchange.stream(events)
-    await exchange.stream(b"", more=False)
+async def _relay(exchange: Exchange, link: Link) -> None:
+    timeout = _SILENCE if exchange.accepts_stream else math.inf
+    if not isinstance(response := await link.receive(timeout), h11.Response):
+        raise Broken
+    headers = {name: value for name, value in response.headers if name not in _OWN_HEADERS}
+    streaming, pending = headers.get(b"content-type") == b"text/event-stream", bytearray()
+    if streaming and SESSION_HEADER in headers:
+        exchange.extra_headers.append((SESSION_HEADER, headers[SESSION_HEADER]))
+    while isinstance(event := await link.receive(timeout), h11.Data):
+        searched = max(len(pending) - 1, 0)
+        pending += event.data
+        # Only whole events are passed on, so that an error can follow if the stream breaks.
+        if streaming and (end := pending.rfind(b"\n\n", searched)) >= 0:
+            events = bytes(pending[: end + 2])
+            del pending[: end + 2]
+            await exchange.stream(events)
+    if streaming:
+        await exchange.stream(b"", more=False)
+    elif response.status_code == 503 and b'"reason":"draining"' in pending:
+        raise Unreached
+    else:
+        await exchange.relay(HttpResponse(response.status_code, tuple(headers.items()), bytes(pending)))
