@@ -40,7 +40,9 @@ async def test_a_broken_server_leaves_the_others_and_readyz_healthy(site):
     assert await health(site, "good") == (200, "ok")
     assert (await site.get("/readyz")).status_code == 200
     metrics = await site.metrics()
-    assert [metrics[f'server_up{{server="{name}"}}'] for name in ("good", "dies", "missing")] == [1, 0, 0]
+    assert [
+        metrics[f'server_up{{server="{name}",side="current"}}'] for name in ("good", "dies", "missing")
+    ] == [1, 0, 0]
 
 
 async def test_health_follows_a_server_down_and_up_with_no_call_to_show_it(site):
@@ -64,9 +66,9 @@ async def test_metrics_count_calls_sessions_parked_calls_refusals_and_restarts(s
     await site.client("a", capabilities={}).call(elicit())
     await (await site.legacy_client("a")).call()
     await client.call(elicit())
-    metrics = await site.metrics()
+    metrics, where = await site.metrics(), 'server="a",side="current"'
     assert {name: value for name, value in metrics.items() if name.startswith("calls_total")} == {
-        f'calls_total{{client_era="{era}",method="{method}",outcome="{outcome}",server="a"}}': 1
+        f'calls_total{{client_era="{era}",method="{method}",outcome="{outcome}",{where}}}': 1
         for era, method, outcome in [
             ("modern", "tools/call", "server_exited"),
             ("modern", "tools/call", "tool_error"),
@@ -76,7 +78,7 @@ async def test_metrics_count_calls_sessions_parked_calls_refusals_and_restarts(s
             ("legacy", "tools/call", "ok"),
         ]
     }
-    assert metrics['call_duration_seconds_count{method="tools/call",server="a"}'] == 4
+    assert metrics['call_duration_seconds_count{method="tools/call",server="a",side="current"}'] == 4
     assert metrics['refused_questions_total{reason="undeclared",server="a"}'] == 1
     assert [metrics[f'{name}{{server="a"}}'] for name in ("sessions", "parked_calls", "restarts_total")] == [
         3,

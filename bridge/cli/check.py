@@ -9,7 +9,6 @@ The exit status is 0 if all is well, 1 if a server failed, and 2 if the configur
 
 import argparse
 import json
-import textwrap
 
 from msgspec import Struct, structs
 
@@ -27,8 +26,6 @@ from bridge.protocol import handles
 from bridge.protocol.fields import Fields, read
 from bridge.protocol.headers import annotated
 from bridge.protocol.revisions import MODERN
-
-_STDERR_LINES = 12
 
 
 class _Row(Struct):
@@ -57,21 +54,25 @@ def run(arguments: argparse.Namespace) -> int:
         _check_as_at_start(settings)
     except Mistake as mistake:
         raise ConfigError(f"{arguments.config}: {mistake}") from None
-    servers = {server.name: server for server in settings.servers}
+    for note in settings.notes:
+        terminal.progress(terminal.plain(note))
+    servers = {
+        server.name + suffix: side
+        for server in settings.servers
+        for suffix, side in zip(("", ".next"), server.sides, strict=False)
+    }
     if arguments.offline:
         surveys = {name: Survey(failure=why_unusable(server)) for name, server in servers.items()}
     else:
         surveys = survey_all(servers, ["tools/list"])
-    rows = [_row(servers[name], found) for name, found in surveys.items()]
+    rows = [_row(name, servers[name], found) for name, found in surveys.items()]
     ok = all(row.ok for row in rows)
     if arguments.json:
         print(json.dumps({"ok": ok, "servers": [structs.asdict(row) for row in rows]}, indent=2))
     else:
         print("The configuration is valid." if arguments.offline else _table(rows))
         for row in filter(lambda row: row.problem, rows):
-            print(f"\n{row.name}: {terminal.plain(row.problem)}")
-            if tail := row.stderr.splitlines()[-_STDERR_LINES:]:
-                print(textwrap.indent("\n".join(map(terminal.plain, tail)), "  | "))
+            print(terminal.failure(row.name, row.problem or "", row.stderr))
     return 0 if ok else 1
 
 
@@ -98,7 +99,7 @@ def _misfit(server: ServerSettings, tools: list[Fields], legacy: bool) -> str | 
     return None
 
 
-def _row(server: ServerSettings, found: Survey) -> _Row:
+def _row(name: str, server: ServerSettings, found: Survey) -> _Row:
     revision = found.identity.revision if found.identity else None
     era = revision and ("modern" if revision == MODERN else "legacy")
     tools = len(found.lists["tools/list"]) if "tools/list" in found.lists else None
@@ -106,7 +107,7 @@ def _row(server: ServerSettings, found: Survey) -> _Row:
         found.failure = _misfit(server, found.lists["tools/list"], era == "legacy")
     problem = "It answers, and wants a client's own token." if found.wants_token else found.failure
     return _Row(
-        server.name,
+        name,
         not found.failure,
         era,
         revision,

@@ -4,10 +4,19 @@ import argparse
 import sys
 
 from bridge import __version__
-from bridge.cli import check, demo, serve, stdio
+from bridge.cli import check, demo, diff, import_, report, serve, status, stdio, terminal
 from bridge.core.errors import ConfigError
 
-_COMMANDS = {"serve": serve, "stdio": stdio, "check": check, "demo": demo}
+_COMMANDS = {
+    "serve": serve,
+    "stdio": stdio,
+    "check": check,
+    "import": import_,
+    "diff": diff,
+    "status": status,
+    "report": report,
+    "demo": demo,
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -37,10 +46,10 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"unrecognized argument: {extra[0]}{hint}")
     arguments.server_command = argv[split + 1 :]
     try:
-        status: int = _COMMANDS[arguments.subcommand].run(arguments)
+        exit_status: int = _COMMANDS[arguments.subcommand].run(arguments)
     except ConfigError as mistake:
-        print(f"mcp-bridge: {mistake}", file=sys.stderr)
+        print(terminal.plain(f"mcp-bridge: {mistake}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return status
+    return exit_status

@@ -115,7 +115,12 @@ def add_process_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file that lists the servers")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="a TOML file that lists the servers, or a client's JSON file",
+    )
 
 
 def settings_from(arguments: argparse.Namespace, local: bool = False) -> Settings:

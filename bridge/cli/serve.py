@@ -28,7 +28,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     options.add_config_option(parser)
     add = parser.add_argument_group("clients").add_argument
     add("--listen", action="append", metavar="ADDRESS", help=f"HOST:PORT or unix:PATH ({DEFAULT_LISTEN})")
-    add("--admin-listen", metavar="ADDRESS", help="where to serve the metrics (off)")
+    add("--admin-listen", metavar="ADDRESS", help="where to serve the admin page and the metrics (off)")
     for key, text in (
         ("host", "a Host to accept besides loopback names"),
         ("origin", "a web page's Origin to accept"),

@@ -3,17 +3,21 @@
 import sys
 from collections.abc import Iterable, Sequence
 
+from bridge.daemon.admin.words import plain as plain
 
-def plain(text: object) -> str:
-    return "".join(
-        each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text)
-    )
+_STDERR_LINES = 12
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [heading, *([plain("-" if cell is None else cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def failure(name: str, why: str, stderr: str) -> str:
+    return "\n".join(
+        [f"\n{name}: {plain(why)}", *(f"  | {plain(line)}" for line in stderr.splitlines()[-_STDERR_LINES:])]
+    )
 
 
 def progress(text: str) -> None:

@@ -16,6 +16,8 @@ from bridge.protocol.questions import Question, unanswered
 from bridge.protocol.tasks import TaskState
 
 Sink = Callable[[Notification], None]
+# What the specification is retiring, and a migration must do without in the end.
+Feature = Literal["sampling", "roots", "logging", "experimental tasks", "HTTP+SSE"]
 
 
 class Caller(Struct, frozen=True):
@@ -59,6 +61,7 @@ class Resident(Peer, Protocol):
     """A legacy client's session at the front. As a peer, it takes what belongs to no call."""
 
     nonce: bytes
+    client: "Client"
     ended: bool
 
     def moved_in(self) -> None:

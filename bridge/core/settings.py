@@ -43,6 +43,7 @@ class ServerSettings(Table, frozen=True, kw_only=True):
     command: str | None = None
     args: tuple[str, ...] = ()
     env: dict[str, str] = {}
+    env_file: str | None = None  # `env` already holds what it sets
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, str] = {}
@@ -66,7 +67,12 @@ class ServerSettings(Table, frozen=True, kw_only=True):
     max_message_bytes: Count = MAX_MESSAGE_BYTES
     header_params: dict[str, dict[str, str]] = {}
     allow: tuple[str, ...] | None = None
+    next: "Rollout | None" = None
     secrets: tuple[str, ...] = ()  # not a key: the values above that must not be shown, longest first
+
+    @property
+    def sides(self) -> "list[ServerSettings]":
+        return [self, self.next.server] if self.next else [self]
 
     @property
     def keeps_state(self) -> bool:
@@ -97,6 +103,15 @@ class ServerSettings(Table, frozen=True, kw_only=True):
     def too_large(self) -> BridgeError:
         text = f"The server sent a message over max_message_bytes ({self.max_message_bytes})."
         return self.error("too_large", "unknown", text)
+
+
+class Share(Table, frozen=True, kw_only=True):
+    percent: Annotated[float, Meta(ge=0, le=100)] = 0
+    callers: tuple[str, ...] = ()
+
+
+class Rollout(Share, frozen=True, kw_only=True):
+    server: ServerSettings
 
 
 class Jwt(Table, frozen=True, kw_only=True):
@@ -154,3 +169,4 @@ class Settings(Table, frozen=True, kw_only=True):
     auth: Auth = Auth()
     fleet: Fleet | None = None
     tracing: Tracing | None = None
+    notes: tuple[str, ...] = ()  # not a key: what a client's file held that was not carried over

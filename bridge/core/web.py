@@ -35,18 +35,27 @@ def proxy_for(url: httpx2.URL) -> str | None:
     return None if direct else urllib.request.getproxies().get(url.scheme)
 
 
-async def fetch_json(method: str, url: str, kind: type[T], tls: ssl.SSLContext, **options: Any) -> T:
-    proxy, body = proxy_for(httpx2.URL(url)), b""
+async def fetch_json(
+    method: str,
+    url: str,
+    kind: type[T],
+    tls: ssl.SSLContext,
+    socket: str | None = None,
+    limit: int = _MAX_BYTES,
+    **options: Any,
+) -> T:
+    body = b""
     try:
+        link = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy_for(httpx2.URL(url)), uds=socket)
         with trio.fail_after(_TIMEOUT):
             async with (
-                httpx2.AsyncClient(verify=tls, proxy=proxy, trust_env=False, timeout=None) as client,
+                httpx2.AsyncClient(transport=link, trust_env=False, timeout=None) as client,
                 client.stream(method, url, **options) as response,
             ):
                 async for chunk in response.aiter_bytes():
-                    if len(body := body + chunk) > _MAX_BYTES:
-                        raise FetchError(f"sent over {_MAX_BYTES} bytes")
-    except (httpx2.RequestError, ssl.SSLError, trio.TooSlowError) as cause:
+                    if len(body := body + chunk) > limit:
+                        raise FetchError(f"sent over {limit} bytes")
+    except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError, trio.TooSlowError) as cause:
         raise FetchError(f"could not be reached ({type(cause).__name__})") from None
     if not response.is_success:
         raise FetchError(f"answered HTTP {response.status_code}", body)

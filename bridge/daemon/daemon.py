@@ -93,7 +93,7 @@ class Daemon:
                     await nursery.start(directory.run)
                 await self.servers.apply(self._first.servers)
                 metrics.registry.register(ServerStates(self.servers.named.values))
-                self._warn_of_split_state(self._first)
+                self._warn(self._first)
                 self._listen(nursery)
                 yield
                 self._log.info("stopping")
@@ -135,10 +135,12 @@ class Daemon:
         self.routes.end_forbidden_streams()
         if keys := [key for key in _FIXED_AT_START if getattr(settings, key) != getattr(self._first, key)]:
             self._log.warning("these keys take effect only at a restart", keys=keys)
-        self._warn_of_split_state(settings)
+        self._warn(settings)
         self._log.info("reloaded", **changes)
 
-    def _warn_of_split_state(self, settings: Settings) -> None:
+    def _warn(self, settings: Settings) -> None:
+        for note in settings.notes:
+            self._log.warning("read a client's file", note=note)
         names = [server.name for server in settings.servers if server.sessions in ("sticky", "single")]
         if names and self._router and not self._router.directory:
             self._log.warning("without fleet.directory, each replica has sessions of its own", servers=names)

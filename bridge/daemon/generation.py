@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
@@ -14,6 +14,7 @@ from bridge.core.node import Node
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import Tally
 from bridge.core.tokens import Sealer
+from bridge.daemon.ledger import Ledger
 from bridge.daemon.sequels import Sequels
 from bridge.daemon.state import Memory, target_of
 from bridge.protocol.fields import encode, raw
@@ -22,7 +23,7 @@ from bridge.protocol.profile import profile_of
 from bridge.protocol.revisions import MODERN
 from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
-from bridge.upstream.context import Mishap, ServerContext
+from bridge.upstream.context import ServerContext
 from bridge.upstream.process import ProcessTransport, why_unlaunchable
 from bridge.upstream.reaper import Reaper
 from bridge.upstream.server import ServerUpstream
@@ -52,28 +53,40 @@ class Health(Struct, frozen=True, omit_defaults=True):
 
 def digest_of(settings: ServerSettings) -> bytes:
     """Of all that the server runs with. It is the same in every run and replica."""
-    return hashlib.sha256(encode(structs.replace(settings, allow=None))).digest()
+    return hashlib.sha256(encode(structs.replace(settings, allow=None, next=None))).digest()
 
 
 class Generation:
-    def __init__(self, settings: ServerSettings, shared: Shared, mishaps: Counter[Mishap]) -> None:
+    def __init__(self, settings: ServerSettings, shared: Shared, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.side: Literal["current", "next"] = "current"
         self.settings = settings
         self.digest = digest_of(settings)
+        self.key = self.digest[:6].hex()
         self.origin = Origin(target_of(settings)[:4], self.digest[:3], secrets.token_bytes(3))
         self.work = Tally()
         self.stopped = trio.Event()
         self._reaper = shared.reaper
         self._chatter = Chatter(settings)
         self._http: HttpClient | None = None
-        memory = Memory(shared.state_dir, settings)
-        self.context = ServerContext(
-            settings, self._new_transport, self._chatter, memory, mishaps, shared.tap
-        )
+        self._memory = memory = Memory(shared.state_dir, settings)
+        self.context = ServerContext(settings, self._new_transport, self._chatter, memory, ledger, shared.tap)
         self.upstream = ServerUpstream(self.context)
         self.sequels = Sequels(settings)
         self._looked_at = float("-inf")
         self._listening = True
         self._may_start = settings.sessions != "single" or not shared.node.address  # without a claim
+
+    @property
+    def era(self) -> str | None:
+        context = self.context
+        known = (
+            context.has_opened
+            or self._memory.dialect
+            or "modern" not in context.dialects
+            or len(context.dialects) == 1
+        )
+        return ("modern" if context.modern else "legacy") if known else None
 
     @property
     def http(self) -> "HttpClient":
@@ -90,14 +103,12 @@ class Generation:
         from bridge.upstream.stateless import StatelessTransport
         from bridge.upstream.streamable import StreamableTransport
 
-        kind = (
-            SseTransport
-            if dialect == "sse"
-            else StatelessTransport
-            if dialect == "modern"
-            else StreamableTransport
-        )
-        return kind(self.settings, self.http.for_caller(caller))
+        kinds: dict[Dialect, Callable[..., Transport]] = {
+            "sse": SseTransport,
+            "modern": StatelessTransport,
+            "legacy": StreamableTransport,
+        }
+        return kinds[dialect](self.settings, self.http.for_caller(caller))
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return after `stop`, when nothing is left of the server."""

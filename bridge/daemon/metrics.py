@@ -19,12 +19,12 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(namespace=_PREFIX, registry=self.registry)
-        labels = ["server", "method", "client_era", "outcome"]
+        labels = ["server", "side", "method", "client_era", "outcome"]
         self._calls = self._counter("calls", "Calls that have ended.", labels)
         self._latency = Histogram(
             "call_duration_seconds",
             "The time that calls took, less waits for the client.",
-            labels[:2],
+            labels[:3],
             _PREFIX,
             registry=self.registry,
             buckets=_BUCKETS,
@@ -41,10 +41,10 @@ class Metrics:
     def _counter(self, name: str, text: str, labels: list[str]) -> Counter:
         return Counter(name, text, labels, _PREFIX, registry=self.registry)
 
-    def count_call(self, server: str, method: str, era: str, outcome: str, seconds: float) -> None:
-        key = (server, method, era, outcome)
+    def count_call(self, server: str, side: str, method: str, era: str, outcome: str, seconds: float) -> None:
+        key = (server, side, method, era, outcome)
         if key not in self._series:
-            self._series[key] = self._calls.labels(*key), self._latency.labels(server, method)
+            self._series[key] = self._calls.labels(*key), self._latency.labels(server, side, method)
         calls, latency = self._series[key]
         calls.inc()
         latency.observe(seconds)
@@ -61,7 +61,8 @@ class ServerStates(Collector):
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             return kind(f"{_PREFIX}_{name}", text, labels=["server", *labels])
 
-        up = family("server_up", "0 while the server is known to be down.")
+        up = family("server_up", "0 while the server is known to be down.", "side")
+        share = family("rollout_percent", "The share of calls that go to next.")
         sessions = family("sessions", "Upstream sessions. For a command, each is a process.")
         queued = family("queued_calls", "Calls that wait for a session.")
         parked = family("parked_calls", "Calls that wait for a modern client's retry.")
@@ -71,12 +72,14 @@ class ServerStates(Collector):
         for server in self._servers():
             name, switch = [server.name], server.switch
             pools = [generation.upstream.pools for generation in switch.generations]
-            up.add_metric(name, switch.current.health.status != "down")
+            for side in switch.sides:
+                up.add_metric([*name, side.side], side.health.status != "down")
+            share.add_metric(name, switch.rollout.percent if switch.rollout else 0)
             sessions.add_metric(name, sum(len(each.sessions) for each in pools))
             queued.add_metric(name, sum(each.queued for each in pools))
             parked.add_metric(name, len(server.modern.parking.waiting))
-            refused.add_metric([*name, "undeclared"], switch.mishaps["question_undeclared"])
-            refused.add_metric([*name, "unowned"], switch.mishaps["question_unowned"])
-            restarts.add_metric(name, switch.mishaps["restart"])
-            failures.add_metric(name, switch.mishaps["start_failure"])
-        yield from (up, sessions, queued, parked, refused, restarts, failures)
+            refused.add_metric([*name, "undeclared"], server.ledger.mishaps["question_undeclared"])
+            refused.add_metric([*name, "unowned"], server.ledger.mishaps["question_unowned"])
+            restarts.add_metric(name, server.ledger.mishaps["restart"])
+            failures.add_metric(name, server.ledger.mishaps["start_failure"])
+        yield from (up, share, sessions, queued, parked, refused, restarts, failures)

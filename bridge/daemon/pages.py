@@ -33,7 +33,7 @@ def app_for(routes: "Routes") -> QuartTrio:
             return {"status": "unknown"}, 404
         if server.host.draining:
             return {"status": "draining"}, 503
-        health = await server.switch.current.check_health()
+        health = await server.switch.leading.check_health()
         return msgspec.to_builtins(health), 503 if health.status == "down" else 200
 
     @app.get(WELL_KNOWN)
@@ -42,7 +42,7 @@ def app_for(routes: "Routes") -> QuartTrio:
         path, jwt = request.path.removeprefix(WELL_KNOWN), routes.policy.settings.auth.jwt
         server = routes.server_at(path) if path else servers.by_prefix.get("")
         if server and server.host.settings.forward_auth:
-            upstream = server.switch.current.http
+            upstream = server.switch.leading.http
             # The only server's URLs are the bridge's own. Of several, each is asked about its own path.
             own_path = upstream.url.path.removesuffix("/") if path.startswith("/servers/") else path
             try:

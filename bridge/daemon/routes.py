@@ -68,7 +68,7 @@ class Routes:
         except HttpError as error:
             await exchange.refuse(error)
         else:
-            await self._page("admin_pages", scope, receive, send)
+            await self._page("admin.pages", scope, receive, send)
 
     async def _page(self, module: str, scope: Scope, receive: Receive, send: Send) -> None:
         if module not in self._apps:

@@ -4,8 +4,10 @@ import trio
 
 from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
+from bridge.daemon.dispatch import Dispatch
 from bridge.daemon.ended import EndedSessions
 from bridge.daemon.generation import Shared
+from bridge.daemon.ledger import Ledger
 from bridge.daemon.state import server_file
 from bridge.daemon.switch import Switch
 from bridge.daemon.telemetry import Telemetry
@@ -35,34 +37,39 @@ class Server:
     sse: SseEndpoint
     _legacy: LegacyHttp
 
-    def __init__(self, settings: ServerSettings, shared: Shared, telemetry: Telemetry) -> None:
+    def __init__(
+        self, settings: ServerSettings, shared: Shared, telemetry: Telemetry, keeps_usage: bool = True
+    ) -> None:
         """Raises `ConfigError`."""
         self.name = settings.name
         self._first_settings = settings
         self._shared = shared
         self._telemetry = telemetry
         self._ended = EndedSessions(server_file(shared.state_dir, settings.name, ".ended"))
+        self.ledger = Ledger(server_file(shared.state_dir, settings.name, ".usage") if keeps_usage else None)
         self._life = trio.CancelScope()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until cancelled, or until a little after `stop`."""
         with self._life:
             async with trio.open_nursery() as nursery:
-                self.switch = Switch(self._shared, self._telemetry, nursery)
+                self.switch = Switch(self._shared, self.ledger, nursery)
                 await self.switch.apply(self._first_settings)
+                upstream = Dispatch(self.switch, self._telemetry, self._shared.sealer, nursery)
                 self.host = host = Host(
-                    self._first_settings, self.switch, self._shared.sealer, self._shared.node, nursery
+                    self._first_settings, upstream, self._shared.sealer, self._shared.node, nursery
                 )
                 self.modern = ModernFront(host)
                 self._legacy = LegacyHttp(host, SessionIds(host, self._ended))
                 self.endpoint = Endpoint(host, self.modern, self._legacy)
-                self.sse = SseEndpoint(host)
+                self.sse = SseEndpoint(host, self.ledger.count_use)
                 task_status.started()
                 while True:
                     await trio.sleep(_SWEEP_INTERVAL)
                     self.modern.sweep()
                     host.tasks.sweep()
                     self._legacy.sweep()
+                    await self.ledger.save()
 
     async def serve(self, exchange: Exchange, caller: Caller) -> None:
         await (self.sse if is_sse(exchange) else self.endpoint).serve(exchange, caller)
@@ -75,7 +82,7 @@ class Server:
         )
 
     async def apply(self, settings: ServerSettings) -> bool:
-        """Returns whether its sessions had to be replaced."""
+        """Returns whether any calls now go elsewhere."""
         self.host.settings, self.host.draining = settings, None
         return await self.switch.apply(settings)
 
@@ -92,4 +99,5 @@ class Server:
         self._legacy.stop()
         self.sse.stop()
         await self.switch.stop(why)
+        await self.ledger.save()
         self._life.relative_deadline = LAST_RESPONSES

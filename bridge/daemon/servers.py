@@ -19,6 +19,7 @@ class Servers:
     def __init__(self, shared: Shared, telemetry: Telemetry, nursery: trio.Nursery) -> None:
         self.named: dict[str, Server] = {}  # removed ones too, until their calls have ended
         self.by_prefix: dict[str, Server] = {}  # of their routes
+        self.node = shared.node
         self._shared = shared
         self._telemetry = telemetry
         self._nursery = nursery
@@ -38,7 +39,7 @@ class Servers:
                 self.named[settings.name] = added[settings.name]
             elif await self.named[settings.name].apply(settings):
                 changed.append(settings.name)
-            if why := why_unusable(settings):
+            for why in filter(None, map(why_unusable, settings.sides)):
                 structlog.get_logger().error("the server cannot work as it is", server=settings.name, why=why)
         for name in removed:
             self.named[name].host.draining = _REMOVED

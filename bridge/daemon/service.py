@@ -76,7 +76,7 @@ class Service:
 
     def _status(self) -> str:
         servers = self._daemon.servers.named
-        down = [name for name, server in servers.items() if server.switch.current.health.status == "down"]
+        down = [name for name, server in servers.items() if server.switch.leading.health.status == "down"]
         status = f"Servers: {len(servers)}. Calls in flight: {self._daemon.calls}."
         status += f" Down: {', '.join(down)}." if down else ""
         return status + (f" The latest reload was refused: {self._complaint}" if self._complaint else "")

@@ -78,7 +78,7 @@ class Memory:
     def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
         target = target_of(server).hex()
         self._log = structlog.get_logger().bind(server=server.name)
-        self._path = server_file(state_dir, server.name, ".json")
+        self._path = server_file(state_dir, server.name, f".{target[:8]}.json")
         self._record = _Record(1, target)
         if self._path:
             try:

@@ -1,6 +1,5 @@
 """Starting or reaching a server just to see what it offers. No tool is called."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 import trio
@@ -9,6 +8,7 @@ from msgspec import Struct
 from bridge.core.interface import ANONYMOUS, SILENT, Call, Client
 from bridge.core.settings import ServerSettings
 from bridge.daemon.generation import Generation, Shared
+from bridge.daemon.ledger import Ledger
 from bridge.daemon.servers import why_unusable
 from bridge.protocol.fields import Fields, as_object, fields, raw, read
 from bridge.protocol.identity import Identity
@@ -37,7 +37,7 @@ async def survey(settings: ServerSettings, shared: Shared, methods: Iterable[str
     found = Survey(failure=why_unusable(settings))
     if found.failure:
         return found
-    server = Generation(settings, shared, Counter())
+    server = Generation(settings, shared, Ledger(None))
     async with trio.open_nursery() as nursery:
         await nursery.start(server.run)
         try:

@@ -1,49 +1,77 @@
-"""The upstream that a server's fronts see. Behind it, one generation takes over from another."""
+"""Which generation of a server takes what. There is a current one, and during a rollout a next one."""
 
-from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import hashlib
+import random
 
 import trio
 
-from bridge.core.backoff import Backoff
-from bridge.core.interface import Call, CallPeer, Client, Origin, Outcome, Sink
-from bridge.core.settings import ServerSettings
-from bridge.core.tasks import contained
+from bridge.core.interface import Client, Origin
+from bridge.core.settings import Rollout, ServerSettings
 from bridge.daemon.generation import Generation, Shared, digest_of
-from bridge.daemon.telemetry import Telemetry
-from bridge.protocol.changes import LIST_CHANGES, Filter
-from bridge.protocol.identity import Identity
-from bridge.protocol.jsonrpc import Notification, ProtocolError
-from bridge.upstream.context import Mishap
+from bridge.daemon.ledger import Ledger
 
 
 class Switch:
     current: Generation
 
-    def __init__(self, shared: Shared, telemetry: Telemetry, nursery: trio.Nursery) -> None:
-        self.generations: list[Generation] = []  # oldest first
-        self.mishaps: Counter[Mishap] = Counter()
+    def __init__(self, shared: Shared, ledger: Ledger, nursery: trio.Nursery) -> None:
+        self.generations: list[Generation] = []  # oldest first, with those that are finishing their calls
+        self.next: Generation | None = None
+        self.rollout: Rollout | None = None
+        self.switched = trio.Event()
         self._shared = shared
-        self._telemetry = telemetry
+        self._ledger = ledger
         self._nursery = nursery
-        self._switched = trio.Event()
+
+    @property
+    def sides(self) -> list[Generation]:
+        return [self.current, self.next] if self.next else [self.current]
+
+    @property
+    def leading(self) -> Generation:
+        """The side that stands for the server."""
+        return self.next if self.next and self.rollout and self.rollout.percent == 100 else self.current
 
     async def apply(self, settings: ServerSettings) -> bool:
-        """Returns whether a new generation took over."""
-        if self.generations and digest_of(settings) == self.current.digest:
-            self.current.upstream.lists.drop()
+        """Returns whether anything changed. A side keeps its sessions, also if it changes places."""
+        before, rollout = self.sides if self.generations else [], settings.next
+        spare = list(before)
+
+        async def generation_for(wanted: ServerSettings) -> Generation:
+            if kept := next((each for each in spare if each.digest == digest_of(wanted)), None):
+                spare.remove(kept)
+                kept.upstream.lists.drop()
+                return kept
+            new = Generation(wanted, self._shared, self._ledger)
+            await self._nursery.start(new.run)
+            return new
+
+        sides = [await generation_for(wanted) for wanted in settings.sides]
+        if (sides, rollout) == (before, self.rollout):
             return False
-        new = Generation(settings, self._shared, self.mishaps)
-        await self._nursery.start(new.run)
-        if self.generations:
-            self.current.upstream.evict_residents(but=self.current.sequels.residents)
-            self._nursery.start_soon(self._retire, self.current)
-        self.generations.append(new)
-        self.current = new
-        self._switched.set()
-        self._switched = trio.Event()
+        self.generations += [side for side in sides if side not in before]
+        self.current, self.next, self.rollout = sides[0], sides[1] if rollout else None, rollout
+        for side in sides:
+            side.side = "current" if side is self.current else "next"
+        for old in before:
+            self._evict_strangers(old)
+        for old in spare:
+            self._nursery.start_soon(self._retire, old)
+        self.switched.set()
+        self.switched = trio.Event()
         return True
+
+    def _evict_strangers(self, generation: Generation) -> None:
+        """Legacy clients who now belong elsewhere finish their calls and tasks, and lose their sessions."""
+        with_tasks = generation.sequels.residents
+        for session in generation.upstream.pools.sessions:
+            resident = session.resident
+            if (
+                resident
+                and resident.nonce not in with_tasks
+                and self.side_of(resident.client) is not generation
+            ):
+                session.retire()
 
     async def _retire(self, old: Generation) -> None:
         await old.finish()
@@ -57,109 +85,40 @@ class Switch:
         for generation in list(self.generations):
             await generation.stopped.wait()
 
-    async def _for_new_work(self) -> Generation:
-        settings = self.current.settings
-        if len(self.generations) > 1 and settings.sessions == "single":
-            with trio.move_on_after(settings.queue_timeout) as wait:  # it cannot run beside its old self
-                while running := [old for old in self.generations[:-1] if not old.stopped.is_set()]:
-                    await running[0].stopped.wait()
-            if wait.cancelled_caught:
-                text = "The server is being replaced, and its old process still has calls to finish."
-                raise settings.error("busy", "not_run", text)
-        return self.current
-
-    def _source(self, call: Call, origin: Origin) -> Generation:
-        """The one that gave an outcome, or else the nearest to it that has the same command or URL."""
-        live = [each for each in self.generations if not each.upstream.pools.stopped]
-        found = max(
-            (each for each in reversed(live) if each.origin.target == origin.target),
-            key=lambda each: (
-                each.origin.generation == origin.generation,
-                each.origin.settings == origin.settings,
-            ),
-            default=None,
+    def side_of(self, client: Client, lot: float | None = None) -> Generation:
+        """An anonymous modern client goes by its `lot`, from 0 to 1. Without one, each call draws its own."""
+        if self.next is None or self.rollout is None:
+            return self.current
+        if client.caller.name in self.rollout.callers:
+            return self.next
+        if who := client.caller.name.encode() or (client.resident and client.resident.nonce):
+            digest = hashlib.sha256(self.current.settings.name.encode() + b" " + who).digest()
+            lot = int.from_bytes(digest[:4]) / 2**32
+        return (
+            self.next
+            if 100 * (random.random() if lot is None else lot) < self.rollout.percent
+            else self.current
         )
-        if call.handle and not call.resumes and found is not self.current:
-            raise self.current.upstream.pools.no_handle()
-        if found is None:
-            text = "The server that began this call has been replaced or stopped."
-            raise self.current.settings.error("interrupted", "unknown", text)
-        return found
 
-    async def _for_call(self, call: Call) -> Generation:
-        if call.origin:
-            return self._source(call, call.origin)
-        if call.method.startswith("tasks/"):
-            for generation in self.generations:
-                if generation.sequels.has_task(call) and not generation.upstream.pools.stopped:
-                    return generation
-        return await self._for_new_work()
+    async def for_new_work(self, client: Client, lot: float | None = None) -> Generation:
+        side = self.side_of(client, lot)
+        if side.settings.sessions != "single" or not self._leaving():
+            return side
+        with trio.move_on_after(side.settings.queue_timeout):  # it cannot run beside its old self
+            while leaving := self._leaving():
+                await leaving[0].stopped.wait()
+            return self.side_of(client, lot)
+        text = "The server is being replaced, and its old process still has calls to finish."
+        raise side.settings.error("busy", "not_run", text)
 
-    # As an upstream
+    def _leaving(self) -> list[Generation]:
+        return [each for each in self.generations if each not in self.sides and not each.stopped.is_set()]
 
-    async def describe(self, client: Client) -> Identity:
-        generation = await self._for_new_work()
-        method = "initialize" if client.resident else "server/discover"
-        with generation.work, self._telemetry.watch(generation, Call(client, method, {})):
-            return await generation.upstream.describe(client)
+    def source(self, origin: Origin) -> Generation | None:
+        """The one that gave an outcome, or else the nearest to it that has the same command or URL."""
 
-    async def call(self, call: Call, peer: CallPeer) -> Outcome:
-        generation = await self._for_call(call)
-        with generation.work, self._telemetry.watch(generation, call, peer) as watch:
-            watch.outcome = outcome = await generation.upstream.call(watch.call, watch)
-        return generation.stamp(call, outcome)
+        def likeness(each: Generation) -> tuple[bool, bool]:
+            return each.origin.generation == origin.generation, each.origin.settings == origin.settings
 
-    async def tell(self, client: Client, notification: Notification) -> None:
-        await (await self._for_new_work()).upstream.tell(client, notification)
-
-    def abandon(self, origin: Origin) -> None:
-        for generation in self.generations:
-            if generation.origin.generation == origin.generation:
-                generation.sequels.discard(origin.ticket)
-
-    def forget(self, client: Client) -> None:
-        for generation in self.generations:
-            generation.upstream.forget(client)
-
-    @asynccontextmanager
-    async def listen(self, client: Client, wanted: Filter, sink: Sink) -> AsyncIterator[Filter]:
-        scope = trio.CancelScope()
-        try:
-            yield await self._nursery.start(self._feed, client, wanted, sink, scope)
-        finally:
-            scope.cancel()
-
-    async def _feed(
-        self,
-        client: Client,
-        wanted: Filter,
-        sink: Sink,
-        scope: trio.CancelScope,
-        task_status: trio.TaskStatus[Filter],
-    ) -> None:
-        with scope:
-            generation = await self._for_new_work()
-            async with generation.upstream.listen(client, wanted, sink) as honoured:
-                task_status.started(honoured)
-                await self._left(generation)
-            with contained("moving a listener"):
-                await self._follow(client, wanted if client.resident else honoured, sink)
-
-    async def _follow(self, client: Client, wanted: Filter, sink: Sink) -> None:
-        backoff = Backoff()
-        while True:
-            with suppress(ProtocolError):
-                generation = await self._for_new_work()
-                async with generation.upstream.listen(client, wanted, sink):
-                    server = await generation.upstream.describe(client)
-                    for method, capability in LIST_CHANGES.items():
-                        if server.offers(capability) and wanted.admits(Notification(method)):
-                            sink(Notification(method))
-                    await self._left(generation)
-                continue
-            with trio.move_on_after(backoff.fail()):
-                await self._switched.wait()
-
-    async def _left(self, generation: Generation) -> None:
-        while self.current is generation:
-            await self._switched.wait()
+        live = (each for each in reversed(self.generations) if not each.upstream.pools.stopped)
+        return max((each for each in live if each.origin.target == origin.target), key=likeness, default=None)

@@ -1,5 +1,6 @@
 """What is recorded of each call: a log line, metrics and a span. Never its arguments or answers."""
 
+import functools
 import random
 import re
 import time
@@ -12,6 +13,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import SILENT, Call, CallPeer, Outcome
 from bridge.daemon.generation import Generation
 from bridge.daemon.metrics import Metrics
+from bridge.daemon.usage import Program
 from bridge.protocol.fields import as_object, read
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, is_input_required
@@ -23,13 +25,24 @@ if TYPE_CHECKING:
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _SHOWN = 128  # characters of a name that a client chose
+_CACHED_INFO_BYTES = 1024
+FINE = ("ok", "input_required", "task", "cancelled")  # the outcomes that are no errors
+
+
+def _program(info: bytes, revision: str) -> Program:
+    name, version = ((read(as_object(info) or {}, key, str) or "")[:_SHOWN] for key in ("name", "version"))
+    return Program(name, version, revision)
 
 
 class Telemetry:
     def __init__(self) -> None:
         self.metrics = Metrics()
         self.tracer: Tracer | None = None
+        self._known_program = functools.lru_cache(maxsize=256)(_program)
         self.log = structlog.get_logger().bind()
+
+    def program_of(self, info: bytes, revision: str) -> Program:
+        return (self._known_program if len(info) <= _CACHED_INFO_BYTES else _program)(info, revision)
 
     def watch(self, generation: Generation, call: Call, peer: CallPeer = SILENT) -> "Watch":
         return Watch(self, generation, call, peer)
@@ -49,9 +62,8 @@ class Watch:
         self._method = call.method if call.method in KNOWN_REQUESTS else "other"
         name = read(call.params, "name", str) if call.method in ("tools/call", "prompts/get") else None
         self._name = name and name[:_SHOWN]
-        parent = read(call.meta, "traceparent", str) or (call.headers or {}).get(b"traceparent", b"").decode(
-            "latin-1"
-        )
+        header = call.headers.get(b"traceparent", b"") if call.headers else b""
+        parent = read(call.meta, "traceparent", str) or header.decode("latin-1")
         self._span = None
         if telemetry.tracer:
             self._span, self.call, parent = telemetry.tracer.start(call, self._method, self._name, parent)
@@ -86,14 +98,25 @@ class Watch:
     def __exit__(self, _: object, cause: BaseException | None, __: TracebackType | None) -> None:
         self._answered(self._open_questions)
         seconds = time.monotonic() - self._began - self._waited
-        client, server, outcome = self.call.client, self._generation.settings.name, self._ending(cause)
-        era = "legacy" if client.resident else "modern"
-        self._telemetry.metrics.count_call(server, self._method, era, outcome, seconds)
-        program = read(as_object(client.info) or {}, "name", str)
+        client, generation, outcome = self.call.client, self._generation, self._ending(cause)
+        server, era = generation.settings.name, "legacy" if client.resident else "modern"
+        self._telemetry.metrics.count_call(server, generation.side, self._method, era, outcome, seconds)
+        program = self._telemetry.program_of(bytes(client.info or b""), client.revision)
+        generation.ledger.count_call(
+            program,
+            era == "legacy",
+            generation.key,
+            outcome not in FINE,
+            seconds,
+            generation.era not in (era, None),
+        )
+        if generation.context.dialect == "sse":
+            generation.ledger.count_use("HTTP+SSE")
         details = {
             "name": self._name,
             "caller": client.caller.name[:_SHOWN],
-            "client": program and program[:_SHOWN],
+            "client": program.name,
+            "side": generation.side == "next" and "next",
         }
         self._telemetry.log.info(
             "call",
@@ -106,7 +129,7 @@ class Watch:
             trace_id=self._trace_id,
         )
         if self._span:
-            self._span.end(server, outcome)
+            self._span.end(server, outcome, outcome not in FINE)
 
     def _ending(self, cause: BaseException | None) -> str:
         if isinstance(cause, BridgeError):

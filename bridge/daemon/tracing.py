@@ -23,9 +23,9 @@ class Span:
     def __init__(self, span: trace.Span) -> None:
         self._span = span
 
-    def end(self, server: str, outcome: str) -> None:
+    def end(self, server: str, outcome: str, failed: bool) -> None:
         self._span.set_attributes({"mcp_bridge.server": server, "mcp_bridge.outcome": outcome})
-        if outcome not in ("ok", "input_required", "task", "cancelled"):
+        if failed:
             self._span.set_attribute("error.type", outcome)
             self._span.set_status(trace.StatusCode.ERROR)
         self._span.end()

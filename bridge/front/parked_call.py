@@ -63,6 +63,7 @@ class ParkedCall:
         self._keeper = keeper
         self._round = _Round(0)
         self.questions = OpenQuestions(settings)
+        self.parked_at = 0.0
         self.task: Task | None = None
         self._task_due: TaskState | None = None  # when the answers that the client is writing have come
         self._gathered_at = math.inf
@@ -161,7 +162,7 @@ class ParkedCall:
             self._abort(cause)
             return
         self._end_round(self._questions(following))
-        self._round = following
+        self._round, self.parked_at = following, trio.current_time()
         self._set_expiry(trio.current_time() + self._settings.answer_timeout)
 
     def _questions(self, round: _Round | None = None) -> Final:

@@ -1,10 +1,11 @@
 """The HTTP+SSE transport of 2024-11-05. A session lasts as long as its GET."""
 
+from collections.abc import Callable
 from urllib.parse import parse_qs, quote
 
 import trio
 
-from bridge.core.interface import Caller
+from bridge.core.interface import Caller, Feature
 from bridge.front.conversation import Conversation
 from bridge.front.exchange import Exchange, HttpError
 from bridge.front.host import Host
@@ -13,8 +14,9 @@ from bridge.protocol import framing
 
 
 class SseEndpoint:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, count_use: Callable[[Feature], None]) -> None:
         self._host = host
+        self._count_use = count_use
         self._conversations: dict[str, Conversation] = {}
 
     def end_idle_streams(self) -> None:
@@ -55,6 +57,7 @@ class SseEndpoint:
             raise HttpError(406, "A GET needs Accept: text/event-stream.")
         if refusal := self._host.refusal:
             raise HttpError(503, refusal)
+        self._count_use("HTTP+SSE")
         id = self._host.new_id()
         self._conversations[id] = conversation = Conversation(self._host, caller)
         stream = conversation.stream

@@ -7,14 +7,21 @@ from typing import Literal, Protocol
 import structlog
 import trio
 
-from bridge.core.interface import Caller
+from bridge.core.interface import Caller, Feature
 from bridge.core.settings import ServerSettings
+from bridge.protocol.questions import LIST_ROOTS, SAMPLE
 from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
 from bridge.upstream.offers import Offers
 from bridge.upstream.transport import Dialect, Transport
 
 Mishap = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
+
+
+class Ledger(Protocol):
+    mishaps: Counter[Mishap]
+
+    def count_use(self, feature: Feature) -> None: ...
 
 
 class Memory(Protocol):
@@ -38,13 +45,13 @@ class ServerContext:
         new_transport: Callable[[Dialect, Caller], Transport],
         chatter: Chatter,
         memory: Memory,
-        mishaps: Counter[Mishap],
+        ledger: Ledger,
         tap: Tap | None = None,
     ) -> None:
         self.settings = settings
         self.new_transport = new_transport
         self.chatter = chatter
-        self.mishaps = mishaps
+        self.mishaps, self.count_use = ledger.mishaps, ledger.count_use
         self.tap = tap
         self.log = structlog.get_logger().bind(server=settings.name)
         self.offers = Offers(settings)
@@ -70,6 +77,11 @@ class ServerContext:
         if self.modern != was_modern:
             self.era_changed.set()
             self.era_changed = trio.Event()
+
+    def note_answerable(self, method: str) -> None:
+        """A question is about to be put to a client, or answered by the bridge."""
+        if method in (SAMPLE, LIST_ROOTS):
+            self.count_use("sampling" if method == SAMPLE else "roots")
 
     def note_question(self) -> None:
         if not self.interactive:

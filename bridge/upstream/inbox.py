@@ -9,7 +9,6 @@ from bridge.protocol.jsonrpc import Notification, Request
 from bridge.protocol.questions import ANSWERS
 from bridge.protocol.revisions import is_logged
 from bridge.protocol.tasks import state_of
-from bridge.upstream.chatter import Chatter
 from bridge.upstream.context import ServerContext
 from bridge.upstream.subscriptions import ModernSubscriptions
 
@@ -44,6 +43,8 @@ def take_notification(
             if isinstance(subscriptions, ModernSubscriptions):
                 subscriptions.on_ended(id)
     elif session.resident:
+        if method == "notifications/message":
+            server.count_use("logging")
         _to_resident(session, message, carrier)
     elif method in LIST_CHANGES or method == RESOURCE_UPDATED:
         if method in LIST_CHANGES:
@@ -60,17 +61,19 @@ def take_notification(
         if lease and lease.peer and lease.running:
             lease.peer.notify(message)
     elif not method.startswith("notifications/tasks"):
-        _to_owner(session, message, carrier, server.chatter)
+        _to_owner(session, message, carrier, server)
 
 
-def _to_owner(session: "Session", message: Notification, carrier: int | None, chatter: Chatter) -> None:
+def _to_owner(session: "Session", message: Notification, carrier: int | None, server: ServerContext) -> None:
     lease = session.leases.owner(message.params, carrier)
     level = read(message.params, "level", str) if message.method == "notifications/message" else None
     if lease and lease.peer:
         if level is None or lease.log_level is None or is_logged(level, lease.log_level):
+            if level and (lease.log_level or lease.hears_all_logs):
+                server.count_use("logging")
             lease.peer.notify(message)
     elif lease is None and level is not None:
-        chatter.log("server log", bytes(message.params.get("data", b"")), severity=level[:20])
+        server.chatter.log("server log", bytes(message.params.get("data", b"")), severity=level[:20])
 
 
 def _to_resident(session: "Session", message: Notification, carrier: int | None) -> None:

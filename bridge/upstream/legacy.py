@@ -19,7 +19,7 @@ from bridge.upstream.subscriptions import LegacySubscriptions
 from bridge.upstream.transport import SessionGone
 
 
-async def run_on_own_session(session: Session, lease: Lease, call: Call) -> Reply:
+async def run_on_own_session(server: ServerContext, session: Session, lease: Lease, call: Call) -> Reply:
     """For a legacy client, whose call passes as it came."""
     if call.log_level and session.log_level is None and call.method != "logging/setLevel":
         await session.lower_log_level(call.log_level)  # the session is a replacement
@@ -29,6 +29,8 @@ async def run_on_own_session(session: Session, lease: Lease, call: Call) -> Repl
         traits = await session.catalog.traits(read(params, "name", str) or "", {})
         needs_task = traits.task_support == "required"
     await trio.lowlevel.checkpoint_if_cancelled()
+    if needs_task or (call.takes_task and tasks.runs_tasks(session.identity)):
+        server.count_use("experimental tasks")
     if needs_task:
         return await legacy_task.run(session, lease, params, shown=False)
     reply = await session.request(lease, call.method, params)
@@ -56,6 +58,7 @@ async def run_on_shared_session(server: ServerContext, session: Session, lease: 
     params = with_meta(without(call.params, "task") if lease.may_ask else call.params, meta)
     wants_task = traits.task_support == "required" or (traits.task_support == "optional" and call.takes_task)
     if wants_task and tasks.runs_tasks(session.identity):
+        server.count_use("experimental tasks")
         asked = fields(task=member(call.params, "task")) if call.client.resident else {}
         send = partial(legacy_task.run, session, lease, params | asked, call.takes_task)
     else:

@@ -60,6 +60,7 @@ class ModernCall:
         if not is_sendable(call.method):
             raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
         if call.takes_task and self._follows_tasks and not call.resumes:
+            self._server.count_use("experimental tasks")
             self._lease.show_task(tasks.TaskState())  # it must get one, even if the server makes none
         retry = self._with_held_answers(call.retry)
         for _ in range(MAX_ROUNDS):
@@ -161,7 +162,10 @@ class ModernCall:
 
     def _hold_roots(self, reply: Reply) -> Reply:
         """Take out of a round the questions that the bridge answers."""
-        held = [key for key, (_, answer) in self._screen(reply).items() if answer]
+        questions = self._screen(reply)
+        for question, _ in questions.values():
+            self._server.note_answerable(question.method)
+        held = [key for key, (_, answer) in questions.items() if answer]
         if not held:
             return reply
         state = encode({_HELD: _Held(read(reply.body, "requestState", str), held)}).decode()

@@ -59,6 +59,8 @@ class Questions:
             return  # a replay, and any reply to it would be taken for the first one's
         question = Question(request.method, request.params)
         reply = self._own_answer(question, owner)
+        if reply is None or not reply.failed:
+            self._server.note_answerable(question.method)
         if reply is not None:
             self._connection.respond(request.id, reply)
         else:

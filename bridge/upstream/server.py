@@ -48,12 +48,6 @@ class ServerUpstream:
         self._identities: dict[object, Identity] = {}
         self._describing: Flights[Identity] = Flights()
 
-    def evict_residents(self, but: set[bytes]) -> None:
-        """Another server takes over. Legacy clients' own sessions finish their calls, and close."""
-        for session in self.pools.sessions:
-            if session.resident and session.resident.nonce not in but:
-                session.retire()
-
     @property
     def trouble(self) -> BridgeError | None:
         """Why the server is down, if the latest attempt to use it showed that it is."""
@@ -205,7 +199,7 @@ class ServerUpstream:
             return Outcome(jsonrpc.result(), identity)
         await session.let_roots_settle()
         if session.resident:
-            return Outcome(await legacy.run_on_own_session(session, lease, call), identity)
+            return Outcome(await legacy.run_on_own_session(self._server, session, lease, call), identity)
         return Outcome(await legacy.run_on_shared_session(self._server, session, lease, call), identity)
 
     def _check_process(self, session: Session, call: Call) -> None:

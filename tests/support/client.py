@@ -72,14 +72,14 @@ class Reply:
 
 
 class Client:
-    def __init__(self, url, capabilities=EVERYTHING, headers=None):
+    def __init__(self, url, capabilities=EVERYTHING, headers=None, name=None):
+        self.identity = {META + "clientInfo": {"name": name, "version": "2"}} if name else {}
         self.url, self.capabilities, self.extra_headers = url, capabilities, headers or {}
         self.ids = itertools.count(1)
 
-    def request(self, method, params=None, meta=None):
-        meta = {META + "protocolVersion": VERSION, META + "clientCapabilities": self.capabilities} | (
-            meta or {}
-        )
+    def request(self, method, params=None, given=None):
+        meta = {META + "protocolVersion": VERSION, META + "clientCapabilities": self.capabilities}
+        meta |= self.identity | (given or {})
         return {
             "jsonrpc": "2.0",
             "id": next(self.ids),

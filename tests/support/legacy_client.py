@@ -7,10 +7,10 @@ from tests.support.client import EVERYTHING, Client, Reply, messages
 
 
 class LegacyClient(Client):
-    def __init__(self, url, capabilities=EVERYTHING, revision="2025-11-25", headers=None):
+    def __init__(self, url, capabilities=EVERYTHING, revision="2025-11-25", headers=None, name="old-client"):
         super().__init__(url, capabilities, headers)
         self.revision, self.session = revision, None
-        self.asked = []
+        self.info, self.asked = {"name": name, "version": "1"}, []
 
     def request(self, method, params=None, meta=None):
         params = (params or {}) | ({"_meta": meta} if meta else {})
@@ -26,8 +26,11 @@ class LegacyClient(Client):
         return super().headers({}, legacy | (changes or {}))
 
     def greeting(self):
-        info = {"name": "old-client", "version": "1"}
-        params = {"protocolVersion": self.revision, "capabilities": self.capabilities, "clientInfo": info}
+        params = {
+            "protocolVersion": self.revision,
+            "capabilities": self.capabilities,
+            "clientInfo": self.info,
+        }
         return self.request("initialize", params)
 
     async def initialize(self):

@@ -88,8 +88,12 @@ class Session:
                 }
             case "tools/list":
                 result = {"tools": self.options.get("tools", [])}
+            case "prompts/list" if "prompts" in self.options:
+                result = {"prompts": self.options["prompts"]}
             case "prompts/list":
                 result = {"prompts": [{"name": self.name}], "nextCursor": f"after-{self.name}"}
+            case "resources/list":
+                result = {"resources": self.options.get("resources", [])}
             case "tools/call":
                 result = {"content": [text]}
             case "prompts/get":

@@ -49,7 +49,7 @@ async def background(call):
 
 class Puppet:
     """Options: `era`, `on` (a script per method), `at_start`, `revision`, `capabilities`, `tools`, `newline`,
-    `tasks`, `hints`;
+    `prompts`, `resources`, `tasks`, `hints`;
     over HTTP also `sse`, `endpoint`, `on_get`, `json`, `resumable`, `event` and `accepted`."""
 
     def __init__(self, home: Path, options):

@@ -5,9 +5,10 @@ import signal
 
 import httpx2
 import tomli_w
+import trio
 
 from tests.support.client import Client
-from tests.support.daemon import wait_for
+from tests.support.daemon import run, wait_for
 from tests.support.legacy_client import LegacyClient
 from tests.support.puppet_http import HttpPuppet
 from tests.support.rig import Puppet, eventually
@@ -75,14 +76,18 @@ class Site:
     def url(self, name):
         return f"{self.root}/servers/{name}/mcp"
 
-    def client(self, name, token=None, **options):
-        return Client(self.url(name), headers=bearer(token), **options)
+    def client(self, server, token=None, **options):
+        return Client(self.url(server), headers=bearer(token), **options)
 
-    async def legacy_client(self, name, token=None, **options):
-        return await LegacyClient(self.url(name), headers=bearer(token), **options).initialize()
+    async def legacy_client(self, server, token=None, **options):
+        return await LegacyClient(self.url(server), headers=bearer(token), **options).initialize()
 
     async def get(self, path, **options):
         return await fetch(self.root + path, **options)
+
+    async def run(self, *args, **env):
+        """Run a command without holding up the test's other tasks."""
+        return await trio.to_thread.run_sync(lambda: run(*args, env=env))
 
     async def metrics(self):
         """Each sample, by its name less the prefix and its labels as they are written."""

@@ -1,26 +1,41 @@
 """The configuration file."""
 
+import io
 import re
 import tomllib
 import unicodedata
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from bridge.core.errors import ConfigError
-from bridge.core.settings import ServerSettings, Settings
+from bridge.core.settings import Rollout, ServerSettings, Settings, Share
+from bridge.daemon.config import tables as decoding
+from bridge.daemon.config.clients import ClientFile, is_json
 from bridge.daemon.config.mistake import Mistake
 from bridge.daemon.config.servers import server_settings
 from bridge.daemon.config.variables import Variables
 from bridge.daemon.config.whole import daemon_settings
 
 _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
-_PATHS = ("tls_cert", "tls_key", "state_dir", "secret_file", "cwd", "ca_file")
+_PATHS = ("tls_cert", "tls_key", "state_dir", "secret_file", "cwd", "ca_file", "env_file")
+# `next` takes its server's keys, except those that say what it is. It cannot change those of the front.
+_OWN = ("command", "args", "env", "env_file", "cwd", "url", "headers", "ca_file", "oauth", "era", "transport")
+_COMMON = ("allow", "forward_auth", "handle_names", "answer_timeout", "max_message_bytes", "next")
 
 
 def load(path: Path, overrides: dict[str, Any]) -> Settings:
     """`overrides` take the place of the file's top-level keys. Raises `ConfigError`."""
     try:
-        return _settings(_parse(read_text(path)), path.absolute().parent, overrides)
+        text, directory = read_text(path), path.absolute().parent
+        if not is_json(path, text):
+            return _settings(_parse(text), directory, overrides)
+        source = ClientFile(path, text)
+        if not source.tables:
+            raise ConfigError(" ".join(["it has no server that can be carried over.", *source.notes]))
+        settings = _settings({"servers": source.tables}, directory, overrides)
+        return structs.replace(settings, notes=tuple(source.notes))
     except ConfigError as mistake:
         raise ConfigError(f"{path}: {mistake}") from None
 
@@ -79,8 +94,39 @@ def _server(name: str, table: object, inherited: dict[str, Any], directory: Path
         raise Mistake((), "write each server as a table of its own, [servers.NAME].")
     if not _NAME.fullmatch(name):
         raise Mistake((), "a name is part of a URL. Use up to 64 ASCII letters, digits, dots and dashes.")
+    own = {key: value for key, value in table.items() if key != "next"}
+    server = _side(name, inherited | own, directory)
+    if "next" not in table:
+        return server
+    try:
+        rollout = _rollout(server, table["next"], inherited | own, directory)
+    except Mistake as mistake:
+        raise mistake.under("next") from None
+    return structs.replace(server, next=rollout)
+
+
+def _rollout(current: ServerSettings, table: object, parent: dict[str, Any], directory: Path) -> Rollout:
+    if not isinstance(table, dict):
+        raise Mistake((), "this must be a table.")
+    if misplaced := [key for key in _COMMON if key in table]:
+        raise Mistake(misplaced[0], "both sides have the same. Put it in the server's own table.")
+    shares = {key: table.pop(key) for key in decoding.keys_of(Share).keys() & table.keys()}
+    share = decoding.decode(Variables(directory).expand(shares), Share)
+    server = _side(
+        current.name, {key: value for key, value in parent.items() if key not in _OWN} | table, directory
+    )
+    if (server.sessions == "handles") != (current.sessions == "handles"):
+        raise Mistake(
+            "sessions", "handles change the tools that clients see, so both sides or neither must have them."
+        )
+    return Rollout(percent=share.percent, callers=share.callers, server=server)
+
+
+def _side(name: str, table: dict[str, Any], directory: Path) -> ServerSettings:
     variables = Variables(directory)
-    values = _located(inherited | variables.expand(table), directory)
+    values = _located(variables.expand(table), directory)
+    if isinstance(env_file := values.get("env_file"), str) and isinstance(values.get("env", {}), dict):
+        values["env"] = _read_env_file(Path(env_file)) | values.get("env", {})
     if isinstance(env := values.get("env"), dict):
         values["env"] = {key: _as_text(value) for key, value in env.items()}
     if isinstance(args := values.get("args"), list):
@@ -88,6 +134,18 @@ def _server(name: str, table: object, inherited: dict[str, Any], directory: Path
     if isinstance(roots := values.get("roots"), list):
         values["roots"] = [_from(directory, root) for root in roots]
     return server_settings(values, name, variables.secrets)
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
+    from dotenv.parser import parse_stream  # here, since most bridges have no such file
+
+    try:
+        lines = list(parse_stream(io.StringIO(read_text(path))))
+    except ConfigError as cause:
+        raise Mistake("env_file", f"{path}: {cause}") from None
+    if broken := [line for line in lines if line.error or (line.key and line.value is None)]:
+        raise Mistake("env_file", f"{path}: write line {broken[0].original.line} as NAME=VALUE.")
+    return {line.key: line.value or "" for line in lines if line.key}
 
 
 def _as_text(value: object) -> object:

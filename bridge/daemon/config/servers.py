@@ -32,7 +32,9 @@ def server_settings(
     if ("command" in values) == ("url" in values):
         raise Mistake((), "give the server either a command or a url.")
     remote = server.url is not None
-    for key in ("args", "env", "cwd") if remote else ("headers", "ca_file", "oauth", "forward_auth"):
+    for key in (
+        ("args", "env_file", "env", "cwd") if remote else ("headers", "ca_file", "oauth", "forward_auth")
+    ):
         if getattr(server, key):
             raise Mistake(key, f"this is only for a server given by {'command' if remote else 'url'}.")
     if server.transport != "auto" and not remote:

@@ -7,18 +7,25 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from bridge.core.settings import Auth, ServerSettings, Settings, Table
+from bridge.core.settings import Auth, ServerSettings, Settings, Share, Table
 from bridge.daemon.config.mistake import Mistake
 
 T = TypeVar("T", bound=Table)
 
-_NOT_KEYS = {ServerSettings: ("name", "secrets")}
-_HOMES = {Settings: "above the first [table]", Auth: "under [auth]", ServerSettings: "under [servers.NAME]"}
+_NOT_KEYS: dict[type[Table], tuple[str, ...]] = {ServerSettings: ("name", "secrets"), Settings: ("notes",)}
+_HOMES = {
+    Settings: "above the first [table]",
+    Auth: "under [auth]",
+    ServerSettings: "under [servers.NAME]",
+    Share: "under [servers.NAME.next]",
+}
+
+_BESIDE: dict[type[Table], tuple[str, ...]] = {ServerSettings: Share.__struct_fields__}
 
 
 @functools.cache
 def keys_of(kind: type[Table]) -> dict[str, msgspec.structs.FieldInfo]:
-    hidden = _NOT_KEYS.get(kind, ())  # type: ignore[arg-type]
+    hidden = _NOT_KEYS.get(kind, ())
     return {field.name: field for field in msgspec.structs.fields(kind) if field.name not in hidden}
 
 
@@ -54,7 +61,7 @@ def _advice(name: str, kind: type[Table]) -> str:
     homes = [home for table, home in _HOMES.items() if name in keys_of(table)]
     if homes:
         return f"Put it {homes[0]}."
-    [nearest] = difflib.get_close_matches(name.lower(), keys_of(kind), 1, 0)
+    [nearest] = difflib.get_close_matches(name.lower(), [*keys_of(kind), *_BESIDE.get(kind, ())], 1, 0)
     return f"The nearest is {nearest}."
 
 

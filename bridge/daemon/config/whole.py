@@ -116,6 +116,9 @@ def _check_access(settings: Settings) -> None:
             text = "the server then authenticates, so [auth] cannot stand beside it. Remove one of them."
             raise Mistake(("servers", server.name, "forward_auth"), text)
         lists["servers", server.name, "allow"] = server.allow
+        lists["servers", server.name, "next", "callers"] = (
+            server.next.callers or None if server.next else None
+        )
     for key, callers in lists.items():
         if callers is not None and not auth.identifies:
             raise Mistake(key, "no caller has a name. Add tokens, jwt or header under [auth].")

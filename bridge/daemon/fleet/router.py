@@ -73,6 +73,7 @@ class _Journey:
 
     async def make(self) -> None:
         where, settings = self._where, self._host.settings
+        modes = {side.sessions for side in settings.sides}
         if self._host.draining and not where.follows_up:
             return await self._locally()  # which refuses it
         if where.owner and await self._forward(where.owner):
@@ -81,11 +82,11 @@ class _Journey:
             return await self._locally()  # which serves it, or says that its owner is gone
         if where.session and self._directory:
             self._locally = partial(self._unless_ended, self._directory, where.session, self._locally)
-        if self._directory and settings.sessions == "single":
+        if self._directory and "single" in modes:
             return await self._by_claim(self._directory, self._shared_sessions(None))
         if where.session:
             return await self._to_session(where.session)
-        if self._directory and settings.sessions == "sticky" and where.modern:
+        if self._directory and "sticky" in modes and where.modern:
             caller = self._caller if settings.isolate_callers else ANONYMOUS
             return await self._by_claim(self._directory, self._shared_sessions(caller))
         return await self._locally()
@@ -148,7 +149,7 @@ class _Journey:
             try:
                 holder = await directory.claim(*wanted, take=not self._host.draining)
             except DirectoryError as cause:
-                text = f"{cause} It alone knows where this server's {settings.sessions} session is."
+                text = f"{cause} It alone knows where this server's session is."
                 raise self._refusal(settings.error("directory", "not_run", text)) from None
             if isinstance(holder, Claim):
                 with holder.users:

@@ -1,0 +1,78 @@
+"""Turn a client's JSON file of servers into the bridge's TOML, on stdout. Variables stay variables.
+
+What is not carried over is named on stderr, with the entries that point that client at the bridge.
+
+example:
+  mcp-bridge import ~/.cursor/mcp.json > bridge.toml
+"""
+
+import argparse
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from bridge.cli import terminal
+from bridge.core.errors import ConfigError
+from bridge.core.settings import DEFAULT_LISTEN, ServerSettings
+from bridge.daemon.config import file, tables
+from bridge.daemon.config.clients import CLIENT_KEYS, ClientFile
+from bridge.daemon.config.mistake import Mistake
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="of Claude, VS Code, Cursor, Windsurf, Gemini CLI, Cline or Roo",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        source = ClientFile(arguments.file, file.read_text(arguments.file))
+        for note in source.notes:
+            terminal.progress(terminal.plain(note))
+        if not source.tables:
+            raise ConfigError("it has no server that can be carried over.")
+        for name, table in source.tables.items():
+            try:
+                tables.decode(table, ServerSettings)
+            except Mistake as mistake:
+                raise mistake.under(source.top, source.names[name]) from None
+        text = tomli_w.dumps({"version": 1, "servers": source.tables}).encode()
+    except UnicodeEncodeError:
+        raise ConfigError(f"{arguments.file}: a string holds half a surrogate pair. Remove it.") from None
+    except ConfigError as mistake:
+        raise ConfigError(f"{arguments.file}: {mistake}") from None
+    sys.stdout.buffer.write(text)
+    sys.stdout.flush()
+    entries = {source.names[name]: _entry(source, name) for name in source.tables}
+    terminal.progress(
+        f"\nTo point the client at the bridge, give it:\n{json.dumps({source.top: entries}, indent=2)}"
+    )
+    return 0
+
+
+def _entry(source: ClientFile, name: str) -> dict[str, Any]:
+    url, original = f"http://{DEFAULT_LISTEN}/servers/{name}/mcp", source.entries[source.names[name]]
+    kept = {key: original[key] for key in CLIENT_KEYS if key in original}
+    if str(kept.get("timeout")).isdecimal():
+        kept["timeout"] = int(kept["timeout"])
+    place = "/".join(source.path.parts[-2:]).lower()
+    types = {str(entry.get("type")) for entry in source.entries.values() if isinstance(entry, dict)}
+    if source.path.name == "claude_desktop_config.json":  # in which a server can only be a command
+        return {"command": shutil.which(sys.argv[0]) or "mcp-bridge", "args": ["stdio", "--url", url]} | kept
+    if source.is_gemini:
+        return {"httpUrl": url} | kept
+    if "serverUrl" in source.keys or "windsurf" in place:
+        return {"serverUrl": url} | kept
+    if "streamable-http" in types or ".roo" in place or "alwaysAllow" in source.keys:
+        return {"type": "streamable-http", "url": url} | kept
+    if "streamableHttp" in types or "cline" in place or "autoApprove" in source.keys:
+        return {"type": "streamableHttp", "url": url} | kept
+    return ({"url": url} if ".cursor" in place else {"type": "http", "url": url}) | kept

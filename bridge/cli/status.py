@@ -1,0 +1,62 @@
+"""Show each server of a running bridge: its health, sessions, and queued and parked calls.
+
+The exit status is 1 if a server is down or a bridge does not answer.
+"""
+
+import argparse
+import json
+
+import msgspec
+
+from bridge.cli import replicas, terminal
+from bridge.daemon.admin import words
+from bridge.daemon.admin.status import ServerStatus, Status
+
+_HEADING = [
+    "SERVER",
+    "HEALTH",
+    "ERA",
+    "SESSIONS",
+    "RUNNING",
+    "QUEUED",
+    "PARKED",
+    "OLDEST",
+    "TASKS",
+    "ROLLOUT",
+]
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    replicas.add_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    found, missing = replicas.read_all(arguments, "/status", Status)
+    if arguments.json:
+        print(
+            json.dumps(
+                {"replicas": [{"admin": at, **msgspec.to_builtins(each)} for at, each in found.items()]},
+                indent=2,
+            )
+        )
+    elif found:
+        first = 0 if len(found) + missing > 1 else 1
+        rows = [[at, *_cells(server)][first:] for at, each in found.items() for server in each.servers]
+        print(terminal.table(["REPLICA", *_HEADING][first:], rows))
+    down = any(server.health == "down" for each in found.values() for server in each.servers)
+    return 1 if missing or down else 0
+
+
+def _cells(server: ServerStatus) -> list[object]:
+    return [
+        server.name,
+        f"{server.health} ({server.reason})" if server.reason else server.health,
+        server.era,
+        server.sessions,
+        server.running,
+        server.queued,
+        server.parked,
+        words.duration(server.parked_calls[0].seconds) if server.parked_calls else None,
+        server.tasks,
+        None if server.percent is None else f"{server.percent:g}% ({server.next_health})",
+    ]

@@ -1,0 +1,35 @@
+"""Legacy against modern traffic, as bars for the page to draw."""
+
+import time
+from typing import NamedTuple
+
+from bridge.daemon.usage import Traffic, Usage
+
+
+class Bar(NamedTuple):
+    label: str
+    legacy: int
+    modern: int
+
+
+class Chart(NamedTuple):
+    unit: str
+    bars: list[Bar]  # oldest first
+    peak: int
+
+
+def chart_of(usage: Usage, since: float, now: float) -> Chart:
+    """At the finest scale that shows everything since `since`, up to 30 days."""
+    if now - since < 3600:
+        unit, series, width, step, count, label = "minute", usage.minutes, 60, 1, 60, "%H:%M"
+    elif now - since < 48 * 3600:
+        unit, series, width, step, count, label = "hour", usage.hours, 3600, 1, 48, "%a %H:%M"
+    else:
+        unit, series, width, step, count, label = "day", usage.hours, 3600, 24, 30, "%d %b"
+    bars = []
+    for back in reversed(range(count)):
+        last = int(now // width) - back * step
+        parts = [series.get(number, Traffic()) for number in range(last - step + 1, last + 1)]
+        when = time.strftime(label, time.localtime(last * width))
+        bars.append(Bar(when, sum(each.legacy for each in parts), sum(each.modern for each in parts)))
+    return Chart(unit, bars, max(bar.legacy + bar.modern for bar in bars))

@@ -1,0 +1,71 @@
+"""What `/status` serves."""
+
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec import Struct
+
+from bridge.protocol.fields import read
+
+if TYPE_CHECKING:
+    from bridge.daemon.server import Server
+
+_MAX_LISTED = 50
+
+
+class Parked(Struct):
+    method: str
+    name: str | None  # of the tool or prompt
+    caller: str
+    seconds: float  # since its questions went out
+
+
+class ServerStatus(Struct):
+    name: str
+    health: str
+    reason: str | None
+    era: str | None
+    sessions: int
+    running: int
+    queued: int
+    parked: int
+    tasks: int
+    percent: float | None  # of a rollout
+    next_health: str | None
+    parked_calls: list[Parked]  # the oldest
+
+
+class Status(Struct):
+    version: str
+    draining: bool
+    servers: list[ServerStatus]
+
+
+def status_of(server: "Server") -> ServerStatus:
+    switch, waiting = server.switch, sorted(server.modern.parking.waiting, key=lambda each: each.parked_at)
+    pools, health = [generation.upstream.pools for generation in switch.generations], switch.leading.health
+    queued = sum(each.queued for each in pools)
+    return ServerStatus(
+        server.name,
+        "draining" if server.host.draining else health.status,
+        health.reason,
+        switch.leading.era,
+        sum(len(each.sessions) for each in pools),
+        max(0, sum(each.work.count for each in switch.generations) - queued - len(waiting)),
+        queued,
+        len(waiting),
+        len(server.host.tasks),
+        switch.rollout.percent if switch.rollout else None,
+        switch.next.health.status if switch.next else None,
+        [
+            Parked(
+                each.call.method,
+                None
+                if each.call.method == "resources/read"
+                else (read(each.call.params, "name", str) or "")[:128],
+                each.call.client.caller.name[:128],
+                round(trio.current_time() - each.parked_at, 1),
+            )
+            for each in waiting[:_MAX_LISTED]
+        ],
+    )
