@@ -1,10 +1,14 @@
 """Any replica takes any request."""
 
+import signal
+
 import pytest
+import trio
 import trustme
 
 from tests.support.client import Client, accept, elicit
 from tests.support.daemon import alive, run
+from tests.support.puppet_http import HttpPuppet
 from tests.support.rig import background, eventually, gather
 from tests.support.tasks import WITH_TASKS, answers_in, offering, start, until
 
@@ -230,3 +234,77 @@ async def test_replicas_reach_each_other_over_tls_or_a_unix_socket(fleet, monkey
     fleet.add("a")
     first, second, _ = (Client(replica.url) for replica in fleet.start(**keys[over]).replicas)
     assert (await second.answer(await first.call(elicit()), accept())).report["answers"] == [accept()]
+
+
+async def test_a_draining_replica_does_not_speak_for_state_that_is_anothers(fleet):
+    fleet.add("a", {"sessions": "handles"})
+    fleet.start(drain_timeout=600)
+    legacy, modern = await fleet.at(0).legacy_client("a"), fleet.at(0).client("a")
+    opening = {"name": "open_session"}
+    call = {
+        "name": "run",
+        "arguments": (await modern.send("tools/call", opening)).result["structuredContent"],
+    }
+    await fleet.at(1).client("a").send("prompts/get", {"name": "p", "arguments": {"script": [elicit()]}})
+    fleet.at(1).drain()
+    for refused in (
+        await fleet.send_to(1, legacy).call(),
+        await fleet.send_to(1, modern).send("tools/call", call),
+    ):
+        assert (refused.status, refused.why) == (503, ("draining", "not_run"))
+
+
+async def test_a_sticky_caller_has_one_process_of_a_modern_server_whatever_its_clients_era(fleet):
+    puppet = fleet.add("a", {"sessions": "sticky"}, era="modern")
+    fleet.start_directory()
+    fleet.start()
+    for client in (
+        await fleet.at(0).legacy_client("a"),
+        await fleet.at(1).legacy_client("a"),
+        fleet.at(2).client("a"),
+    ):
+        assert (await client.call()).report["session"] == str(*puppet.pids)
+
+
+async def test_a_directory_that_comes_back_empty_costs_no_session(fleet):
+    puppet = fleet.add("a", {"sessions": "single"})
+    directory = fleet.start_directory()
+    await fleet.start().at(0).client("a").call()
+    directory.kill()
+    directory.wait()
+    fleet.start_directory()
+    while "error" in (reply := await fleet.at(1).client("a").call()).body:
+        await trio.sleep(0.05)
+    assert reply.report["session"] == str(*puppet.pids)
+
+
+async def test_a_frozen_holder_is_replaced_and_gives_up_its_process_when_it_wakes(fleet):
+    puppet = fleet.add("a", {"sessions": "single"})
+    fleet.start_directory()
+    other = fleet.start().at(1).client("a")
+    async with fleet.at(0).client("a").listen(toolsListChanged=True) as receive:
+        await receive()
+        fleet.replicas[0].process.send_signal(signal.SIGSTOP)
+        try:
+            lost = await other.post(other.call_request(), {"accept": "application/json"})
+            assert lost.why == ("interrupted", "unknown")
+            assert (await other.call()).report["session"] == str(puppet.pids[1])
+        finally:
+            fleet.replicas[0].process.send_signal(signal.SIGCONT)
+        assert "result" in await receive()
+    await eventually(lambda: not alive(puppet.pids[0]))
+    assert (await fleet.at(0).client("a").call()).report["session"] == str(puppet.pids[1])
+    assert len(puppet.pids) == 2
+
+
+async def test_something_else_at_a_dead_homes_address_is_not_taken_for_it(fleet):
+    puppet = fleet.add("a")
+    client = await fleet.start().at(0).legacy_client("a")
+    fleet.kill(0)
+    stranger = HttpPuppet(puppet.home, {}, fleet.ports[0])
+    try:
+        for _ in range(3):
+            assert (await fleet.send_to(1, client).call()).report
+    finally:
+        stranger.close()
+    assert len(stranger.requests) == 1

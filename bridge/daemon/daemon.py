@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 import trio
+from msgspec import structs
 
 from bridge import __version__
 from bridge.core.node import Node
@@ -66,6 +67,7 @@ class Daemon:
     def _join(self, fleet: Fleet) -> "Router":
         # Imported here, since one node needs none of this.
         from bridge.daemon.fleet.forwarder import Forwarder
+        from bridge.daemon.fleet.holdings import may_open
         from bridge.daemon.fleet.router import Router
 
         directory = None
@@ -73,6 +75,7 @@ class Daemon:
             from bridge.daemon.fleet.directory import Directory
 
             directory = Directory(fleet.directory, self._shared.node, self._shared.sealer)
+            self._shared = structs.replace(self._shared, may_open=partial(may_open, directory))
         return Router(Forwarder(fleet.ca_file), directory, self.telemetry.metrics)
 
     @property

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import trio
@@ -24,6 +25,7 @@ from bridge.protocol.revisions import MODERN
 from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
 from bridge.upstream.context import ServerContext
+from bridge.upstream.offers import PoolKey
 from bridge.upstream.process import ProcessTransport, why_unlaunchable
 from bridge.upstream.reaper import Reaper
 from bridge.upstream.server import ServerUpstream
@@ -44,6 +46,7 @@ class Shared(Struct, frozen=True):
     reaper: Reaper
     tap: Tap | None = None
     node: Node = field(default_factory=Node)
+    may_open: Callable[[ServerSettings, PoolKey], bool] | None = None  # a session, where replicas must agree
 
 
 class Health(Struct, frozen=True, omit_defaults=True):
@@ -71,11 +74,12 @@ class Generation:
         self._http: HttpClient | None = None
         self._memory = memory = Memory(shared.state_dir, settings)
         self.context = ServerContext(settings, self._new_transport, self._chatter, memory, ledger, shared.tap)
+        if shared.may_open:
+            self.context.may_open = partial(shared.may_open, settings)
         self.upstream = ServerUpstream(self.context)
         self.sequels = Sequels(settings)
         self._looked_at = float("-inf")
         self._listening = True
-        self._may_start = settings.sessions != "single" or not shared.node.address  # without a claim
 
     @property
     def era(self) -> str | None:
@@ -156,7 +160,7 @@ class Generation:
             self._looked_at = trio.current_time()
             with suppress(ProtocolError):
                 self._listening = not self.settings.url or await self.http.is_listening()
-                if self.upstream.trouble and self._listening and self._may_start:
+                if self.upstream.trouble and self._listening:
                     with trio.move_on_after(1):  # a longer start goes on, and a later request reports it
                         await self.upstream.retry(_NOBODY)
         return self.health

@@ -44,6 +44,10 @@ class Routes:
     async def main(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         path = exchange.path
+        if hop.HEADER in exchange.headers:
+            exchange.extra_headers.append(
+                (hop.HEADER, b"1")
+            )  # so that the forwarder knows that it reached a bridge
         try:
             # Probes come with any Host, and like metadata they learn nothing worth guarding.
             if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):

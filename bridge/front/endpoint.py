@@ -65,9 +65,7 @@ class Endpoint:
             return Whereabouts(requests=[body])
         if _is_legacy(exchange.headers, body):
             return self._legacy.whereabouts(exchange, body, caller)
-        return (
-            self._modern.whereabouts(body, caller) if isinstance(body, Request) else Whereabouts(modern=True)
-        )
+        return self._modern.whereabouts(body, caller) if isinstance(body, Request) else Whereabouts()
 
     async def serve(self, exchange: Exchange, caller: Caller) -> None:
         """Raises `HttpError` for a request that is refused before it is understood."""

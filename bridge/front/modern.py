@@ -64,7 +64,7 @@ class ModernFront:
             return Final.refusal(cause)
 
     def whereabouts(self, request: Request, caller: Caller) -> Whereabouts:
-        method, params, where = request.method, request.params, Whereabouts(requests=[request], modern=True)
+        method, params, where = request.method, request.params, Whereabouts(requests=[request])
         # A modern server's own state is good anywhere, except that a child process may keep it to itself.
         local = self._host.settings.command is not None
         where.endless = method == "subscriptions/listen"

@@ -14,4 +14,3 @@ class Whereabouts(Struct):
     requests: list[Request] = []  # that its response must answer
     follows_up: bool = False  # it starts nothing, so a draining replica still takes it
     endless: bool = False  # its response is a stream with no end of its own
-    modern: bool = False

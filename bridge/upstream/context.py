@@ -12,7 +12,7 @@ from bridge.core.settings import ServerSettings
 from bridge.protocol.questions import LIST_ROOTS, SAMPLE
 from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
-from bridge.upstream.offers import Offers
+from bridge.upstream.offers import Offers, PoolKey
 from bridge.upstream.transport import Dialect, Transport
 
 Mishap = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
@@ -53,6 +53,7 @@ class ServerContext:
         self.chatter = chatter
         self.mishaps, self.count_use = ledger.mishaps, ledger.count_use
         self.tap = tap
+        self.may_open: Callable[[PoolKey], bool] = lambda _: True
         self.log = structlog.get_logger().bind(server=settings.name)
         self.offers = Offers(settings)
         self.interactive = memory.has_asked if settings.interactive == "auto" else settings.interactive

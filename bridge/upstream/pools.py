@@ -129,6 +129,11 @@ class Pools:
         if self._backoff.remaining:
             if self.start_failure and self._backoff.remaining > _WAIT_OUT_BACKOFF:
                 self._give_up(pool, self.start_failure)
+        elif wanted > 0 and not self._server.may_open(pool.key):
+            self._give_up(
+                pool,
+                self._settings.error("directory", "not_run", "This replica has no claim to the session."),
+            )
         elif wanted > 0:
             self._grow(pool, wanted)
         if not pool.starting and (pool.sessions or not self._unproven):

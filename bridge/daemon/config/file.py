@@ -22,7 +22,15 @@ _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _PATHS = ("tls_cert", "tls_key", "state_dir", "secret_file", "cwd", "ca_file", "env_file")
 # `next` takes its server's keys, except those that say what it is. It cannot change those of the front.
 _OWN = ("command", "args", "env", "env_file", "cwd", "url", "headers", "ca_file", "oauth", "era", "transport")
-_COMMON = ("allow", "forward_auth", "handle_names", "answer_timeout", "max_message_bytes", "next")
+_COMMON = (
+    "allow",
+    "forward_auth",
+    "handle_names",
+    "isolate_callers",
+    "answer_timeout",
+    "max_message_bytes",
+    "next",
+)
 
 
 def load(path: Path, overrides: dict[str, Any]) -> Settings:

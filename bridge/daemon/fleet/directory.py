@@ -1,7 +1,7 @@
 """Claims and deleted session ids, in Valkey or Redis. Only this file needs the `directory` extra.
 
 Format 1: a claim is `mcp-bridge:1:claim:KEY`, whose value is its holder's run in hex, a space, and the
-holder's sealed node. A deleted session is `mcp-bridge:1:ended:NONCE`.
+holder's sealed node. A deleted session is `mcp-bridge:1:ended:NONCE`. `mcp-bridge:1:since` is a time.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any
 import coredis
 import structlog
 import trio
-from coredis.exceptions import RedisError
+from coredis.exceptions import AuthenticationError, AuthorizationError, RedisError
 from coredis.retry import NoRetryPolicy
 
 from bridge.core.node import Node
@@ -20,22 +20,31 @@ from bridge.core.tokens import Sealer
 from bridge.daemon.fleet.claim import Claim, DirectoryError
 
 _PURPOSE = "directory"
-_CLAIM, _ENDED = "mcp-bridge:1:claim:", "mcp-bridge:1:ended:"
+_CLAIM, _ENDED, _SINCE = (f"mcp-bridge:1:{name}" for name in ("claim:", "ended:", "since"))
 _TTL = 5  # seconds. It outlasts the children of a holder that is killed.
 _RENEW_EVERY = 1
 _TIMEOUT = 1
 _MAX_CLAIMS = 16_384
+_UNREACHABLE, _REFUSED = "The directory cannot be reached.", "The directory refuses the bridge's credentials."
 
-# For each key: take or renew it if it is free or ours, and give its value. With a TTL of 0, let it go.
+# For each key: renew it if it is ours or free, and give its value. With a TTL of 0, let it go.
+# The first key says since when the directory has been in use without a break. For 3 s after one, a free key
+# is only for its former holder, whose claim may have been lost in it. Anyone else gets an empty value.
 _SETTLE = """
+local now = tonumber(redis.call('TIME')[1])
+local since = tonumber(redis.call('GET', KEYS[1])) or now
+redis.call('SET', KEYS[1], since, 'EX', 3)
 local values = {}
-for index, key in ipairs(KEYS) do
+for index = 2, #KEYS do
+  local key = KEYS[index]
   local value = redis.call('GET', key)
-  if not value or value:sub(1, #ARGV[1]) == ARGV[1] then
+  if not value and ARGV[4] == 'new' and now - since <= 3 then
+    value = ''
+  elseif not value or value:sub(1, #ARGV[1]) == ARGV[1] then
     value = ARGV[1] .. ARGV[2]
     if ARGV[3] == '0' then redis.call('DEL', key) else redis.call('SET', key, value, 'EX', ARGV[3]) end
   end
-  values[index] = value
+  values[index - 1] = value
 end
 return values
 """
@@ -50,6 +59,7 @@ class Directory:
         self._client: coredis.Redis[str] | None = None
         self._claims: dict[str, Claim] = {}
         self._failed_at = -math.inf
+        self._trouble = _UNREACHABLE
         self._log = structlog.get_logger()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -69,7 +79,7 @@ class Directory:
 
     async def _ask(self, command: Callable[[coredis.Redis[str]], Any]) -> Any:
         if self._client is None or trio.current_time() < self._failed_at + _TIMEOUT / 2:
-            raise DirectoryError("The directory cannot be reached.")
+            raise DirectoryError(self._trouble)
         try:
             with trio.fail_after(_TIMEOUT):
                 answer = await command(self._client)
@@ -77,33 +87,35 @@ class Directory:
             if self._failed_at == -math.inf:
                 self._log.error("lost the directory", why=type(cause).__name__)
             self._failed_at = trio.current_time()
-            raise DirectoryError("The directory cannot be reached.") from None
+            refused = isinstance(cause, AuthenticationError | AuthorizationError)
+            self._trouble = _REFUSED if refused else _UNREACHABLE
+            raise DirectoryError(self._trouble) from None
         if self._failed_at != -math.inf:
             self._log.info("found the directory again")
             self._failed_at = -math.inf
         return answer
 
-    async def _settle(self, keys: Sequence[str], ttl: int) -> list[str]:
-        arguments = [self._own, self._sealer.seal(_PURPOSE, self._node), str(ttl)]
+    async def _settle(self, keys: Sequence[str], ttl: int, new: bool = False) -> list[str]:
+        arguments = [self._own, self._sealer.seal(_PURPOSE, self._node), str(ttl), "new" if new else "held"]
         values: list[str] = await self._ask(
-            lambda client: client.eval(_SETTLE, [_CLAIM + key for key in keys], arguments)
+            lambda client: client.eval(_SETTLE, [_SINCE, *(_CLAIM + key for key in keys)], arguments)
         )
         return values
 
-    async def claim(self, key: str, claim: Claim, take: bool) -> Claim | Node | None:
-        """Ours, or else its holder. If it is free, we take it only if `take`. Raises `DirectoryError`."""
+    async def claim(self, key: str, claim: Claim, take: bool, optional: bool = False) -> Claim | Node | None:
+        """Ours, or else its holder. A free one is taken only if `take`. `optional` ones get half the room."""
         now = trio.current_time()
         if (held := self._claims.get(key)) and now < held.valid_until:
             held.used_at = now
             return held
-        if take and len(self._claims) >= _MAX_CLAIMS:
+        if take and len(self._claims) >= _MAX_CLAIMS // (2 if optional else 1):
             raise DirectoryError("This replica holds too many claims in the directory.")
         [value] = (
-            await self._settle([key], _TTL)
+            await self._settle([key], _TTL, new=held is None and not optional)
             if take
             else [await self._ask(lambda client: client.get(_CLAIM + key))]
         )
-        if value is None:
+        if not value:
             return None
         if value.startswith(self._own):
             held = self._claims.setdefault(key, claim)
@@ -115,10 +127,13 @@ class Directory:
             raise DirectoryError(f"A claim in the directory {self._sealer.why_unopened(token)}")
         return holder
 
+    def holds(self, key: str) -> bool:
+        return key in self._claims and trio.current_time() < self._claims[key].valid_until
+
     def _lose(self, key: str) -> None:
         if claim := self._claims.pop(key, None):
             self._log.warning("another replica has taken over a claim", key=key)
-            claim.on_lost()
+            claim.lose()
 
     async def _renew(self) -> None:
         now = trio.current_time()

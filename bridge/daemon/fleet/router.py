@@ -1,6 +1,5 @@
 """Which replica serves a request."""
 
-import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
@@ -15,6 +14,7 @@ from bridge.core.node import Node
 from bridge.daemon.fleet import hop
 from bridge.daemon.fleet.claim import Claim, DirectoryError
 from bridge.daemon.fleet.forwarder import Broken, Forwarder, Unreached
+from bridge.daemon.fleet.holdings import claim_to
 from bridge.daemon.metrics import Metrics
 from bridge.daemon.server import Server
 from bridge.front.exchange import Exchange, HttpError
@@ -24,7 +24,6 @@ from bridge.front.session_ids import LIFETIME, SessionId
 from bridge.front.whereabouts import Whereabouts
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Response
-from bridge.upstream.session import Session
 
 if TYPE_CHECKING:
     from bridge.daemon.fleet.directory import Directory
@@ -74,8 +73,10 @@ class _Journey:
     async def make(self) -> None:
         where, settings = self._where, self._host.settings
         modes = {side.sessions for side in settings.sides}
-        if self._host.draining and not where.follows_up:
-            return await self._locally()  # which refuses it
+        if (refusal := self._host.refusal) and not where.follows_up:
+            if where.endless and where.session and where.session.home.address == self._host.node.address:
+                return await self._locally()  # a call that is still running here may need this stream
+            raise self._refusal(refusal)
         if where.owner and await self._forward(where.owner):
             return None
         if where.owner and where.only_there:
@@ -83,13 +84,12 @@ class _Journey:
         if where.session and self._directory:
             self._locally = partial(self._unless_ended, self._directory, where.session, self._locally)
         if self._directory and "single" in modes:
-            return await self._by_claim(self._directory, self._shared_sessions(None))
-        if where.session:
-            return await self._to_session(where.session)
-        if self._directory and "sticky" in modes and where.modern:
+            return await self._by_claim(self._directory, claim_to(self._server, None))
+        if self._directory and "sticky" in modes and not (where.session and where.session.stateful):
+            # Also a legacy client, since it shares its caller's process if the server is modern.
             caller = self._caller if settings.isolate_callers else ANONYMOUS
-            return await self._by_claim(self._directory, self._shared_sessions(caller))
-        return await self._locally()
+            return await self._by_claim(self._directory, claim_to(self._server, caller))
+        return await (self._to_session(where.session) if where.session else self._locally())
 
     async def _to_session(self, session: SessionId) -> None:
         """Its home, if that answers. Otherwise one replica takes over, or with no directory any."""
@@ -100,10 +100,11 @@ class _Journey:
         if self._directory and not session.stateful:
             claim = Claim(self._host.settings.idle_timeout, lambda: False, lambda: None)
             with suppress(DirectoryError):
-                holder = await self._directory.claim(session.nonce.hex(), claim, not self._host.draining)
+                holder = await self._directory.claim(
+                    session.nonce.hex(), claim, not self._host.draining, optional=True
+                )
                 if isinstance(holder, Claim):
-                    with holder.users:
-                        return await self._locally()
+                    return await self._under(holder)
                 if holder and await self._forward(holder):
                     return None
         return await self._locally()
@@ -119,29 +120,6 @@ class _Journey:
                 await directory.end_session(session.nonce, session.issued + LIFETIME - time.time())
         await serve()
 
-    def _shared_sessions(self, caller: Caller | None) -> tuple[str, Claim]:
-        """The claim to a caller's `sticky` sessions or, with none, to the `single` one."""
-        server = self._server
-
-        def sessions() -> list[Session]:
-            every = (
-                each
-                for generation in server.switch.generations
-                for each in generation.upstream.pools.sessions
-            )
-            return [
-                each for each in every if caller is None or (each.key.caller == caller and not each.resident)
-            ]
-
-        def give_up() -> None:
-            for session in sessions():
-                session.close("Another replica has taken over the session.")
-
-        whose = "single" if caller is None else hashlib.sha256(caller.name.encode()).hexdigest()[:32]
-        return f"{server.name}:{whose}", Claim(
-            self._host.settings.idle_timeout, lambda: bool(sessions()), give_up
-        )
-
     async def _by_claim(self, directory: "Directory", wanted: tuple[str, Claim]) -> None:
         settings = self._host.settings
         deadline = trio.current_time() + settings.queue_timeout
@@ -152,8 +130,7 @@ class _Journey:
                 text = f"{cause} It alone knows where this server's session is."
                 raise self._refusal(settings.error("directory", "not_run", text)) from None
             if isinstance(holder, Claim):
-                with holder.users:
-                    return await self._locally()
+                return await self._under(holder)
             if holder and await self._forward(holder):
                 return None
             if self._exchange.forwarded or self._host.draining:
@@ -164,6 +141,12 @@ class _Journey:
                 text = "The replica that holds the session is stopping, or cannot be reached."
                 raise self._refusal(settings.error("busy", "not_run", text))
             await trio.sleep(_WAIT)
+
+    async def _under(self, claim: Claim) -> None:
+        with claim.use(self._where.endless) as scope:
+            await self._locally()
+        if scope.cancelled_caught:
+            await self._conclude(gracefully=True)
 
     def _refusal(self, cause: BridgeError) -> HttpError:
         cause.id = self._where.requests[0].id if self._where.requests else None
@@ -203,6 +186,7 @@ class _Journey:
         responses = [Response(each.id, closing(each.id) if gracefully else lost) for each in requests]
         if len(responses) == 1:
             await exchange.respond(200, responses[0])
-        else:
-            await exchange.write([jsonrpc.dump(response) for response in responses])
+        elif exchange.streaming or not responses:  # some of a batch may have been answered already
             await exchange.stream(b"", more=False)
+        else:
+            await exchange.send_json(200, b"[%s]" % b",".join(map(jsonrpc.dump, responses)))
