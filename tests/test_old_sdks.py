@@ -12,7 +12,7 @@ SERVER = Path(__file__).parent / "peers/python_old_server.py"
 
 @pytest.fixture(params=["1.2.0", "1.9.0"])
 def python(request):
-    return cache.python_with_mcp(request.param)
+    return cache.python_with("mcp", request.param)
 
 
 @pytest.mark.parametrize("client_era", ["legacy", "modern"])

@@ -57,7 +57,7 @@ def start_server(stack, home, server):
     if server.sdk == "typescript":
         command = [cache.node(), PEERS / f"typescript_{server.era}_server.mjs"]
     else:
-        python = sys.executable if server.era == "modern" else cache.python_with_mcp("1.30.0")
+        python = sys.executable if server.era == "modern" else cache.python_with("mcp", "1.30.0")
         command = [python, PEERS / f"python_{server.era}_server.py"]
     if server.transport == "stdio":
         return ["--roots", "client", "--", *map(str, command), "stdio"]

@@ -39,12 +39,15 @@ class Wire:
         self.client, self._url = client, urlsplit(client.url)
         self._connection = http.client.HTTPConnection(self._url.netloc, timeout=60)
 
-    def post(self, message):
+    def send(self, message):
         self._connection.request(
             "POST", self._url.path, json.dumps(message).encode(), self.client.headers(message)
         )
         self.response = self._connection.getresponse()
-        return json.loads(self.response.read() or "{}")
+        return self.response.read()
+
+    def post(self, message):
+        return json.loads(self.send(message) or "{}")
 
     def retry(self, request, asked, answer):
         """The request that answers `asked`."""

@@ -29,30 +29,33 @@ NPM_PACKAGES = {
 ALSO_PINNED = {"1.9.0": ["pydantic<2.12"], "1.2.0": ["pydantic<2.12"]}
 
 
-def python_with_mcp(version):
-    """The interpreter of a virtual environment that holds `mcp==version`."""
-    requirements = [f"mcp=={version}", *ALSO_PINNED.get(version, [])]
+def python_with(package, version):
+    """The interpreter of a virtual environment that holds `package==version`."""
+    requirements = [f"{package}=={version}", *ALSO_PINNED.get(version, [])]
 
     def install(directory):
         _run(sys.executable, "-m", "venv", directory)
         _run(directory / "bin/python", "-m", "pip", "install", *requirements)
 
-    return _cached(f"mcp-{version}", [requirements, sys.version, sys.base_prefix], install) / "bin/python"
+    return (
+        _cached(f"{package}-{version}", [requirements, sys.version, sys.base_prefix], install) / "bin/python"
+    )
 
 
-def node_modules():
-    """The directory that holds NPM_PACKAGES."""
+def node_modules(packages=NPM_PACKAGES):
+    """The directory that holds these packages."""
     if not (shutil.which("node") and shutil.which("npm")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Node.js and npm on the PATH")
 
     def install(directory):
         # The `node` package fetches its binary in an install script, which newer npm wants approved.
-        manifest = {"private": True, "dependencies": NPM_PACKAGES, "allowScripts": {"node": True}}
+        manifest = {"private": True, "dependencies": packages, "allowScripts": {"node": True}}
         (directory / "package.json").write_text(json.dumps(manifest))
         _run("npm", "install", "--no-package-lock", "--no-audit", "--no-fund", cwd=directory)
-        _run(directory / "node_modules/.bin/node", "--version")
+        if "node" in packages:
+            _run(directory / "node_modules/.bin/node", "--version")
 
-    return _cached("npm", NPM_PACKAGES, install) / "node_modules"
+    return _cached("npm", packages, install) / "node_modules"
 
 
 def node():

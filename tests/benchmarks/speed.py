@@ -1,0 +1,195 @@
+"""The bridge beside npm's mcp-proxy and the FastMCP proxy: `python -m tests.benchmarks.speed [PART...]`.
+
+The parts are rivals, directions, sizes, eliciting, listeners and scale. It needs wrk, and installs the rivals.
+"""
+
+import json
+import resource
+import socket
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import tomli_w
+
+from tests.benchmarks.load import ECHO, ELICITS, Proxy, median_of, tool_call
+from tests.benchmarks.wire import Wire
+from tests.support import cache
+from tests.support.client import Client, accept
+from tests.support.daemon import COMMAND
+from tests.support.legacy_client import LegacyClient
+from tests.support.programs import free_port
+from tests.support.site import bearer
+
+ROUNDS, SECONDS = 5, 2
+GATHER_MS = 25
+FASTMCP = """
+import sys
+from fastmcp.client.transports import StdioTransport
+from fastmcp.server import create_proxy
+proxy = create_proxy(StdioTransport(sys.argv[2], sys.argv[3:]), mode="legacy")
+proxy.run(transport="http", host="127.0.0.1", port=int(sys.argv[1]), show_banner=False)
+"""
+
+
+class Bench:
+    def __init__(self, stack):
+        self._stack, self._directory = stack, Path(stack.enter_context(tempfile.TemporaryDirectory()))
+
+    def start(self, command):
+        port = free_port()
+        return Proxy(self._stack, self._directory, port, *command(port))
+
+    def bridge(self, *flags):
+        return self.start(lambda port: [*COMMAND, "serve", "--listen", port, *(flags or ["--", *ECHO])])
+
+    def configured(self, servers, callers, **keys):
+        """Its load goes round every caller of every server."""
+        table = {"command": ECHO[0], "args": ECHO[1:], **keys}
+        config = {
+            "servers": {f"s{n}": table for n in range(servers)},
+            "auth": {"tokens": {f"c{n}": f"t{n}" for n in range(callers)}},
+        }
+        (path := self._directory / "bridge.toml").write_text(tomli_w.dumps(config))
+        proxy = self.bridge("--config", path)
+        proxy.clients = [
+            Client(f"{proxy.root}/servers/s{s}/mcp", ELICITS, bearer(f"t{c}"))
+            for s in range(servers)
+            for c in range(callers)
+        ]
+        return proxy
+
+    def rivals(self):
+        node, script = cache.node(), cache.node_modules({"mcp-proxy": "6.7.19"}) / ".bin/mcp-proxy"
+        python = cache.python_with("fastmcp", "4.2.10")
+        return {
+            "mcp-proxy": self.start(
+                lambda port: [node, script, "--host", "127.0.0.1", "--port", port, "--", *ECHO]
+            ),
+            "FastMCP": self.start(lambda port: [python, "-c", FASTMCP, port, *ECHO]),
+        }
+
+
+def compare(proxies, latency=True):
+    """Each round measures every proxy in turn, so that they share the machine's moods."""
+    for proxy in proxies.values():
+        for client in proxy.clients:
+            Wire(client).send(tool_call(client))
+        proxy.load(32, SECONDS)
+    runs = {name: ([], []) for name in proxies}
+    for _ in range(ROUNDS):
+        for name, proxy in proxies.items():
+            runs[name][0].append(proxy.load(32, SECONDS))
+            runs[name][1].extend([proxy.load(1, 1)] if latency else [])
+    for name, (many, one) in runs.items():
+        rates, alone = (
+            [run.per_second for run in many],
+            f"{median_of(one).median_ms:.2f} ms alone, " if one else "",
+        )
+        spread = f"{statistics.median(rates):,.0f} calls/s ({min(rates):,.0f} to {max(rates):,.0f})"
+        print(
+            f"  {name}: {spread}, {median_of(many).cpu_us:.0f} µs of CPU each, {alone}{proxies[name].megabytes:.0f} MB"
+        )
+
+
+def rivals(bench):
+    proxies = {
+        "bridge": bench.bridge(),
+        "interactive": bench.bridge("--interactive", "true", "--", *ECHO),
+    } | bench.rivals()
+    compare(proxies)
+    del proxies["interactive"]
+    times = [[proxy.time_big(5_000_000) for proxy in proxies.values()] for _ in range(9)]
+    for name, each in zip(proxies, zip(*times, strict=True), strict=True):
+        print(f"  {name}: {statistics.median(each):.0f} ms for a result of 5 MB")
+
+
+def directions(bench):
+    proxies = {"legacy client, modern server": bench.bridge("--", *ECHO, "modern")}
+    [reverse] = proxies.values()
+    reverse.clients = [client := LegacyClient(f"{reverse.root}/mcp", ELICITS)]
+    (wire := Wire(client)).post(client.greeting())
+    client.session = wire.response.headers["mcp-session-id"]
+    server = bench.start(lambda port: [*ECHO, port])
+    compare(proxies | {"modern client, legacy server at a URL": bench.bridge("--url", f"{server.root}/mcp")})
+
+
+def sizes(bench):
+    for size in 4, 8, 16, 32:
+        (proxy := bench.bridge()).time_big(1)
+        before, took = proxy.megabytes, statistics.median(proxy.time_big(size * 10**6) for _ in range(5))
+        peak = (
+            int(Path(f"/proc/{proxy.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+            * 1024
+            / 1e6
+        )
+        print(f"  {size} MB: {took:.0f} ms, and {peak - before:.0f} MB more at the peak")
+
+
+def eliciting(bench):
+    wire, plain, whole = Wire(bench.bridge().clients[0]), [], []
+    for _ in range(200):
+        time.sleep(GATHER_MS / 1000)  # a process that has slept is slower, so both kinds start alike
+        began = time.perf_counter()
+        wire.post(tool_call(wire.client))
+        between = time.perf_counter()
+        request = tool_call(wire.client, "ask")
+        assert "content" in wire.post(wire.retry(request, wire.post(request), accept()))["result"]
+        plain.append((between - began) * 1000)
+        whole.append((time.perf_counter() - between) * 1000 - GATHER_MS)
+    one, both = statistics.median(plain), statistics.median(whole)
+    print(
+        f"  a plain call: {one:.2f} ms; an eliciting one, less the gathering wait: {both:.2f} ms, or {both / one:.1f} times that"
+    )
+
+
+def listeners(bench, count=2000):
+    quiet, heard = bench.bridge(), bench.bridge()
+    [client] = heard.clients
+    heard.load(32, 1)
+    body = json.dumps(
+        request := client.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
+    )
+    headers = client.headers(request, {"host": "localhost", "content-length": len(body)})
+    message = (
+        "POST /mcp HTTP/1.1\r\n"
+        + "".join(f"{key}: {value}\r\n" for key, value in headers.items())
+        + "\r\n"
+        + body
+    )
+    before = heard.megabytes
+    with ExitStack() as streams:
+        for _ in range(count):
+            stream = streams.enter_context(
+                socket.create_connection(("127.0.0.1", int(heard.root.rpartition(":")[2])), 30)
+            )
+            stream.sendall(message.encode())
+            assert b"acknowledged" in stream.recv(4096)
+        print(f"  {count} streams: {(heard.megabytes - before) * 1000 / count:.0f} kB each")
+        compare({"with none": quiet, f"with {count}": heard}, latency=False)
+
+
+def scale(bench):
+    def parking(count):
+        proxy = bench.configured(1, 1, interactive=True, max_sessions=count + 1)
+        wire = Wire(proxy.clients[0])
+        assert all("requestState" in wire.post(tool_call(wire.client, "ask"))["result"] for _ in range(count))
+        return proxy
+
+    compare({f"{count} servers": bench.configured(count, 1) for count in (5, 50)}, latency=False)
+    compare(
+        {f"{count} callers": bench.configured(1, count, max_sessions=64) for count in (5, 50)}, latency=False
+    )
+    compare({f"{count} parked calls": parking(count) for count in (10, 100)}, latency=False)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    parts = {part.__name__: part for part in (rivals, directions, sizes, eliciting, listeners, scale)}
+    for name in sys.argv[1:] or parts:
+        print(name, flush=True)
+        with ExitStack() as stack:
+            parts[name](Bench(stack))
