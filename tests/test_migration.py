@@ -7,6 +7,7 @@ import tomllib
 import trio
 
 from tests.support.client import LIST_ROOTS, ROOTS, SAMPLE, SAMPLED, accept, elicit
+from tests.support.legacy_client import LegacyClient
 from tests.support.rig import eventually
 from tests.support.site import Site
 from tests.support.tasks import offering
@@ -182,3 +183,29 @@ async def test_status_shows_health_sessions_and_waiting_calls(site):
         ["a", "ok", "legacy", "1", "0", "1", "1"],
         ["b", "down", "(start_failed)", "-", "0", "0", "0"],
     ]
+
+
+async def test_a_legacy_client_is_counted_behind_another_bridge_and_while_it_only_pings(site, serve):
+    site.add("a", era="modern")
+    idle = await site.start().legacy_client("a", name="idle")
+    await (await LegacyClient(serve("--url", site.url("a")).url, name="relayed").initialize()).call()
+    before = time.time()
+    await idle.send("ping")
+    server = await report(site)
+    assert server["verdict"]["text"].startswith("needed by 2 legacy clients")
+    assert (
+        next(each["last"] for each in server["usage"]["clients"] if each["program"]["name"] == "idle")
+        >= before
+    )
+
+
+async def test_a_long_stop_is_no_quiet_time_and_a_second_bridge_leaves_the_counts_alone(site):
+    site.add("a", {"era": "modern"}, era="modern")
+    (directory := site.directory / "state" / "servers").mkdir(parents=True)
+    (directory / "a.usage").write_text(
+        json.dumps({"since": time.time() - 40 * DAY, "saved": time.time() - 15 * DAY})
+    )
+    await site.start(state_dir="state").client("a").call()
+    assert (await report(site))["verdict"]["text"].startswith("too early to tell")
+    assert site.start().daemon.events("usage counts will not be kept")
+    assert (await report(site))["usage"]["clients"] == []

@@ -34,6 +34,7 @@ async def test_a_legacy_request_gains_the_envelope_and_its_result_loses_it(moder
     assert (done.notes[0]["params"]["progressToken"], done.result.keys()) == ("t", {"content"})
     meta = it.received("tools/call")[0]["params"]["_meta"]
     assert type(meta.pop("progressToken")) is int
+    assert meta.pop("mcp-bridge/clientRevision", None) == ("2025-11-25" if over == "http" else None)
     assert meta == {
         "traceparent": "00-a",
         META + "protocolVersion": "2026-07-28",

@@ -156,7 +156,7 @@ async def test_that_a_server_asks_is_remembered_across_a_restart(rig, serve, tmp
     it = rig("--state-dir", tmp_path / "state")
     await it.call(elicit())
     it.daemon.stop()
-    stored = json.loads((tmp_path / "state/servers/default.json").read_text())
+    stored = json.loads(next(tmp_path.glob("state/servers/default.*.json")).read_text())
     assert (stored["version"], stored["interactive"]) == (1, True)
     it.attach(serve("--state-dir", tmp_path / "state", *it.target))
     await it.call()

@@ -120,3 +120,18 @@ async def test_a_listener_moves_with_its_share_and_promoting_next_keeps_its_sess
 def test_a_mistake_in_next_is_named(site, keys, says):
     site.add("a", {"next": site.puppet().table | keys})
     assert says in run("check", "--offline", "--config", site.write()).stderr
+
+
+async def test_a_rollback_does_not_hold_up_a_single_server_or_hand_it_the_other_sides_cursor(site):
+    puppet = site.add("a", {"sessions": "single", "queue_timeout": 1})
+    site.config["servers"]["a"]["next"] = puppet.table | {"env": {"V": "2"}, "percent": 100}
+    client = site.start().client("a")
+    asked, page = await client.call(elicit()), await client.send("prompts/list")
+    del site.config["servers"]["a"]["next"]
+    await site.reload()
+    assert (await client.call()).report
+    await client.answer(asked, accept())
+    await eventually(lambda: not alive(puppet.pids[0]))
+    assert (await client.send("prompts/list", {"cursor": page.result["nextCursor"]})).why[
+        0
+    ] == "invalid_state"

@@ -44,9 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     logs.configure(settings.log_level)
     sealer, reaper = Sealer(load_secrets(settings.secret_file, settings.state_dir)), Reaper()
     try:
-        trio.run(
-            _serve, Server(server, Shared(settings.state_dir, sealer, reaper), Telemetry(), keeps_usage=False)
-        )
+        trio.run(_serve, Server(server, Shared(settings.state_dir, sealer, reaper), Telemetry()))
     finally:
         reaper.close()
     return 0

@@ -88,6 +88,7 @@ class Origin(Struct, array_like=True, frozen=True):
     generation: bytes = b""  # random
     session: bytes = b""  # random, for a child process
     ticket: int = 0
+    in_rollout: bool = False  # when other settings of the same command or URL were another server
 
 
 class Call(Struct, frozen=True):

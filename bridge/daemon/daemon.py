@@ -23,7 +23,7 @@ from bridge.daemon.policy import Policy
 from bridge.daemon.routes import Routes
 from bridge.daemon.server import LAST_RESPONSES
 from bridge.daemon.servers import Servers
-from bridge.daemon.state import load_secrets
+from bridge.daemon.state import load_secrets, lock_usage
 from bridge.daemon.telemetry import Telemetry
 from bridge.upstream.connection import Tap
 from bridge.upstream.reaper import Reaper
@@ -55,6 +55,8 @@ class Daemon:
             tap,
             Node(address=settings.fleet.advertise.removesuffix("/") if settings.fleet else ""),
         )
+        if settings.state_dir and lock_usage(settings.state_dir):
+            self._shared = structs.replace(self._shared, keeps_usage=True)
         self.telemetry = Telemetry()
         if settings.tracing:
             from bridge.daemon.tracing import Tracer
@@ -116,6 +118,7 @@ class Daemon:
 
     def _listen(self, nursery: trio.Nursery) -> None:
         routes = self.routes
+        nursery.start_soon(self._http.alarms.run)
         for listener in self._listeners.admin:
             local = is_local(listener)
             tls: Tls = (lambda: None) if local else lambda: routes.policy.tls

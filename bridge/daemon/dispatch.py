@@ -47,7 +47,7 @@ class Dispatch:
         generation = await self._generation_for(call)
         with generation.work, self._telemetry.watch(generation, call, peer) as watch:
             watch.outcome = outcome = await generation.upstream.call(watch.call, watch)
-        outcome = generation.stamp(call, outcome)
+        outcome = generation.stamp(call, outcome, self._switch.next is not None)
         return self._with_sealed_cursor(outcome) if self._switch.next and call.method in LISTS else outcome
 
     async def _generation_for(self, call: Call) -> Generation:

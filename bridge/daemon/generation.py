@@ -46,6 +46,7 @@ class Shared(Struct, frozen=True):
     reaper: Reaper
     tap: Tap | None = None
     node: Node = field(default_factory=Node)
+    keeps_usage: bool = False
     may_open: Callable[[ServerSettings, PoolKey], bool] | None = None  # a session, where replicas must agree
 
 
@@ -68,6 +69,7 @@ class Generation:
         self.key = self.digest[:6].hex()
         self.origin = Origin(target_of(settings)[:4], self.digest[:3], secrets.token_bytes(3))
         self.work = Tally()
+        self.comes_after: list[Generation] = []  # which must have stopped before it starts
         self.stopped = trio.Event()
         self._reaper = shared.reaper
         self._chatter = Chatter(settings)
@@ -124,16 +126,19 @@ class Generation:
     def stop(self, why: str) -> None:
         self.upstream.pools.stop(why)
 
-    def stamp(self, call: Call, outcome: Outcome) -> Outcome:
+    def stamp(self, call: Call, outcome: Outcome, in_rollout: bool) -> Outcome:
         """Take note of an outcome, and give it its origin."""
         self._listening = True
         own = call.origin and call.origin.generation == self.origin.generation
         ticket = self.sequels.note(call, outcome, call.origin.ticket if call.origin and own else 0)
-        origin = (
-            structs.replace(self.origin, session=outcome.origin.session, ticket=ticket)
-            if ticket
-            else self.origin
-        )
+        origin = self.origin
+        if ticket or in_rollout:
+            origin = structs.replace(
+                origin,
+                session=outcome.origin.session if ticket else b"",
+                ticket=ticket,
+                in_rollout=in_rollout,
+            )
         return structs.replace(outcome, origin=origin)
 
     async def finish(self) -> None:

@@ -11,11 +11,13 @@ It replaces the stock connection handling, which under Trio:
 An application is cancelled when its client goes away, so it need not watch `receive()`.
 """
 
-import math
+import functools
 import ssl
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from email.utils import formatdate
 from typing import Any, cast
 
 import h11
@@ -24,10 +26,12 @@ from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData
 from hypercorn.protocol import events as stream_events
 from hypercorn.protocol.h11 import H11Protocol
+from hypercorn.protocol.http_stream import HTTPStream
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.utils import parse_socket_addr
 
-from bridge.core.tasks import Bell, contained
+from bridge.core import descriptors
+from bridge.core.tasks import Alarms, Bell, contained
 from bridge.daemon.listeners import Listener
 from bridge.front.exchange import Receive, Scope, Send
 
@@ -49,6 +53,14 @@ class _Config(Config):
     h11_max_incomplete_size = _CHUNK
     errorlog = None
 
+    def response_headers(self, protocol: str) -> list[tuple[bytes, bytes]]:
+        return _date_header(int(time.time()))
+
+
+@functools.lru_cache(maxsize=1)
+def _date_header(second: int) -> list[tuple[bytes, bytes]]:
+    return [(b"date", formatdate(second, usegmt=True).encode())]
+
 
 class _Protocol(H11Protocol):
     connection: h11.Connection
@@ -58,19 +70,20 @@ class _Protocol(H11Protocol):
         """Never upgrade: an offer of h2c is served as HTTP/1.1."""
 
     async def _create_stream(self, request: h11.Request) -> None:
-        if any(name == b"upgrade" for name, _ in request.headers):  # nor to WebSocket
-            headers = [(name, value) for name, value in request.headers if name != b"upgrade"]
-            request = h11.Request(
-                method=request.method,
-                target=request.target,
-                headers=headers,
-                http_version=request.http_version,
-            )
-        await super()._create_stream(request)
+        """Nor to WebSocket."""
+        shared = self.app, self.config, self.context, self.task_group, self.ssl, self.client, self.server
+        self.stream = HTTPStream(*shared, self.stream_send, 1)
+        # As `list(request.headers)`, which takes ten times as long.
+        headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
+        version, method = request.http_version.decode(), request.method.decode().upper()
+        await self.stream.handle(
+            stream_events.Request(1, headers, version, method, request.target, self.connection_state)
+        )
 
     async def stream_send(self, event: stream_events.Event) -> None:
-        last = self.connection.their_state is h11.SEND_BODY or self.task_group.server.closing
-        if last and isinstance(event, stream_events.Response):
+        if type(event) is stream_events.Response and (
+            self.connection.their_state is h11.SEND_BODY or self.task_group.server.closing
+        ):
             event.headers.append((b"connection", b"close"))
         await super().stream_send(event)
 
@@ -93,16 +106,18 @@ class _Pause:
 
     def __init__(self, connection: "_Connection") -> None:
         self._connection = connection
-        self._scope = trio.CancelScope()
+        self._scope: trio.CancelScope | None = None
 
     async def clear(self) -> None:
         self._scope = trio.CancelScope()
 
     async def set(self) -> None:
-        self._scope.cancel()
+        if self._scope:
+            self._scope.cancel()
 
     async def wait(self) -> None:
         self._connection.update_deadline()
+        assert self._scope
         with self._scope:
             while True:
                 data = await self._connection.read()
@@ -114,16 +129,20 @@ class _Pause:
 
 class _Connection:
     protocol: _Protocol
-    _nursery: trio.Nursery
 
     def __init__(self, server: "HttpServer", stream: trio.abc.Stream, app: App) -> None:
         self.server = server
         self._app = app
         self._stream = stream
-        self._life = trio.CancelScope(relative_deadline=IDLE_TIMEOUT)
+        self._socket = stream.socket if isinstance(stream, trio.SocketStream) else None  # unless it has TLS
+        self._life = trio.CancelScope()
+        self._end = self._life.cancel
         self._reading = trio.CancelScope()
         self._output: list[bytes] = []  # so that headers and body go out in one write
-        self._writing = trio.Lock()
+        self._writing = trio.StrictFIFOLock()
+        self._writers = 0
+        self._waiting: deque[_Request] = deque()
+        self._arrived = Bell()
         self._requests = 0
         self._active_at = trio.current_time()
 
@@ -135,11 +154,14 @@ class _Connection:
     async def run(self) -> None:
         try:
             with contained("an HTTP connection"), self._life:
-                async with trio.open_nursery() as self._nursery:
+                self.server.alarms.set(self._end, IDLE_TIMEOUT)
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._handle_requests)
                     with suppress(*_BROKEN):
                         await self._converse()
                     self._life.cancel()
         finally:
+            self.server.alarms.clear(self._end)
             await trio.aclose_forcefully(self._stream)
 
     async def _converse(self) -> None:
@@ -183,12 +205,15 @@ class _Connection:
             await self.read()
 
     def update_deadline(self) -> None:
-        if self._requests:
-            in_body = self.protocol.connection.their_state is h11.SEND_BODY
-            self._life.relative_deadline = STALL_TIMEOUT if in_body else math.inf
+        if self._requests and self.protocol.connection.their_state is h11.SEND_BODY:
+            self.server.alarms.set(self._end, STALL_TIMEOUT)
+        elif self._requests:
+            self.server.alarms.clear(self._end)
 
     async def read(self) -> bytes:
-        data = await self._stream.receive_some(_CHUNK)
+        data = await (
+            descriptors.read(self._socket.fileno()) if self._socket else self._stream.receive_some(_CHUNK)
+        )
         if not data:
             raise trio.BrokenResourceError
         return bytes(data)
@@ -203,65 +228,85 @@ class _Connection:
     async def flush(self) -> None:
         if not self._output:
             return
+        whole, self._output = b"".join(self._output), []
+        data = (
+            descriptors.write_at_once(self._socket.fileno(), whole)
+            if self._socket and not self._writers
+            else memoryview(whole)
+        )
+        if data is None:
+            return
+        self._writers += 1
         try:
-            self._writing.acquire_nowait()
-        except trio.WouldBlock:
-            await self._writing.acquire()
-        data, self._output = memoryview(b"".join(self._output)), []
-        try:
-            for start in range(0, len(data), 4 * _CHUNK):
-                with trio.fail_after(STALL_TIMEOUT):
-                    await self._stream.send_all(data[start : start + 4 * _CHUNK])
+            async with self._writing:
+                for start in range(0, len(data), 4 * _CHUNK):
+                    with trio.fail_after(STALL_TIMEOUT):
+                        await self._stream.send_all(data[start : start + 4 * _CHUNK])
         except (*_BROKEN, trio.TooSlowError):
             self._life.cancel()
             await trio.lowlevel.checkpoint()
         finally:
-            self._writing.release()
+            self._writers -= 1
 
     async def spawn_app(
         self, app: object, config: Config, scope: Scope, send: Callable[[Any], Awaitable[None]]
     ) -> Callable[[dict[str, Any]], Awaitable[None]]:
-        events: deque[dict[str, Any]] = deque()
-        arrived, taken = Bell(), Bell()
-
-        async def put(event: dict[str, Any]) -> None:
-            events.append(event)
-            arrived.ring()
-            while event.get("more_body") and len(events) > _MAX_UNREAD:
-                await taken.wait()
-
-        async def receive() -> dict[str, Any]:
-            while not events:
-                await arrived.wait()
-            taken.ring()
-            return events.popleft()
-
-        async def send_now(event: dict[str, Any]) -> None:
-            await send(event)
-            if event.get("more_body"):
-                await self.flush()
-
-        async def handle() -> None:
-            try:
-                with contained("an HTTP request"):
-                    await self._app(scope, receive, send_now)
-                await send(None)
-            finally:
-                self._requests -= 1
-                self._active_at = trio.current_time()
-            if not self._requests and not self._reading.cancel_called:
-                self._life.relative_deadline = IDLE_TIMEOUT
-
+        self._waiting.append(request := _Request(self, scope, send))
         self._requests += 1
-        self._life.deadline = math.inf
-        self._nursery.start_soon(handle)
-        return put
+        self._arrived.ring()
+        return request.put
+
+    async def _handle_requests(self) -> None:
+        while True:
+            await self._arrived.wait()
+            while self._waiting:
+                await self._handle(self._waiting.popleft())
+            if not self._reading.cancel_called:
+                self.server.alarms.set(self._end, IDLE_TIMEOUT)
+
+    async def _handle(self, request: "_Request") -> None:
+        try:
+            with contained("an HTTP request"):
+                await self._app(request.scope, request.receive, request.send)
+            await request.send_to_protocol(None)
+        finally:
+            self._requests -= 1
+            self._active_at = trio.current_time()
+
+
+class _Request:
+    """The ASGI channels of one request."""
+
+    def __init__(self, connection: _Connection, scope: Scope, send: Callable[[Any], Awaitable[None]]) -> None:
+        self.scope = scope
+        self.send_to_protocol = send
+        self._connection = connection
+        self._events: deque[dict[str, Any]] = deque()
+        self._arrived, self._taken = Bell(), Bell()
+
+    async def put(self, event: dict[str, Any]) -> None:
+        self._events.append(event)
+        self._arrived.ring()
+        while len(self._events) > _MAX_UNREAD and event.get("more_body"):
+            await self._taken.wait()
+
+    async def receive(self) -> dict[str, Any]:
+        while not self._events:
+            await self._arrived.wait()
+        self._taken.ring()
+        return self._events.popleft()
+
+    async def send(self, event: dict[str, Any]) -> None:
+        await self.send_to_protocol(event)
+        if event.get("more_body"):
+            await self._connection.flush()
 
 
 class HttpServer:
     def __init__(self) -> None:
         self.config = _Config()
         self.context = WorkerContext(None)
+        self.alarms = Alarms()  # its owner runs these
         self.closing = False  # each response is then the last on its connection
         self._connections: set[_Connection] = set()
         self._accepting: list[trio.CancelScope] = []

@@ -13,6 +13,9 @@ from bridge.daemon.state import write_file
 from bridge.daemon.usage import LATENCY_BOUNDS, Counting, Program, Seen, Usage
 from bridge.upstream.context import Mishap
 
+_BREAK = 3600
+_SAVE_ANYWAY = 600  # seconds, so that a quiet time is not taken for a break
+
 
 class Ledger:
     def __init__(self, path: Path | None) -> None:
@@ -40,7 +43,8 @@ class Ledger:
             )
             self._path = None
             return None
-        self._unsaved = False
+        if usage and usage.saved and time.time() > usage.saved + _BREAK:
+            usage.watched_since = time.time()  # silence means nothing while no one could call
         return usage
 
     def count_call(
@@ -55,11 +59,17 @@ class Ledger:
         self.usage.features.setdefault(feature, Seen()).add(1, time.time())
         self._unsaved = True
 
+    def note_presence(self, program: Program) -> None:
+        """A legacy client is there, though it makes no call."""
+        self._counting.client(program).add(0, time.time())
+        self._unsaved = True
+
     async def save(self) -> None:
         async with self._saving:
-            if self._path and self._unsaved:
-                self._unsaved = False
+            if self._path and (self._unsaved or time.time() > (self.usage.saved or 0) + _SAVE_ANYWAY):
+                self._unsaved, self.usage.saved = False, time.time()
                 try:
                     await trio.to_thread.run_sync(write_file, self._path, msgspec.json.encode(self.usage))
                 except OSError as cause:
+                    self._unsaved = True
                     self._log.warning("could not write a state file", why=cause.strerror)

@@ -12,6 +12,7 @@ from structlog.typing import EventDict, Processor
 from bridge.daemon import systemd
 
 LEVELS = ("debug", "info", "warning", "error")
+_encode = json.JSONEncoder(default=repr).encode
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}  # sd-daemon(3)
 
 
@@ -32,7 +33,7 @@ class _Libraries(logging.Handler):
 
 
 def _as_json(_: object, __: str, event: EventDict) -> str:
-    return json.dumps(event, default=repr)
+    return _encode(event)
 
 
 def _for_journal(logger: object, method: str, event: EventDict) -> str:

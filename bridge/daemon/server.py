@@ -2,7 +2,7 @@
 
 import trio
 
-from bridge.core.interface import Caller
+from bridge.core.interface import Caller, Client
 from bridge.core.settings import ServerSettings
 from bridge.daemon.dispatch import Dispatch
 from bridge.daemon.ended import EndedSessions
@@ -37,16 +37,16 @@ class Server:
     sse: SseEndpoint
     _legacy: LegacyHttp
 
-    def __init__(
-        self, settings: ServerSettings, shared: Shared, telemetry: Telemetry, keeps_usage: bool = True
-    ) -> None:
+    def __init__(self, settings: ServerSettings, shared: Shared, telemetry: Telemetry) -> None:
         """Raises `ConfigError`."""
         self.name = settings.name
         self._first_settings = settings
         self._shared = shared
         self._telemetry = telemetry
         self._ended = EndedSessions(server_file(shared.state_dir, settings.name, ".ended"))
-        self.ledger = Ledger(server_file(shared.state_dir, settings.name, ".usage") if keeps_usage else None)
+        self.ledger = Ledger(
+            server_file(shared.state_dir, settings.name, ".usage") if shared.keeps_usage else None
+        )
         self._life = trio.CancelScope()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -59,6 +59,7 @@ class Server:
                 self.host = host = Host(
                     self._first_settings, upstream, self._shared.sealer, self._shared.node, nursery
                 )
+                host.note_presence = self._note_presence
                 self.modern = ModernFront(host)
                 self._legacy = LegacyHttp(host, SessionIds(host, self._ended))
                 self.endpoint = Endpoint(host, self.modern, self._legacy)
@@ -69,7 +70,11 @@ class Server:
                     self.modern.sweep()
                     host.tasks.sweep()
                     self._legacy.sweep()
+                    self.sse.sweep()
                     await self.ledger.save()
+
+    def _note_presence(self, client: Client) -> None:
+        self.ledger.note_presence(self._telemetry.program_of(bytes(client.info or b""), client.revision))
 
     async def serve(self, exchange: Exchange, caller: Caller) -> None:
         await (self.sse if is_sse(exchange) else self.endpoint).serve(exchange, caller)

@@ -1,5 +1,6 @@
 """The daemon as a service: what signals do to it, and what systemd is told."""
 
+import gc
 import signal
 import time
 from collections.abc import AsyncIterator, Callable
@@ -18,6 +19,12 @@ _STATUS_INTERVAL = 5
 _AFTER_DRAIN = 15  # seconds that systemd is asked to allow for stopping the children
 
 
+def _collect_less_often() -> None:
+    """By default every few calls set off a collection, and now and then one of all that was imported."""
+    gc.freeze()
+    gc.set_threshold(10_000, 10, 10)
+
+
 class Service:
     def __init__(self, daemon: Daemon, load: Callable[[], Settings]) -> None:
         self._daemon = daemon
@@ -29,6 +36,7 @@ class Service:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(systemd.feed_watchdog)
                 async with self._daemon.serving():
+                    _collect_less_often()
                     systemd.notify(READY=1, STATUS=self._status())
                     if systemd.is_listening():
                         nursery.start_soon(self._report)

@@ -1,5 +1,6 @@
 """What the bridge keeps between runs. docs/configuration.md gives the formats."""
 
+import fcntl
 import hashlib
 import os
 import secrets
@@ -32,6 +33,19 @@ def write_file(path: Path, data: bytes, *, replace: bool = True) -> None:
             draft.replace(path)
         else:
             path.hardlink_to(draft)
+
+
+def lock_usage(state_dir: str) -> bool:
+    """Whether this process is the only one to keep usage files here. The lock lasts until it exits."""
+    try:
+        Path(state_dir).mkdir(parents=True, exist_ok=True, mode=0o700)
+        descriptor = os.open(Path(state_dir, "usage.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as cause:
+        advice = "give each bridge a state_dir of its own that it can write to"
+        structlog.get_logger().warning("usage counts will not be kept", why=cause.strerror, advice=advice)
+        return False
+    return True
 
 
 def server_file(state_dir: str | None, name: str, suffix: str) -> Path | None:

@@ -49,7 +49,11 @@ class Switch:
         sides = [await generation_for(wanted) for wanted in settings.sides]
         if (sides, rollout) == (before, self.rollout):
             return False
-        self.generations += [side for side in sides if side not in before]
+        singles = [old for old in self.generations if old not in sides and old.settings.sessions == "single"]
+        for new in [side for side in sides if side not in before]:
+            self.generations.append(new)
+            if new.settings.sessions == "single":  # which cannot run beside its old self
+                new.comes_after = singles
         self.current, self.next, self.rollout = sides[0], sides[1] if rollout else None, rollout
         for side in sides:
             side.side = "current" if side is self.current else "next"
@@ -102,17 +106,15 @@ class Switch:
 
     async def for_new_work(self, client: Client, lot: float | None = None) -> Generation:
         side = self.side_of(client, lot)
-        if side.settings.sessions != "single" or not self._leaving():
+        if not side.comes_after:
             return side
-        with trio.move_on_after(side.settings.queue_timeout):  # it cannot run beside its old self
-            while leaving := self._leaving():
-                await leaving[0].stopped.wait()
-            return self.side_of(client, lot)
+        with trio.move_on_after(side.settings.queue_timeout):
+            for old in side.comes_after:
+                await old.stopped.wait()
+            side.comes_after = []
+            return await self.for_new_work(client, lot)
         text = "The server is being replaced, and its old process still has calls to finish."
         raise side.settings.error("busy", "not_run", text)
-
-    def _leaving(self) -> list[Generation]:
-        return [each for each in self.generations if each not in self.sides and not each.stopped.is_set()]
 
     def source(self, origin: Origin) -> Generation | None:
         """The one that gave an outcome, or else the nearest to it that has the same command or URL."""
@@ -121,4 +123,7 @@ class Switch:
             return each.origin.generation == origin.generation, each.origin.settings == origin.settings
 
         live = (each for each in reversed(self.generations) if not each.upstream.pools.stopped)
-        return max((each for each in live if each.origin.target == origin.target), key=likeness, default=None)
+        found = max(
+            (each for each in live if each.origin.target == origin.target), key=likeness, default=None
+        )
+        return None if found and origin.in_rollout and found.origin.settings != origin.settings else found

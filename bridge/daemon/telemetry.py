@@ -17,7 +17,7 @@ from bridge.daemon.usage import Program
 from bridge.protocol.fields import as_object, read
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, is_input_required
-from bridge.protocol.revisions import KNOWN_REQUESTS
+from bridge.protocol.revisions import CLIENT_REVISION, KNOWN_REQUESTS, LEGACY, MODERN
 from bridge.protocol.tasks import TaskState, is_task
 
 if TYPE_CHECKING:
@@ -99,9 +99,11 @@ class Watch:
         self._answered(self._open_questions)
         seconds = time.monotonic() - self._began - self._waited
         client, generation, outcome = self.call.client, self._generation, self._ending(cause)
-        server, era = generation.settings.name, "legacy" if client.resident else "modern"
+        relayed = read(self.call.meta, CLIENT_REVISION, str)
+        revision = relayed if relayed in LEGACY and not client.resident else client.revision
+        server, era = generation.settings.name, "modern" if revision == MODERN else "legacy"
         self._telemetry.metrics.count_call(server, generation.side, self._method, era, outcome, seconds)
-        program = self._telemetry.program_of(bytes(client.info or b""), client.revision)
+        program = self._telemetry.program_of(bytes(client.info or b""), revision)
         generation.ledger.count_call(
             program,
             era == "legacy",

@@ -1,6 +1,7 @@
 """Counts of how one server has been used. They are bounded, and those of several replicas add up."""
 
 import bisect
+import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -65,6 +66,8 @@ class Traffic(Struct, array_like=True):
 class Usage(Struct):
     since: float
     version: int = 1
+    saved: float | None = None
+    watched_since: float = 0  # without a break, if that is later than `since`
     clients: list[ClientUse] = []
     features: dict[str, Seen] = {}
     translated: Seen = field(default_factory=Seen)  # calls between a client and a server of different eras
@@ -124,10 +127,10 @@ def _entry(table: dict[K, V], key: K, new: Callable[[], V], most: int, age: Call
 
 
 def merged(parts: Iterable[Usage]) -> Usage:
-    """Its period is the one that all of them cover."""
-    total = Counting(whole := Usage(0))
+    total = Counting(whole := Usage(math.inf))
     for part in parts:
-        whole.since = max(whole.since, part.since)
+        whole.since = min(whole.since, part.since)
+        whole.watched_since = max(whole.watched_since, part.watched_since, part.since)
         whole.translated.add(part.translated.count, part.translated.last)
         for client in part.clients:
             total.client(client.program).add(client.count, client.last)

@@ -1,14 +1,15 @@
 """What all the fronts of one server share."""
 
 import secrets
+from collections.abc import Callable
 
 import trio
 
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Caller, Upstream
+from bridge.core.interface import Caller, Client, Upstream
 from bridge.core.node import Node
 from bridge.core.settings import ServerSettings
-from bridge.core.tasks import Tally
+from bridge.core.tasks import Alarms, Tally
 from bridge.core.tokens import Sealer
 from bridge.front.tasks import Tasks
 
@@ -24,7 +25,10 @@ class Host:
         self.nursery = nursery  # owns the calls, which may outlive their requests
         self.work = Tally()  # what a drain waits for
         self.draining: str | None = None  # why no new call is taken
+        self.note_presence: Callable[[Client], None] = lambda _: None  # of a legacy client between calls
         self.tasks = Tasks(self)
+        self.alarms = Alarms()
+        nursery.start_soon(self.alarms.run)
 
     def new_id(self) -> str:
         """An unguessable id, from which another replica can tell that it is this one's."""

@@ -92,6 +92,7 @@ class LegacySessions:
         if held is None or (held.session.ended and not to_finish):
             doubt = "" if claims else f" Its id {self._host.sealer.why_unopened(token.decode('latin-1'))}"
             raise HttpError(404, SESSION_GONE + doubt)
+        self._host.note_presence(held.session.client)
         held.users += 1
         try:
             yield held
@@ -132,6 +133,9 @@ class LegacySessions:
 
     def sweep(self) -> None:
         now = trio.current_time()
+        for held in self._held.values():
+            if held.users:
+                self._host.note_presence(held.session.client)
         for held in [held for held in self._held.values() if not held.busy]:
             if now > held.last_used + _WATCH_AFTER_GET and not held.session.watch.uris:
                 held.session.watch.stop()

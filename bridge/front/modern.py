@@ -59,7 +59,7 @@ class ModernFront:
     async def serve(self, request: Request, caller: Caller, headers: Headers | None, stream: Stream) -> Final:
         """Answer one request. Cancel this when its client goes away."""
         try:
-            return await self._serve(request, caller, headers, Outbox(stream))
+            return await self._serve(request, caller, headers, Outbox(stream, self._host.alarms))
         except ProtocolError as cause:
             return Final.refusal(cause)
 
@@ -129,7 +129,7 @@ class ModernFront:
         if not call.resumes:
             self._host.admit()
         running = ParkedCall(call, self._host.settings, self.parking)
-        self._host.nursery.start_soon(self._run, running, routed)
+        self._host.nursery.start_soon(self._run, running, routed, name="a call")
         return await running.attend(outbox, envelope)
 
     async def _resume(self, state: RequestState, call: Call, outbox: Outbox, envelope: Envelope) -> Final:

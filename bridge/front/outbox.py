@@ -5,7 +5,7 @@ from typing import Protocol
 
 import trio
 
-from bridge.core.tasks import Bell
+from bridge.core.tasks import Alarms, Bell
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Message
 
@@ -21,13 +21,14 @@ class Stream(Protocol):
 
 
 class Outbox:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, alarms: Alarms) -> None:
+        self._alarms = alarms
         self.overflowed = False
         self._stream = stream
         self._lines: list[bytes] = []
         self._size = 0
         self._bell = Bell()
-        self._quiet_since = trio.current_time()
+        self._quiet = False  # for so long that a keep-alive is due
 
     def put(self, message: Message) -> None:
         """Queue a message, or drop it if the client is too far behind."""
@@ -47,13 +48,22 @@ class Outbox:
 
     async def pump(self, deadline: float = math.inf) -> None:
         """Wait for a message, a `wake` or the deadline, and write whatever is due."""
-        keep_alive = self._quiet_since + KEEP_ALIVE_INTERVAL
-        with trio.move_on_at(min(deadline, keep_alive)) as wait:
-            await self._bell.wait()
-        if self._lines or (wait.cancelled_caught and keep_alive <= deadline):
+        self._alarms.set(self._call_for_keep_alive, KEEP_ALIVE_INTERVAL)
+        try:
+            if deadline == math.inf:
+                await self._bell.wait()
+            else:
+                with trio.move_on_at(deadline):
+                    await self._bell.wait()
+        finally:
+            self._alarms.clear(self._call_for_keep_alive)
+        if self._lines or self._quiet:
             await self._write()
 
+    def _call_for_keep_alive(self) -> None:
+        self._quiet = True
+        self._bell.ring()
+
     async def _write(self) -> None:
-        lines, self._lines, self._size = self._lines, [], 0
+        lines, self._lines, self._size, self._quiet = self._lines, [], 0, False
         await self._stream.write(lines)
-        self._quiet_since = trio.current_time()

@@ -19,6 +19,11 @@ class SseEndpoint:
         self._count_use = count_use
         self._conversations: dict[str, Conversation] = {}
 
+    def sweep(self) -> None:
+        for conversation in self._conversations.values():
+            if conversation.session:
+                self._host.note_presence(conversation.session.client)
+
     def end_idle_streams(self) -> None:
         for conversation in self._conversations.values():
             if conversation.session and not conversation.session.working:

@@ -13,6 +13,9 @@ SUBSCRIPTION_ID = _RESERVED + "subscriptionId"
 RELATED_TASK = _RESERVED + "related-task"
 TASKS_EXTENSION = _RESERVED + "tasks"
 
+# The bridge's own: a legacy client's revision, so that a second bridge on the way can count it as legacy.
+CLIENT_REVISION = "mcp-bridge/clientRevision"
+
 # The `_meta` keys that replace the handshake.
 REQUEST_META = (PROTOCOL_VERSION, CLIENT_CAPABILITIES, CLIENT_INFO, LOG_LEVEL)
 

@@ -13,6 +13,7 @@ from bridge.protocol.questions import LIST_ROOTS, Question, input_requests, is_i
 from bridge.protocol.revisions import (
     CLIENT_CAPABILITIES,
     CLIENT_INFO,
+    CLIENT_REVISION,
     LOG_LEVEL,
     MAX_ROUNDS,
     MODERN,
@@ -38,6 +39,8 @@ class _Held(Struct):
 def request_meta(server: ServerContext, client: Client, takes_tasks: bool = False) -> Fields:
     capabilities = server.offers.declared_to_modern(client, takes_tasks)
     meta = {PROTOCOL_VERSION: _VERSION, CLIENT_CAPABILITIES: raw(capabilities)}
+    if client.resident and server.settings.url:
+        meta[CLIENT_REVISION] = raw(client.revision)
     if client.info is not None:
         meta[CLIENT_INFO] = client.info
     return meta

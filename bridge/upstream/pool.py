@@ -4,6 +4,7 @@ import trio
 
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call
+from bridge.core.tasks import Bell
 from bridge.protocol.fields import read
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.revisions import LISTS
@@ -29,7 +30,7 @@ class Waiter:
         self.cursor = read(call.params, "cursor", str) if call.method in LISTS else None
         self.since = trio.current_time()
         self.outcome: Session | BridgeError | None = None
-        self.decided = trio.Event()
+        self.decided = Bell()
 
 
 class Pool:
@@ -69,7 +70,7 @@ class Pool:
             return False
         session.leases.add(waiter.lease)
         waiter.outcome = session
-        waiter.decided.set()
+        waiter.decided.ring()
         return True
 
     def _least_hindered(self) -> Session | None:
@@ -98,7 +99,7 @@ class Pool:
         for waiter in waiters:
             del self.waiting[waiter]
             waiter.outcome = cause.with_outcome("not_run")
-            waiter.decided.set()
+            waiter.decided.ring()
 
     def _restart_waits(self) -> None:
         now = trio.current_time()

@@ -4,13 +4,13 @@ import os
 import shutil
 import signal
 import subprocess
-from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import trio
 
+from bridge.core import descriptors
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import Bell
 from bridge.protocol import jsonrpc
@@ -30,7 +30,6 @@ INHERITED = frozenset(
     }
 )
 _GRACE = 1.5  # seconds after closing stdin, and again after SIGTERM
-_READ_BYTES = 2**16
 _MIN_BACKLOG = 64 * 2**20
 
 
@@ -61,8 +60,9 @@ class ProcessTransport:
         self._settings = settings
         self._reaper = reaper
         self._chatter = chatter
-        self._backlog: deque[memoryview] = deque()  # what the pipe has had no room for
+        self._backlog: list[memoryview] = []
         self._backlog_bytes = 0
+        self._unanswered = False  # nothing has been read since the last write
         self._backlogged = Bell()
         self._stderr_tail = b""
         self._stdout_ended = trio.Event()
@@ -115,11 +115,12 @@ class ProcessTransport:
                 nursery.start_soon(self._write_backlog, process.stdin)
 
     async def _read_stdout(self, stream: trio.abc.ReceiveStream) -> None:
+        assert isinstance(stream, trio.lowlevel.FdStream)
         lines = LineReader(self._settings.max_message_bytes)
         ended = False
         while not ended:
-            chunk = bytes(await stream.receive_some(_READ_BYTES))
-            ended = not chunk
+            chunk = await descriptors.read(stream.fileno())
+            ended, self._unanswered = not chunk, False
             for line in lines.feed(chunk or b"\n"):
                 if isinstance(line, Oversized):
                     if not self._receiver.receive(line):
@@ -134,7 +135,7 @@ class ProcessTransport:
         lines = LineReader(4 * LINE_BYTES)
         ended = False
         while not ended:
-            chunk = bytes(await stream.receive_some(_READ_BYTES))
+            chunk = bytes(await stream.receive_some(descriptors.READ_BYTES))
             ended = not chunk
             self._stderr_tail = (self._stderr_tail + chunk)[-4 * LINE_BYTES :]
             for line in lines.feed(chunk or b"\n"):
@@ -164,12 +165,14 @@ class ProcessTransport:
             else:
                 self._receiver.close(cause.with_outcome("unknown"))
             return
-        data = memoryview(jsonrpc.dump(message) + b"\n")
-        if not self._backlog:
-            # Nearly every message fits in the pipe, and writing it here saves two task switches.
-            assert isinstance(self._process.stdin, trio.lowlevel.FdStream)
-            with suppress(OSError):
-                data = data[os.write(self._process.stdin.fileno(), data) :]
+        line, stdin = jsonrpc.dump(message) + b"\n", cast(trio.lowlevel.FdStream, self._process.stdin)
+        # While the server is busy, lines wait a turn of the event loop and go in one write.
+        data = (
+            memoryview(line)
+            if self._backlog or self._unanswered
+            else descriptors.write_at_once(stdin.fileno(), line)
+        )
+        self._unanswered = True
         if data:
             self._backlog.append(data)
             self._backlog_bytes += len(data)
@@ -180,8 +183,10 @@ class ProcessTransport:
             while True:
                 await self._backlogged.wait()
                 while self._backlog:
-                    await stream.send_all(self._backlog[0])
-                    self._backlog_bytes -= len(self._backlog.popleft())
+                    data = b"".join(self._backlog)
+                    self._backlog[:] = [memoryview(data)]  # so that nothing overtakes it
+                    await stream.send_all(data)
+                    self._backlog_bytes -= len(self._backlog.pop(0))
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             await self._report_end()
 

@@ -1,8 +1,7 @@
 """The upstream of one server, of either era: each call is placed on a session, and run there."""
 
 import math
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 import trio
@@ -118,20 +117,23 @@ class ServerUpstream:
     async def _call(self, call: Call, peer: CallPeer | None, roots: bytes = b"") -> Outcome:
         first_refusal = math.inf
         while True:
-            async with self._placed(call, peer, roots) as (session, lease):
-                try:
-                    return await self._attempt(session, lease, call)
-                except SessionGone:
-                    # A restart loses every session at once, so only a newer one's refusal is final.
-                    resident = call.client.resident
-                    if session.opened_at >= first_refusal or (resident and resident.ended):
-                        raise
-                    first_refusal = min(first_refusal, trio.current_time())
-                    session.retire()
+            session, lease = await self._place(call, peer, roots)
+            try:
+                return await self._attempt(session, lease, call)
+            except SessionGone:
+                # A restart loses every session at once, so only a newer one's refusal is final.
+                resident = call.client.resident
+                if session.opened_at >= first_refusal or (resident and resident.ended):
+                    raise
+                first_refusal = min(first_refusal, trio.current_time())
+                session.retire()
+            finally:
+                session.release(lease)
 
     async def _any_session(self, client: Client, purpose: str = "") -> Session:
-        async with self._placed(Call(client, purpose, {}), None, b"") as (session, _):
-            return session
+        session, lease = await self._place(Call(client, purpose, {}), None, b"")
+        session.release(lease)
+        return session
 
     def _key(self, call: Call, roots: bytes) -> PoolKey:
         if call.handle and call.action != "open":
@@ -141,16 +143,10 @@ class ServerUpstream:
         key = self._offers.legacy_key(call.client, roots)
         return structs.replace(key, handle=call.handle) if call.handle else key
 
-    @asynccontextmanager
-    async def _placed(
-        self, call: Call, peer: CallPeer | None, roots: bytes
-    ) -> AsyncIterator[tuple[Session, Lease]]:
+    async def _place(self, call: Call, peer: CallPeer | None, roots: bytes) -> tuple[Session, Lease]:
+        """The caller must release the lease."""
         lease = Lease(call, peer, self._settings.call_timeout)
-        session = await self.pools.place(self._key(call, roots), call, lease)
-        try:
-            yield session, lease
-        finally:
-            session.release(lease)
+        return await self.pools.place(self._key(call, roots), call, lease), lease
 
     async def _attempt(self, session: Session, lease: Lease, call: Call) -> Outcome:
         try:

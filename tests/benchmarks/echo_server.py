@@ -1,6 +1,6 @@
 """The least that a legacy server can be: on stdio, or with a port as its argument over Streamable HTTP.
 
-`echo` returns its text, `big` returns so many bytes, and `ask` elicits first. With `modern` it is of that era.
+`echo` returns its text, `big` returns so many bytes, and `ask` elicits first. `modern` changes its era.
 """
 
 import asyncio

@@ -31,7 +31,8 @@ end
 function response(status, headers, body) if not body:find("marco", 1, true) then wrong = wrong + 1 end end
 function done(summary, latency)
   local errors = threads[1]:get("wrong") + summary.errors.read + summary.errors.write + summary.errors.timeout
-  io.stderr:write(string.format("%%d %%d %%d %%d", summary.requests, summary.duration, latency:percentile(50), errors))
+  local figures = {summary.requests, summary.duration, latency:percentile(50), errors}
+  io.stderr:write(table.concat(figures, " "))
 end
 """
 

@@ -1,6 +1,6 @@
 """The bridge beside npm's mcp-proxy and the FastMCP proxy: `python -m tests.benchmarks.speed [PART...]`.
 
-The parts are rivals, directions, sizes, eliciting, listeners and scale. It needs wrk, and installs the rivals.
+The parts are rivals, directions, sizes, eliciting, listeners and scale. It needs wrk.
 """
 
 import json
@@ -90,9 +90,8 @@ def compare(proxies, latency=True):
             f"{median_of(one).median_ms:.2f} ms alone, " if one else "",
         )
         spread = f"{statistics.median(rates):,.0f} calls/s ({min(rates):,.0f} to {max(rates):,.0f})"
-        print(
-            f"  {name}: {spread}, {median_of(many).cpu_us:.0f} µs of CPU each, {alone}{proxies[name].megabytes:.0f} MB"
-        )
+        cpu, memory = median_of(many).cpu_us, proxies[name].megabytes
+        print(f"  {name}: {spread}, {cpu:.0f} µs of CPU each, {alone}{memory:.0f} MB")
 
 
 def rivals(bench):
@@ -141,9 +140,7 @@ def eliciting(bench):
         plain.append((between - began) * 1000)
         whole.append((time.perf_counter() - between) * 1000 - GATHER_MS)
     one, both = statistics.median(plain), statistics.median(whole)
-    print(
-        f"  a plain call: {one:.2f} ms; an eliciting one, less the gathering wait: {both:.2f} ms, or {both / one:.1f} times that"
-    )
+    print(f"  a plain call: {one:.2f} ms; an eliciting one, less the gathering wait: {both:.2f} ms")
 
 
 def listeners(bench, count=2000):

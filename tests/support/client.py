@@ -77,9 +77,9 @@ class Client:
         self.url, self.capabilities, self.extra_headers = url, capabilities, headers or {}
         self.ids = itertools.count(1)
 
-    def request(self, method, params=None, given=None):
-        meta = {META + "protocolVersion": VERSION, META + "clientCapabilities": self.capabilities}
-        meta |= self.identity | (given or {})
+    def request(self, method, params=None, meta=None):
+        own = {META + "protocolVersion": VERSION, META + "clientCapabilities": self.capabilities}
+        meta = own | self.identity | (meta or {})
         return {
             "jsonrpc": "2.0",
             "id": next(self.ids),

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from bridge.daemon.usage import Traffic, Usage
 
+_FEWEST = 12
+
 
 class Bar(NamedTuple):
     label: str
@@ -26,8 +28,8 @@ def chart_of(usage: Usage, since: float, now: float) -> Chart:
         unit, series, width, step, count, label = "hour", usage.hours, 3600, 1, 48, "%a %H:%M"
     else:
         unit, series, width, step, count, label = "day", usage.hours, 3600, 24, 30, "%d %b"
-    bars = []
-    for back in reversed(range(count)):
+    bars, needed = [], int((now - since) // (width * step)) + 2
+    for back in reversed(range(min(count, max(needed, _FEWEST)))):
         last = int(now // width) - back * step
         parts = [series.get(number, Traffic()) for number in range(last - step + 1, last + 1)]
         when = time.strftime(label, time.localtime(last * width))

@@ -35,8 +35,7 @@ def app_for(routes: "Routes") -> QuartTrio:
         return Status(__version__, routes.draining, [status_of(server) for server in servers.values()])
 
     def report() -> Report:
-        identifies = routes.policy.settings.auth.identifies
-        own = [report_of(server, identifies) for server in servers.values()]
+        own = [report_of(server, routes.policy.settings) for server in servers.values()]
         return combined([Report([routes.servers.node.run.hex()], time.time(), own)])
 
     @app.get("/")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct, structs
 
+from bridge.core.settings import Settings
 from bridge.daemon.admin.words import ago, day, duration, plural
 from bridge.daemon.usage import OTHERS, ClientUse, SideUse, Usage, merged
 from bridge.protocol.revisions import MODERN
@@ -55,7 +56,7 @@ class Report(Struct):
     servers: list[ServerReport]
 
 
-def report_of(server: "Server", authenticates: bool) -> ServerReport:
+def report_of(server: "Server", daemon: Settings) -> ServerReport:
     switch, settings, rollout = server.switch, server.host.settings, server.switch.rollout
     sides = [
         Side("current", switch.current.key, switch.current.era, 100 - rollout.percent if rollout else 100, [])
@@ -65,9 +66,11 @@ def report_of(server: "Server", authenticates: bool) -> ServerReport:
     leading = switch.leading.settings
     additions = {
         "a URL for its command": leading.command,
-        "authentication": authenticates,
+        "authentication": daemon.auth.identifies,
+        "TLS": daemon.tls_cert,
         "its credentials": leading.oauth or leading.headers,
         "handles": settings.sessions == "handles",
+        "its roots": isinstance(leading.roots, tuple),
     }
     return ServerReport(
         server.name, switch.leading.era, sides, [k for k, on in additions.items() if on], server.ledger.usage
@@ -111,7 +114,7 @@ def _verdict(server: ServerReport, now: float, wanted: float, missing: int) -> V
         f"{calls} in the {duration(now - usage.since)} since {day(usage.since)}",
         f"{usage.translated.count:,} translated{last_translated}",
     ]
-    quiet = now - max(usage.since, usage.translated.last)
+    quiet = now - max(usage.watched_since, usage.translated.last)
     if any(side.era == "legacy" for side in active):
         share = sum(side.percent for side in active if side.era == "legacy")
         partly = "" if share >= 100 else f" for {share:g}% of calls" if share else " for some callers"

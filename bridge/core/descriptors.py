@@ -1,0 +1,26 @@
+"""Reads and writes on a non-blocking descriptor, with fewer task switches than Trio's streams make."""
+
+import os
+
+import trio
+
+READ_BYTES = 2**16
+
+
+async def read(descriptor: int) -> bytes:
+    """Waits first, since what is read is usually the reply to what was just written. Empty at the end."""
+    while True:
+        await trio.lowlevel.wait_readable(descriptor)
+        try:
+            return os.read(descriptor, READ_BYTES)
+        except BlockingIOError:
+            continue
+
+
+def write_at_once(descriptor: int, data: bytes) -> memoryview | None:
+    """Returns what there was no room for. An error is left for the stream that writes that."""
+    try:
+        written = os.write(descriptor, data)
+    except OSError:
+        written = 0
+    return memoryview(data)[written:] if written < len(data) else None
