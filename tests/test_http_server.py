@@ -137,6 +137,17 @@ async def test_a_client_that_expects_100_continue_gets_it(rig):
         assert (await read_until(stream, b"serverInfo")).startswith(b"HTTP/1.1 200")
 
 
+async def drip(it):
+    """Send a body that never stalls and never ends, until there is a response."""
+    async with await connect(it) as stream:
+        await stream.send_all(wire(it, {}, **{"content-length": 1000})[:-2])
+        for _ in range(10):
+            with trio.move_on_after(7):
+                return await stream.receive_some()
+            await stream.send_all(b" ")
+    return b""
+
+
 async def test_slow_starts_slow_tools_and_silent_streams_work_with_the_defaults(rig):
     """One test for all that takes over a minute, so that the waits overlap."""
     slow_start = rig(on={"initialize": [["sleep", 40]]})
@@ -144,9 +155,9 @@ async def test_slow_starts_slow_tools_and_silent_streams_work_with_the_defaults(
     async with silent.client.listen(toolsListChanged=True) as receive, await connect(silent) as stalled:
         await receive()
         await stalled.send_all(wire(silent, silent.client.call_request())[:-5])
-        async with background(read_until(stalled, b"never")) as dropped:
+        async with background(gather(read_until(stalled, b"never"), drip(silent))) as dropped:
             started, slow = await gather(slow_start.call(), silent.call(["sleep", 70]))
-        assert dropped == [b""]
+        assert [response[:12] for response in dropped[0]] == [b"HTTP/1.1 408"] * 2
         assert started.report
         assert slow.report
         assert slow.text.count(": keep-alive") >= 3

@@ -164,6 +164,7 @@ class Settings(Table, frozen=True, kw_only=True):
     state_dir: str | None = None
     secret_file: str | None = None
     max_message_bytes: Count = MAX_MESSAGE_BYTES
+    max_connections: Count = 10_000
     drain_timeout: SecondsOrZero = 30
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     auth: Auth = Auth()

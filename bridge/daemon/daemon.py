@@ -16,7 +16,7 @@ from bridge.core.settings import Fleet, Settings
 from bridge.core.tokens import Sealer
 from bridge.daemon.fleet.claim import DirectoryError
 from bridge.daemon.generation import Shared
-from bridge.daemon.httpd import HttpServer, Tls
+from bridge.daemon.http_server import HttpServer, Tls
 from bridge.daemon.listeners import Listeners, base_url, host_of, is_local
 from bridge.daemon.metrics import ServerStates
 from bridge.daemon.policy import Policy
@@ -63,7 +63,7 @@ class Daemon:
 
             self.telemetry.tracer = Tracer(settings.tracing)
         self._router = self._join(settings.fleet) if settings.fleet else None
-        self._http = HttpServer()
+        self._http = HttpServer(lambda: self.routes.policy.max_connections)
         self._log = structlog.get_logger()
 
     def _join(self, fleet: Fleet) -> "Router":

@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from email.utils import formatdate
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import h11
 import trio
@@ -31,26 +31,39 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.utils import parse_socket_addr
 
 from bridge.core import descriptors
-from bridge.core.tasks import Alarms, Bell, contained
-from bridge.daemon.listeners import Listener
+from bridge.core.tasks import Bell, contained
 from bridge.front.exchange import Receive, Scope, Send
+from bridge.protocol import jsonrpc
+
+if TYPE_CHECKING:
+    from bridge.daemon.http_server import HttpServer
 
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
-Tls = Callable[[], ssl.SSLContext | None]  # asked for each connection, since a reload may change it
 
 IDLE_TIMEOUT = 75  # for a request's headers to arrive; above the 60 s of most load balancers
 STALL_TIMEOUT = 30  # for any progress in a body, either way
-_LINGER = 2  # seconds of discarding input before closing, or the reset would destroy our response
+LINGER = 2  # seconds of discarding input before closing, or the reset would destroy our response
+_SLOWEST_BODY = 8192  # bytes a second, once it has fallen that far behind
 REUSE_WITHIN = 0.2  # a client that sends its next request this soon never finds its connection closing
-_CHUNK = 2**16
+CHUNK = 2**16
 _MAX_UNREAD = 4  # chunks of a body, ahead of the application
-_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError, OSError)
+BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError, OSError)
+
+
+def refusal(status: int, text: str) -> bytes:
+    """A whole response, for a request that has not been read."""
+    data = {"reason": "busy" if status == 503 else "timeout", "outcome": "not_run"}
+    body = jsonrpc.dump(jsonrpc.Response(None, jsonrpc.error(jsonrpc.INTERNAL_ERROR, text, data)))
+    head = (
+        b"HTTP/1.1 %d \r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+    )
+    return head % (status, len(body)) + body
 
 
 class _Config(Config):
     include_server_header = False
     keep_alive_max_requests = 2**62
-    h11_max_incomplete_size = _CHUNK
+    h11_max_incomplete_size = CHUNK
     errorlog = None
 
     def response_headers(self, protocol: str) -> list[tuple[bytes, bytes]]:
@@ -62,9 +75,12 @@ def _date_header(second: int) -> list[tuple[bytes, bytes]]:
     return [(b"date", formatdate(second, usegmt=True).encode())]
 
 
+_CONFIG, _CONTEXT = _Config(), WorkerContext(None)
+
+
 class _Protocol(H11Protocol):
     connection: h11.Connection
-    task_group: Any  # the `_Connection`
+    task_group: Any  # the `Connection`
 
     async def _check_protocol(self, event: h11.Request) -> None:
         """Never upgrade: an offer of h2c is served as HTTP/1.1."""
@@ -96,7 +112,7 @@ class _Protocol(H11Protocol):
         """Some clients send a CRLF after a body, which h11 would refuse (RFC 9112, 2.2)."""
         if self.connection.their_state is h11.IDLE and self.connection.trailing_data[0][:1] in (b"\r", b"\n"):
             rest = self.connection.trailing_data[0].lstrip(b"\r\n")
-            self.connection = h11.Connection(h11.SERVER, max_incomplete_event_size=_CHUNK)
+            self.connection = h11.Connection(h11.SERVER, max_incomplete_event_size=CHUNK)
             if rest:
                 self.connection.receive_data(rest)
 
@@ -104,7 +120,7 @@ class _Protocol(H11Protocol):
 class _Pause:
     """What the protocol waits on when bytes follow a request. It goes on watching for a disconnect."""
 
-    def __init__(self, connection: "_Connection") -> None:
+    def __init__(self, connection: "Connection") -> None:
         self._connection = connection
         self._scope: trio.CancelScope | None = None
 
@@ -122,12 +138,12 @@ class _Pause:
             while True:
                 data = await self._connection.read()
                 parser = self._connection.protocol.connection
-                if len(parser.trailing_data[0]) > 16 * _CHUNK:
+                if len(parser.trailing_data[0]) > 16 * CHUNK:
                     raise trio.BrokenResourceError
                 parser.receive_data(data)
 
 
-class _Connection:
+class Connection:
     protocol: _Protocol
 
     def __init__(self, server: "HttpServer", stream: trio.abc.Stream, app: App) -> None:
@@ -136,7 +152,7 @@ class _Connection:
         self._stream = stream
         self._socket = stream.socket if isinstance(stream, trio.SocketStream) else None  # unless it has TLS
         self._life = trio.CancelScope()
-        self._end = self._life.cancel
+        self._body_due = 0.0
         self._reading = trio.CancelScope()
         self._output: list[bytes] = []  # so that headers and body go out in one write
         self._writing = trio.StrictFIFOLock()
@@ -151,13 +167,27 @@ class _Connection:
         """Whether a request is being served, or may well be on its way."""
         return bool(self._requests) or trio.current_time() < self._active_at + REUSE_WITHIN * 2
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests and trio.current_time() > self._active_at + 1
+
+    def drop(self) -> None:
+        self._life.cancel()
+
+    def _end(self) -> None:
+        """It has been idle, or too slow in sending a request."""
+        parser = self.protocol.connection
+        begun = parser.their_state is h11.SEND_BODY or parser.trailing_data[0]
+        if self._socket and begun and parser.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            descriptors.write_at_once(self._socket.fileno(), refusal(408, "The request came too slowly."))
+        self.drop()
+
     async def run(self) -> None:
         try:
             with contained("an HTTP connection"), self._life:
-                self.server.alarms.set(self._end, IDLE_TIMEOUT)
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._handle_requests)
-                    with suppress(*_BROKEN):
+                    with suppress(*BROKEN):
                         await self._converse()
                     self._life.cancel()
         finally:
@@ -171,11 +201,10 @@ class _Connection:
             parse_socket_addr(sock.family, at) for at in (sock.getpeername(), sock.getsockname())
         )
         untyped: Any = self  # it stands in for hypercorn's application wrapper and task group
-        shared = self.server
         self.protocol = _Protocol(
             untyped,
-            shared.config,
-            shared.context,
+            _CONFIG,
+            _CONTEXT,
             untyped,
             cast(Any, {}),
             tls,
@@ -183,6 +212,7 @@ class _Connection:
             server,
             self._on_event,
         )
+        self.server.alarms.set(self._end, IDLE_TIMEOUT)
         self.protocol.can_read = cast(Any, _Pause(self))
         with self._reading:
             while True:
@@ -194,8 +224,8 @@ class _Connection:
                 if self._reading.cancel_called:
                     break  # before the flush, which would lose a last response to the cancellation
                 await self.flush()
-                self.update_deadline()
-        self._life.relative_deadline = _LINGER
+                self.update_deadline(len(data))
+        self._life.relative_deadline = LINGER
         await self.flush()
         if isinstance(self._stream, trio.SocketStream):
             await self._stream.send_eof()
@@ -204,15 +234,17 @@ class _Connection:
         while True:
             await self.read()
 
-    def update_deadline(self) -> None:
+    def update_deadline(self, received: int = 0) -> None:
         if self._requests and self.protocol.connection.their_state is h11.SEND_BODY:
-            self.server.alarms.set(self._end, STALL_TIMEOUT)
+            now = trio.current_time()
+            self._body_due = min(self._body_due + received / _SLOWEST_BODY, now + STALL_TIMEOUT)
+            self.server.alarms.set(self._end, self._body_due - now)
         elif self._requests:
             self.server.alarms.clear(self._end)
 
     async def read(self) -> bytes:
         data = await (
-            descriptors.read(self._socket.fileno()) if self._socket else self._stream.receive_some(_CHUNK)
+            descriptors.read(self._socket.fileno()) if self._socket else self._stream.receive_some(CHUNK)
         )
         if not data:
             raise trio.BrokenResourceError
@@ -228,31 +260,36 @@ class _Connection:
     async def flush(self) -> None:
         if not self._output:
             return
-        whole, self._output = b"".join(self._output), []
-        data = (
-            descriptors.write_at_once(self._socket.fileno(), whole)
-            if self._socket and not self._writers
-            else memoryview(whole)
-        )
-        if data is None:
+        output, self._output, size = self._output, [], sum(map(len, self._output))
+        if size > 4 * CHUNK:
+            pieces = list(map(memoryview, output))  # joining would be one more copy for a slow reader to hold
+        elif self._socket is None or self._writers:
+            pieces = [memoryview(b"".join(output))]
+        elif rest := descriptors.write_at_once(self._socket.fileno(), b"".join(output)):
+            pieces = [rest]
+        else:
             return
         self._writers += 1
+        self.server.hold_unsent(self, size)
         try:
             async with self._writing:
-                for start in range(0, len(data), 4 * _CHUNK):
-                    with trio.fail_after(STALL_TIMEOUT):
-                        await self._stream.send_all(data[start : start + 4 * _CHUNK])
-        except (*_BROKEN, trio.TooSlowError):
+                for piece in pieces:
+                    for start in range(0, len(piece), 4 * CHUNK):
+                        with trio.fail_after(STALL_TIMEOUT):
+                            await self._stream.send_all(piece[start : start + 4 * CHUNK])
+        except (*BROKEN, trio.TooSlowError):
             self._life.cancel()
             await trio.lowlevel.checkpoint()
         finally:
             self._writers -= 1
+            self.server.hold_unsent(self, -size)
 
     async def spawn_app(
         self, app: object, config: Config, scope: Scope, send: Callable[[Any], Awaitable[None]]
     ) -> Callable[[dict[str, Any]], Awaitable[None]]:
         self._waiting.append(request := _Request(self, scope, send))
         self._requests += 1
+        self._body_due = trio.current_time() + STALL_TIMEOUT
         self._arrived.ring()
         return request.put
 
@@ -277,7 +314,7 @@ class _Connection:
 class _Request:
     """The ASGI channels of one request."""
 
-    def __init__(self, connection: _Connection, scope: Scope, send: Callable[[Any], Awaitable[None]]) -> None:
+    def __init__(self, connection: Connection, scope: Scope, send: Callable[[Any], Awaitable[None]]) -> None:
         self.scope = scope
         self.send_to_protocol = send
         self._connection = connection
@@ -300,38 +337,3 @@ class _Request:
         await self.send_to_protocol(event)
         if event.get("more_body"):
             await self._connection.flush()
-
-
-class HttpServer:
-    def __init__(self) -> None:
-        self.config = _Config()
-        self.context = WorkerContext(None)
-        self.alarms = Alarms()  # its owner runs these
-        self.closing = False  # each response is then the last on its connection
-        self._connections: set[_Connection] = set()
-        self._accepting: list[trio.CancelScope] = []
-
-    async def serve(self, listener: Listener, app: App, tls: Tls) -> None:
-        async def handle(stream: trio.abc.Stream) -> None:
-            if context := tls():
-                stream = trio.SSLStream(stream, context, server_side=True, https_compatible=True)
-            self._connections.add(connection := _Connection(self, stream, app))
-            try:
-                await connection.run()
-            finally:
-                self._connections.remove(connection)
-
-        async with trio.open_nursery() as handlers:
-            with trio.CancelScope() as accepting:
-                self._accepting.append(accepting)
-                await trio.serve_listeners(handle, [listener.borrow()], handler_nursery=handlers)
-            for stream in listener.close():
-                handlers.start_soon(handle, stream)
-
-    async def close(self) -> None:
-        """Stop accepting, and wait until every request has had its response."""
-        for accepting in self._accepting:
-            accepting.cancel()
-        await trio.sleep(0.01)  # for a connection that was just accepted to get its task
-        while any(connection.in_use for connection in self._connections):  # noqa: ASYNC110 (once, briefly)
-            await trio.sleep(0.01)

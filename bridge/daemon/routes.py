@@ -15,6 +15,7 @@ from bridge.daemon.fleet import hop
 from bridge.daemon.httpd import App
 from bridge.daemon.metrics import Metrics
 from bridge.daemon.policy import Policy
+from bridge.daemon.quotas import Quotas
 from bridge.daemon.server import Server, is_sse
 from bridge.daemon.servers import Servers
 from bridge.front.exchange import Exchange, HttpError, Receive, Scope, Send
@@ -30,6 +31,7 @@ class Routes:
         self.policy = policy
         self.metrics = metrics
         self.draining = False
+        self._quotas = Quotas()
         self.requests = Tally()  # those that end by themselves
         self._apps: dict[str, App] = {}
         self._streams: dict[trio.CancelScope, tuple[Exchange, Server, Admission]] = {}
@@ -55,7 +57,12 @@ class Routes:
             elif hop.HEADER not in exchange.headers and self.policy.guard.check(exchange):
                 await exchange.finish(204)
             elif server := self.server_at(path):
-                await self._serve(exchange, server)
+                exchange.reserve = partial(self._quotas.take_body, server.host.settings, exchange)
+                try:
+                    await self._serve(exchange, server)
+                finally:
+                    exchange.reserve = None
+                    self._quotas.release_body(exchange)
             else:
                 where = "/mcp" if "" in self.servers.by_prefix else "/servers/NAME/mcp"
                 raise HttpError(404, f"There is nothing at this path. MCP is served at {where}.")
@@ -106,12 +113,14 @@ class Routes:
         # A stream has no end of its own, so it is given that of its caller's right to it. Ending an
         # HTTP+SSE stream would end its session too, whose client can renew its token for each POST.
         left = math.inf if is_sse(exchange) else admission.until - time.time()
+        self._quotas.take_stream(server.host.settings, admission.caller, self.policy.max_connections)
         with trio.move_on_after(max(left, 0)) as scope:
             self._streams[scope] = exchange, server, admission
             try:
                 await serve()
             finally:
                 del self._streams[scope]
+                self._quotas.release_stream(admission.caller)
         if scope.cancelled_caught:
             if not exchange.streaming:
                 await self._admit(exchange, server)

@@ -14,6 +14,7 @@ Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 Header = tuple[bytes, bytes]
 
+_SMALL = 2**16
 _JSON = (b"content-type", b"application/json")
 _STREAM = [
     (b"content-type", b"text/event-stream"),
@@ -56,6 +57,8 @@ class Exchange:
             for name, value in scope["headers"]:
                 self.headers[name] = self.headers[name] + b", " + value if name in self.headers else value
         self.streaming = False
+        self.reserve: Callable[[int], None] | None = None  # may refuse the next bytes of a large body
+        self.reserved = 0
         self.forwarded = False  # by another replica
         self.body = b""  # once it has been read
         self._message: Message | list[Raw] | None = None
@@ -92,6 +95,8 @@ class Exchange:
             more = event.get("more_body", False)
             if size > limit:
                 return None
+            if size > _SMALL and self.reserve:
+                self.reserve(size - self.reserved)
         return b"".join(pieces)
 
     async def write(self, lines: list[bytes]) -> None:

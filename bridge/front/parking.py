@@ -2,9 +2,11 @@
 
 import itertools
 import time
+from collections import Counter
 
 from msgspec import Struct
 
+from bridge.core.interface import ANONYMOUS, Caller
 from bridge.front.final import Final
 from bridge.front.host import Host
 from bridge.front.keep import Keep
@@ -33,7 +35,7 @@ class Parking:
         self._numbers = itertools.count(1)
         self._tickets: dict[ParkedCall, _Ticket] = {}
         self._calls: dict[int, ParkedCall] = {}
-        self._weight = 0
+        self._weights: Counter[Caller] = Counter()
         self._responses: Keep[Final] = Keep()  # so that a repeated retry runs nothing
 
     @property
@@ -48,11 +50,13 @@ class Parking:
         ticket = self._tickets.get(call)
         if ticket is None:
             weight = _OVERHEAD + sum(map(len, (call.call.params | call.call.meta).values()))
-            if self._weight + weight > _BUDGET:
+            caller = call.call.client.caller
+            share = _BUDGET if caller == ANONYMOUS else _BUDGET // 2
+            if self._weights.total() + weight > _BUDGET or self._weights[caller] + weight > share:
                 raise self._host.settings.error("busy", "unknown", "Too many calls are waiting for answers.")
             ticket = _Ticket(next(self._numbers), self._states.binding(call.call), weight)
             self._tickets[call], self._calls[ticket.number] = ticket, call
-            self._weight += weight
+            self._weights[caller] += weight
         return self._states.issue(ticket.binding, ticket.number, round)
 
     def keep(self, call: ParkedCall, round: int, final: Final, until: float) -> None:
@@ -67,7 +71,7 @@ class Parking:
     def leave(self, call: ParkedCall) -> None:
         if ticket := self._tickets.pop(call, None):
             del self._calls[ticket.number]
-            self._weight -= ticket.weight
+            self._weights -= Counter({call.call.client.caller: ticket.weight})
 
     async def retry(self, state: RequestState, answers: Fields, outbox: Outbox, envelope: Envelope) -> Final:
         if state.node == self._host.node:

@@ -1,0 +1,48 @@
+"""Bounds on what requests may hold at once, so that some room is always left for small calls."""
+
+from collections import Counter
+
+from bridge.core.interface import ANONYMOUS, Caller
+from bridge.core.settings import ServerSettings
+from bridge.front.exchange import Exchange, HttpError
+
+_LARGE_BODIES = 4  # times `max_message_bytes`
+_STREAMS = 0.8  # of the connections
+
+
+def _busy(server: ServerSettings, text: str) -> HttpError:
+    return HttpError(503, server.error("busy", "not_run", text), [(b"retry-after", b"1")])
+
+
+class Quotas:
+    def __init__(self) -> None:
+        self._body_bytes = 0
+        self._streams: Counter[Caller] = Counter()
+        self._all_streams = 0
+
+    def take_body(self, server: ServerSettings, exchange: Exchange, size: int) -> None:
+        """For a piece of a large body, as it arrives, so that a mere Content-Length holds nothing."""
+        if self._body_bytes + size > _LARGE_BODIES * server.max_message_bytes:
+            self.release_body(exchange)
+            raise _busy(server, "Too many large requests are in flight. Try again shortly.")
+        self._body_bytes += size
+        exchange.reserved += size
+
+    def release_body(self, exchange: Exchange) -> None:
+        self._body_bytes -= exchange.reserved
+        exchange.reserved = 0
+
+    def take_stream(self, server: ServerSettings, caller: Caller, connections: int) -> None:
+        most = int(connections * _STREAMS)
+        if self._all_streams >= most:
+            raise _busy(server, f"{most} streams are open, the most that max_connections allows.")
+        if caller != ANONYMOUS and self._streams[caller] >= most / 2:
+            raise _busy(server, "This caller has half of the streams that max_connections allows.")
+        self._streams[caller] += 1
+        self._all_streams += 1
+
+    def release_stream(self, caller: Caller) -> None:
+        self._all_streams -= 1
+        self._streams[caller] -= 1
+        if not self._streams[caller]:
+            del self._streams[caller]
