@@ -8,6 +8,8 @@ import os
 
 import pytest
 
+from tests.model import sabotage
+from tests.model.history import Promise
 from tests.model.simulation import simulate
 
 USUAL_SEEDS = range(60)
@@ -90,3 +92,22 @@ def test_the_promises_hold_however_events_interleave():
 def test_a_seed_always_goes_the_same_way():
     for seed in range(2):
         assert simulate(seed).trace == simulate(seed).trace
+
+
+def is_noticed(promise):
+    return any(promise in simulate(seed).broken for seed in range(SPARE_SEEDS))
+
+
+def test_the_model_fails_if_a_leased_session_takes_another_call(monkeypatch):
+    sabotage.share_leased_sessions(monkeypatch)
+    assert is_noticed(Promise.LEASED)
+
+
+def test_the_model_fails_if_a_cancelled_call_counts_as_finished(monkeypatch):
+    sabotage.forget_cancelled_calls(monkeypatch)
+    assert is_noticed(Promise.OWN_CALL)
+
+
+def test_the_model_fails_if_an_uncertain_owner_is_guessed(monkeypatch):
+    sabotage.guess_owners(monkeypatch)
+    assert is_noticed(Promise.OWN_CALL)
