@@ -26,15 +26,15 @@ class Accumulator:
     def add(self, piece: bytes) -> None:
         self._pieces.append(piece)
         self.size += len(piece)
-        if self.size > self._limit:
+        if self.size > self._limit and self.size >= EDGE:
             kept = b"".join(self._pieces)
             self._head = self._head or kept[:EDGE]
             self._pieces = [kept[-EDGE:]]
 
     def take(self) -> bytes | Oversized:
-        kept, head = b"".join(self._pieces), self._head
+        kept, head, fits = b"".join(self._pieces), self._head, self.size <= self._limit
         self._pieces, self._head, self.size = [], b"", 0
-        return Oversized(head, kept) if head else kept
+        return kept if fits else Oversized(head or kept, kept)
 
 
 class LineReader:
