@@ -1,5 +1,6 @@
 """The JSON files in which MCP clients list their servers, read as the bridge's own tables."""
 
+import json
 import re
 import shlex
 import unicodedata
@@ -196,6 +197,7 @@ def _parse(text: str) -> dict[str, Any]:
         document = json5.loads(
             text, parse_float=str, parse_int=lambda digits, *_, **__: digits, allow_duplicate_keys=False
         )
+        document = json.loads(json.dumps(document))  # json5 leaves an escaped emoji as its two halves
     except (ValueError, RecursionError) as cause:
         raise ConfigError(f"this is not valid JSON: {str(cause).replace('<string>:', 'line ')}.") from None
     return document if isinstance(document, dict) else {}

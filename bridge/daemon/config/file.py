@@ -46,6 +46,8 @@ def load(path: Path, overrides: dict[str, Any]) -> Settings:
         return structs.replace(settings, notes=tuple(source.notes))
     except ConfigError as mistake:
         raise ConfigError(f"{path}: {mistake}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: its tables are nested too deeply.") from None
 
 
 def read_text(path: Path) -> str:
@@ -60,7 +62,7 @@ def read_text(path: Path) -> str:
 def _parse(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as cause:
+    except (ValueError, RecursionError) as cause:
         raise ConfigError(f"this is not valid TOML: {cause}.{_unseen(text, str(cause))}") from None
 
 
@@ -81,9 +83,9 @@ def _settings(document: dict[str, Any], directory: Path, overrides: dict[str, An
         raise Mistake("servers", "write each server as a table of its own, [servers.NAME].")
     values = _located(Variables(directory).expand(document), directory) | overrides
     if isinstance(auth := values.get("auth"), dict) and isinstance(auth.get("jwt"), dict):
-        auth["jwt"] = _located(auth["jwt"], directory)
+        auth["jwt"] = _located(auth["jwt"], directory, "auth", "jwt")
     if isinstance(values.get("fleet"), dict):
-        values["fleet"] = _located(values["fleet"], directory)
+        values["fleet"] = _located(values["fleet"], directory, "fleet")
     # First alone, since a misspelt [servers] is a likelier mistake than none.
     inherited = {"max_message_bytes": daemon_settings(values, []).max_message_bytes}
     if not tables:
@@ -161,7 +163,10 @@ def _as_text(value: object) -> object:
     return str(value).lower() if isinstance(value, int) else value
 
 
-def _located(table: dict[str, Any], directory: Path) -> dict[str, Any]:
+def _located(table: dict[str, Any], directory: Path, *under: str) -> dict[str, Any]:
+    for key in _PATHS:
+        if isinstance(path := table.get(key), str) and "\0" in path:
+            raise Mistake((*under, key), "remove the NUL character, which no path can hold.")
     return {key: _from(directory, value) if key in _PATHS else value for key, value in table.items()}
 
 

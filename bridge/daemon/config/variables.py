@@ -10,6 +10,9 @@ from bridge.upstream.process import INHERITED
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)(?::-(.*))?", re.ASCII | re.DOTALL)
+# Less those that stand for the bytes of a path that is not UTF-8.
+_HALF_PAIR = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
+_MAX_INT_BITS = 4096  # Python will not spell a number of any length
 
 
 class Variables:
@@ -19,6 +22,10 @@ class Variables:
         self._files = Path(os.environ.get("CREDENTIALS_DIRECTORY") or directory)
 
     def expand(self, value: Any, key: Key = ()) -> Any:
+        if any(isinstance(text, str) and _HALF_PAIR.search(text) for text in (value, *key[-1:])):
+            raise Mistake(key, "this holds half a surrogate pair. Remove it.")
+        if isinstance(value, int) and value.bit_length() > _MAX_INT_BITS:
+            raise Mistake(key, "this number is too long. If it is text, put it in quotes.")
         if isinstance(value, dict):
             return {name: self.expand(item, (*key, name)) for name, item in value.items()}
         if isinstance(value, list):
