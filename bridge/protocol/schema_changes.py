@@ -4,10 +4,11 @@ An input schema lets its callers down by accepting less, and an output schema by
 cannot be judged counts as letting them down.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bridge.protocol.fields import canonical
+from bridge.protocol.fields import canonical, value_of
 
 _WORDS = ("title", "description", "default", "examples", "deprecated", "x-mcp-header")
 _IGNORED = ("$schema", "$id", "$comment", "$defs", "definitions")
@@ -15,6 +16,7 @@ _FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minPropertie
 _CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _STRUCTURE = ("type", "enum", "properties", "required", "items", "additionalProperties")
 _ANY_TYPE = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+_REFERENCE = re.compile(rb'[{,]"\$ref":("#(?:[^"\\]|\\.)*")')
 _MAX_STEPS = 20_000
 _MAX_DEPTH = 64
 
@@ -71,7 +73,7 @@ class _Walk:
             text = f"type was {_named(before)}, and is {_named(after)}"
             yield self._change(path, text, bool(before - after if self._is_input else after - before))
         choices = [
-            {_shown(each): canonical(each) for each in schema["enum"]}
+            {canonical(each): _shown(each) for each in schema["enum"]}
             if isinstance(schema.get("enum"), list)
             else None
             for schema in (old, new)
@@ -83,7 +85,7 @@ class _Walk:
                 )
             case [dict(was), dict(now)]:
                 for ours, theirs, verb in (was, now, "no longer"), (now, was, "now also"):
-                    if only := [text for text, value in ours.items() if value not in theirs.values()]:
+                    if only := [text for value, text in ours.items() if value not in theirs]:
                         yield self._moved(path, f"{verb} allows {', '.join(only)}", ours is was)
 
     def _members(self, old: dict[str, Any], new: dict[str, Any], path: tuple[str, ...]) -> Iterator[Change]:
@@ -133,7 +135,10 @@ class _Walk:
             for number, pair in enumerate(zip(old, new, strict=True)):
                 yield from self.compare(*pair, (*path, f"{key}[{number}]"))
         elif canonical(old) == canonical(new) or (isinstance(old, int | float) and old == new):
-            return
+            references = [] if key in _WORDS or key.startswith("x-") else _references(old)
+            targets = ([_resolved(reference, root) for root in self._roots] for reference in references)
+            if any(list(self.compare(was, now, (*path, key))) for was, now in targets):
+                yield self._change(path, f"{key} refers to a schema that changed", True)
         elif key in _WORDS or key.startswith("x-"):
             yield self._change(path, f"{key} changed", False)
         elif old is None or new is None:
@@ -144,6 +149,10 @@ class _Walk:
             yield self._moved(path, f"{key} was {old}, and is {new}", (new > old) == (key in _FLOORS))
         else:
             yield self._change(path, f"{key} was {_shown(old)}, and is {_shown(new)}", True)
+
+
+def _references(value: object) -> list[str]:
+    return [value_of(found) for found in _REFERENCE.findall(canonical(value))]
 
 
 def _mapping(value: object) -> dict[str, Any]:
