@@ -262,7 +262,7 @@ class Connection:
             return
         output, self._output, size = self._output, [], sum(map(len, self._output))
         if size > 4 * CHUNK:
-            pieces = list(map(memoryview, output))  # joining would be one more copy for a slow reader to hold
+            pieces = [memoryview(each) for each in output]  # joined, they would be one more copy to hold
         elif self._socket is None or self._writers:
             pieces = [memoryview(b"".join(output))]
         elif rest := descriptors.write_at_once(self._socket.fileno(), b"".join(output)):

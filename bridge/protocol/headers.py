@@ -83,7 +83,7 @@ def _argument(params: Fields, path: tuple[str, ...]) -> str | float | None:
 
 
 def _spelling(value: str | float) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return value if isinstance(value, str) else str(value).lower().replace("inf", "1e999")
 
 
 def _mismatch(header: str, problem: str) -> ProtocolError:
@@ -129,7 +129,8 @@ def check_params(headers: Headers, mirrors: Mirrors, params: Fields) -> None:
         if isinstance(value, str | bool):
             same = text == _spelling(value)
         else:
-            same = bool(_NUMBER.fullmatch(text)) and Decimal(text) == Decimal(str(value))
+            number = float if isinstance(value, float) else Decimal
+            same = bool(_NUMBER.fullmatch(text)) and number(text) == value
         if not same:
             raise _mismatch(header, "does not match its argument")
 

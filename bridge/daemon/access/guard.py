@@ -2,24 +2,20 @@
 
 import functools
 import ipaddress
+import re
 from collections.abc import Iterable
-from urllib.parse import urlsplit
 
 from bridge.core.addresses import is_loopback
 from bridge.front.exchange import Exchange, HttpError
 
 _EXPOSED = b"Mcp-Session-Id, WWW-Authenticate, Retry-After"
+_ORIGIN = re.compile(r"https?://(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::\d{0,5})?", re.ASCII)
 
 
 def _hostname(url: str) -> str:
     """The host of a bare origin; empty if `url` is anything else."""
-    try:
-        parts = urlsplit(url)
-        parts.port  # noqa: B018 (it raises if the port is not a number)
-    except ValueError:
-        return ""
-    bare = parts.scheme in ("http", "https") and url == f"{parts.scheme}://{parts.netloc}" and "@" not in url
-    return parts.hostname or "" if bare else ""
+    found = _ORIGIN.fullmatch(url)
+    return (found[1] or found[2]).lower() if found else ""
 
 
 class Guard:
