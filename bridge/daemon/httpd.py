@@ -12,6 +12,7 @@ An application is cancelled when its client goes away, so it need not watch `rec
 """
 
 import functools
+import re
 import ssl
 import time
 from collections import deque
@@ -32,7 +33,7 @@ from hypercorn.utils import parse_socket_addr
 
 from bridge.core import descriptors
 from bridge.core.tasks import Bell, contained
-from bridge.front.exchange import Receive, Scope, Send
+from bridge.front.exchange import WHOLE_RESPONSE, Receive, Scope, Send
 from bridge.protocol import jsonrpc
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ _SLOWEST_BODY = 8192  # bytes a second, once it has fallen that far behind
 REUSE_WITHIN = 0.2  # a client that sends its next request this soon never finds its connection closing
 CHUNK = 2**16
 _MAX_UNREAD = 4  # chunks of a body, ahead of the application
+_SAFE_HEADER = re.compile(rb"[\w-]+: [\x20-\x7e]*").fullmatch
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError, OSError)
 
 
@@ -111,10 +113,35 @@ class _Protocol(H11Protocol):
     def skip_blank_lines(self) -> None:
         """Some clients send a CRLF after a body, which h11 would refuse (RFC 9112, 2.2)."""
         if self.connection.their_state is h11.IDLE and self.connection.trailing_data[0][:1] in (b"\r", b"\n"):
-            rest = self.connection.trailing_data[0].lstrip(b"\r\n")
-            self.connection = h11.Connection(h11.SERVER, max_incomplete_event_size=CHUNK)
-            if rest:
-                self.connection.receive_data(rest)
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        rest = self.connection.trailing_data[0].lstrip(b"\r\n")
+        self.connection = h11.Connection(h11.SERVER, max_incomplete_event_size=CHUNK)
+        if rest:
+            self.connection.receive_data(rest)
+
+    async def answer_plainly(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
+        """Answer a POST on a connection that stays open, as nearly every call is. False in any other case.
+
+        The four events of the usual way, each through two state machines, take a sixth of a call's time.
+        """
+        stream, connection = self.stream, self.task_group
+        if (
+            not isinstance(stream, HTTPStream)
+            or stream.scope["method"] != "POST"
+            or self.connection.their_state is not h11.DONE
+            or connection.server.closing
+            or not all(_SAFE_HEADER(name + b": " + value) for name, value in headers)
+        ):
+            return False
+        lines = [b"%s: %s\r\n" % pair for pair in headers + _date_header(int(time.time()))]
+        stream.closed = True
+        await connection.write(b"HTTP/1.1 %d \r\n%s\r\n" % (status, b"".join(lines)), body)
+        self.stream = None
+        self._start_afresh()
+        await self.can_read.set()
+        return True
 
 
 class _Pause:
@@ -257,6 +284,10 @@ class Connection:
         elif isinstance(event, Closed):
             self._reading.cancel()
 
+    async def write(self, *pieces: bytes) -> None:
+        self._output += pieces
+        await self.flush()
+
     async def flush(self) -> None:
         if not self._output:
             return
@@ -334,6 +365,12 @@ class _Request:
         return self._events.popleft()
 
     async def send(self, event: dict[str, Any]) -> None:
-        await self.send_to_protocol(event)
-        if event.get("more_body"):
-            await self._connection.flush()
+        if event["type"] != WHOLE_RESPONSE:
+            await self.send_to_protocol(event)
+            if event.get("more_body"):
+                await self._connection.flush()
+        elif not await self._connection.protocol.answer_plainly(
+            event["status"], event["headers"], event["body"]
+        ):
+            await self.send_to_protocol(event | {"type": "http.response.start"})
+            await self.send_to_protocol(event | {"type": "http.response.body"})

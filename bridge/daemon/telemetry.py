@@ -114,21 +114,17 @@ class Watch:
         )
         if generation.context.dialect == "sse":
             generation.ledger.count_use("HTTP+SSE")
-        details = {
-            "name": self._name,
-            "caller": client.caller.name[:_SHOWN],
-            "client": program.name,
-            "side": generation.side == "next" and "next",
-        }
+        line: dict[str, object] = {"server": server, "method": self.call.method[:_SHOWN]}
+        if self._name:
+            line["name"] = self._name
+        if client.caller.name:
+            line["caller"] = client.caller.name[:_SHOWN]
+        if program.name:
+            line["client"] = program.name
+        if generation.side == "next":
+            line["side"] = "next"
         self._telemetry.log.info(
-            "call",
-            server=server,
-            method=self.call.method[:_SHOWN],
-            **{key: value for key, value in details.items() if value},
-            era=era,
-            outcome=outcome,
-            ms=round(seconds * 1000, 1),
-            trace_id=self._trace_id,
+            "call", **line, era=era, outcome=outcome, ms=round(seconds * 1000, 1), trace_id=self._trace_id
         )
         if self._span:
             self._span.end(server, outcome, outcome not in FINE)

@@ -14,6 +14,9 @@ Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 Header = tuple[bytes, bytes]
 
+# An addition to ASGI: a start and a body at once, which the server can write with less ado.
+WHOLE_RESPONSE = "http.response.whole"
+
 _SMALL = 2**16
 _JSON = (b"content-type", b"application/json")
 _STREAM = [
@@ -130,8 +133,7 @@ class Exchange:
     async def finish(self, status: int, body: bytes = b"") -> None:
         length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
         headers = self.extra_headers + length
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        await self._send({"type": WHOLE_RESPONSE, "status": status, "headers": headers, "body": body})
 
     async def stream(self, data: bytes, more: bool = True) -> None:
         if not self.streaming:
