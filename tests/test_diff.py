@@ -97,6 +97,25 @@ def test_an_input_breaks_by_narrowing_and_an_output_by_widening(wide, narrow):
     assert [breaks(wide, narrow, False), breaks(narrow, wide, False)] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (WHOLE | {"title": "Count"}, WHOLE | {"minimum": -(2**53) + 1, "maximum": 2**53 - 1}),
+        ({"anyOf": [TEXT, NUMBER]}, {"type": ["number", "string"]}),
+        ({"anyOf": [holding(), TEXT, WHOLE]}, {"anyOf": [WHOLE, holding(), TEXT]}),
+        ({"type": "object"}, {"type": "object", "propertyNames": TEXT}),
+    ],
+)
+def test_the_sdks_ways_to_say_the_same_are_no_change(one, other):
+    assert schema_changes(one, other, True) == schema_changes(other, one, True) == []
+
+
+def test_another_default_changes_what_old_calls_do():
+    assert schema_changes({"default": True}, {"default": False}, True) == [
+        (True, "input: default was true, and is false")
+    ]
+
+
 def test_references_are_followed_even_in_a_circle():
     def tree(leaf):
         return {"$ref": "#/$defs/node", "$defs": {"node": holding(leaf=leaf, child={"$ref": "#/$defs/node"})}}

@@ -14,7 +14,7 @@ from tests.support.intercept import intercept, posts
 from tests.support.legacy_client import LegacyClient
 from tests.support.puppet_http import HttpPuppet
 from tests.support.rig import Puppet, background, eventually
-from tests.test_channels import report, stdio
+from tests.support.stdio import report, stdio
 
 TOOLS = "notifications/tools/list_changed"
 URL = "http://127.0.0.1:1/mcp"

@@ -84,12 +84,31 @@ def test_whatever_is_not_carried_over_is_named(tmp_path):
         "cmd /c",
         "off: not carried over. It is disabled",
         "'ws'",
+        "split into",
         "restricts the server's tools",
         "call_timeout",
         "made\\u001bup",
     ]
     assert [part in note for part, note in zip(said, notes, strict=True)] == [True] * len(said)
     assert entries["mcpServers"]["narrow"]["excludeTools"] == ["delete"]
+
+
+def test_what_only_looks_like_a_placeholder_or_a_command_line_is_left_alone(tmp_path):
+    remote = {"command": "npx", "args": ["Authorization:${AUTH}"], "env": {"AUTH": "Bearer a"}}
+    spaced = {"command": "${userHome}/Application Support/server", "disabledTools": ["*"]}
+    path = saved(
+        tmp_path / ".cursor" / "mcp.json",
+        remote=remote,
+        spaced=spaced,
+        files={"command": "a", "args": ["${workspaceFolder}"]},
+    )
+    done = run("import", path, env={"HOME": str(tmp_path)})
+    assert tomllib.loads(done.stdout)["servers"] == {
+        "remote": remote | {"args": ["Authorization:$${AUTH}"]},
+        "spaced": {"command": "${HOME}/Application Support/server"},
+        "files": {"command": "a", "args": ["${WORKSPACE_FOLDER}"]},  # a global file has no project
+    }
+    assert "disabledTools: not carried over" in done.stderr
 
 
 def test_a_placeholder_stays_a_variable_and_is_never_sent_unfilled(tmp_path):
@@ -103,6 +122,7 @@ def test_a_placeholder_stays_a_variable_and_is_never_sent_unfilled(tmp_path):
     servers, notes, _ = imported(path)
     assert servers["a"]["headers"] == {"A": "${INPUT_API_KEY}", "B": "Bearer ${TOKEN_HERE}", "C": "pa$sword"}
     assert servers["b"]["args"] == [f"{tmp_path}/x", "${HOME}", "echo $HOME"]
+    assert servers["b"]["cwd"] == str(tmp_path)
     assert "Set the variable INPUT_API_KEY" in notes[0]
     refused = run("serve", "--config", path)
     assert (refused.returncode, "the variable INPUT_API_KEY is not set" in refused.stderr) == (2, True)

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from bridge.protocol.fields import canonical, value_of
 
-_WORDS = ("title", "description", "default", "examples", "deprecated", "x-mcp-header")
-_IGNORED = ("$schema", "$id", "$comment", "$defs", "definitions")
+_WORDS = ("description", "default", "examples", "deprecated", "x-mcp-header")
+_IGNORED = ("title", "$schema", "$id", "$comment", "$defs", "definitions")
 _FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _STRUCTURE = ("type", "enum", "properties", "required", "items", "additionalProperties")
 _ANY_TYPE = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 _REFERENCE = re.compile(rb'[{,]"\$ref":("#(?:[^"\\]|\\.)*")')
+# What some SDKs spell out, and others leave unsaid.
+_NEEDLESS = {"minimum": -(2**53) + 1, "maximum": 2**53 - 1, "propertyNames": {"type": "string"}}
 _MAX_STEPS = 20_000
 _MAX_DEPTH = 64
 
@@ -132,6 +134,8 @@ class _Walk:
             and isinstance(new, list)
             and len(old) == len(new)
         ):
+            if sorted(map(canonical, old)) == sorted(map(canonical, new)):
+                old, new = sorted(old, key=canonical), sorted(new, key=canonical)
             for number, pair in enumerate(zip(old, new, strict=True)):
                 yield from self.compare(*pair, (*path, f"{key}[{number}]"))
         elif canonical(old) == canonical(new) or (isinstance(old, int | float) and old == new):
@@ -139,6 +143,8 @@ class _Walk:
             targets = ([_resolved(reference, root) for root in self._roots] for reference in references)
             if any(list(self.compare(was, now, (*path, key))) for was, now in targets):
                 yield self._change(path, f"{key} refers to a schema that changed", True)
+        elif key == "default" and self._is_input and old is not None and new is not None:
+            yield self._change(path, f"default was {_shown(old)}, and is {_shown(new)}", True)
         elif key in _WORDS or key.startswith("x-"):
             yield self._change(path, f"{key} changed", False)
         elif old is None or new is None:
@@ -174,7 +180,7 @@ def _named(types: frozenset[str]) -> str:
 
 
 def _normal(schema: object, root: object) -> dict[str, Any]:
-    """Without the differences of spelling that SDKs have: references, `const`, and ways to allow null."""
+    """Without the differences of spelling that SDKs have: references, `const`, and unions of types."""
     normal, nullable = {"type": []} if schema is False else dict(_mapping(schema)), False
     for _ in range(_MAX_DEPTH):
         options = normal.get("anyOf")
@@ -183,6 +189,12 @@ def _normal(schema: object, root: object) -> dict[str, Any]:
             and (target := _resolved(reference, root)) is not None
         ):
             normal = target | {key: value for key, value in normal.items() if key != "$ref"}
+        elif (
+            "type" not in normal
+            and isinstance(options, list)
+            and all(list(_mapping(each)) == ["type"] for each in options)
+        ):
+            normal["type"] = [kind for each in normal.pop("anyOf") for kind in _types(each)]
         elif isinstance(options, list) and len(options) == 2 and {"type": "null"} in options:
             other = options[1 - options.index({"type": "null"})]
             normal, nullable = _mapping(other) | {k: v for k, v in normal.items() if k != "anyOf"}, True
@@ -192,7 +204,7 @@ def _normal(schema: object, root: object) -> dict[str, Any]:
         normal["enum"] = [normal.pop("const")]
     if nullable:
         normal["type"] = [*_types(normal), "null"]
-    return normal
+    return {key: value for key, value in normal.items() if key not in _NEEDLESS or value != _NEEDLESS[key]}
 
 
 def _resolved(reference: str, root: object) -> dict[str, Any] | None:

@@ -39,11 +39,18 @@ class Wire:
         self.client, self._url = client, urlsplit(client.url)
         self._connection = http.client.HTTPConnection(self._url.netloc, timeout=60)
 
-    def send(self, message):
+    def begin(self, message):
         self._connection.request(
             "POST", self._url.path, json.dumps(message).encode(), self.client.headers(message)
         )
-        self.response = self._connection.getresponse()
+        return self._connection
+
+    def close(self):
+        """The next request opens another connection."""
+        self._connection.close()
+
+    def send(self, message):
+        self.response = self.begin(message).getresponse()
         return self.response.read()
 
     def post(self, message):

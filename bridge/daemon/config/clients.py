@@ -13,8 +13,9 @@ from bridge.daemon.config.mistake import spelt
 _TYPES = ("type", "transport", "transportType")
 _URLS = ("httpUrl", "serverUrl", "url")
 _KNOWN_TYPES = ("", "stdio", "local", "http", "streamablehttp", "sse", "remote")
+_ALLOW_LISTS = ("includeTools", "allowedTools", "enabledTools", "tools")
 # These go on working in the client, on its entry for the bridge.
-TOOL_FILTERS = ("includeTools", "excludeTools", "allowedTools", "disabledTools", "enabledTools", "tools")
+TOOL_FILTERS = (*_ALLOW_LISTS, "excludeTools", "disabledTools")
 CLIENT_KEYS = (*TOOL_FILTERS, "autoApprove", "alwaysAllow", "trust", "timeout", "description")
 _ADVICE = {
     **dict.fromkeys(
@@ -51,8 +52,9 @@ class ClientFile:
         self.top, self.entries = self._entries(_parse(text))
         self.keys = {key for entry in self.entries.values() if isinstance(entry, dict) for key in entry}
         self.is_gemini = self.path.parent.name == ".gemini" or bool(self.keys & _GEMINI_KEYS)
-        in_project = self.path.parent.name in (".vscode", ".cursor", ".roo", ".gemini")
-        self._workspace = self.path.parent.parent if in_project else None
+        folder = self.path.parent
+        in_project = folder.name in (".vscode", ".cursor", ".roo", ".gemini") and folder.parent != Path.home()
+        self._workspace = folder.parent if in_project else None
         for name, entry in self.entries.items():
             self._where = spelt((self.top, name))
             try:
@@ -108,8 +110,7 @@ class ClientFile:
         else:
             raise _LeftOut("It has no command and no URL.")
         for key, value in rest.items():
-            # An empty list of the tools to allow is a restriction too.
-            if value != ["*"] and (value or key in ("includeTools", "allowedTools", "enabledTools", "tools")):
+            if value != ["*"] if key in _ALLOW_LISTS else value:  # an empty one of those allows nothing
                 self._leave(f"{self._where}.{spelt((key,))}", _ADVICE.get(key, ""))
         return {key: value for key, value in table.items() if value}
 
@@ -117,26 +118,33 @@ class ClientFile:
         command, args = rest.pop("command"), rest.pop("args", [])
         if isinstance(command, list) and not args:
             command, *args = command
-        elif (
-            isinstance(command, str)
-            and not args
-            and " " in command
-            and not Path(command.split()[0]).is_absolute()
-        ):
+        elif isinstance(command, str) and not args and re.match(r"[\w.-]+ ", command):  # a name, not a path
             try:
                 command, *args = shlex.split(command) or [command]
             except ValueError as cause:
                 raise ConfigError(f"{self._where}.command: {cause}. Put its arguments in args.") from None
+            self.notes.append(f"{self._where}.command: split into a command and its arguments.")
         if command in ("cmd", "cmd.exe") and isinstance(args, list) and args[:1] == ["/c"] and args[1:]:
             _, command, *args = args
             self._leave(f"{self._where}: cmd /c", "Only Windows needs it.")
+        own = (
+            [name for name in rest["env"] if name.isidentifier()] if isinstance(rest.get("env"), dict) else []
+        )
         return {
             "command": self._text(command),
-            "args": list(map(self._text, args)) if isinstance(args, list) else args,
-            "cwd": self._path(rest.pop("cwd", None)),
+            "args": [self._argument(arg, own) for arg in args] if isinstance(args, list) else args,
+            "cwd": self._path(rest.pop("cwd", "." if self._workspace else None)),
             "env_file": self._path(rest.pop("envFile", None)),
             "env": self._texts(rest, "env"),
         }
+
+    def _argument(self, value: object, own: list[str]) -> object:
+        """`${NAME}` of the entry's own `env` is for the command to fill in, as mcp-remote does."""
+        text = self._text(value)
+        for name in own:
+            if isinstance(value, str) and isinstance(text, str) and f"${{{name}}}" in value:
+                text = text.replace(f"${{{name}}}", f"$${{{name}}}")
+        return text
 
     def _path(self, value: object) -> object:
         text = self._text(value)
