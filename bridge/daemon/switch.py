@@ -49,11 +49,11 @@ class Switch:
         sides = [await generation_for(wanted) for wanted in settings.sides]
         if (sides, rollout) == (before, self.rollout):
             return False
-        singles = [old for old in self.generations if old not in sides and old.settings.sessions == "single"]
+        leaving = [old for old in self.generations if old not in sides]
         for new in [side for side in sides if side not in before]:
             self.generations.append(new)
             if new.settings.sessions == "single":  # which cannot run beside its old self
-                new.comes_after = singles
+                new.comes_after = leaving
         self.current, self.next, self.rollout = sides[0], sides[1] if rollout else None, rollout
         for side in sides:
             side.side = "current" if side is self.current else "next"

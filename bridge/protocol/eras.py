@@ -1,14 +1,11 @@
 """Reading a server's era from its replies."""
 
 import re
-from typing import Literal
 
 from bridge.protocol import jsonrpc
 from bridge.protocol.fields import member, read
 from bridge.protocol.jsonrpc import Reply, Response
 from bridge.protocol.revisions import MODERN
-
-Era = Literal["legacy", "modern"]
 
 # Narrow on purpose: a match sends the call again, so a tool's own trouble with a "session" must not match.
 _LOST_SESSION = re.compile(

@@ -201,6 +201,9 @@ class ProcessTransport:
 
     async def _stop(self) -> None:
         assert self._process.stdin
+        with trio.move_on_after(0.2):
+            while self._backlog and self._process.returncode is None:  # noqa: ASYNC110 (last cancels and answers)
+                await trio.sleep(0.005)
         await self._process.stdin.aclose()
         with trio.move_on_after(_GRACE):
             await self._process.wait()

@@ -1,0 +1,70 @@
+"""The manual says what is so."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from bridge.core import settings
+from bridge.core.errors import Reason
+from bridge.daemon.config.tables import keys_of
+from tests.support.daemon import run
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+EXAMPLES = [
+    pytest.param(example, id=f"{path.stem}-{number}")
+    for path, text in PAGES.items()
+    for number, example in enumerate(re.findall(r"```toml\n(.*?)```", text, re.DOTALL))
+]
+TABLES = settings.Table.__subclasses__()
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_loads(tmp_path, example):
+    for name in ["secret", "secrets_replicas", *re.findall(r"\$\{file:(.*?)\}", example)]:
+        (tmp_path / name).write_text("s" * 32)
+    env = dict.fromkeys(re.findall(r"\$\{(\w+)\}", example), "8761") | {
+        "CREDENTIALS_DIRECTORY": str(tmp_path),
+        "NODE": "a",
+    }
+    server = "" if "servers" in tomllib.loads(example) else '[servers.a]\ncommand = "sh"'
+    (path := tmp_path / "bridge.toml").write_text(example + server)
+    done = run("check", "--offline", "--config", path, env=env)
+    assert done.stdout.startswith("The configuration is valid."), done.stderr
+
+
+@pytest.mark.parametrize("table", TABLES, ids=lambda table: table.__name__)
+def test_every_key_is_documented(table):
+    text = "".join(PAGES.values())
+    assert [key for key in keys_of(table) if not re.search(rf"`(\w+\.)?{key}`|\b{key} = ", text)] == []
+
+
+def test_every_error_reason_has_its_row():
+    assert [
+        reason for reason in get_args(Reason) if f"| `{reason}` |" not in PAGES[ROOT / "docs/errors.md"]
+    ] == []
+
+
+async def test_every_metric_of_the_bridges_own_is_documented(site):
+    site.add("a")
+    await site.start().client("a").call()
+    names = {re.sub(r"(_bucket|_count|_sum)?\{.*", "", name) for name in await site.metrics() if "{" in name}
+    assert [name for name in names if f"`{name}`" not in PAGES[ROOT / "docs/operations.md"]] == []
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
+            page = path.parent / target if target else path
+            assert page.exists(), (path, target)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(page, ""), re.MULTILINE)
+            assert anchor in [
+                "",
+                *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings),
+            ], (path, anchor)
+    assert [path.name for path in PAGES if f"(docs/{path.name})" not in PAGES[ROOT / "README.md"]] == [
+        "README.md"
+    ]
