@@ -10,7 +10,7 @@ import trio
 
 from tests.support.client import accept, elicit
 from tests.support.daemon import alive
-from tests.support.rig import eventually
+from tests.support.rig import eventually, gather
 
 MOST_CALLS = 5000
 
@@ -91,6 +91,23 @@ async def test_a_rolling_restart_with_a_new_secret_fails_no_call(fleet, balancer
             await load.goes_on()
     assert [reply.body for reply in load.failed] == []
     assert load.runs == Counter(load.right)
+
+
+async def test_haproxy_keeps_replicas_that_are_merely_busy(fleet):
+    fleet.add("a")
+    fleet.start("haproxy")
+    replicas = [psutil.Process(replica.process.pid) for replica in fleet.replicas]
+
+    async def resume():
+        await trio.sleep(0.5)
+        for replica in replicas:
+            replica.resume()
+
+    for replica in replicas:
+        replica.suspend()
+    await trio.sleep(3)
+    reply, _ = await gather(fleet.client("a").call(), resume())
+    assert reply.report
 
 
 async def test_after_kill_9_only_that_replicas_calls_fail_and_none_runs_again(fleet):
