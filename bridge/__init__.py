@@ -5,6 +5,4 @@ legacy (every earlier *revision*). A *front* faces clients and an *upstream* fac
 at `bridge.core.interface`.
 """
 
-from importlib.metadata import version
-
-__version__ = version("mcp-bridge-daemon")
+__version__ = "0.1.0"

@@ -18,19 +18,22 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Time out inside Trio first. pytest-timeout's signal would leave it unusable for the next test."""
-
-    def bounded(test):
-        @functools.wraps(test)
-        async def run(**fixtures):
-            with trio.fail_after(0.8 * float(config.getoption("timeout") or config.getini("timeout"))):
-                await test(**fixtures)
-
-        return run
-
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
+    timeout = float(config.getoption("timeout") or config.getini("timeout"))
     for item in items:
         if inspect.iscoroutinefunction(item.obj):
-            item.obj = bounded(item.obj)
+            item.obj = bounded(item.obj, 0.8 * timeout)
+
+
+def bounded(test, seconds):
+    """Time out inside Trio first. pytest-timeout's signal would leave it unusable for the next test."""
+
+    @functools.wraps(test)
+    async def run(**fixtures):
+        with trio.fail_after(seconds):
+            await test(**fixtures)
+
+    return run
 
 
 @pytest.fixture

@@ -148,6 +148,7 @@ async def drip(it):
     return b""
 
 
+@pytest.mark.first
 async def test_slow_starts_slow_tools_and_silent_streams_work_with_the_defaults(rig):
     """One test for all that takes over a minute, so that the waits overlap."""
     slow_start = rig(on={"initialize": [["sleep", 40]]})

@@ -34,8 +34,9 @@ def python_with(package, version):
     requirements = [f"{package}=={version}", *ALSO_PINNED.get(version, [])]
 
     def install(directory):
-        _run(sys.executable, "-m", "venv", directory)
-        _run(directory / "bin/python", "-m", "pip", "install", *requirements)
+        _run(sys.executable, "-m", "venv", "--without-pip", directory)
+        pip = [sys.executable, "-m", "pip", "--python", directory / "bin/python"]
+        _run(*pip, "install", "--no-compile", *requirements)
 
     return (
         _cached(f"{package}-{version}", [requirements, sys.version, sys.base_prefix], install) / "bin/python"
