@@ -98,15 +98,20 @@ async def test_haproxy_keeps_replicas_that_are_merely_busy(fleet):
     fleet.start("haproxy")
     replicas = [psutil.Process(replica.process.pid) for replica in fleet.replicas]
 
-    async def resume():
-        await trio.sleep(0.5)
-        for replica in replicas:
-            replica.resume()
+    async def stall():
+        try:
+            for replica in replicas:
+                replica.suspend()
+            await trio.sleep(3.5)
+        finally:
+            for replica in replicas:
+                replica.resume()
 
-    for replica in replicas:
-        replica.suspend()
-    await trio.sleep(3)
-    reply, _ = await gather(fleet.client("a").call(), resume())
+    async def call():
+        await trio.sleep(3)
+        return await fleet.client("a").call()
+
+    _, reply = await gather(stall(), call())
     assert reply.report
 
 

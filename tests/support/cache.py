@@ -35,8 +35,7 @@ def python_with(package, version):
 
     def install(directory):
         _run(sys.executable, "-m", "venv", "--without-pip", directory)
-        pip = [sys.executable, "-m", "pip", "--python", directory / "bin/python"]
-        _run(*pip, "install", "--no-compile", *requirements)
+        _run(sys.executable, "-m", "uv", "pip", "install", "--python", directory, *requirements)
 
     return (
         _cached(f"{package}-{version}", [requirements, sys.version, sys.base_prefix], install) / "bin/python"
