@@ -7,7 +7,8 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.puppet import ModernSession, Session, is_modern
+from tests.support.puppet import is_modern
+from tests.support.puppet.sessions import ModernSession, Session
 
 
 def is_reply(text):

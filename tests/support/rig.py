@@ -57,7 +57,7 @@ class Puppet:
         (home / "journal").touch()
         self.home, self.options = home, options
         self.become(options.get("era", "legacy"))
-        self.command = [sys.executable, "-I", "-S", puppet.__file__, str(home), json.dumps(options)]
+        self.command = [sys.executable, "-I", "-S", *puppet.__path__, str(home), json.dumps(options)]
 
     def become(self, era):
         """Upgrade or roll back. On stdio, the next process is the first to show it."""
