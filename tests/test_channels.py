@@ -1,9 +1,11 @@
 """Clients whose session is their channel: `mcp-bridge stdio`, and HTTP+SSE."""
 
+import io
 import json
 import subprocess
 
 import httpx2
+import trio
 
 from tests.support.client import LIST_ROOTS, ROOTS, Client, accept, elicit, messages
 from tests.support.daemon import COMMAND, alive
@@ -48,6 +50,20 @@ async def test_a_legacy_client_is_asked_for_roots_only_after_its_initialize_resu
         assert "protocolVersion" in (await bridge.receive())["result"]
         bridge.send({"jsonrpc": "2.0", "id": (await bridge.receive())["id"], "result": ROOTS})
         assert await eventually(lambda: puppet.answers) == [ROOTS]
+
+
+async def test_a_listen_is_acknowledged_on_stdio_however_far_behind_the_client_is(tmp_path):
+    puppet, client = Puppet(tmp_path / "puppet", {}), Client("")
+    async with stdio("--", *puppet.command) as bridge:
+        for size in 200_000, 5_000_000:  # the first fills the pipe, and the second waits behind it
+            bridge.send(client.call_request(["mark", f"{size}"], ["big", size, False]))
+            await eventually(lambda size=size: puppet.marks(f"{size}"))
+            await trio.sleep(0.5)
+        bridge.send(client.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}}))
+        await trio.sleep(0.5)
+        bridge.stdout = io.BufferedReader(bridge.stdout)
+        methods = {(await bridge.receive()).get("method") for _ in range(3)}
+        assert methods == {None, "notifications/subscriptions/acknowledged"}
 
 
 async def test_a_modern_client_answers_cancels_and_listens_on_stdio(tmp_path, era):

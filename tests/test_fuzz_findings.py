@@ -35,7 +35,7 @@ MISTAKES = [
     ('{"servers": {"a": {"command": "a", "env": {"\\ud83d": "b"}}}}', "this holds half a surrogate"),
     (COMMAND + "version = " + "9" * 5000, "this is not valid TOML"),
     (COMMAND + "listen = 0x" + "9" * 5000, "listen: this number is too long"),
-    (COMMAND + "a." * 1500 + "a = 1", "its tables are nested too deeply"),
+    (COMMAND + "a." * 1500 + "a = 1", "its tables are nested too deeply|more than the allowed"),
 ]
 
 

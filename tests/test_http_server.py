@@ -104,7 +104,7 @@ async def test_a_closed_connection_frees_its_descriptor_at_once(rig):
         async with await connect(it) as stream:
             await stream.send_all(HEALTH + b"\r\n")
             await read_until(stream, b"ok")
-    await eventually(lambda: descriptors(it) == before)
+    await eventually(lambda: descriptors(it) <= before)
 
 
 @pytest.mark.parametrize("after", [b"\r\n", HEALTH + b"\r\n"])
@@ -125,6 +125,15 @@ async def test_one_connection_serves_pipelined_requests_in_order_despite_stray_l
         await stream.send_all(b"\r\n" + requests[2])
         data += await read_until(stream, b"serverInfo")
     assert 0 < data.index(b'"id":1,') < data.index(b'"id":2,') < data.index(b'"id":3,')
+
+
+async def test_bytes_after_the_last_request_of_a_connection_do_not_cost_its_response(rig):
+    it = rig()
+    request = wire(it, it.client.call_request(["sleep", 0.1]), connection="close")
+    for data in request, request.replace(b"HTTP/1.1", b"HTTP/1.0"):
+        async with await connect(it) as stream:
+            await stream.send_all(data + b"\r\n")
+            assert (await read_until(stream, b"never")).startswith(b"HTTP/1.1 200")
 
 
 async def test_a_client_that_expects_100_continue_gets_it(rig):

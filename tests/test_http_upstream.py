@@ -157,3 +157,8 @@ async def test_a_call_outlasts_the_loss_of_a_whole_pool(rig):
     it.http.forget()
     assert (await it.call()).report["session"] == "session-4"
     assert it.runs == 4
+
+
+async def test_every_request_in_a_burst_from_the_server_is_answered(rig):
+    it = rig(over="http")
+    assert (await it.call(["together", *[["ask", "ping", {}]] * 300])).report["answers"] == [{}] * 300

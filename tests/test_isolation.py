@@ -1,9 +1,13 @@
 """One client's mistake or bad luck harms no other, and is never mistaken for a reason to call again."""
 
-import pytest
+import json
+from contextlib import AsyncExitStack
+
+import psutil
 import trio
 
 from tests.support.client import elicit
+from tests.support.daemon import alive
 from tests.support.intercept import error_body, intercept, posts
 from tests.support.legacy_client import LegacyClient
 from tests.support.rig import background, eventually
@@ -37,15 +41,33 @@ async def test_a_request_that_a_proxy_refuses_leaves_the_running_calls_alone(rig
     assert innocent[0].report
 
 
-@pytest.mark.parametrize(
-    ("era", "message", "code"),
-    [("modern", "charged, then failed", -32000), ("legacy", "no column user_metadata", -32602)],
-)
-async def test_a_tools_own_error_with_status_400_is_its_outcome(rig, era, message, code):
+async def test_a_tools_own_error_with_a_4xx_status_is_its_outcome_whatever_it_says(rig, era):
     it = rig(over="http", era=era)
-    intercept(it, "tools/call", 400, own_error(message, code))
-    assert (await it.call()).error == {"code": code, "message": message}
-    assert len(posts(it, "tools/call")) == 1
+    errors = [
+        (400, "charged, then failed", -32000),
+        (400, "no column user_metadata", -32602),
+        (400, "backend: unsupported TLS protocol version", -32602),
+        (400, "backend: unsupported TLS protocol version", -32000),
+        (400, "Browser session not found", -32000),
+        (404, "Order not found", -32001),
+    ]
+    for status, message, code in errors:
+        intercept(it, "tools/call", status, own_error(message, code))
+        assert (await it.call()).error == {"code": code, "message": message}
+    assert len(posts(it, "tools/call")) == len(errors)
+
+
+async def test_a_lost_session_is_replaced_though_the_refusal_names_the_request(rig):
+    it = rig(over="http")
+    first = (await it.call()).report["session"]
+    intercept(
+        it,
+        lambda request: request.command == "POST" and request.headers["mcp-session-id"] == first,
+        404,
+        lambda request: error_body("Session not found", -32001, request.message.get("id")),
+    )
+    assert (await it.call()).report["session"] != first
+    assert it.runs == 2
 
 
 async def test_a_call_that_fails_on_a_large_notification_is_cancelled_and_keeps_its_lease(rig):
@@ -65,6 +87,68 @@ async def test_a_question_that_may_be_from_an_unknown_method_reaches_no_tool_cal
         it.open("bystander")
         await eventually(lambda: bystander)
     assert bystander[0].report["answers"] == []
+
+
+async def test_nor_does_one_from_an_unknown_method_that_was_cancelled(rig):
+    it = rig("--interactive", "true", on={"vendor/echo": [["gate", "late"], elicit()]})
+    async with background(it.send("vendor/echo")):
+        await it.reached("late")
+    await eventually(lambda: it.received("notifications/cancelled"))
+    async with background(it.call(["gate", "bystander"])) as bystander:
+        await it.reached("bystander")
+        it.open("late")
+        await eventually(lambda: it.answers or not alive(it.pids[0]))
+        it.open("bystander")
+        await eventually(lambda: bystander)
+    assert bystander[0].report["answers"] == []
+
+
+async def test_a_legacy_client_gets_no_question_on_the_stream_of_another_of_its_calls(rig, era):
+    it = rig(era=era)
+    client = await it.legacy_client()
+    gone = client.call_request(["gate", "late"], elicit("late"))
+    async with background(client.post(gone)):
+        await it.reached("late")
+        if era == "legacy":  # the server goes on regardless; for a modern one, the client just disconnects
+            await client.tell("notifications/cancelled", requestId=gone["id"])
+            await eventually(lambda: it.received("notifications/cancelled"))
+    async with AsyncExitStack() as stack:
+        receive = await stack.enter_async_context(client.stream()) if era == "legacy" else None
+        bystander = await stack.enter_async_context(background(client.call(["gate", "bystander"])))
+        await it.reached("bystander")
+        it.open("late")
+        await trio.sleep(0.3)
+        receive = receive or await stack.enter_async_context(client.stream())
+        assert (await receive())["params"]["message"] == "late"
+        it.open("bystander")
+        await eventually(lambda: bystander)
+    assert bystander[0].notes == []
+
+
+async def test_a_server_that_ignores_a_subscription_holds_up_no_listener_for_its_lists(rig):
+    it = rig(on={"resources/subscribe": [["gate", "go"]]})
+    wanted = {"notifications": {"resourceSubscriptions": ["x://1", "x://2", "x://3"]}}
+    async with background(it.send("subscriptions/listen", wanted)):
+        await it.reached("go")
+        async with it.client.listen(toolsListChanged=True) as receive:
+            assert (await receive())["params"]["notifications"] == {"toolsListChanged": True}
+        assert len(it.received("resources/subscribe")) == 1
+
+
+async def test_notifications_for_a_server_that_is_not_reading_end_no_call(rig):
+    it = rig("--interactive", "false")
+    note = json.dumps({"jsonrpc": "2.0", "method": "vendor/note", "params": {"text": "x" * 25_000_000}})
+    async with background(it.call(["gate", "bystander"])) as bystander:
+        await it.reached("bystander")
+        (child := psutil.Process(it.pids[0])).suspend()
+        try:
+            for _ in range(4):
+                assert (await it.client.post({"method": "vendor/note"}, content=note)).status == 202
+        finally:
+            child.resume()
+        it.open("bystander")
+        await eventually(lambda: bystander)
+    assert bystander[0].report
 
 
 async def test_a_resource_that_the_server_will_not_watch_spoils_no_other_subscription(rig):

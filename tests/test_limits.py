@@ -9,15 +9,21 @@ import pytest
 import trio
 
 from tests.support.client import elicit
+from tests.support.legacy_client import LegacyClient
 from tests.support.rig import background, eventually, gather
+from tests.support.site import bearer
 
 MEMORY_CAP = 900 * 2**20
 
 
-def cap_memory(site):
+def cap(site, kind, most):
     if not hasattr(resource, "prlimit"):
         pytest.skip("needs Linux")
-    resource.prlimit(site.daemon.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    resource.prlimit(site.daemon.process.pid, kind, (most, most))
+
+
+def cap_memory(site, most=MEMORY_CAP):
+    cap(site, resource.RLIMIT_DATA, most)
 
 
 async def test_past_max_connections_an_idle_one_makes_room_and_otherwise_the_answer_is_503(site):
@@ -91,3 +97,65 @@ async def test_one_caller_cannot_fill_the_room_for_parked_calls(site):
     assert all(reply.questions for reply in replies[:4])
     assert replies[4].why[0] == "busy"
     assert (await site.client("a", "bob").send("tools/call", large)).questions
+
+
+async def test_under_a_memory_cap_malformed_bodies_of_tiny_parts_are_refused(site):
+    site.add("a")
+    client = site.start().client("a")
+    cap_memory(site, 400 * 2**20)
+    for body, code in [
+        (b"[" + b"0," * 15_000_000 + b"0]", -32600),
+        (b'{"jsonrpc":"2.0","id":1,"method":"x","params":[' + b"[]," * 10_000_000 + b"0]}", -32602),
+        (b'{"jsonrpc":"2.0","id":[' + b"[]," * 10_000_000 + b"0]}", -32600),
+        (b'{"a":"\\ud800' + b"\\\\" * 15_000_000, -32700),
+    ]:
+        assert (await client.post({"method": "x"}, content=body)).error["code"] == code
+    assert (await client.call()).report
+
+
+async def test_a_result_is_passed_on_or_refused_at_every_depth_and_never_emptied(rig):
+    it = rig(over="http", json=True)
+    for depth in range(900, 1010):
+        line = '{"jsonrpc":"2.0","id":$ID,"result":{"deep":%s}}' % ("[" * depth + "]" * depth)
+        async with it.client.open(it.client.call_request(["raw", line], ["hang"])) as response:
+            text = (await response.aread()).decode()
+        assert "[" * depth in text or "bad_response" in text
+
+
+async def test_a_legacy_clients_large_calls_count_even_after_it_disconnects(rig):
+    it = rig("--max-message-bytes", 1_000_000, on={"tools/call": [["gate", "end"]]})
+    client, large = await it.legacy_client(), {"name": "run", "arguments": {"text": "x" * 900_000}}
+    for number in range(4):
+        async with background(client.send("tools/call", large)):
+            await it.reached("end", number + 1)
+    assert (await client.send("tools/call", large)).why == ("busy", "not_run")
+    assert (await client.send("prompts/get", {"name": "small"})).report
+    it.open("end")
+    await eventually(lambda: sum(each["outcome"] == "ok" for each in it.daemon.events("call")) >= 5)
+    assert (await client.send("tools/call", large)).report
+
+
+async def test_the_responses_that_wait_on_one_legacy_stream_are_bounded(rig):
+    client = await LegacyClient(rig().daemon.url, revision="2025-03-26").initialize()
+    batch = [client.call_request(["big", 24_000_000, False]) for _ in range(4)]
+    replies = (await client.post({}, {"accept": "application/json"}, json.dumps(batch))).body
+    assert [reply.get("error", {}).get("data", {}).get("reason") for reply in replies] == [None] * 3 + [
+        "busy"
+    ]
+
+
+async def test_one_batch_to_a_url_cannot_use_up_the_descriptors(site):
+    puppet = site.add("a", over="http", era="modern")
+    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
+    cap(site, resource.RLIMIT_NOFILE, 200)
+    bob = site.client("a", "bob")
+    ada = await LegacyClient(bob.url, revision="2025-03-26", headers=bearer("ada")).initialize()
+    batch = json.dumps([ada.call_request(["gate", "end"]) for _ in range(256)])
+    async with background(ada.post({}, {"accept": "application/json"}, batch)) as done:
+        await puppet.reached("end", 20)
+        assert (await bob.call()).report
+        puppet.open("end")
+        replies = (await eventually(lambda: done))[0].body
+    refused = [reply["error"]["data"] for reply in replies if "error" in reply]
+    assert {(each["reason"], each["outcome"]) for each in refused} == {("busy", "not_run")}
+    assert puppet.runs == 257 - len(refused)

@@ -228,7 +228,7 @@ async def test_bad_input_gets_its_status_and_code_and_disturbs_no_other_call(rig
         (b"", {}, 400, -32700),
         (b'{"jsonrpc":', {}, 400, -32700),
         (json.dumps(call).encode().replace(b"script", b"\xff"), {}, 400, -32700),
-        (b'{"params":' + b"[" * 100_000 + b"]" * 100_000 + b"}", {}, 400, -32700),
+        (b'{"params":' + b"[" * 290_000, {}, 400, -32700),
         (b"5", {}, 400, -32600),
         (b"[]", {}, 400, -32600),
         (json.dumps([call]), {}, 400, -32600),

@@ -1,10 +1,17 @@
 """Reads and writes on a non-blocking descriptor, with fewer task switches than Trio's streams make."""
 
 import os
+import resource
 
 import trio
 
 READ_BYTES = 2**16
+
+
+def limit() -> int:
+    """How many this process may have open."""
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return soft if soft > 0 else 2**31
 
 
 async def read(descriptor: int) -> bytes:

@@ -1,6 +1,5 @@
 """Small things that Trio leaves to its users, or offers only at a cost that every call would pay."""
 
-import math
 from collections.abc import Callable
 from types import TracebackType
 
@@ -71,7 +70,7 @@ class Alarms:
         self._due[action] = trio.current_time() + seconds
 
     def clear(self, action: Callable[[], None]) -> None:
-        self._due.pop(action, math.inf)
+        self._due.pop(action, None)
 
     async def run(self) -> None:
         while True:

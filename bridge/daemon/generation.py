@@ -114,7 +114,7 @@ class Generation:
             "modern": StatelessTransport,
             "legacy": StreamableTransport,
         }
-        return kinds[dialect](self.settings, self.http.for_caller(caller))
+        return kinds[dialect](self.settings, self.http, caller)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return after `stop`, when nothing is left of the server."""

@@ -64,7 +64,6 @@ def refusal(status: int, text: str) -> bytes:
 
 class _Config(Config):
     include_server_header = False
-    keep_alive_max_requests = 2**62
     h11_max_incomplete_size = CHUNK
     errorlog = None
 
@@ -78,6 +77,12 @@ def _date_header(second: int) -> list[tuple[bytes, bytes]]:
 
 
 _CONFIG, _CONTEXT = _Config(), WorkerContext(None)
+
+
+class _Parser(h11.Connection):
+    def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
+        """Bytes after a connection's last request are ignored. An error would take its response's place."""
+        return h11.PAUSED if self.their_state is h11.MUST_CLOSE else super().next_event()
 
 
 class _Protocol(H11Protocol):
@@ -113,11 +118,11 @@ class _Protocol(H11Protocol):
     def skip_blank_lines(self) -> None:
         """Some clients send a CRLF after a body, which h11 would refuse (RFC 9112, 2.2)."""
         if self.connection.their_state is h11.IDLE and self.connection.trailing_data[0][:1] in (b"\r", b"\n"):
-            self._start_afresh()
+            self.start_afresh()
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
         rest = self.connection.trailing_data[0].lstrip(b"\r\n")
-        self.connection = h11.Connection(h11.SERVER, max_incomplete_event_size=CHUNK)
+        self.connection = _Parser(h11.SERVER, max_incomplete_event_size=CHUNK)
         if rest:
             self.connection.receive_data(rest)
 
@@ -139,7 +144,7 @@ class _Protocol(H11Protocol):
         stream.closed = True
         await connection.write(b"HTTP/1.1 %d \r\n%s\r\n" % (status, b"".join(lines)), body)
         self.stream = None
-        self._start_afresh()
+        self.start_afresh()
         await self.can_read.set()
         return True
 
@@ -240,6 +245,7 @@ class Connection:
             self._on_event,
         )
         self.server.alarms.set(self._end, IDLE_TIMEOUT)
+        self.protocol.start_afresh()
         self.protocol.can_read = cast(Any, _Pause(self))
         with self._reading:
             while True:

@@ -1,9 +1,9 @@
 """All that a configuration says about requests. A reload replaces it whole, or not at all."""
 
-import resource
 import ssl
 from urllib.parse import urlsplit, urlunsplit
 
+from bridge.core import descriptors
 from bridge.core.addresses import is_loopback
 from bridge.core.settings import Settings
 from bridge.core.tokens import Sealer
@@ -23,10 +23,7 @@ class Policy:
         check_exposure(settings, all(map(is_local, listeners.main)), all(map(is_local, listeners.admin)))
         self.settings = settings
         # The rest are for sessions, files and other replicas.
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.max_connections = min(
-            settings.max_connections, descriptors * 3 // 4 if descriptors > 0 else 2**31
-        )
+        self.max_connections = min(settings.max_connections, descriptors.limit() * 3 // 4)
         self.tls = tls_context(settings)
         self.urls = [base_url(listener, tls=bool(self.tls)) for listener in listeners.main]
         self.authenticator = Authenticator(settings.auth, sealer, earlier.authenticator if earlier else None)

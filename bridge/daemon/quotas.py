@@ -1,8 +1,7 @@
 """Bounds on what requests may hold at once, so that some room is always left for small calls."""
 
-from collections import Counter
-
-from bridge.core.interface import ANONYMOUS, Caller
+from bridge.core.allowance import Allowance
+from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
 from bridge.front.exchange import Exchange, HttpError
 
@@ -17,8 +16,7 @@ def _busy(server: ServerSettings, text: str) -> HttpError:
 class Quotas:
     def __init__(self) -> None:
         self._body_bytes = 0
-        self._streams: Counter[Caller] = Counter()
-        self._all_streams = 0
+        self._streams = Allowance()
 
     def take_body(self, server: ServerSettings, exchange: Exchange, size: int) -> None:
         """For a piece of a large body, as it arrives, so that a mere Content-Length holds nothing."""
@@ -34,15 +32,10 @@ class Quotas:
 
     def take_stream(self, server: ServerSettings, caller: Caller, connections: int) -> None:
         most = int(connections * _STREAMS)
-        if self._all_streams >= most:
+        if self._streams.used >= most:
             raise _busy(server, f"{most} streams are open, the most that max_connections allows.")
-        if caller != ANONYMOUS and self._streams[caller] >= most / 2:
+        if not self._streams.take(caller, 1, most):
             raise _busy(server, "This caller has half of the streams that max_connections allows.")
-        self._streams[caller] += 1
-        self._all_streams += 1
 
     def release_stream(self, caller: Caller) -> None:
-        self._all_streams -= 1
-        self._streams[caller] -= 1
-        if not self._streams[caller]:
-            del self._streams[caller]
+        self._streams.give_back(caller, 1)

@@ -30,8 +30,9 @@ class EventStream:
         self._lines: deque[bytes] = deque()
         self._last = 0  # the number of the newest line
         self._sent = 0
-        self._unsent_size = 0
+        self.unsent_size = 0
         self._reader: Bell | None = None
+        self._writers = trio.lowlevel.ParkingLot()
 
     @property
     def attached(self) -> bool:
@@ -55,14 +56,18 @@ class EventStream:
                 self.on_finished()
 
     def add(self, line: bytes, droppable: bool) -> None:
-        if droppable and self._unsent_size > (MAX_UNREAD_BYTES if self.attached else _REPLAY_BYTES):
+        if droppable and self.unsent_size > (MAX_UNREAD_BYTES if self.attached else _REPLAY_BYTES):
             return
         self._lines.append(line)
         self._last += 1
         self.size += len(line)
-        self._unsent_size += len(line)
+        self.unsent_size += len(line)
         if self._reader:
             self._reader.ring()
+
+    async def wait_for_room(self) -> None:
+        while self.unsent_size > MAX_UNREAD_BYTES:
+            await self._writers.park()
 
     def close(self) -> None:
         self.owed = 0
@@ -101,7 +106,8 @@ class EventStream:
             if position < self._last:
                 lines = list(itertools.islice(reversed(self._lines), self._last - position))[::-1]
                 position = self._sent = self._last
-                self._unsent_size = 0
+                self.unsent_size = 0
+                self._writers.unpark_all()
                 # The newest is always kept: it may be a result, however large.
                 while self.size > _REPLAY_BYTES and len(self._lines) > 1:
                     self.size -= len(self._lines.popleft())

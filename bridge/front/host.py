@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import trio
 
+from bridge.core.allowance import Allowance
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller, Client, Upstream
 from bridge.core.node import Node
@@ -24,6 +25,7 @@ class Host:
         self.node = node
         self.nursery = nursery  # owns the calls, which may outlive their requests
         self.work = Tally()  # what a drain waits for
+        self.large_requests = Allowance()  # bytes that legacy clients' running calls hold
         self.draining: str | None = None  # why no new call is taken
         self.note_presence: Callable[[Client], None] = lambda _: None  # of a legacy client between calls
         self.tasks = Tasks(self)

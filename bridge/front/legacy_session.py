@@ -16,7 +16,7 @@ from bridge.front.legacy_tasks import LegacyTasks
 from bridge.front.task import Task
 from bridge.front.watch import Watch
 from bridge.protocol import jsonrpc, to_legacy
-from bridge.protocol.fields import as_object, fields, member, raw, read, value_of, without
+from bridge.protocol.fields import as_object, fields, member, raw, read, size_of, value_of, without
 from bridge.protocol.jsonrpc import Id, Message, Notification, ProtocolError, Reply, Request, Response
 from bridge.protocol.profile import profile_of
 from bridge.protocol.questions import Question, unanswered
@@ -33,6 +33,10 @@ from bridge.protocol.tasks import TaskState, state_of
 _MAX_RUNNING = 1024
 _MAX_HELD = 256
 _MAX_SUBSCRIPTIONS = 1024
+# A call outlives the HTTP exchange that brought it, and so the listener's limits on what exchanges hold.
+_SMALL = 2**16
+_LARGE_REQUESTS = 4  # times `max_message_bytes`, for a server
+_MAX_UNREAD_RESPONSES = 64 * 2**20  # on a stream
 
 
 class Greeting(Struct, array_like=True, frozen=True):
@@ -80,7 +84,7 @@ class LegacySession:
         self._host = host
         self._running: dict[trio.CancelScope, tuple[Id, EventStream]] = {}
         self._asked: dict[Id, _Asked] = {}
-        self._held: list[Message] = []  # with no stream to go on yet
+        self._held: list[tuple[EventStream | None, Message]] = []  # with no stream to go on yet
 
     @property
     def working(self) -> bool:
@@ -150,12 +154,18 @@ class LegacySession:
         self.release_held()
 
     def _start(self, request: Request, stream: EventStream) -> None:
+        settings = self._host.settings
         if request.method == "ping":
             stream.put(Response(request.id, jsonrpc.result()))
         elif request.method not in LEGACY_TASK_REQUESTS and (refusal := self._host.refusal):
             stream.put(Response(request.id, refusal.reply))
         elif len(self._running) >= _MAX_RUNNING:
-            busy = self._host.settings.error("busy", "not_run", "This session has too many requests running.")
+            busy = settings.error("busy", "not_run", "This session has too many requests running.")
+            stream.put(Response(request.id, busy.reply))
+        elif (size := size_of(request.params)) > _SMALL and not self._host.large_requests.take(
+            self.client.caller, size, _LARGE_REQUESTS * settings.max_message_bytes
+        ):
+            busy = settings.error("busy", "not_run", "Too many large requests are running.")
             stream.put(Response(request.id, busy.reply))
         else:
             self._running[scope := trio.CancelScope()] = (request.id, stream)
@@ -173,6 +183,8 @@ class LegacySession:
                     reply = await self._serve(request, stream, scope)
                 except ProtocolError as cause:
                     reply = cause.reply
+            if (size := size_of(request.params)) > _SMALL:
+                self._host.large_requests.give_back(self.client.caller, size)
             if scope in self.tasks.running:
                 await self.tasks.end(scope, reply or settings.internal_error().reply)
                 return
@@ -182,6 +194,8 @@ class LegacySession:
                 return
             # No response is wanted, but a POST that ends without one looks like a stream to resume.
             reply = settings.error("interrupted", "unknown", "The client cancelled the request.").reply
+        elif reply and stream.unsent_size > _MAX_UNREAD_RESPONSES and size_of(reply.body) > _SMALL:
+            reply = settings.error("busy", "unknown", "The client is not reading its responses.").reply
         stream.put(Response(request.id, reply or settings.internal_error().reply))
 
     async def _serve(self, request: Request, stream: EventStream, scope: trio.CancelScope) -> Reply:
@@ -241,21 +255,25 @@ class LegacySession:
     # To the client
 
     def _send(self, stream: EventStream | None, message: Message) -> None:
-        if stream is None or stream.finished or not stream.takes_messages:
-            stream = self.standalone
-            if isinstance(message, Request) and not stream.attached:
-                # Not every client opens a GET stream, and a question cannot just be dropped.
-                streams = (each for _, each in self._running.values())
-                stream = next((each for each in streams if each.takes_messages), None)
-        if stream is not None and self.ready:
-            stream.put(message)
+        if (carrier := self._carrier(stream, message)) and self.ready:
+            carrier.put(message)
         elif isinstance(message, Request) or len(self._held) < _MAX_HELD:
-            self._held.append(message)
+            self._held.append((stream, message))
+
+    def _carrier(self, own: EventStream | None, message: Message) -> EventStream | None:
+        if own and not own.finished and own.takes_messages:
+            return own
+        if not isinstance(message, Request) or self.standalone.attached:
+            return self.standalone
+        if own and not own.finished:
+            return None  # on another call's stream, it would be taken for that call's
+        # Not every client opens a GET stream, and a question that is no request's cannot just be dropped.
+        return next((stream for _, stream in self._running.values() if stream.takes_messages), None)
 
     def release_held(self) -> None:
         held, self._held = self._held, []
-        for message in held:
-            self._send(None, message)
+        for stream, message in held:
+            self._send(stream, message)
 
     async def _ask(self, stream: EventStream | None, question: Question) -> Reply | None:
         id = self._host.new_id()  # random, so that an old dialog cannot answer a new question
@@ -269,8 +287,8 @@ class LegacySession:
                 await trio.sleep_forever()
         finally:
             if self._asked.pop(id, None):
-                if request in self._held:
-                    self._held.remove(request)
+                if (stream, request) in self._held:
+                    self._held.remove((stream, request))
                 else:
                     self._send(stream, Notification("notifications/cancelled", fields(requestId=id)))
         return asked.reply

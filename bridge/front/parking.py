@@ -2,11 +2,10 @@
 
 import itertools
 import time
-from collections import Counter
 
 from msgspec import Struct
 
-from bridge.core.interface import ANONYMOUS, Caller
+from bridge.core.allowance import Allowance
 from bridge.front.final import Final
 from bridge.front.host import Host
 from bridge.front.keep import Keep
@@ -15,17 +14,16 @@ from bridge.front.parked_call import ParkedCall
 from bridge.front.request_state import RequestState, RequestStates
 from bridge.front.task import Task
 from bridge.protocol.envelope import Envelope
-from bridge.protocol.fields import Fields
+from bridge.protocol.fields import Fields, size_of
 from bridge.protocol.tasks import TaskState
 
-_BUDGET = 256 * 2**20  # for the requests of parked calls
+_BUDGET = 256 * 2**20  # for the requests of parked calls and tasks
 _OVERHEAD = 16 * 2**10
 
 
 class _Ticket(Struct, frozen=True):
     number: int
     binding: bytes
-    weight: int
 
 
 class Parking:
@@ -35,7 +33,8 @@ class Parking:
         self._numbers = itertools.count(1)
         self._tickets: dict[ParkedCall, _Ticket] = {}
         self._calls: dict[int, ParkedCall] = {}
-        self._weights: Counter[Caller] = Counter()
+        self._weights: dict[ParkedCall, int] = {}
+        self._room = Allowance()
         self._responses: Keep[Final] = Keep()  # so that a repeated retry runs nothing
 
     @property
@@ -49,29 +48,34 @@ class Parking:
     def park(self, call: ParkedCall, round: int) -> str:
         ticket = self._tickets.get(call)
         if ticket is None:
-            weight = _OVERHEAD + sum(map(len, (call.call.params | call.call.meta).values()))
-            caller = call.call.client.caller
-            share = _BUDGET if caller == ANONYMOUS else _BUDGET // 2
-            if self._weights.total() + weight > _BUDGET or self._weights[caller] + weight > share:
-                raise self._host.settings.error("busy", "unknown", "Too many calls are waiting for answers.")
-            ticket = _Ticket(next(self._numbers), self._states.binding(call.call), weight)
+            self._make_room(call)
+            ticket = _Ticket(next(self._numbers), self._states.binding(call.call))
             self._tickets[call], self._calls[ticket.number] = ticket, call
-            self._weights[caller] += weight
         return self._states.issue(ticket.binding, ticket.number, round)
 
+    def _make_room(self, call: ParkedCall) -> None:
+        """For a call that is to outlive its request."""
+        if call not in self._weights:
+            weight = _OVERHEAD + size_of(call.call.params) + size_of(call.call.meta)
+            if not self._room.take(call.call.client.caller, weight, _BUDGET):
+                raise self._host.settings.error("busy", "unknown", "Too many calls are waiting for answers.")
+            self._weights[call] = weight
+
     def keep(self, call: ParkedCall, round: int, final: Final, until: float) -> None:
-        size = sum(map(len, final.reply.body.values()))
+        size = size_of(final.reply.body)
         self._responses.put(
             (self._tickets[call].number, round), final, call.call.client.caller.name, size, until
         )
 
     def host_task(self, call: ParkedCall, state: TaskState) -> Task:
+        self._make_room(call)
         return self._host.tasks.begin(call.call.client.caller, call.scope, state, call.questions)
 
     def leave(self, call: ParkedCall) -> None:
         if ticket := self._tickets.pop(call, None):
             del self._calls[ticket.number]
-            self._weights -= Counter({call.call.client.caller: ticket.weight})
+        if weight := self._weights.pop(call, None):
+            self._room.give_back(call.call.client.caller, weight)
 
     async def retry(self, state: RequestState, answers: Fields, outbox: Outbox, envelope: Envelope) -> Final:
         if state.node == self._host.node:

@@ -62,8 +62,9 @@ class StdioFront:
 
     async def write(self, lines: list[bytes]) -> None:
         """Send a modern request's notifications."""
+        await self._stream.wait_for_room()
         for line in lines:
-            self._stream.add(line, droppable=True)
+            self._stream.add(line, droppable=False)
 
     async def _read(self, stdin: trio.abc.ReceiveStream) -> None:
         lines, ended = LineReader(self._settings.max_message_bytes), False

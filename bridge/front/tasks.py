@@ -12,6 +12,7 @@ from bridge.core.node import Node
 from bridge.front.keep import Keep
 from bridge.front.open_questions import OpenQuestions
 from bridge.front.task import Task
+from bridge.protocol.fields import size_of
 from bridge.protocol.jsonrpc import INVALID_PARAMS, Reply
 from bridge.protocol.tasks import TaskState
 
@@ -74,7 +75,7 @@ class Tasks:
         task.finish(outcome)
         number, caller = self._numbered.pop(task)
         del self._running[number]
-        size = sum(map(len, outcome.body.values()))
+        size = size_of(outcome.body)
         self._finished.put(number, task, caller.name, size, trio.current_time() + task.time_left)
         with trio.move_on_after(2 * task.state.poll + _COLLECTION):
             await task.collected.wait()

@@ -33,6 +33,13 @@ def _error_in(body: bytes) -> Response | None:
     return None
 
 
+def may_be_outcome(body: bytes) -> bool:
+    """Whether what looks like a refusal names the request, and so may be a tool's own error."""
+    error = _error_in(body)
+    certain = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
+    return error is not None and isinstance(error.id, int) and error.reply.code not in certain
+
+
 def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
     """Whether an HTTP response shows that a legacy request did not run because its session is over.
 

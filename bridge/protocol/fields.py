@@ -58,6 +58,10 @@ def value_of(value: Raw | bytes | None) -> Any:
         return None
 
 
+def size_of(parent: Fields) -> int:
+    return sum(map(len, parent.values()))
+
+
 def without(parent: Fields, *keys: str) -> Fields:
     return {key: value for key, value in parent.items() if key not in keys}
 

@@ -1,7 +1,8 @@
 """JSON-RPC messages: read strictly from clients, leniently from servers, and written on one line."""
 
 import re
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -20,6 +21,7 @@ from bridge.protocol.fields import (
 from bridge.protocol.revisions import LAST_WITH_BATCHES
 
 Id = int | str
+T = TypeVar("T")
 
 _MAX_BATCH = 256
 
@@ -100,26 +102,37 @@ class _Envelope(Struct):
     error: Raw = Raw()
 
 
+# Takes one member more than a batch may have, and skips the rest without building them.
+_Batch = msgspec.defstruct("_Batch", [(f"m{n}", Raw, Raw()) for n in range(_MAX_BATCH + 1)], array_like=True)
+
 _decode_envelope = msgspec.json.Decoder(_Envelope | list[Raw]).decode
+_decode_batch = msgspec.json.Decoder(_Batch).decode
+_decode_fields = msgspec.json.Decoder(Fields).decode
+_is_array = re.compile(rb"[ \t\r\n]*+\[").match
 
-_ESCAPES = re.compile(
-    rb"\\\\|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
-)
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_PAIR = re.compile(rb"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
-def _decode(data: bytes) -> _Envelope | list[Raw]:
-    decoded: _Envelope | list[Raw]
+def _decode(data: bytes, decode: Callable[[bytes], T]) -> T:
     try:
-        decoded = _decode_envelope(data)
+        return decode(data)
     except msgspec.DecodeError:
-        # JavaScript cuts strings inside an emoji. Strict peers refuse the half pair, as msgspec does.
-        decoded = _decode_envelope(_ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], data))
-    return decoded
+        if b"\0" in data or (b"\\ud" not in data and b"\\uD" not in data):
+            raise
+    # JavaScript cuts strings inside an emoji. Strict peers refuse the half pair, as msgspec does.
+    # Meanwhile NUL, which JSON never holds, stands for each escaped backslash.
+    return decode(_HALF_PAIR.sub(rb"\\ufffd", data.replace(b"\\\\", b"\0")).replace(b"\0", b"\\\\"))
+
+
+def _members(value: Raw) -> Fields | None:
+    """As `as_object`, but an object that is nested too deeply raises, and is not taken for none."""
+    return _decode_fields(value) if value and memoryview(value)[0] in b"{" else None
 
 
 def _reply(envelope: _Envelope) -> Reply:
     if not envelope.error or envelope.error == NULL:
-        return Reply(as_object(envelope.result) or {})
+        return Reply(_members(envelope.result) or {})
     body = as_object(envelope.error)
     if body is None or read(body, "code", int) is None:
         return error(INTERNAL_ERROR, "The peer sent a malformed error.", envelope.error)
@@ -132,33 +145,34 @@ def _message(envelope: _Envelope) -> Message | None:
     id = None if envelope.id is msgspec.UNSET else envelope.id
     if envelope.method is None:
         return Response(id, _reply(envelope)) if envelope.result or envelope.error else None
-    params = as_object(envelope.params) or {}
+    params = _members(envelope.params) or {}
     return Notification(envelope.method, params) if id is None else Request(id, envelope.method, params)
 
 
 def from_client(data: bytes) -> Message | list[Raw]:
     """One message, or the undecoded members of a batch."""
     try:
-        envelope = _decode(data if data.isascii() else data.decode("utf-8-sig").encode())
+        data = data if data.isascii() else data.decode("utf-8-sig").encode()
+        if _is_array(data):
+            return [item for item in msgspec.structs.astuple(_decode(data, _decode_batch)) if item]
+        envelope = _decode(data, _decode_envelope)
+        assert isinstance(envelope, _Envelope)
+        message = _message(envelope)
     except msgspec.ValidationError as cause:
-        id = value_of((as_object(data) or {}).get("id"))
-        raise ProtocolError(
-            INVALID_REQUEST, f"This is not a JSON-RPC message: {cause}.", id=id if is_id(id) else None
-        ) from None
+        text, top = f"This is not a JSON-RPC message: {cause}.", as_object(data) or {}
+        id: Id | None = read(top, "id", int)
+        raise ProtocolError(INVALID_REQUEST, text, id=read(top, "id", str) if id is None else id) from None
     except RecursionError:
         raise ProtocolError(PARSE_ERROR, "The JSON is nested too deeply.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as cause:
         raise ProtocolError(PARSE_ERROR, f"The message is not JSON in UTF-8: {cause}.") from None
-    if isinstance(envelope, list):
-        return envelope
-    message = _message(envelope)
     id = None if envelope.id is msgspec.UNSET else envelope.id
     if message is None:
         raise ProtocolError(INVALID_REQUEST, "The message has no method, result or error.", id=id)
     if not isinstance(message, Response):
         if envelope.id is None:
             raise ProtocolError(INVALID_REQUEST, "A request's id must be a string or an integer, not null.")
-        if not message.params and envelope.params and value_of(envelope.params) not in ({}, None):
+        if not message.params and envelope.params and memoryview(envelope.params)[0] not in b"{n":
             raise ProtocolError(INVALID_PARAMS, "params must be an object.", id=id)
     return message
 
@@ -184,11 +198,14 @@ def unbatch(body: Message | list[Raw], revision: str) -> tuple[list[Message], li
 def from_server(data: bytes) -> list[Message]:
     """The messages in a line or event: several for a batch, none if it is not JSON-RPC."""
     try:
-        decoded = _decode(data if data.isascii() else data.decode("utf-8-sig", "replace").encode())
-        envelopes = [_decode(bytes(item)) for item in decoded] if isinstance(decoded, list) else [decoded]
+        data = data if data.isascii() else data.decode("utf-8-sig", "replace").encode()
+        decoded = _decode(data, _decode_envelope)
+        if isinstance(decoded, _Envelope):
+            return [found] if (found := _message(decoded)) else []
+        items = (_decode_envelope(item) for item in decoded)
+        return [found for item in items if isinstance(item, _Envelope) and (found := _message(item))]
     except UNREADABLE:
         return []
-    return [found for item in envelopes if isinstance(item, _Envelope) and (found := _message(item))]
 
 
 def is_id(value: object) -> bool:

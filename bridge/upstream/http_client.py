@@ -9,6 +9,8 @@ import httpx2
 import trio
 
 from bridge import __version__
+from bridge.core import descriptors
+from bridge.core.allowance import Allowance
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
@@ -59,6 +61,8 @@ class HttpClient:
         self._headers = {"user-agent": f"mcp-bridge/{__version__}"}
         self._headers |= {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
+        self._places = Allowance()
+        self._most_places = descriptors.limit() // 4  # what the listeners leave
         try:
             self._tls = trusting(settings.ca_file)
         except OSError as cause:
@@ -74,6 +78,15 @@ class HttpClient:
         client = copy.copy(self)
         client._headers = self._headers | {"authorization": caller.authorization}
         return client
+
+    def take_place(self, caller: Caller) -> None:
+        """Each running request holds a descriptor. Raises `BridgeError`."""
+        if not self._places.take(caller, 1, self._most_places):
+            text = "Too many requests to this server are running for the bridge's descriptor limit."
+            raise self._settings.error("busy", "not_run", text)
+
+    def leave_place(self, caller: Caller) -> None:
+        self._places.give_back(caller, 1)
 
     def shown(self, url: httpx2.URL) -> str:
         """A URL without the parts that may hold credentials."""

@@ -2,35 +2,47 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import httpx2
 import trio
 
 from bridge.core.errors import BridgeError
+from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import Bell
 from bridge.protocol import jsonrpc
+from bridge.protocol.eras import may_be_outcome
+from bridge.protocol.fields import size_of
 from bridge.protocol.framing import Event, EventReader
 from bridge.protocol.jsonrpc import Message, Request, Response
-from bridge.upstream.http_client import HttpClient
-from bridge.upstream.transport import Receiver, SessionGone
+from bridge.upstream.http_client import HttpClient, is_event_stream
+from bridge.upstream.transport import Receiver, SessionGone, has_room
 
 POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _ONE_WAY_TIMEOUT = 30
-_MAX_ONE_WAY = 256
+_CHECK_TIMEOUT = 10
+# Notifications and answers: how many are sent at once, and what those that wait may weigh.
+_ONE_WAY_AT_ONCE = 64
+_MAX_ONE_WAY_BYTES = 64 * 2**20
+_OVERHEAD = 16 * 2**10
 _OPENINGS = ("initialize", "server/discover")
+
+Refuses = Callable[[int, bytes], bool]  # of a status and a body
 
 
 class HttpTransport(ABC):
     _receiver: Receiver
     _nursery: trio.Nursery
 
-    def __init__(self, settings: ServerSettings, client: HttpClient) -> None:
+    def __init__(self, settings: ServerSettings, client: HttpClient, caller: Caller) -> None:
         self._settings = settings
-        self._client = client
+        self._client = client.for_caller(caller)
+        self._caller = caller
         self._requests: dict[int, trio.CancelScope] = {}
-        self._one_way = 0  # notifications and answers on their way
+        self._one_way = 0  # bytes
+        self._one_way_turns = trio.Semaphore(_ONE_WAY_AT_ONCE)
         self._delivered = Bell()
         self._expired = False
 
@@ -76,15 +88,24 @@ class HttpTransport(ABC):
 
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         if isinstance(message, Request) and about is not None:
-            self._requests[about] = scope = trio.CancelScope()
-            self._nursery.start_soon(self._request, message, about, headers, scope)
-        elif self._one_way < _MAX_ONE_WAY:
-            self._one_way += 1
-            self._nursery.start_soon(self._deliver, message, about)
+            self._start(message, about, headers)
+        elif has_room(message, self._one_way, _MAX_ONE_WAY_BYTES):
+            content = message.reply.body if isinstance(message, Response) else message.params
+            self._one_way += (weight := _OVERHEAD + size_of(content))
+            self._nursery.start_soon(self._deliver, message, about, weight)
         elif about is not None:
             self._receiver.fail(
                 about, self._settings.error("busy", "unknown", "The server takes no answers.")
             )
+
+    def _start(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
+        try:
+            self._client.take_place(self._caller)
+        except BridgeError as cause:
+            self._receiver.fail(id, cause)
+        else:
+            self._requests[id] = scope = trio.CancelScope()
+            self._nursery.start_soon(self._request, request, id, headers, scope)
 
     async def begin(self, revision: str, initialized: Message) -> None:
         await self._post_one_way(initialized)
@@ -104,18 +125,21 @@ class HttpTransport(ABC):
                 await self._exchange(request, id, headers)
             except BridgeError as cause:
                 self._receiver.fail(id, cause)
+            finally:
+                self._client.leave_place(self._caller)
         del self._requests[id]
 
-    async def _deliver(self, message: Message, about: int | None) -> None:
+    async def _deliver(self, message: Message, about: int | None, weight: int) -> None:
         cause = self._settings.error("timeout", "unknown", "The server did not take the client's answer.")
         try:
             with trio.move_on_after(_ONE_WAY_TIMEOUT):
-                await self._post_one_way(message)
+                async with self._one_way_turns:
+                    await self._post_one_way(message)
                 return
         except BridgeError as failure:
             cause = failure.with_outcome("unknown")
         finally:
-            self._one_way -= 1
+            self._one_way -= weight
             self._delivered.ring()
         if about is not None:
             self._receiver.fail(about, cause)
@@ -139,6 +163,16 @@ class HttpTransport(ABC):
             self._receiver.receive(body, id)
         if self._receiver.awaits(id):
             raise self._client.refusal(response, body)
+
+    async def _confirm(self, body: bytes, refuses: Refuses, check: Request, headers: dict[str, str]) -> bool:
+        """Whether a seeming refusal is one. In doubt, the harmless `check` must be refused too."""
+        if not may_be_outcome(body):
+            return True
+        with suppress(BridgeError), trio.move_on_after(_CHECK_TIMEOUT):
+            async with self._client.exchange("POST", POST | headers, jsonrpc.dump(check)) as response:
+                if not is_event_stream(response):
+                    return refuses(response.status_code, await self._client.read_body(response))
+        return False
 
     def _lose_session(self) -> SessionGone:
         self._expired = True

@@ -18,7 +18,7 @@ from bridge.protocol.framing import LineReader, Oversized
 from bridge.protocol.jsonrpc import Message, Request
 from bridge.upstream.chatter import LINE_BYTES, Chatter
 from bridge.upstream.reaper import Reaper
-from bridge.upstream.transport import Receiver
+from bridge.upstream.transport import Receiver, ends_work, has_room
 
 # All that a child inherits, besides LC_*: the bridge's environment may hold other servers' secrets.
 INHERITED = frozenset(
@@ -158,11 +158,13 @@ class ProcessTransport:
         self._receiver.close(self._settings.error("server_exited", "unknown", f"The server {how}."))
 
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
-        if self._backlog_bytes > max(_MIN_BACKLOG, 2 * self._settings.max_message_bytes):
+        if not has_room(
+            message, self._backlog_bytes, max(_MIN_BACKLOG, 2 * self._settings.max_message_bytes)
+        ):
             cause = self._settings.error("busy", "not_run", "The server is not reading its input.")
             if isinstance(message, Request) and about is not None:
                 self._receiver.fail(about, cause)
-            else:
+            elif ends_work(message):
                 self._receiver.close(cause.with_outcome("unknown"))
             return
         line, stdin = jsonrpc.dump(message) + b"\n", cast(trio.lowlevel.FdStream, self._process.stdin)

@@ -296,11 +296,7 @@ class Session:
             self.connection.cancel(pending)
         else:
             self._cancel_task(lease.task_id)
-        if (
-            not lease.may_ask
-            or (self.resident and lease.creation is None)
-            or (self.modern and self._settings.url)
-        ):
+        if not (lease.may_ask or lease.is_unknown) or (self.modern and self._settings.url):
             self.connection.forget(pending)
             return
         # A server may go on after a cancel, and ask later.

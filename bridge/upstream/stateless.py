@@ -4,11 +4,15 @@ from collections.abc import Mapping
 
 from bridge.protocol import jsonrpc
 from bridge.protocol.eras import refuses_modern_request
+from bridge.protocol.fields import fields
 from bridge.protocol.framing import EventReader
 from bridge.protocol.headers import routing_headers
 from bridge.protocol.jsonrpc import Message, Notification, Request
+from bridge.upstream.handshake import OWN_META
 from bridge.upstream.http_client import is_event_stream
 from bridge.upstream.http_transport import POST, HttpTransport
+
+_CHECK = Request("check", "server/discover", fields(_meta=OWN_META))
 
 
 class StatelessTransport(HttpTransport):
@@ -20,7 +24,11 @@ class StatelessTransport(HttpTransport):
                 raise self._ended_early()
             body = await self._client.read_body(response)
         # The first request is the probe, whose sender expects refusals.
-        if id > 1 and refuses_modern_request(response.status_code, body):
+        if (
+            id > 1
+            and refuses_modern_request(response.status_code, body)
+            and await self._confirm(body, refuses_modern_request, _CHECK, routing_headers(_CHECK))
+        ):
             if self._settings.era == "auto":
                 raise self._lose_session()
             raise self._client.refusal(response)

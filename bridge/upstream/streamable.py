@@ -10,6 +10,7 @@ import trio
 
 from bridge.core.backoff import Backoff
 from bridge.core.errors import BridgeError
+from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.eras import refuses_legacy_session
@@ -25,8 +26,8 @@ _HEADER_VALUE = re.compile(rb"[\x21-\x7e]([\x20-\x7e]*[\x21-\x7e])?")
 
 
 class StreamableTransport(HttpTransport):
-    def __init__(self, settings: ServerSettings, client: HttpClient) -> None:
-        super().__init__(settings, client)
+    def __init__(self, settings: ServerSettings, client: HttpClient, caller: Caller) -> None:
+        super().__init__(settings, client, caller)
         self._headers: dict[str, str] = {}
 
     async def _disconnect(self) -> None:
@@ -74,7 +75,11 @@ class StreamableTransport(HttpTransport):
                 await self._read_stream(response, reader, id)
                 return
             body = await self._client.read_body(response)
-        self._check_session(response, body)
+        status = response.status_code
+        if self._refuses(status, body) and await self._confirm(
+            body, self._refuses, Request(f"check-{id}", "ping"), self._headers
+        ):
+            raise self._lose_session()
         self._take_body(request, id, response, body)
 
     async def _resume(self, id: int, reader: EventReader) -> None:
@@ -131,9 +136,12 @@ class StreamableTransport(HttpTransport):
             reader = reader.resumed()
 
     def _check_session(self, response: httpx2.Response, body: bytes) -> None:
-        began, has_id = "mcp-protocol-version" in self._headers, "mcp-session-id" in self._headers
-        if began and refuses_legacy_session(response.status_code, body, has_id):
+        if self._refuses(response.status_code, body):
             raise self._lose_session()
+
+    def _refuses(self, status: int, body: bytes) -> bool:
+        began, has_id = "mcp-protocol-version" in self._headers, "mcp-session-id" in self._headers
+        return began and refuses_legacy_session(status, body, has_id)
 
 
 def _retry_after(reader: EventReader) -> float:

@@ -54,12 +54,15 @@ class Subscriptions(ABC):
     async def add(self, listener: Listener) -> None:
         """Narrows the listener's filter to what it will get. Call `remove` whatever happens."""
         self.listeners.add(listener)
+        await self._join(listener)
+        if self._closed:
+            listener.cut_off.set()
+
+    async def _join(self, listener: Listener) -> None:
         async with self._syncing:
             granted = await self._subscribe(union([listener.wanted, *self._wants()]))
             listener.joined = True
         listener.wanted = listener.wanted.within(granted)
-        if self._closed:
-            listener.cut_off.set()
 
     def remove(self, listener: Listener) -> None:
         self.listeners.discard(listener)
@@ -94,6 +97,11 @@ class LegacySubscriptions(Subscriptions):
         super().__init__(settings, connection, nursery)
         self.uris: set[str] = set()
 
+    async def _join(self, listener: Listener) -> None:
+        if listener.wanted.resource_subscriptions:
+            await super()._join(listener)
+        listener.joined = True
+
     def unsubscribed(self, uri: str) -> None:
         """The session's own client has done so itself."""
         self.uris.discard(uri)
@@ -102,17 +110,22 @@ class LegacySubscriptions(Subscriptions):
             listener.wanted = structs.replace(listener.wanted, resource_subscriptions=rest)
 
     async def _subscribe(self, wanted: Filter) -> Filter:
+        # Others wait meanwhile, so each loop ends at the first request that the server ignores.
         for uri in self.uris.difference(wanted.resource_subscriptions):
             self.uris.discard(uri)
-            with trio.move_on_after(_TIMEOUT):
+            with trio.move_on_after(_TIMEOUT) as wait:
                 await self._connection.try_request("resources/unsubscribe", fields(uri=uri))
+            if wait.cancelled_caught:
+                break
         for uri in set(wanted.resource_subscriptions) - self.uris:
             self.uris.add(uri)  # first, so that it is undone if we are cancelled
             accepted = None
-            with trio.move_on_after(_TIMEOUT):
+            with trio.move_on_after(_TIMEOUT) as wait:
                 accepted = await self._connection.try_request("resources/subscribe", fields(uri=uri))
             if accepted is None:
                 self.uris.discard(uri)
+            if wait.cancelled_caught:
+                break
         return structs.replace(wanted, resource_subscriptions=tuple(self.uris))
 
 

@@ -7,7 +7,7 @@ import trio
 
 from bridge.core.errors import BridgeError
 from bridge.protocol.framing import Oversized
-from bridge.protocol.jsonrpc import Message
+from bridge.protocol.jsonrpc import Message, Response
 
 # How a server is spoken to. For a child process, the two legacy dialects are the same.
 Dialect = Literal["modern", "legacy", "sse"]
@@ -26,6 +26,15 @@ class SessionGone(BridgeError):
 
     def __init__(self, server: str, message: str) -> None:
         super().__init__(server, "interrupted", "not_run", message)
+
+
+def has_room(message: Message, backlog: int, limit: int) -> bool:
+    """Answers and cancels end work, so they are taken for twice as long as anything that adds to it."""
+    return backlog <= limit or (backlog <= 2 * limit and ends_work(message))
+
+
+def ends_work(message: Message) -> bool:
+    return isinstance(message, Response) or message.method == "notifications/cancelled"
 
 
 class Receiver(Protocol):

@@ -25,6 +25,7 @@ NPM_PACKAGES = {
     "@modelcontextprotocol/server-sequential-thinking": "2026.8.31",
     "server-basic-vanillajs-1": "npm:@modelcontextprotocol/server-basic-vanillajs@1.7.5",
 }
+UV = [sys.executable, "-m", "uv"]
 # These releases accept a pydantic that they cannot be imported with.
 ALSO_PINNED = {"1.9.0": ["pydantic<2.12"], "1.2.0": ["pydantic<2.12"]}
 
@@ -34,8 +35,9 @@ def python_with(package, version):
     requirements = [f"{package}=={version}", *ALSO_PINNED.get(version, [])]
 
     def install(directory):
-        _run(sys.executable, "-m", "venv", "--without-pip", directory)
-        _run(sys.executable, "-m", "uv", "pip", "install", "--python", directory, *requirements)
+        too_new = version in ALSO_PINNED and sys.version_info >= (3, 14)  # for that pydantic
+        _run(*UV, "venv", "--python", ">=3.11,<3.14" if too_new else sys.executable, directory)
+        _run(*UV, "pip", "install", "--python", directory, *requirements)
 
     return (
         _cached(f"{package}-{version}", [requirements, sys.version, sys.base_prefix], install) / "bin/python"
