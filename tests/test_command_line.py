@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -58,6 +59,10 @@ async def test_the_demo_keeps_serving_until_interrupted():
     [
         ([], "command"),
         (["npx", "server"], "put -- before"),
+        (["bridge.toml"], "put --config before"),
+        (["--sesions", "sticky", *SERVER], "the nearest is --sessions"),
+        (["--public-url", "https://mcp.example.com", *SERVER], "goes in the file"),
+        (["--", "./no-such-file"], f"not an executable file at '{Path.cwd()}/no-such-file'"),
         (["--url", "http://127.0.0.1:1", *SERVER], "either"),
         (["--", "no-such-command"], "'no-such-command' was not found on the PATH"),
         (["--url", "example.com/mcp"], "url:"),

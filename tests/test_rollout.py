@@ -135,3 +135,30 @@ async def test_a_rollback_does_not_hold_up_a_single_server_or_hand_it_the_other_
     assert (await client.send("prompts/list", {"cursor": page.result["nextCursor"]})).why[
         0
     ] == "invalid_state"
+
+
+async def test_status_fails_while_a_dead_next_takes_calls_and_after_a_refused_reload(site):
+    site.add("a", {"next": {"command": "no-such-command"}})
+    site.start(auth={"tokens": {"ada": "ada"}})
+    assert (await site.run("status", "--admin", site.admin)).returncode == 0
+    await share(site, callers=["ada"])
+    assert (await site.run("status", "--admin", site.admin)).returncode == 1
+    await share(site, callers=[])
+    site.config["servers"]["a"]["next"]["percnt"] = 100
+    await site.reload()
+    done = await site.run("status", "--admin", site.admin)
+    assert (done.returncode, "The nearest is percent" in done.stderr) == (1, True)
+
+
+async def test_a_side_cannot_be_the_bridges_own_route_for_that_server(site):
+    site.add("a")
+    site.start()
+    site.config["servers"]["a"]["next"] = {"url": site.url("a").replace("127.0.0.1", "localhost")}
+    assert "the bridge's own address" in (await site.reload())["why"]
+
+
+def test_check_names_a_caller_who_has_no_token(site):
+    site.add("a", {"allow": ["ada", "bbo"]})
+    site.config["auth"] = {"tokens": {"ada": "ada", "bob": "bob"}}
+    done = run("check", "--offline", "--config", site.write())
+    assert (done.returncode, done.stderr) == (0, "servers.a.allow: bbo has no token under [auth].\n")

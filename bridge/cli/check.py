@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         _check_as_at_start(settings)
     except Mistake as mistake:
         raise ConfigError(f"{arguments.config}: {mistake}") from None
-    for note in settings.notes:
+    for note in [*settings.notes, *_unknown_callers(settings)]:
         terminal.progress(terminal.plain(note))
     servers = {
         server.name + suffix: side
@@ -70,7 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"ok": ok, "servers": [structs.asdict(row) for row in rows]}, indent=2))
     else:
-        print("The configuration is valid." if arguments.offline else _table(rows))
+        valid = "The configuration is valid." + ("" if ok else " But not every server can start here:")
+        print(valid if arguments.offline else _table(rows))
         for row in filter(lambda row: row.problem, rows):
             print(terminal.failure(row.name, row.problem or "", row.stderr))
     return 0 if ok else 1
@@ -81,6 +82,20 @@ def _check_as_at_start(settings: Settings) -> None:
     check_exposure(settings, all(map(seems_local, settings.listen)), seems_local(settings.admin_listen))
     tls_context(settings)
     load_secrets(settings.secret_file, None)
+
+
+def _unknown_callers(settings: Settings) -> list[str]:
+    """No mistake, since withdrawing a token must not need other changes. But it is often a slip."""
+    auth, lists = settings.auth, {"admin_allow": settings.admin_allow}
+    for server in settings.servers:
+        lists[f"servers.{server.name}.allow"] = server.allow
+        lists[f"servers.{server.name}.next.callers"] = server.next.callers if server.next else None
+    return [
+        f"{key}: {name} has no token under [auth]."
+        for key, names in lists.items()
+        for name in names or ()
+        if not (auth.jwt or auth.header or name in auth.tokens)
+    ]
 
 
 def _misfit(server: ServerSettings, tools: list[Fields], legacy: bool) -> str | None:

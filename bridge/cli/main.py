@@ -1,11 +1,15 @@
 """Chooses the subcommand, and turns an operator's mistake into a message."""
 
 import argparse
+import difflib
+import re
 import sys
 
 from bridge import __version__
 from bridge.cli import check, demo, diff, import_, report, serve, status, stdio, terminal
 from bridge.core.errors import ConfigError
+from bridge.core.settings import ServerSettings, Settings
+from bridge.daemon.config.tables import keys_of
 
 _COMMANDS = {
     "serve": serve,
@@ -42,8 +46,8 @@ def main(argv: list[str] | None = None) -> int:
     split = argv.index("--") if "--" in argv else len(argv)
     arguments, extra = parser.parse_known_args(argv[:split] or ["--help"])
     if extra:
-        hint = "" if extra[0].startswith("-") else " (put -- before the server's command)"
-        parser.error(f"unrecognized argument: {extra[0]}{hint}")
+        subparser = commands.choices[arguments.subcommand]
+        subparser.error(f"unrecognized argument: {extra[0]}{_hint(extra[0], subparser)}")
     arguments.server_command = argv[split + 1 :]
     try:
         exit_status: int = _COMMANDS[arguments.subcommand].run(arguments)
@@ -53,3 +57,18 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return exit_status
+
+
+def _hint(argument: str, parser: argparse.ArgumentParser) -> str:
+    flags = re.findall(r"^  (--[a-z-]+)", parser.format_help(), re.MULTILINE)
+    if not argument.startswith("-"):
+        if argument.endswith((".toml", ".json")) and "--config" in flags:
+            return " (put --config before a file)"
+        return " (put -- before the server's command)" if "--url" in flags else ""
+    flag = argument.partition("=")[0]
+    if "--config" in flags and flag.lstrip("-").replace("-", "_") in keys_of(Settings) | keys_of(
+        ServerSettings
+    ):
+        return " (this key goes in the file that --config names)"
+    nearest = difflib.get_close_matches("--listen" if flag == "--port" else flag, flags, 1, 0.7)
+    return f" (the nearest is {nearest[0]})" if nearest else ""

@@ -46,7 +46,7 @@ def read_all(arguments: argparse.Namespace, path: str, kind: type[T]) -> tuple[d
                 "GET", url, kind, trusting(arguments.ca_file), socket, _MAX_BYTES, headers=headers
             )
         except FetchError as cause:
-            advice = f"Set ${_TOKEN}." if "401" in str(cause) else "Is that a running bridge's admin_listen?"
+            advice = _advice(str(cause), bool(headers))
             terminal.progress(terminal.plain(f"mcp-bridge: {address} {cause}. {advice}"))
 
     async def read_each(urls: list[str]) -> None:
@@ -56,6 +56,14 @@ def read_all(arguments: argparse.Namespace, path: str, kind: type[T]) -> tuple[d
 
     trio.run(read_each, [_root(address) + path for address in addresses])
     return {address: found[address] for address in addresses if address in found}, len(addresses) - len(found)
+
+
+def _advice(failure: str, sent_token: bool) -> str:
+    if "HTTP 401" in failure:
+        return f"It refused ${_TOKEN}." if sent_token else f"Set ${_TOKEN}."
+    if "HTTP 403" in failure:
+        return "Is this caller in admin_allow, and this host name in allowed_hosts?"
+    return "Is that a running bridge's admin_listen?"
 
 
 def _root(address: str) -> str:

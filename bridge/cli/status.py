@@ -1,6 +1,7 @@
 """Show each server of a running bridge: its health, sessions, and queued and parked calls.
 
-The exit status is 1 if a server is down or a bridge does not answer.
+The exit status is 1 if a side that takes calls is down, the latest reload was refused, or a bridge does
+not answer.
 """
 
 import argparse
@@ -43,8 +44,11 @@ def run(arguments: argparse.Namespace) -> int:
         first = 0 if len(found) + missing > 1 else 1
         rows = [[at, *_cells(server)][first:] for at, each in found.items() for server in each.servers]
         print(terminal.table(["REPLICA", *_HEADING][first:], rows))
-    down = any(server.health == "down" for each in found.values() for server in each.servers)
-    return 1 if missing or down else 0
+    refused = {at: each.refused_reload for at, each in found.items() if each.refused_reload}
+    for at, why in refused.items():
+        terminal.progress(terminal.plain(f"mcp-bridge: {at} refused its latest reload: {why}"))
+    down = any(server.fails_calls for each in found.values() for server in each.servers)
+    return 1 if missing or down or refused else 0
 
 
 def _cells(server: ServerStatus) -> list[object]:

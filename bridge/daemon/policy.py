@@ -26,6 +26,7 @@ class Policy:
         self.max_connections = min(settings.max_connections, descriptors.limit() * 3 // 4)
         self.tls = tls_context(settings)
         self.urls = [base_url(listener, tls=bool(self.tls)) for listener in listeners.main]
+        _check_loops(settings, [alias for url in self.urls if url[:4] == "http" for alias in _aliases(url)])
         self.authenticator = Authenticator(settings.auth, sealer, earlier.authenticator if earlier else None)
         hosts = {host_of(each) or "" for each in listeners.main + listeners.admin} - {"", "0.0.0.0", "::"}
         own_origins = []
@@ -44,6 +45,16 @@ def _aliases(url: str) -> list[str]:
     if parts.port and is_loopback(parts.hostname or ""):
         return [url, urlunsplit(parts._replace(netloc=f"localhost:{parts.port}"))]
     return [parts.geturl()]
+
+
+def _check_loops(settings: Settings, own_urls: list[str]) -> None:
+    """As happens when a client's file is served, and the client is then pointed at the bridge in it."""
+    for server in settings.servers:
+        prefixes = [f"/servers/{server.name}", *([""] if len(settings.servers) == 1 else [])]
+        own = {f"{url}{prefix}/{leaf}" for url in own_urls for prefix in prefixes for leaf in ("mcp", "sse")}
+        if any((side.url or "").removesuffix("/") in own for side in server.sides):
+            text = "this is the bridge's own address for the server. Give the real server's url or command."
+            raise Mistake(("servers", server.name, "url"), text)
 
 
 def check_exposure(settings: Settings, main_is_local: bool, admin_is_local: bool) -> None:

@@ -31,6 +31,7 @@ class Routes:
         self.policy = policy
         self.metrics = metrics
         self.draining = False
+        self.refused_reload: str | None = None  # why, if the latest one was
         self._quotas = Quotas()
         self.requests = Tally()  # those that end by themselves
         self._apps: dict[str, App] = {}

@@ -29,7 +29,6 @@ class Service:
     def __init__(self, daemon: Daemon, load: Callable[[], Settings]) -> None:
         self._daemon = daemon
         self._load = load
-        self._complaint = ""  # about the latest reload
 
     async def run(self) -> None:
         with trio.open_signal_receiver(*SIGNALS) as signals:
@@ -47,15 +46,16 @@ class Service:
 
     async def _reload(self) -> None:
         systemd.notify(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
-        self._complaint = "See the log."
+        complaint: str | None = "See the log."
         with contained("a reload"):
             try:
                 await self._daemon.reload(await trio.to_thread.run_sync(self._load))
-                self._complaint = ""
+                complaint = None
             except ConfigError as mistake:
-                self._complaint = str(mistake)
-                structlog.get_logger().error("refused the new configuration", why=self._complaint)
-        self._daemon.telemetry.metrics.reloads.labels("refused" if self._complaint else "ok").inc()
+                complaint = str(mistake)
+                structlog.get_logger().error("refused the new configuration", why=complaint)
+        self._daemon.routes.refused_reload = complaint
+        self._daemon.telemetry.metrics.reloads.labels("refused" if complaint else "ok").inc()
         systemd.notify(READY=1, STATUS=self._status())
 
     async def _stop(self, number: int, signals: AsyncIterator[int]) -> None:
@@ -87,4 +87,5 @@ class Service:
         down = [name for name, server in servers.items() if server.switch.leading.health.status == "down"]
         status = f"Servers: {len(servers)}. Calls in flight: {self._daemon.calls}."
         status += f" Down: {', '.join(down)}." if down else ""
-        return status + (f" The latest reload was refused: {self._complaint}" if self._complaint else "")
+        complaint = self._daemon.routes.refused_reload
+        return status + (f" The latest reload was refused: {complaint}" if complaint else "")

@@ -172,11 +172,15 @@ class HttpClient:
         if status in (401, 403):
             key = "oauth" if self._grant else "headers"
             text = f"The server refused the bridge's credentials (HTTP {status}). Check its {key} setting."
+            if not (self._grant or self._settings.headers):
+                text = f"The server wants credentials (HTTP {status}). Set its headers or oauth."
             return self._settings.error("upstream_auth", "not_run", text)
         if response.is_success:
             text = f"The server answered HTTP {status} without a reply to the request."
             return Rejected(self._settings.name, "bad_response", "unknown", text)
         text = f"The server answered HTTP {status}."
+        if status in (404, 405):
+            text += " Check the path of its url, which is often /mcp."
         if status < 500 and status not in (408, 429):
             return Rejected(self._settings.name, "upstream_error", "not_run", text)
         return self._settings.error("upstream_error", "not_run" if status < 500 else "unknown", text)

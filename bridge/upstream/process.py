@@ -43,8 +43,11 @@ def why_unlaunchable(settings: ServerSettings) -> str | None:
     if settings.cwd and not os.path.isdir(settings.cwd):  # noqa: PTH112 (which never raises)
         return f"The working directory {settings.cwd!r} does not exist, or cannot be reached."
     if "/" in settings.command:
-        found = shutil.which(Path(settings.cwd or "", settings.command).absolute())
-        return None if found else f"The command {settings.command!r} is not an executable file."
+        file = Path(settings.cwd or "", settings.command).absolute()
+        where = "" if str(file) == settings.command else f" at {str(file)!r}"
+        hint = " Write ${HOME} for ~." if settings.command.startswith("~") else ""
+        why = f"The command {settings.command!r} is not an executable file{where}.{hint}"
+        return None if shutil.which(file) else why
     path = environment(settings).get("PATH", os.defpath)
     if shutil.which(settings.command, path=path) is None:
         hint = " Put its arguments in args." if " " in settings.command else ""

@@ -32,7 +32,8 @@ def app_for(routes: "Routes") -> QuartTrio:
     servers = routes.servers.named
 
     def status() -> Status:
-        return Status(__version__, routes.draining, [status_of(server) for server in servers.values()])
+        each = [status_of(server) for server in servers.values()]
+        return Status(__version__, routes.draining, each, routes.refused_reload)
 
     def report() -> Report:
         own = [report_of(server, routes.policy.settings) for server in servers.values()]

@@ -119,8 +119,9 @@ def _verdict(server: ServerReport, now: float, wanted: float, missing: int) -> V
         share = sum(side.percent for side in active if side.era == "legacy")
         partly = "" if share >= 100 else f" for {share:g}% of calls" if share else " for some callers"
         return Verdict("needed", f"needed: the server is legacy{partly}", evidence)
-    if any(side.era is None for side in active):
-        return Verdict("undecided", "undecided: the server has not been reached yet", evidence)
+    if unreached := [side.side for side in active if side.era is None]:
+        which = "next" if unreached == ["next"] else "the server"
+        return Verdict("undecided", f"undecided: {which} has not been reached yet", evidence)
     if legacy:
         count = plural(len({each.program.name for each in legacy}), "legacy client")
         more = "at least " if any(each.program.name == OTHERS for each in legacy) else ""

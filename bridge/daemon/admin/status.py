@@ -33,12 +33,19 @@ class ServerStatus(Struct):
     percent: float | None  # of a rollout
     next_health: str | None
     parked_calls: list[Parked]  # the oldest
+    next_has_callers: bool = False
+
+    @property
+    def fails_calls(self) -> bool:
+        takes_calls = bool(self.percent or self.next_has_callers)
+        return self.health == "down" or (takes_calls and self.next_health == "down")
 
 
 class Status(Struct):
     version: str
     draining: bool
     servers: list[ServerStatus]
+    refused_reload: str | None = None  # why, if the latest one was
 
 
 def status_of(server: "Server") -> ServerStatus:
@@ -68,4 +75,5 @@ def status_of(server: "Server") -> ServerStatus:
             )
             for each in waiting[:_MAX_LISTED]
         ],
+        bool(switch.rollout and switch.rollout.callers),
     )
