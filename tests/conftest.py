@@ -43,7 +43,7 @@ def serve(tmp_path):
     numbers = itertools.count()
 
     def start(*args, **options):
-        daemons.append(Daemon(tmp_path / f"bridge-{next(numbers)}.log", *args, **options))
+        daemons.append(Daemon(tmp_path / f"bridge-{next(numbers)}.log", *args, fork=True, **options))
         return daemons[-1]
 
     yield start

@@ -146,6 +146,7 @@ async def test_notifications_for_a_server_that_is_not_reading_end_no_call(rig):
                 assert (await it.client.post({"method": "vendor/note"}, content=note)).status == 202
         finally:
             child.resume()
+        await eventually(lambda: len(it.received("vendor/note")) == 3)
         it.open("bystander")
         await eventually(lambda: bystander)
     assert bystander[0].report

@@ -6,8 +6,11 @@ import signal
 import subprocess
 import sys
 import time
+from tempfile import NamedTemporaryFile
 
 import psutil
+
+from tests.support.forked import Forked, can_fork
 
 COMMAND = [sys.executable, "-m", "bridge"]
 
@@ -23,8 +26,15 @@ def wait_for(condition, what, seconds=30):
 
 def run(*args, env=None):
     """Run a command that ends by itself."""
-    command = [*COMMAND, *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60, env=os.environ | (env or {}))
+    args, fork, env = list(map(str, args)), can_fork(env), os.environ | (env or {})
+    if not fork:
+        return subprocess.run([*COMMAND, *args], capture_output=True, text=True, timeout=60, env=env)
+    with NamedTemporaryFile("r") as stdout, NamedTemporaryFile("r") as stderr:
+        process = Forked(args, env, stdout.name, stderr.name)
+        try:
+            return subprocess.CompletedProcess(args, process.wait(), stdout.read(), stderr.read())
+        finally:
+            process.kill()
 
 
 def alive(pid):
@@ -37,16 +47,18 @@ def alive(pid):
 class Daemon:
     """`mcp-bridge serve ARGS` on a free loopback port; `url` is its MCP endpoint."""
 
-    def __init__(self, log_path, *args, env=None, listen="127.0.0.1:0", **popen):
+    def __init__(self, log_path, *args, env=None, listen="127.0.0.1:0", fork=False, **popen):
         self._log_path = log_path
+        args = ["serve", *(["--listen", listen] if listen else []), *map(str, args)]
+        fork = fork and can_fork(env) and not popen
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {})
         with log_path.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*COMMAND, "serve", *(["--listen", listen] if listen else []), *map(str, args)],
-                stdin=subprocess.DEVNULL,
-                stderr=log,
-                env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {}),
-                **popen,
-            )
+            if fork:
+                self.process = Forked(args, env, os.devnull, str(log_path))
+            else:
+                self.process = subprocess.Popen(
+                    [*COMMAND, *args], stdin=subprocess.DEVNULL, stderr=log, env=env, **popen
+                )
         wait_for(lambda: self.events("serving") or self.process.poll() is not None, "the start-up line")
         assert self.process.poll() is None, self.log
         self.url = self.events("serving")[0]["url"]
