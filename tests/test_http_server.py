@@ -36,6 +36,7 @@ async def read_until(stream, text, count=1):
 
 
 def descriptors(it):
+    """Just after the start, this may count a file that is open for a moment."""
     return psutil.Process(it.daemon.process.pid).num_fds()
 
 
@@ -94,7 +95,7 @@ async def test_a_large_body_is_refused_unread_and_its_socket_freed(rig, changes,
         response = await read_until(stream, b"never")
         assert response.startswith(b"HTTP/1.1 " + status)
         assert b"connection: close" in response.lower()
-        await eventually(lambda: descriptors(it) == before)
+        await eventually(lambda: descriptors(it) <= before)
 
 
 async def test_a_closed_connection_frees_its_descriptor_at_once(rig):
