@@ -17,6 +17,7 @@ from bridge.cli.surveys import survey_all
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings, Settings
 from bridge.daemon.config.mistake import Mistake
+from bridge.daemon.config.whole import caller_lists
 from bridge.daemon.listeners import seems_local
 from bridge.daemon.policy import check_exposure, tls_context
 from bridge.daemon.servers import why_unusable
@@ -86,14 +87,11 @@ def _check_as_at_start(settings: Settings) -> None:
 
 def _unknown_callers(settings: Settings) -> list[str]:
     """No mistake, since withdrawing a token must not need other changes. But it is often a slip."""
-    auth, lists = settings.auth, {"admin_allow": settings.admin_allow}
-    for server in settings.servers:
-        lists[f"servers.{server.name}.allow"] = server.allow
-        lists[f"servers.{server.name}.next.callers"] = server.next.callers if server.next else None
+    auth = settings.auth
     return [
-        f"{key}: {name} has no token under [auth]."
-        for key, names in lists.items()
-        for name in names or ()
+        f"{'.'.join(key)}: {name} has no token under [auth]."
+        for key, names in caller_lists(settings).items()
+        for name in names
         if not (auth.jwt or auth.header or name in auth.tokens)
     ]
 

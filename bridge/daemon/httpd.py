@@ -64,7 +64,6 @@ def refusal(status: int, text: str) -> bytes:
 
 class _Config(Config):
     include_server_header = False
-    h11_max_incomplete_size = CHUNK
     errorlog = None
 
     def response_headers(self, protocol: str) -> list[tuple[bytes, bytes]]:

@@ -169,13 +169,15 @@ class LegacySession:
             stream.put(Response(request.id, busy.reply))
         else:
             self._running[scope := trio.CancelScope()] = (request.id, stream)
-            self._host.nursery.start_soon(self._answer, request, stream, scope)
+            self._host.nursery.start_soon(self._answer, request, stream, scope, size)
 
     async def _tell(self, notification: Notification) -> None:
         with contained("a notification"), suppress(ProtocolError), trio.move_on_after(5):
             await self._host.upstream.tell(self.client, notification)
 
-    async def _answer(self, request: Request, stream: EventStream, scope: trio.CancelScope) -> None:
+    async def _answer(
+        self, request: Request, stream: EventStream, scope: trio.CancelScope, size: int
+    ) -> None:
         settings, reply = self._host.settings, None
         with self._host.work:
             with contained("a call"), scope:
@@ -183,7 +185,7 @@ class LegacySession:
                     reply = await self._serve(request, stream, scope)
                 except ProtocolError as cause:
                     reply = cause.reply
-            if (size := size_of(request.params)) > _SMALL:
+            if size > _SMALL:
                 self._host.large_requests.give_back(self.client.caller, size)
             if scope in self.tasks.running:
                 await self.tasks.end(scope, reply or settings.internal_error().reply)

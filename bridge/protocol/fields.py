@@ -35,6 +35,11 @@ def as_object(value: Raw | bytes | None) -> Fields | None:
         return None
 
 
+def members_of(value: Raw) -> Fields:
+    """Empty if `value` is no object. One that is nested too deeply raises, and is not taken for empty."""
+    return _decode_fields(value) if value and memoryview(value)[0] in b"{" else {}
+
+
 def member(parent: Fields, key: str) -> Fields:
     """The object at `key`; empty if there is none."""
     return as_object(parent.get(key)) or {}

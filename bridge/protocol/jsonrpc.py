@@ -14,6 +14,7 @@ from bridge.protocol.fields import (
     as_object,
     encode,
     fields,
+    members_of,
     raw,
     read,
     value_of,
@@ -107,7 +108,6 @@ _Batch = msgspec.defstruct("_Batch", [(f"m{n}", Raw, Raw()) for n in range(_MAX_
 
 _decode_envelope = msgspec.json.Decoder(_Envelope | list[Raw]).decode
 _decode_batch = msgspec.json.Decoder(_Batch).decode
-_decode_fields = msgspec.json.Decoder(Fields).decode
 _is_array = re.compile(rb"[ \t\r\n]*+\[").match
 
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -125,14 +125,9 @@ def _decode(data: bytes, decode: Callable[[bytes], T]) -> T:
     return decode(_HALF_PAIR.sub(rb"\\ufffd", data.replace(b"\\\\", b"\0")).replace(b"\0", b"\\\\"))
 
 
-def _members(value: Raw) -> Fields | None:
-    """As `as_object`, but an object that is nested too deeply raises, and is not taken for none."""
-    return _decode_fields(value) if value and memoryview(value)[0] in b"{" else None
-
-
 def _reply(envelope: _Envelope) -> Reply:
     if not envelope.error or envelope.error == NULL:
-        return Reply(_members(envelope.result) or {})
+        return Reply(members_of(envelope.result))
     body = as_object(envelope.error)
     if body is None or read(body, "code", int) is None:
         return error(INTERNAL_ERROR, "The peer sent a malformed error.", envelope.error)
@@ -145,7 +140,7 @@ def _message(envelope: _Envelope) -> Message | None:
     id = None if envelope.id is msgspec.UNSET else envelope.id
     if envelope.method is None:
         return Response(id, _reply(envelope)) if envelope.result or envelope.error else None
-    params = _members(envelope.params) or {}
+    params = members_of(envelope.params)
     return Notification(envelope.method, params) if id is None else Request(id, envelope.method, params)
 
 

@@ -108,17 +108,21 @@ def _check_auth(auth: Auth) -> None:
             raise Mistake("auth.header.trusted_proxies", text) from None
 
 
+def caller_lists(settings: Settings) -> dict[Key, tuple[str, ...]]:
+    """Each key that is set and names callers."""
+    lists: dict[Key, tuple[str, ...] | None] = {("admin_allow",): settings.admin_allow}
+    for server in settings.servers:
+        lists["servers", server.name, "allow"] = server.allow
+        if server.next and server.next.callers:
+            lists["servers", server.name, "next", "callers"] = server.next.callers
+    return {key: callers for key, callers in lists.items() if callers is not None}
+
+
 def _check_access(settings: Settings) -> None:
     auth = settings.auth
-    lists: dict[Key, tuple[str, ...] | None] = {("admin_allow",): settings.admin_allow}
     for server in settings.servers:
         if server.forward_auth and auth.identifies:
             text = "the server then authenticates, so [auth] cannot stand beside it. Remove one of them."
             raise Mistake(("servers", server.name, "forward_auth"), text)
-        lists["servers", server.name, "allow"] = server.allow
-        lists["servers", server.name, "next", "callers"] = (
-            server.next.callers or None if server.next else None
-        )
-    for key, callers in lists.items():
-        if callers is not None and not auth.identifies:
-            raise Mistake(key, "no caller has a name. Add tokens, jwt or header under [auth].")
+    if not auth.identifies and (key := next(iter(caller_lists(settings)), None)):
+        raise Mistake(key, "no caller has a name. Add tokens, jwt or header under [auth].")
