@@ -12,7 +12,7 @@ from bridge.core.errors import Reason
 from bridge.daemon.config.tables import keys_of
 from tests.support.daemon import run
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 EXAMPLES = [
     pytest.param(example, id=f"{path.stem}-{number}")

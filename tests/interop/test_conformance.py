@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.peers.conformance import Suite, findings_of
-from tests.peers.listening import listening
+from tests.interop.peers.conformance import Suite, findings_of
+from tests.interop.peers.listening import listening
 from tests.support import cache
 
 PEERS = Path(__file__).parent / "peers"

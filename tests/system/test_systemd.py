@@ -16,7 +16,7 @@ from tests.support.daemon import COMMAND, run, wait_for
 from tests.support.programs import free_port, program
 from tests.support.site import fetch
 
-UNITS = Path(__file__).parent.parent / "systemd"
+UNITS = Path(__file__).parents[2] / "systemd"
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.peers.clients import User, play_python, play_typescript, text, tool
-from tests.peers.listening import listening
+from tests.interop.peers.clients import User, play_python, play_typescript, text, tool
+from tests.interop.peers.listening import listening
 from tests.support import cache
 from tests.support.daemon import COMMAND, Daemon
 from tests.support.legacy_client import LegacyClient

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.peers.clients import User, play_python, text, tool
+from tests.interop.peers.clients import User, play_python, text, tool
 from tests.support import cache
 
 SERVER = Path(__file__).parent / "peers/python_old_server.py"

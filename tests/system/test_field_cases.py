@@ -50,7 +50,7 @@ async def test_a_url_whose_era_is_given_as_legacy_is_never_probed(rig):
     "words", [("1.9.0", "--era legacy"), ("TypeScript SDK", "60 s")], ids=["probe", "question"]
 )
 def test_the_manual_names_what_the_bridge_cannot_cure(words):
-    pages = (Path(__file__).parents[1] / "docs").glob("*.md")
+    pages = (Path(__file__).parents[2] / "docs").glob("*.md")
     paragraphs = [paragraph for page in pages for paragraph in page.read_text("utf-8").split("\n\n")]
     assert any(all(word in paragraph for word in words) for paragraph in paragraphs)
 
