@@ -64,10 +64,10 @@ class Resident(Peer, Protocol):
     client: "Client"
     ended: bool
 
-    def moved_in(self) -> None:
+    def moved_in(self, server: Identity) -> None:
         """It now has an upstream session of its own."""
 
-    def moved_out(self) -> None:
+    def moved_out(self, server: Identity) -> None:
         """That session has ended, and its state with it."""
 
 
@@ -122,6 +122,11 @@ class Outcome(Struct, frozen=True):
     wraps_output: bool = False  # the tool's `outputSchema` is not that of an object
     origin: Origin = Origin()
     age: float = 0  # seconds that it has been in a cache
+
+    @property
+    def list_ttl(self) -> float:
+        """For how much longer a client may cache it, if it is a legacy server's list."""
+        return max(0, self.server.list_ttl - self.age)
 
 
 class Upstream(Protocol):

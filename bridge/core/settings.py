@@ -38,8 +38,50 @@ class HandleNames(Table, frozen=True, kw_only=True):
         return Names(self.open, self.close, self.argument)
 
 
-class ServerSettings(Table, frozen=True, kw_only=True):
+class _Named(Struct, frozen=True, kw_only=True):
+    """Settings that belong to one server, and so can make the errors that name it."""
+
     name: str = "default"
+
+    def error(self, reason: Reason, outcome: Ran, message: str) -> BridgeError:
+        return BridgeError(self.name, reason, outcome, message)
+
+    def too_many_rounds(self) -> BridgeError:
+        return self.error(
+            "too_many_rounds", "unknown", f"The server still wanted input after {MAX_ROUNDS} rounds."
+        )
+
+    def internal_error(self) -> BridgeError:
+        return self.error("internal", "unknown", "The bridge failed. See its log.")
+
+
+class FrontSettings(_Named, frozen=True, kw_only=True):
+    """All that a front may know of a server's settings: what holds for both sides of a rollout.
+
+    A front learns the rest from the generation that answered, in a `ServerDescription` or an `Outcome`.
+    """
+
+    allow: tuple[str, ...] | None
+    forward_auth: bool
+    isolate_callers: bool
+    answer_timeout: float
+    max_message_bytes: int
+    handles: Names | None  # None unless `sessions = "handles"`
+    has_command: bool  # on either side
+    longest_idle_timeout: float  # of either side
+
+    def request_too_large(self) -> BridgeError:
+        return self.error(
+            "too_large", "not_run", f"The message is over max_message_bytes ({self.max_message_bytes})."
+        )
+
+
+class ServerSettings(_Named, Table, frozen=True, kw_only=True):
+    """A `[servers.NAME]` table, or its `next`: what one generation runs with.
+
+    Stored usage and issued tokens hold a digest of these fields, so their names and order are a format.
+    """
+
     command: str | None = None
     args: tuple[str, ...] = ()
     env: dict[str, str] = {}
@@ -75,6 +117,20 @@ class ServerSettings(Table, frozen=True, kw_only=True):
         return [self, self.next.server] if self.next else [self]
 
     @property
+    def front(self) -> FrontSettings:
+        return FrontSettings(
+            name=self.name,
+            allow=self.allow,
+            forward_auth=self.forward_auth,
+            isolate_callers=self.isolate_callers,
+            answer_timeout=self.answer_timeout,
+            max_message_bytes=self.max_message_bytes,
+            handles=self.handle_names.as_tuple() if self.sessions == "handles" else None,
+            has_command=any(side.command for side in self.sides),
+            longest_idle_timeout=max(side.idle_timeout for side in self.sides),
+        )
+
+    @property
     def keeps_state(self) -> bool:
         """Whether a session holds what its client would miss."""
         return self.sessions in ("sticky", "handles")
@@ -83,22 +139,6 @@ class ServerSettings(Table, frozen=True, kw_only=True):
         for secret in self.secrets:
             text = text.replace(secret, "[secret]")
         return text
-
-    def error(self, reason: Reason, outcome: Ran, message: str) -> BridgeError:
-        return BridgeError(self.name, reason, outcome, message)
-
-    def too_many_rounds(self) -> BridgeError:
-        return self.error(
-            "too_many_rounds", "unknown", f"The server still wanted input after {MAX_ROUNDS} rounds."
-        )
-
-    def internal_error(self) -> BridgeError:
-        return self.error("internal", "unknown", "The bridge failed. See its log.")
-
-    def request_too_large(self) -> BridgeError:
-        return self.error(
-            "too_large", "not_run", f"The message is over max_message_bytes ({self.max_message_bytes})."
-        )
 
     def too_large(self) -> BridgeError:
         text = f"The server sent a message over max_message_bytes ({self.max_message_bytes})."

@@ -57,7 +57,7 @@ class Server:
                 await self.switch.apply(self._first_settings)
                 upstream = Dispatch(self.switch, self._telemetry, self._shared.sealer, nursery)
                 self.host = host = Host(
-                    self._first_settings, upstream, self._shared.sealer, self._shared.node, nursery
+                    self._first_settings.front, upstream, self._shared.sealer, self._shared.node, nursery
                 )
                 host.note_presence = self._note_presence
                 self.modern = ModernFront(host)
@@ -88,7 +88,7 @@ class Server:
 
     async def apply(self, settings: ServerSettings) -> bool:
         """Returns whether any calls now go elsewhere."""
-        self.host.settings, self.host.draining = settings, None
+        self.host.settings, self.host.draining = settings.front, None
         return await self.switch.apply(settings)
 
     def drain(self, why: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from bridge.core.settings import ServerSettings
+from bridge.core.settings import FrontSettings
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.jsonrpc import HttpResponse, Message, ProtocolError, Response
 
@@ -72,7 +72,7 @@ class Exchange:
         self.accepts_json = usual or _accepts(accept, b"application/json")
         self.accepts_stream = usual or _accepts(accept, b"text/event-stream")
 
-    async def read_message(self, settings: ServerSettings) -> Message | list[Raw]:
+    async def read_message(self, settings: FrontSettings) -> Message | list[Raw]:
         if self._message is not None:
             return self._message
         if self.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":

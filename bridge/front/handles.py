@@ -36,20 +36,21 @@ class Handles:
 
     @property
     def _names(self) -> handles.Names:
-        return self._host.settings.handle_names.as_tuple()
+        assert self._host.settings.handles
+        return self._host.settings.handles
 
     def _open(self, token: str, caller: Caller) -> _Handle | None:
         return self._host.sealer.open(self._host.purpose(_PURPOSE, caller), token.strip(), _Handle)
 
     def owner(self, params: Fields, caller: Caller) -> Node | None:
-        if self._host.settings.sessions != "handles":
+        if not self._host.settings.handles:
             return None
         claims = self._open(read(member(params, "arguments"), self._names.argument, str) or "", caller)
         return claims.node if claims else None
 
     def route(self, call: Call) -> Call | Reply:
         """The call as it goes upstream, or the tool error for a bad handle."""
-        if self._host.settings.sessions != "handles" or call.method != "tools/call":
+        if not self._host.settings.handles or call.method != "tools/call":
             return call
         names, name = self._names, read(call.params, "name", str)
         if name == names.open:
@@ -95,15 +96,15 @@ class Handles:
             reply = _result(encode(opened).decode(), structuredContent=opened)
         elif call.action == "close":
             reply = _result("The session has ended.")
-        elif call.method == "tools/list" and self._host.settings.sessions == "handles" and not reply.failed:
-            reply = Reply(reply.body | fields(tools=self._listed(call, reply)))
+        elif call.method == "tools/list" and self._host.settings.handles and not reply.failed:
+            reply = Reply(reply.body | fields(tools=self._listed(call, reply, outcome.server.idle_timeout)))
         else:
             return outcome
         return structs.replace(outcome, reply=reply)
 
-    def _listed(self, call: Call, page: Reply) -> list[Fields]:
+    def _listed(self, call: Call, page: Reply, idle_timeout: float) -> list[Fields]:
         names, settings = self._names, self._host.settings
-        tools = [] if read(call.params, "cursor", str) else handles.own_tools(names, settings.idle_timeout)
+        tools = [] if read(call.params, "cursor", str) else handles.own_tools(names, idle_timeout)
         for tool in read(page.body, "tools", list[Fields]) or []:
             if (key := handles.clash(tool, names)) is None:
                 tools.append(handles.with_handle(tool, names))

@@ -9,7 +9,7 @@ from bridge.core.allowance import Allowance
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller, Client, Upstream
 from bridge.core.node import Node
-from bridge.core.settings import ServerSettings
+from bridge.core.settings import FrontSettings
 from bridge.core.tasks import Alarms, Tally
 from bridge.core.tokens import Sealer
 from bridge.front.tasks import Tasks
@@ -17,7 +17,7 @@ from bridge.front.tasks import Tasks
 
 class Host:
     def __init__(
-        self, settings: ServerSettings, upstream: Upstream, sealer: Sealer, node: Node, nursery: trio.Nursery
+        self, settings: FrontSettings, upstream: Upstream, sealer: Sealer, node: Node, nursery: trio.Nursery
     ) -> None:
         self.settings = settings  # a reload replaces them, so no front keeps a copy
         self.upstream = upstream

@@ -11,10 +11,11 @@ from msgspec import structs
 from bridge.core.backoff import Backoff
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Origin, Outcome, Sink, Upstream
-from bridge.core.settings import ServerSettings
+from bridge.core.settings import FrontSettings
 from bridge.front.task import Task
 from bridge.protocol import jsonrpc, tasks, to_legacy
 from bridge.protocol.fields import NULL, Fields, as_object, fields, member, raw, read
+from bridge.protocol.identity import Identity
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.profile import URL
 from bridge.protocol.questions import Question, fault_in_answer, input_requests, is_input_required, unanswered
@@ -30,13 +31,14 @@ Ask = Callable[[Question], Awaitable[Reply | None]]
 class LegacyCall:
     def __init__(
         self,
-        settings: ServerSettings,
+        settings: FrontSettings,
         upstream: Upstream,
         call: Call,
         ask: Ask,
         send: Sink,
         begin_task: Callable[[tasks.TaskState], Task],
     ) -> None:
+        self.server: Identity | None = None  # the one that answered
         self._settings = settings
         self._upstream = upstream
         self._call = call
@@ -92,6 +94,7 @@ class LegacyCall:
         finally:
             if self._round:
                 self._upstream.abandon(self._round)
+        self.server = outcome.server
         reply, server = outcome.reply, outcome.server.revision
         if server == MODERN:
             reply = self._explained(reply)

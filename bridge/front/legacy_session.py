@@ -17,6 +17,7 @@ from bridge.front.task import Task
 from bridge.front.watch import Watch
 from bridge.protocol import jsonrpc, to_legacy
 from bridge.protocol.fields import as_object, fields, member, raw, read, size_of, value_of, without
+from bridge.protocol.identity import Identity
 from bridge.protocol.jsonrpc import Id, Message, Notification, ProtocolError, Reply, Request, Response
 from bridge.protocol.profile import profile_of
 from bridge.protocol.questions import Question, unanswered
@@ -24,7 +25,6 @@ from bridge.protocol.revisions import (
     LEGACY,
     LEGACY_TASK_REQUESTS,
     LOG_LEVELS,
-    MODERN,
     MODERN_ONLY,
     REQUEST_META,
 )
@@ -72,6 +72,7 @@ class LegacySession:
         self.ready = False  # the client has had its `initialize` result, and may be sent more
         self.ended = False
         self.kept_until = 0.0  # for the sake of a task on its own upstream session
+        self.idle_timeout = host.settings.longest_idle_timeout  # until its own side of a rollout is known
         self.has_cancelled = False  # so an upstream session may be starting that no call waits for
         self._upstream_sessions = 0  # two, while a reload replaces the server
         self.on_state_lost: Callable[[], None] | None = None
@@ -97,14 +98,14 @@ class LegacySession:
     def has_upstream(self) -> bool:
         return bool(self._upstream_sessions)
 
-    async def initialize(self) -> tuple[Reply, bool]:
-        """The result of `initialize`, and whether the server is modern. Raises `ProtocolError`."""
+    async def initialize(self) -> tuple[Reply, Identity]:
+        """The result of `initialize`, and the server that it describes. Raises `ProtocolError`."""
         self._host.admit()
         with self._host.work:
             server = await self._host.upstream.describe(self.client)
         self.client = structs.replace(self.client, revision=min(self.client.revision, server.revision))
-        shared = self._host.settings.sessions == "single"
-        return to_legacy.initialize(server, self.client.revision, shared), server.revision == MODERN
+        self.idle_timeout = server.idle_timeout
+        return to_legacy.initialize(server, self.client.revision), server
 
     def end(self) -> None:
         self.ended = True
@@ -232,7 +233,10 @@ class LegacySession:
             return task
 
         ask, send = partial(self._ask, stream), partial(self._send, stream)
-        reply = await LegacyCall(self._host.settings, self._host.upstream, call, ask, send, begin_task).run()
+        running = LegacyCall(self._host.settings, self._host.upstream, call, ask, send, begin_task)
+        reply = await running.run()
+        if running.server:
+            self.idle_timeout = running.server.idle_timeout
         if not reply.failed:
             if call.takes_task and (task := member(reply.body, "task")):
                 self.kept_until = max(self.kept_until, trio.current_time() + (state_of(task).ttl or 0))
@@ -303,12 +307,13 @@ class LegacySession:
     def notify(self, notification: Notification) -> None:
         self._send(None, notification)
 
-    def moved_in(self) -> None:
+    def moved_in(self, server: Identity) -> None:
+        self.idle_timeout = server.idle_timeout
         self._upstream_sessions += 1
         if self.ended:
             self._host.nursery.start_soon(self._forget)
 
-    def moved_out(self) -> None:
+    def moved_out(self, server: Identity) -> None:
         self._upstream_sessions -= 1
-        if self.on_state_lost:
+        if server.stateful and self.on_state_lost:
             self.on_state_lost()

@@ -63,13 +63,12 @@ class LegacySessions:
         greeting, nonce = Greeting.of(request), secrets.token_bytes(12)
         session = LegacySession(self._host, caller, greeting, nonce, new_standalone())
         try:
-            reply, modern = await session.initialize()
+            reply, server = await session.initialize()
         except BaseException:
             session.end()
             raise
         agreed = Greeting(session.client.revision, greeting.capabilities, greeting.info)
-        stateful = self._host.settings.keeps_state and not modern
-        claims, token = self._ids.issue(nonce, caller, agreed, stateful)
+        claims, token = self._ids.issue(nonce, caller, agreed, server.stateful)
         if session.has_upstream:
             self._hold(claims, session)
         return reply, token
@@ -111,8 +110,7 @@ class LegacySessions:
                 )
             self._drop(spare)
         self._held[claims.nonce] = held = Held(claims, session)
-        if claims.stateful:
-            session.on_state_lost = partial(self._lose, held)
+        session.on_state_lost = partial(self._lose, held)
         return held
 
     def delete(self, held: Held) -> None:
@@ -121,7 +119,7 @@ class LegacySessions:
 
     def _lose(self, held: Held) -> None:
         """A sticky session's state is gone, which its client must learn. Its calls end by themselves."""
-        if not self._stopping:
+        if not (self._stopping and held.claims.stateful):  # such an id ends with this process anyway
             self._ids.end(held.claims)
         held.session.ended = True
         held.session.watch.stop()
@@ -140,7 +138,7 @@ class LegacySessions:
             if now > held.last_used + _WATCH_AFTER_GET and not held.session.watch.uris:
                 held.session.watch.stop()
             if (
-                now > max(held.last_used + self._host.settings.idle_timeout, held.session.kept_until)
+                now > max(held.last_used + held.session.idle_timeout, held.session.kept_until)
                 or not held.worth_keeping
             ):
                 self._drop(held)

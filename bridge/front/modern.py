@@ -66,7 +66,7 @@ class ModernFront:
     def whereabouts(self, request: Request, caller: Caller) -> Whereabouts:
         method, params, where = request.method, request.params, Whereabouts(requests=[request])
         # A modern server's own state is good anywhere, except that a child process may keep it to itself.
-        local = self._host.settings.command is not None
+        local = self._host.settings.has_command
         where.endless = method == "subscriptions/listen"
         ids = read(member(params, "notifications"), "taskIds", list[str]) if where.endless else None
         task_id = read(params, "taskId", str) if method in MODERN_TASK_REQUESTS else ids and ids[0]
@@ -104,7 +104,7 @@ class ModernFront:
             self._host.admit()
             with self._host.work:
                 server = await self._upstream.describe(client)
-            return Final(to_modern.discover(server, self._host.settings.list_ttl))
+            return Final(to_modern.discover(server))
         if method == "subscriptions/listen":
             self._host.admit()
             return Final(await self._listeners.serve(request, client, outbox))
@@ -165,8 +165,7 @@ class ModernFront:
             return Final(Reply(reply.body | fields(requestState=state)))
         if outcome.server.revision == MODERN and is_task(reply):
             return Final(self._tasks.wrap(call, outcome))
-        ttl = max(0, self._host.settings.list_ttl - outcome.age)
-        return Final(to_modern.reply(call.method, call.params, reply, outcome.server, ttl))
+        return Final(to_modern.reply(call.method, call.params, reply, outcome.server, outcome.list_ttl))
 
 
 def _profile(capabilities: bytes) -> Profile:

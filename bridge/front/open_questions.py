@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import trio
 from msgspec import Struct
 
-from bridge.core.settings import ServerSettings
+from bridge.core.settings import FrontSettings
 from bridge.protocol.fields import Fields, as_object
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import Question, fault_in_answer, for_modern_client, unanswered
@@ -19,7 +19,7 @@ class _Asked(Struct):
 
 
 class OpenQuestions:
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: FrontSettings) -> None:
         self._settings = settings
         self._open: dict[str, _Asked] = {}
         self._numbers = itertools.count(1)

@@ -18,7 +18,7 @@ import trio
 from msgspec import Raw
 
 from bridge.core.interface import Call
-from bridge.core.settings import ServerSettings
+from bridge.core.settings import FrontSettings
 from bridge.front.final import Final
 from bridge.front.open_questions import OpenQuestions
 from bridge.front.outbox import Outbox
@@ -56,7 +56,7 @@ class _Round:
 
 
 class ParkedCall:
-    def __init__(self, call: Call, settings: ServerSettings, keeper: Keeper) -> None:
+    def __init__(self, call: Call, settings: FrontSettings, keeper: Keeper) -> None:
         self.call = call
         self.scope = trio.CancelScope()  # around the upstream call
         self._settings = settings

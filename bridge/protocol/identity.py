@@ -13,6 +13,11 @@ class Identity(Struct, frozen=True):
     info: Raw
     capabilities: Fields
     extra: Fields  # `instructions`, `_meta`, and whatever else its opening result held
+    # The rest is not the server's word. It comes from the settings of the generation that reached it.
+    shared: bool = False  # all clients use one upstream session
+    stateful: bool = False  # an upstream session holds state that its client would miss
+    list_ttl: float = 0
+    idle_timeout: float = 0
 
     def offers(self, capability: str, flag: str | None = None) -> bool:
         if flag is None:

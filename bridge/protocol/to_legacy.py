@@ -36,10 +36,9 @@ _LOCAL_REFERENCE = re.compile(rb'(?<!\\)("\$ref"\s*:\s*"#)(?="|\\?/)')
 _BOOLEAN_SCHEMAS = {b"true": Raw(b"{}"), b"false": Raw(b'{"not":{}}')}
 
 
-def initialize(server: Identity, revision: str, shared: bool) -> Reply:
-    """`shared` is for a legacy server whose session is not the client's own."""
+def initialize(server: Identity, revision: str) -> Reply:
     capabilities, extra = server.capabilities, server.extra
-    if server.revision == MODERN or shared:
+    if server.revision == MODERN or server.shared:
         capabilities = tasks.legacy_capabilities(server, revision)
     if server.revision == MODERN:
         extra = _without_modern_fields(extra)

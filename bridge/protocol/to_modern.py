@@ -34,13 +34,13 @@ def reply(method: str, params: Fields, legacy: Reply, server: Identity, list_ttl
     return Reply(body)
 
 
-def discover(server: Identity, list_ttl: float) -> Reply:
+def discover(server: Identity) -> Reply:
     capabilities = server.capabilities
     if server.revision != MODERN:
         capabilities = tasks.with_extension(capabilities, tasks.runs_tasks(server))
     body = server.extra | fields(supportedVersions=[MODERN], capabilities=capabilities)
     body["_meta"] = raw(member(body, "_meta") | {SERVER_INFO: server.info})
-    return reply("server/discover", {}, Reply(body), server, list_ttl)
+    return reply("server/discover", {}, Reply(body), server, server.list_ttl)
 
 
 def _error(params: Fields, legacy: Reply) -> Reply:

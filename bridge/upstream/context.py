@@ -6,10 +6,13 @@ from typing import Literal, Protocol
 
 import structlog
 import trio
+from msgspec import structs
 
 from bridge.core.interface import Caller, Feature
 from bridge.core.settings import ServerSettings
+from bridge.protocol.identity import Identity
 from bridge.protocol.questions import LIST_ROOTS, SAMPLE
+from bridge.protocol.revisions import MODERN
 from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
 from bridge.upstream.offers import Offers, PoolKey
@@ -69,6 +72,17 @@ class ServerContext:
     @property
     def modern(self) -> bool:
         return self.dialect == "modern"
+
+    def with_settings(self, server: Identity) -> Identity:
+        """Add to a server's own description what a front must know of this generation's settings."""
+        settings = self.settings
+        return structs.replace(
+            server,
+            shared=settings.sessions == "single",
+            stateful=settings.keeps_state and server.revision != MODERN,
+            list_ttl=settings.list_ttl,
+            idle_timeout=settings.idle_timeout,
+        )
 
     def note_dialect(self, dialect: Dialect) -> None:
         was_modern, self.dialect, self.has_opened = self.modern, dialect, True

@@ -74,7 +74,7 @@ class ServerUpstream:
     async def _describe(self, client: Client) -> Identity:
         outcome = await self._call(Call(client, _DESCRIBE, {}), None)
         if outcome.reply.body and not outcome.reply.failed:
-            return from_discover(outcome.reply.body, self._settings.name)
+            return self._server.with_settings(from_discover(outcome.reply.body, self._settings.name))
         return outcome.server
 
     async def tell(self, client: Client, notification: Notification) -> None:

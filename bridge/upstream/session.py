@@ -126,7 +126,8 @@ class Session:
         """Start a transport in `nursery` and shake hands. Raises `BridgeError`."""
         with trio.move_on_after(self._settings.start_timeout) as timeout:
             handshake = Handshake(self._server, partial(self._dial, nursery), self._greeting)
-            dialect, self.identity = await handshake.run()
+            dialect, identity = await handshake.run()
+            self.identity = self._server.with_settings(identity)
         if timeout.cancelled_caught:
             text = f"The server did not start within start_timeout ({self._settings.start_timeout:g} s)."
             raise self._settings.error("start_failed", "not_run", text)
@@ -136,7 +137,7 @@ class Session:
             self.key, self.resident, self.askable = self.key.as_modern(), None, False
             self.subscriptions = ModernSubscriptions(self._settings, self.connection, nursery)
         elif self.resident:
-            self.resident.moved_in()
+            self.resident.moved_in(self.identity)
         self.questions.session_began()
         self.state = "open"
         self.opened_at = self.last_used = trio.current_time()
@@ -232,7 +233,7 @@ class Session:
             self.observer.on_retired(self)
             self.subscriptions.close()
             if self.resident:
-                self.resident.moved_out()
+                self.resident.moved_out(self.identity)
             self.review()
 
     def close(self, why: str) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from bridge.core.interface import ANONYMOUS, Caller
-from bridge.core.settings import Auth, Jwt, ServerSettings
+from bridge.core.settings import Auth, FrontSettings, Jwt
 from bridge.core.tokens import Sealer
 from bridge.daemon.access.resource import Resource
 from bridge.front.exchange import Exchange, HttpError
@@ -46,7 +46,7 @@ class Authenticator:
 
             self._jwt = jwts.JwtChecker(auth.jwt)
 
-    async def admit(self, exchange: Exchange, server: ServerSettings, resource: Resource) -> Admission:
+    async def admit(self, exchange: Exchange, server: FrontSettings, resource: Resource) -> Admission:
         """Raises `HttpError`."""
         if server.forward_auth:
             return Admission(self._unverified(exchange.headers.get(b"authorization", b"")))
@@ -56,7 +56,7 @@ class Authenticator:
         _check_allowed(admission.caller, server.allow, "the server's allow")
         return admission
 
-    def still_admits(self, exchange: Exchange, server: ServerSettings, earlier: Admission) -> bool:
+    def still_admits(self, exchange: Exchange, server: FrontSettings, earlier: Admission) -> bool:
         """Whether an open stream may go on under this configuration. A JWT is not checked again."""
         try:
             if server.forward_auth or self._open:

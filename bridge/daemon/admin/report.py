@@ -69,7 +69,7 @@ def report_of(server: "Server", daemon: Settings) -> ServerReport:
         "authentication": daemon.auth.identifies,
         "TLS": daemon.tls_cert,
         "its credentials": leading.oauth or leading.headers,
-        "handles": settings.sessions == "handles",
+        "handles": settings.handles,
         "its roots": isinstance(leading.roots, tuple),
     }
     return ServerReport(

@@ -11,6 +11,7 @@ import trio
 from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS, Caller
 from bridge.core.node import Node
+from bridge.core.settings import ServerSettings
 from bridge.daemon.fleet import hop
 from bridge.daemon.fleet.claim import Claim, DirectoryError
 from bridge.daemon.fleet.forwarder import Broken, Forwarder, Unreached
@@ -72,7 +73,7 @@ class _Journey:
 
     async def make(self) -> None:
         where, settings = self._where, self._host.settings
-        modes = {side.sessions for side in settings.sides}
+        modes = {side.settings.sessions: side.settings for side in self._server.switch.sides}
         if (refusal := self._host.refusal) and not where.follows_up:
             if where.endless and where.session and where.session.home.address == self._host.node.address:
                 return await self._locally()  # a call that is still running here may need this stream
@@ -84,11 +85,11 @@ class _Journey:
         if where.session and self._directory:
             self._locally = partial(self._unless_ended, self._directory, where.session, self._locally)
         if self._directory and "single" in modes:
-            return await self._by_claim(self._directory, claim_to(self._server, None))
+            return await self._by_claim(self._directory, claim_to(self._server, None), modes["single"])
         if self._directory and "sticky" in modes and not (where.session and where.session.stateful):
             # Also a legacy client, since it shares its caller's process if the server is modern.
             caller = self._caller if settings.isolate_callers else ANONYMOUS
-            return await self._by_claim(self._directory, claim_to(self._server, caller))
+            return await self._by_claim(self._directory, claim_to(self._server, caller), modes["sticky"])
         return await (self._to_session(where.session) if where.session else self._locally())
 
     async def _to_session(self, session: SessionId) -> None:
@@ -98,7 +99,7 @@ class _Journey:
         if await self._forward(session.home):
             return None
         if self._directory and not session.stateful:
-            claim = Claim(self._host.settings.idle_timeout, lambda: False, lambda: None)
+            claim = Claim(self._host.settings.longest_idle_timeout, lambda: False, lambda: None)
             with suppress(DirectoryError):
                 holder = await self._directory.claim(
                     session.nonce.hex(), claim, not self._host.draining, optional=True
@@ -120,8 +121,9 @@ class _Journey:
                 await directory.end_session(session.nonce, session.issued + LIFETIME - time.time())
         await serve()
 
-    async def _by_claim(self, directory: "Directory", wanted: tuple[str, Claim]) -> None:
-        settings = self._host.settings
+    async def _by_claim(
+        self, directory: "Directory", wanted: tuple[str, Claim], settings: ServerSettings
+    ) -> None:
         deadline = trio.current_time() + settings.queue_timeout
         while True:
             try:
