@@ -70,6 +70,9 @@ class FrontSettings(_Named, frozen=True, kw_only=True):
     has_command: bool  # on either side
     longest_idle_timeout: float  # of either side
 
+    def too_many_large_requests(self) -> BridgeError:
+        return self.error("busy", "not_run", "Too many large requests are in flight. Try again shortly.")
+
     def request_too_large(self) -> BridgeError:
         return self.error(
             "too_large", "not_run", f"The message is over max_message_bytes ({self.max_message_bytes})."

@@ -9,12 +9,12 @@ import httpx2
 import msgspec
 import trio
 
+from bridge.core import limits
 from bridge.core.addresses import is_loopback
 
 T = TypeVar("T")
 
 _TIMEOUT = 10
-_MAX_BYTES = 2**20
 _system_trust = functools.cache(httpx2.create_ssl_context)  # each takes a megabyte
 
 
@@ -41,7 +41,7 @@ async def fetch_json(
     kind: type[T],
     tls: ssl.SSLContext,
     socket: str | None = None,
-    limit: int = _MAX_BYTES,
+    limit: int = limits.FETCHED_DOCUMENT_BYTES,
     **options: Any,
 ) -> T:
     body = b""

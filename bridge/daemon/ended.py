@@ -6,11 +6,11 @@ from pathlib import Path
 
 import structlog
 
+from bridge.core import limits
 from bridge.core.errors import ConfigError
 from bridge.daemon.state import write_file
 from bridge.front.session_ids import LIFETIME
 
-_MAX_KEPT = 100_000
 _HEADER = "mcp-bridge ended sessions, format 1"
 
 
@@ -51,9 +51,9 @@ class EndedSessions:
         if self.covers(nonce, issued):
             return
         self._issued[nonce] = issued
-        compact = len(self._issued) > _MAX_KEPT
+        compact = len(self._issued) > limits.REVOKED_CLIENT_SESSIONS
         if compact:
-            self._floor = sorted(self._issued.values())[_MAX_KEPT // 2]
+            self._floor = sorted(self._issued.values())[limits.REVOKED_CLIENT_SESSIONS // 2]
             self._issued = {nonce: at for nonce, at in self._issued.items() if at > self._floor}
         try:
             if self._path and (compact or not self._path.exists() or self._first_write):

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,6 +12,7 @@ import trio
 from msgspec import Struct, field, structs
 
 from bridge.core.interface import ANONYMOUS, Call, Caller, Client, Origin, Outcome
+from bridge.core.limits import Budget
 from bridge.core.node import Node
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import Tally
@@ -46,6 +48,7 @@ class Shared(Struct, frozen=True):
     reaper: Reaper
     tap: Tap | None = None
     node: Node = field(default_factory=Node)
+    large_requests: Budget = field(default_factory=lambda: Budget(sys.maxsize, "process"))
     keeps_usage: bool = False
     may_open: Callable[[ServerSettings, PoolKey], bool] | None = None  # a session, where replicas must agree
 

@@ -6,13 +6,12 @@ from contextlib import suppress
 
 import trio
 
+from bridge.core import limits
 from bridge.core.tasks import Alarms
 from bridge.daemon.httpd import BROKEN, CHUNK, LINGER, App, Connection, refusal
 from bridge.daemon.listeners import Listener
 
 Tls = Callable[[], ssl.SSLContext | None]  # asked for each connection, since a reload may change it
-_MAX_UNSENT = 128 * 2**20  # of all responses; past it, the one that has waited longest is dropped
-_MAX_REFUSING = 128  # connections past the limit that are told so; more are just closed
 
 
 class HttpServer:
@@ -55,7 +54,10 @@ class HttpServer:
         text = f"{len(self._connections)} connections are in use, the most that max_connections allows."
         self._refusing += 1
         try:
-            with suppress(*BROKEN), trio.move_on_after(LINGER if self._refusing < _MAX_REFUSING else 0):
+            with (
+                suppress(*BROKEN),
+                trio.move_on_after(LINGER if self._refusing < limits.REFUSING_CONNECTIONS else 0),
+            ):
                 await stream.send_all(refusal(503, text))
                 while await stream.receive_some(CHUNK):
                     pass
@@ -69,7 +71,7 @@ class HttpServer:
         else:
             del self._unsent[connection]
         if change > CHUNK:
-            excess = sum(self._unsent.values()) - _MAX_UNSENT
+            excess = sum(self._unsent.values()) - limits.UNSENT_RESPONSE_BYTES
             for slow, size in self._unsent.items():
                 if excess <= 0 or slow is connection:
                     break

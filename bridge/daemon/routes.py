@@ -3,11 +3,15 @@
 import importlib
 import math
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
 
+from bridge.core import limits
+from bridge.core.interface import Caller
+from bridge.core.limits import Budget, OverBudget, Reservation
 from bridge.core.tasks import Tally
 from bridge.daemon.access.auth import Admission
 from bridge.daemon.access.resource import WELL_KNOWN, Resource
@@ -15,10 +19,9 @@ from bridge.daemon.fleet import hop
 from bridge.daemon.httpd import App
 from bridge.daemon.metrics import Metrics
 from bridge.daemon.policy import Policy
-from bridge.daemon.quotas import Quotas
 from bridge.daemon.server import Server, is_sse
 from bridge.daemon.servers import Servers
-from bridge.front.exchange import Exchange, HttpError, Receive, Scope, Send
+from bridge.front.exchange import RETRY_SOON, Exchange, HttpError, Receive, Scope, Send
 
 if TYPE_CHECKING:
     from bridge.daemon.fleet.router import Router
@@ -32,7 +35,7 @@ class Routes:
         self.metrics = metrics
         self.draining = False
         self.refused_reload: str | None = None  # why, if the latest one was
-        self._quotas = Quotas()
+        self._stream_budget = Budget(0, "process")
         self.requests = Tally()  # those that end by themselves
         self._apps: dict[str, App] = {}
         self._streams: dict[trio.CancelScope, tuple[Exchange, Server, Admission]] = {}
@@ -58,12 +61,7 @@ class Routes:
             elif hop.HEADER not in exchange.headers and self.policy.guard.check(exchange):
                 await exchange.finish(204)
             elif server := self.server_at(path):
-                exchange.reserve = partial(self._quotas.take_body, server.host.settings, exchange)
-                try:
-                    await self._serve(exchange, server)
-                finally:
-                    exchange.reserve = None
-                    self._quotas.release_body(exchange)
+                await self._serve(exchange, server)
             else:
                 where = "/mcp" if "" in self.servers.by_prefix else "/servers/NAME/mcp"
                 raise HttpError(404, f"There is nothing at this path. MCP is served at {where}.")
@@ -107,25 +105,44 @@ class Routes:
         serve = partial(server.serve, exchange, admission.caller)
         if self.router:
             serve = partial(self.router.serve, exchange, server, admission.caller, serve)
-        if exchange.method != "GET" and exchange.headers.get(b"mcp-method") != b"subscriptions/listen":
-            with self.requests:
-                await serve()
-            return
+        exchange.reservation = room = Reservation(server.large_requests, admission.caller)
+        try:
+            if exchange.method == "GET" or exchange.headers.get(b"mcp-method") == b"subscriptions/listen":
+                await self._serve_stream(exchange, server, admission, serve)
+            else:
+                with self.requests:
+                    await serve()
+        finally:
+            room.release()
+
+    async def _serve_stream(
+        self, exchange: Exchange, server: Server, admission: Admission, serve: Callable[[], Awaitable[None]]
+    ) -> None:
         # A stream has no end of its own, so it is given that of its caller's right to it. Ending an
         # HTTP+SSE stream would end its session too, whose client can renew its token for each POST.
         left = math.inf if is_sse(exchange) else admission.until - time.time()
-        self._quotas.take_stream(server.host.settings, admission.caller, self.policy.max_connections)
+        self._take_stream(server, admission.caller)
         with trio.move_on_after(max(left, 0)) as scope:
             self._streams[scope] = exchange, server, admission
             try:
                 await serve()
             finally:
                 del self._streams[scope]
-                self._quotas.release_stream(admission.caller)
+                self._stream_budget.give_back(admission.caller, 1)
         if scope.cancelled_caught:
             if not exchange.streaming:
                 await self._admit(exchange, server)
             await exchange.stream(b"", more=False)
+
+    def _take_stream(self, server: Server, caller: Caller) -> None:
+        self._stream_budget.limit = most = int(self.policy.max_connections * limits.STREAM_SHARE)
+        try:
+            self._stream_budget.take(caller, 1)
+        except OverBudget as full:
+            text = f"{most} streams are open, the most that max_connections allows."
+            if full.scope == "caller":
+                text = "This caller has half of the streams that max_connections allows."
+            raise HttpError(503, server.host.settings.error("busy", "not_run", text), [RETRY_SOON]) from None
 
     def end_forbidden_streams(self) -> None:
         """After a reload, which may have withdrawn a token or a caller's access."""

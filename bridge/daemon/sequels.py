@@ -5,14 +5,13 @@ from collections.abc import Hashable
 
 import trio
 
+from bridge.core import limits
 from bridge.core.interface import Call, Client, Outcome
 from bridge.core.settings import ServerSettings
 from bridge.protocol import tasks
 from bridge.protocol.fields import member, read
 from bridge.protocol.questions import is_input_required
 from bridge.protocol.revisions import MODERN
-
-_MAX_DUE = 16_384
 
 
 class Sequels:
@@ -40,7 +39,7 @@ class Sequels:
     def _expect(self, key: Hashable, seconds: float) -> None:
         self.discard(key)
         self._due[key] = trio.current_time() + seconds
-        if len(self._due) > _MAX_DUE:
+        if len(self._due) > limits.FOLLOW_UPS:
             del self._due[next(iter(self._due))]
 
     def _expect_poll(self, key: Hashable, state: tasks.TaskState) -> None:

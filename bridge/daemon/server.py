@@ -2,7 +2,9 @@
 
 import trio
 
+from bridge.core import limits
 from bridge.core.interface import Caller, Client
+from bridge.core.limits import Budget
 from bridge.core.settings import ServerSettings
 from bridge.daemon.dispatch import Dispatch
 from bridge.daemon.ended import EndedSessions
@@ -28,6 +30,10 @@ def is_sse(exchange: Exchange) -> bool:
     return exchange.path.endswith(("/sse", "/sse/"))
 
 
+def _room_for_large_requests(settings: ServerSettings) -> int:
+    return limits.LARGE_REQUESTS * settings.max_message_bytes
+
+
 class Server:
     # These exist once it runs.
     switch: Switch
@@ -47,6 +53,7 @@ class Server:
         self.ledger = Ledger(
             server_file(shared.state_dir, settings.name, ".usage") if shared.keeps_usage else None
         )
+        self.large_requests = Budget(_room_for_large_requests(settings), "server", shared.large_requests)
         self._life = trio.CancelScope()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -57,7 +64,12 @@ class Server:
                 await self.switch.apply(self._first_settings)
                 upstream = Dispatch(self.switch, self._telemetry, self._shared.sealer, nursery)
                 self.host = host = Host(
-                    self._first_settings.front, upstream, self._shared.sealer, self._shared.node, nursery
+                    self._first_settings.front,
+                    upstream,
+                    self._shared.sealer,
+                    self._shared.node,
+                    self.large_requests,
+                    nursery,
                 )
                 host.note_presence = self._note_presence
                 self.modern = ModernFront(host)
@@ -89,6 +101,7 @@ class Server:
     async def apply(self, settings: ServerSettings) -> bool:
         """Returns whether any calls now go elsewhere."""
         self.host.settings, self.host.draining = settings.front, None
+        self.large_requests.limit = _room_for_large_requests(settings)
         return await self.switch.apply(settings)
 
     def drain(self, why: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import structlog
 import trio
 
+from bridge.core import limits
 from bridge.core.settings import ServerSettings
 from bridge.daemon.config.servers import missing_root
 from bridge.daemon.generation import Shared
@@ -45,6 +46,8 @@ class Servers:
             self.named[name].host.draining = _REMOVED
             self._leaving[name] = scope = trio.CancelScope()
             self._nursery.start_soon(self._see_out, self.named[name], scope)
+        largest = max(server.large_requests.limit for server in self.named.values())
+        self._shared.large_requests.limit = limits.LARGE_REQUESTS_IN_ALL * largest
         self.by_prefix = {f"/servers/{name}": server for name, server in self.named.items()}
         if len(wanted) == 1:
             self.by_prefix[""] = self.named[wanted[0].name]

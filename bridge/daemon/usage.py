@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from msgspec import Struct, field
 
+from bridge.core import limits
+
 K = TypeVar("K")
 V = TypeVar("V")
 
 LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 OTHERS = "(others)"
-_MAX_CLIENTS = 200
-_MAX_SIDES = 8
 _MINUTES, _HOURS = 60, 30 * 24
 
 
@@ -84,7 +84,7 @@ class Counting:
         self._clients = {each.program: each for each in usage.clients}
 
     def client(self, program: Program) -> ClientUse:
-        if program not in self._clients and len(self._clients) >= _MAX_CLIENTS:
+        if program not in self._clients and len(self._clients) >= limits.COUNTED_CLIENTS:
             self._make_room()
         if program not in self._clients:
             self._clients[program] = ClientUse(program=program)
@@ -94,7 +94,7 @@ class Counting:
     def _make_room(self) -> None:
         """The half that was seen longest ago is folded together, by revision, so that no evidence is lost."""
         by_age = sorted(self._clients.values(), key=lambda each: each.last)
-        for old in [each for each in by_age if each.program.name != OTHERS][: _MAX_CLIENTS // 2]:
+        for old in [each for each in by_age if each.program.name != OTHERS][: limits.COUNTED_CLIENTS // 2]:
             others = Program(OTHERS, "", old.program.revision)
             self._clients.setdefault(others, ClientUse(program=others)).add(old.count, old.last)
             del self._clients[old.program]
@@ -105,7 +105,7 @@ class Counting:
     ) -> None:
         usage = self.usage
         self.client(program).add(1, now)
-        use = _entry(usage.sides, side, SideUse, _MAX_SIDES, lambda key: usage.sides[key].last)
+        use = _entry(usage.sides, side, SideUse, limits.COUNTED_SIDES, lambda key: usage.sides[key].last)
         use.add(1, now)
         use.errors += failed
         use.seconds += seconds

@@ -1,11 +1,13 @@
 """A legacy client whose session is its channel: stdio, or HTTP+SSE."""
 
 import secrets
+from contextlib import suppress
 
 import trio
 from msgspec import Raw
 
 from bridge.core.interface import Caller
+from bridge.core.limits import Reservation
 from bridge.front.event_stream import EventStream
 from bridge.front.host import Host
 from bridge.front.legacy_session import Greeting, LegacySession
@@ -22,22 +24,43 @@ class Conversation:
         self.session: LegacySession | None = None
         self._host = host
         # Whatever follows `initialize` waits here for it, however slowly the server starts.
-        self.inbox, self._received = trio.open_memory_channel[Body](16)
+        self.inbox, self._received = trio.open_memory_channel[tuple[Body, Reservation | None]](16)
+
+    async def put(self, body: Body, room: Reservation | None = None) -> None:
+        """Queue what the client sent. `room` is the reservation that it came with, if any."""
+        try:
+            await self.inbox.send((body, room and room.hold()))
+        except BaseException:
+            if room:
+                room.release()
+            raise
 
     async def run(self) -> None:
         """Return when `inbox` has been closed and emptied."""
-        async with self._received:
-            async for body in self._received:
-                try:
-                    await self._take(body)
-                except ProtocolError as cause:
-                    self.stream.put(Response(body.id if isinstance(body, Request) else None, cause.reply))
+        with self._received:
+            try:
+                async for body, room in self._received:
+                    try:
+                        await self._take(body, room)
+                    except ProtocolError as cause:
+                        self.stream.put(Response(body.id if isinstance(body, Request) else None, cause.reply))
+                    finally:
+                        if room:
+                            room.release()
+            finally:
+                self._release_unread()
+
+    def _release_unread(self) -> None:
+        with suppress(trio.WouldBlock, trio.EndOfChannel):
+            while True:
+                if room := self._received.receive_nowait()[1]:
+                    room.release()
 
     def end(self) -> None:
         if self.session:
             self.session.end()
 
-    async def _take(self, body: Body) -> None:
+    async def _take(self, body: Body, room: Reservation | None) -> None:
         if isinstance(body, Request) and body.method == "initialize" and self.session is None:
             await self._initialize(body)
         elif self.session is None:
@@ -53,9 +76,9 @@ class Conversation:
             for refusal in refusals:
                 batch.put(refusal)
             for message in messages:
-                self.session.receive(message, batch)
+                self.session.receive(message, batch, room)
         else:
-            self.session.receive(body, self.stream)
+            self.session.receive(body, self.stream, room)
 
     async def _initialize(self, request: Request) -> None:
         session = LegacySession(

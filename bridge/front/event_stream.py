@@ -6,12 +6,11 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from bridge.core import limits
 from bridge.core.tasks import Bell
-from bridge.front.outbox import KEEP_ALIVE_INTERVAL, MAX_UNREAD_BYTES
+from bridge.front.outbox import KEEP_ALIVE_INTERVAL
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import HttpResponse, Message, Notification, Response
-
-_REPLAY_BYTES = 256 * 2**10  # kept of what was sent, and held for a client that is not connected
 
 # Takes the number of the first line, and the lines. No lines means a keep-alive.
 Write = Callable[[int, list[bytes]], Awaitable[None]]
@@ -56,7 +55,9 @@ class EventStream:
                 self.on_finished()
 
     def add(self, line: bytes, droppable: bool) -> None:
-        if droppable and self.unsent_size > (MAX_UNREAD_BYTES if self.attached else _REPLAY_BYTES):
+        if droppable and self.unsent_size > (
+            limits.UNREAD_NOTIFICATION_BYTES if self.attached else limits.REPLAY_BYTES
+        ):
             return
         self._lines.append(line)
         self._last += 1
@@ -66,7 +67,7 @@ class EventStream:
             self._reader.ring()
 
     async def wait_for_room(self) -> None:
-        while self.unsent_size > MAX_UNREAD_BYTES:
+        while self.unsent_size > limits.UNREAD_NOTIFICATION_BYTES:
             await self._writers.park()
 
     def close(self) -> None:
@@ -109,7 +110,7 @@ class EventStream:
                 self.unsent_size = 0
                 self._writers.unpark_all()
                 # The newest is always kept: it may be a result, however large.
-                while self.size > _REPLAY_BYTES and len(self._lines) > 1:
+                while self.size > limits.REPLAY_BYTES and len(self._lines) > 1:
                     self.size -= len(self._lines.popleft())
                 await write(position - len(lines) + 1, lines)
             elif self.finished:

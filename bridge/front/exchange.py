@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from bridge.core.limits import OverBudget, Reservation
 from bridge.core.settings import FrontSettings
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.jsonrpc import HttpResponse, Message, ProtocolError, Response
@@ -17,7 +18,7 @@ Header = tuple[bytes, bytes]
 # An addition to ASGI: a start and a body at once, which the server can write with less ado.
 WHOLE_RESPONSE = "http.response.whole"
 
-_SMALL = 2**16
+RETRY_SOON = (b"retry-after", b"1")
 _JSON = (b"content-type", b"application/json")
 _STREAM = [
     (b"content-type", b"text/event-stream"),
@@ -60,8 +61,7 @@ class Exchange:
             for name, value in scope["headers"]:
                 self.headers[name] = self.headers[name] + b", " + value if name in self.headers else value
         self.streaming = False
-        self.reserve: Callable[[int], None] | None = None  # may refuse the next bytes of a large body
-        self.reserved = 0
+        self.reservation: Reservation | None = None  # for its body, once its server and caller are known
         self.forwarded = False  # by another replica
         self.body = b""  # once it has been read
         self._message: Message | list[Raw] | None = None
@@ -77,7 +77,10 @@ class Exchange:
             return self._message
         if self.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
             raise HttpError(415, "Content-Type must be application/json.")
-        body = await self._read_body(settings.max_message_bytes)
+        try:
+            body = await self._read_body(settings.max_message_bytes)
+        except OverBudget:
+            raise HttpError(503, settings.too_many_large_requests(), [RETRY_SOON]) from None
         if body is None:
             raise HttpError(413, settings.request_too_large())
         try:
@@ -98,8 +101,8 @@ class Exchange:
             more = event.get("more_body", False)
             if size > limit:
                 return None
-            if size > _SMALL and self.reserve:
-                self.reserve(size - self.reserved)
+            if self.reservation:
+                self.reservation.grow_to(size)  # as it arrives, so that a mere Content-Length holds nothing
         return b"".join(pieces)
 
     async def write(self, lines: list[bytes]) -> None:

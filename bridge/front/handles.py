@@ -5,6 +5,7 @@ import secrets
 import structlog
 from msgspec import Struct, structs
 
+from bridge.core import limits
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Caller, Origin, Outcome
 from bridge.core.node import Node
@@ -14,7 +15,6 @@ from bridge.protocol.fields import Fields, encode, fields, member, read, without
 from bridge.protocol.jsonrpc import Reply
 
 _PURPOSE = "handle"
-_MAX_REPORTED = 256
 
 
 class _Handle(Struct, array_like=True, frozen=True):
@@ -110,7 +110,7 @@ class Handles:
                 tools.append(handles.with_handle(tool, names))
                 continue
             name = (read(tool, "name", str) or "")[:200]
-            if name not in self._reported and len(self._reported) < _MAX_REPORTED:
+            if name not in self._reported and len(self._reported) < limits.REPORTED_NAME_CLASHES:
                 self._reported.add(name)
                 advice = f"set handle_names.{key} to a name that the server does not use"
                 structlog.get_logger().error(

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import trio
 
-from bridge.core.allowance import Allowance
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller, Client, Upstream
+from bridge.core.limits import Budget
 from bridge.core.node import Node
 from bridge.core.settings import FrontSettings
 from bridge.core.tasks import Alarms, Tally
@@ -17,7 +17,13 @@ from bridge.front.tasks import Tasks
 
 class Host:
     def __init__(
-        self, settings: FrontSettings, upstream: Upstream, sealer: Sealer, node: Node, nursery: trio.Nursery
+        self,
+        settings: FrontSettings,
+        upstream: Upstream,
+        sealer: Sealer,
+        node: Node,
+        large_requests: Budget,
+        nursery: trio.Nursery,
     ) -> None:
         self.settings = settings  # a reload replaces them, so no front keeps a copy
         self.upstream = upstream
@@ -25,7 +31,7 @@ class Host:
         self.node = node
         self.nursery = nursery  # owns the calls, which may outlive their requests
         self.work = Tally()  # what a drain waits for
-        self.large_requests = Allowance()  # bytes that legacy clients' running calls hold
+        self.large_requests = large_requests
         self.draining: str | None = None  # why no new call is taken
         self.note_presence: Callable[[Client], None] = lambda _: None  # of a legacy client between calls
         self.tasks = Tasks(self)

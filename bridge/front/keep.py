@@ -10,7 +10,6 @@ import trio
 
 V = TypeVar("V")
 
-_BUDGET = 64 * 2**20
 _OVERHEAD = 1024
 
 
@@ -23,7 +22,8 @@ class _Entry(NamedTuple, Generic[V]):
 class Keep(Generic[V]):
     """Over the budget, the caller who holds most loses its oldest."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._kept: dict[Hashable, _Entry[V]] = {}
         self._keys: dict[str, dict[Hashable, None]] = {}  # by owner, oldest first
         self._sizes: Counter[str] = Counter()
@@ -39,7 +39,7 @@ class Keep(Generic[V]):
         self._size += entry.size
         heapq.heappush(self._expiries, (until, next(self._order), key))
         self.sweep()
-        while self._size > _BUDGET:
+        while self._size > self._limit:
             [(largest, _)] = self._sizes.most_common(1)
             self._drop(next(iter(self._keys[largest])))
         if len(self._expiries) > 2 * len(self._kept) + 64:

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 import trio
 from msgspec import structs
 
+from bridge.core import limits
 from bridge.core.backoff import Backoff
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Origin, Outcome, Sink, Upstream
@@ -21,7 +22,6 @@ from bridge.protocol.profile import URL
 from bridge.protocol.questions import Question, fault_in_answer, input_requests, is_input_required, unanswered
 from bridge.protocol.revisions import MAX_ROUNDS, MODERN, SINCE_TASKS
 
-_MAX_QUESTIONS = 64
 _LONGEST_PAUSE = 2  # between retries that carry only state
 
 # Returns the client's reply, or None if none came in time.
@@ -138,8 +138,8 @@ class LegacyCall:
         raise self._settings.too_many_rounds()
 
     async def _ask_all(self, questions: dict[str, Question]) -> Fields:
-        if len(questions) > _MAX_QUESTIONS:
-            text = f"The server asked over {_MAX_QUESTIONS} questions at once."
+        if len(questions) > limits.QUESTIONS_IN_A_ROUND:
+            text = f"The server asked over {limits.QUESTIONS_IN_A_ROUND} questions at once."
             raise self._settings.error("bad_response", "unknown", text)
         answers: Fields = {}
         failures: list[ProtocolError] = []

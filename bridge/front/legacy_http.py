@@ -9,6 +9,7 @@ from functools import partial
 import trio
 from msgspec import Raw
 
+from bridge.core import limits
 from bridge.core.interface import Caller
 from bridge.front.event_stream import EventStream
 from bridge.front.exchange import Exchange, HttpError
@@ -33,7 +34,7 @@ class LegacyHttp:
     def __init__(self, host: Host, ids: SessionIds) -> None:
         self._host = host
         self._sessions = LegacySessions(host, ids)
-        self._finished: Keep[EventStream] = Keep()
+        self._finished: Keep[EventStream] = Keep(limits.FINISHED_STREAM_BYTES)
 
     def sweep(self) -> None:
         self._sessions.sweep()
@@ -117,7 +118,7 @@ class LegacyHttp:
             for refusal in refusals:
                 stream.put(refusal)
             for message in messages:
-                held.session.receive(message, stream)
+                held.session.receive(message, stream, exchange.reservation)
             if not owed:
                 await exchange.finish(202)
                 return

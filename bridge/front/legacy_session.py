@@ -7,7 +7,9 @@ from functools import partial
 import trio
 from msgspec import Raw, Struct, structs
 
+from bridge.core import limits
 from bridge.core.interface import Call, Caller, Client
+from bridge.core.limits import OverBudget, Reservation
 from bridge.core.tasks import contained
 from bridge.front.event_stream import EventStream
 from bridge.front.host import Host
@@ -29,14 +31,6 @@ from bridge.protocol.revisions import (
     REQUEST_META,
 )
 from bridge.protocol.tasks import TaskState, state_of
-
-_MAX_RUNNING = 1024
-_MAX_HELD = 256
-_MAX_SUBSCRIPTIONS = 1024
-# A call outlives the HTTP exchange that brought it, and so the listener's limits on what exchanges hold.
-_SMALL = 2**16
-_LARGE_REQUESTS = 4  # times `max_message_bytes`, for a server
-_MAX_UNREAD_RESPONSES = 64 * 2**20  # on a stream
 
 
 class Greeting(Struct, array_like=True, frozen=True):
@@ -134,15 +128,15 @@ class LegacySession:
 
     # From the client
 
-    def receive(self, message: Message, stream: EventStream) -> None:
-        """`stream` is where the response goes, if the message is a request."""
+    def receive(self, message: Message, stream: EventStream, body: Reservation | None = None) -> None:
+        """For a request, `stream` is where the response goes, and `body` is the room that it already has."""
         if isinstance(message, Response):
             if message.id is not None and (asked := self._asked.pop(message.id, None)):
                 asked.reply = message.reply
                 asked.wait.cancel()
             return
         if isinstance(message, Request):
-            self._start(message, stream)
+            self._start(message, stream, body)
         elif message.method == "notifications/cancelled":
             id = value_of(message.params.get("requestId"))
             scopes = [scope for scope, (running, _) in self._running.items() if running == id]
@@ -154,30 +148,35 @@ class LegacySession:
         self.ready = True
         self.release_held()
 
-    def _start(self, request: Request, stream: EventStream) -> None:
+    def _start(self, request: Request, stream: EventStream, body: Reservation | None) -> None:
         settings = self._host.settings
         if request.method == "ping":
             stream.put(Response(request.id, jsonrpc.result()))
         elif request.method not in LEGACY_TASK_REQUESTS and (refusal := self._host.refusal):
             stream.put(Response(request.id, refusal.reply))
-        elif len(self._running) >= _MAX_RUNNING:
+        elif len(self._running) >= limits.RUNNING_REQUESTS:
             busy = settings.error("busy", "not_run", "This session has too many requests running.")
             stream.put(Response(request.id, busy.reply))
-        elif (size := size_of(request.params)) > _SMALL and not self._host.large_requests.take(
-            self.client.caller, size, _LARGE_REQUESTS * settings.max_message_bytes
-        ):
-            busy = settings.error("busy", "not_run", "Too many large requests are running.")
-            stream.put(Response(request.id, busy.reply))
+        elif (room := body.hold() if body else self._reserve(request)) is None:
+            stream.put(Response(request.id, settings.too_many_large_requests().reply))
         else:
             self._running[scope := trio.CancelScope()] = (request.id, stream)
-            self._host.nursery.start_soon(self._answer, request, stream, scope, size)
+            self._host.nursery.start_soon(self._answer, request, stream, scope, room)
+
+    def _reserve(self, request: Request) -> Reservation | None:
+        room = Reservation(self._host.large_requests, self.client.caller)
+        try:
+            room.grow_to(size_of(request.params))
+        except OverBudget:
+            return None
+        return room
 
     async def _tell(self, notification: Notification) -> None:
         with contained("a notification"), suppress(ProtocolError), trio.move_on_after(5):
             await self._host.upstream.tell(self.client, notification)
 
     async def _answer(
-        self, request: Request, stream: EventStream, scope: trio.CancelScope, size: int
+        self, request: Request, stream: EventStream, scope: trio.CancelScope, room: Reservation
     ) -> None:
         settings, reply = self._host.settings, None
         with self._host.work:
@@ -186,8 +185,7 @@ class LegacySession:
                     reply = await self._serve(request, stream, scope)
                 except ProtocolError as cause:
                     reply = cause.reply
-            if size > _SMALL:
-                self._host.large_requests.give_back(self.client.caller, size)
+            room.release()
             if scope in self.tasks.running:
                 await self.tasks.end(scope, reply or settings.internal_error().reply)
                 return
@@ -197,7 +195,11 @@ class LegacySession:
                 return
             # No response is wanted, but a POST that ends without one looks like a stream to resume.
             reply = settings.error("interrupted", "unknown", "The client cancelled the request.").reply
-        elif reply and stream.unsent_size > _MAX_UNREAD_RESPONSES and size_of(reply.body) > _SMALL:
+        elif (
+            reply
+            and stream.unsent_size > limits.UNREAD_RESPONSE_BYTES
+            and size_of(reply.body) > limits.SMALL_MESSAGE_BYTES
+        ):
             reply = settings.error("busy", "unknown", "The client is not reading its responses.").reply
         stream.put(Response(request.id, reply or settings.internal_error().reply))
 
@@ -214,8 +216,11 @@ class LegacySession:
             raise ProtocolError(
                 jsonrpc.INVALID_PARAMS, f"params.level must be one of {', '.join(LOG_LEVELS)}."
             )
-        if method == "resources/subscribe" and (uri is None or len(self.watch.uris) >= _MAX_SUBSCRIPTIONS):
-            text = f"This needs params.uri, and a session takes at most {_MAX_SUBSCRIPTIONS} subscriptions."
+        if method == "resources/subscribe" and (
+            uri is None or len(self.watch.uris) >= limits.RESOURCE_SUBSCRIPTIONS
+        ):
+            most = limits.RESOURCE_SUBSCRIPTIONS
+            text = f"This needs params.uri, and a session takes at most {most} subscriptions."
             raise ProtocolError(jsonrpc.INVALID_PARAMS, text)
         call = Call(
             self.client,
@@ -263,7 +268,7 @@ class LegacySession:
     def _send(self, stream: EventStream | None, message: Message) -> None:
         if (carrier := self._carrier(stream, message)) and self.ready:
             carrier.put(message)
-        elif isinstance(message, Request) or len(self._held) < _MAX_HELD:
+        elif isinstance(message, Request) or len(self._held) < limits.WAITING_NOTIFICATIONS:
             self._held.append((stream, message))
 
     def _carrier(self, own: EventStream | None, message: Message) -> EventStream | None:

@@ -7,6 +7,7 @@ from functools import partial
 
 import trio
 
+from bridge.core import limits
 from bridge.core.interface import Caller
 from bridge.front.event_stream import EventStream
 from bridge.front.exchange import HttpError
@@ -16,7 +17,6 @@ from bridge.front.session_ids import SessionId, SessionIds
 from bridge.protocol.jsonrpc import Reply, Request
 
 SESSION_GONE = "This session has ended, or never existed. Send initialize for a new one."
-_MAX_HELD = 16_384
 _WATCH_AFTER_GET = 60  # seconds of changes collected for a client that may reconnect
 
 
@@ -102,7 +102,7 @@ class LegacySessions:
                 self._held.pop(held.claims.nonce, None)
 
     def _hold(self, claims: SessionId, session: LegacySession) -> Held:
-        if len(self._held) >= _MAX_HELD:
+        if len(self._held) >= limits.LIVE_CLIENT_SESSIONS:
             spare = next((held for held in self._held.values() if not held.busy), None)
             if spare is None:
                 raise HttpError(

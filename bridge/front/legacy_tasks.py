@@ -5,14 +5,13 @@ from functools import partial
 import trio
 from msgspec import structs
 
+from bridge.core import limits
 from bridge.core.interface import Call, Caller, Sink
 from bridge.front.host import Host
 from bridge.front.task import Task
 from bridge.protocol import jsonrpc, tasks
 from bridge.protocol.fields import member, read
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
-
-_MAX_LISTED = 1024
 
 
 class LegacyTasks:
@@ -27,7 +26,7 @@ class LegacyTasks:
         if "ttl" in (asked := member(call.params, "task")):
             state = structs.replace(state, ttl=tasks.state_of(asked).ttl)
         self.running[scope] = task = self._tasks.begin(self._caller, scope, state, None)
-        self.ids = [*self.ids[1 - _MAX_LISTED :], task.id]
+        self.ids = [*self.ids[1 - limits.LISTED_TASKS :], task.id]
         task.watchers.add(partial(self._announce, task))
         return task
 

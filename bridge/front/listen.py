@@ -2,6 +2,7 @@
 
 import msgspec
 
+from bridge.core import limits
 from bridge.core.interface import Client
 from bridge.front.host import Host
 from bridge.front.modern_tasks import ModernTasks
@@ -12,9 +13,6 @@ from bridge.protocol.fields import UNREADABLE, as_object, fields, member, raw, r
 from bridge.protocol.jsonrpc import Id, Notification, ProtocolError, Reply, Request
 from bridge.protocol.revisions import SUBSCRIPTION_ID
 from bridge.protocol.tasks import missing_extension
-
-_MAX_URIS = 1024
-_MAX_EARLY = 256
 
 
 class Listeners:
@@ -40,7 +38,7 @@ class Listeners:
                         change.method, with_meta(change.params, member(change.params, "_meta") | tag)
                     )
                 )
-            elif len(early) < _MAX_EARLY:
+            elif len(early) < limits.EARLY_NOTIFICATIONS:
                 early.append(change)
 
         wanted, task_ids = _filter(request), _task_ids(request, client)
@@ -87,6 +85,8 @@ def _filter(request: Request) -> Filter:
         wanted = msgspec.json.decode(request.params.get("notifications", b"null"), type=Filter)
     except UNREADABLE as cause:
         raise ProtocolError(jsonrpc.INVALID_PARAMS, f"params.notifications is malformed: {cause}.") from None
-    if len(wanted.resource_subscriptions) > _MAX_URIS:
-        raise ProtocolError(jsonrpc.INVALID_PARAMS, f"One stream takes at most {_MAX_URIS} resources.")
+    if len(wanted.resource_subscriptions) > limits.RESOURCE_SUBSCRIPTIONS:
+        raise ProtocolError(
+            jsonrpc.INVALID_PARAMS, f"One stream takes at most {limits.RESOURCE_SUBSCRIPTIONS} resources."
+        )
     return wanted

@@ -7,6 +7,7 @@ from functools import partial
 import trio
 from msgspec import structs
 
+from bridge.core import limits
 from bridge.core.interface import SILENT, Call, Client, Outcome
 from bridge.core.tasks import contained
 from bridge.front.host import Host
@@ -16,7 +17,6 @@ from bridge.protocol import jsonrpc, tasks
 from bridge.protocol.fields import Fields, as_object, canonical, fields, read, without
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 
-_MAX_WATCHED = 256
 _MAX_POLL_FAILURES = 30
 
 
@@ -76,7 +76,7 @@ class ModernTasks:
 
         honoured = []
         with ExitStack() as stack:
-            for id in list(dict.fromkeys(ids))[:_MAX_WATCHED]:
+            for id in list(dict.fromkeys(ids))[: limits.WATCHED_TASKS]:
                 if (claims := self._tasks.open(client.caller, id)) is None:
                     continue
                 if claims.inner is not None:

@@ -5,12 +5,12 @@ from typing import Protocol
 
 import trio
 
+from bridge.core import limits
 from bridge.core.tasks import Alarms, Bell
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Message
 
 KEEP_ALIVE_INTERVAL = 15
-MAX_UNREAD_BYTES = 4 * 2**20
 
 
 class Stream(Protocol):
@@ -32,7 +32,7 @@ class Outbox:
 
     def put(self, message: Message) -> None:
         """Queue a message, or drop it if the client is too far behind."""
-        if self._size > MAX_UNREAD_BYTES:
+        if self._size > limits.UNREAD_NOTIFICATION_BYTES:
             self.overflowed = True
         else:
             self._lines.append(jsonrpc.dump(message))

@@ -5,7 +5,8 @@ import time
 
 from msgspec import Struct
 
-from bridge.core.allowance import Allowance
+from bridge.core import limits
+from bridge.core.limits import Budget, OverBudget
 from bridge.front.final import Final
 from bridge.front.host import Host
 from bridge.front.keep import Keep
@@ -17,7 +18,6 @@ from bridge.protocol.envelope import Envelope
 from bridge.protocol.fields import Fields, size_of
 from bridge.protocol.tasks import TaskState
 
-_BUDGET = 256 * 2**20  # for the requests of parked calls and tasks
 _OVERHEAD = 16 * 2**10
 
 
@@ -34,8 +34,8 @@ class Parking:
         self._tickets: dict[ParkedCall, _Ticket] = {}
         self._calls: dict[int, ParkedCall] = {}
         self._weights: dict[ParkedCall, int] = {}
-        self._room = Allowance()
-        self._responses: Keep[Final] = Keep()  # so that a repeated retry runs nothing
+        self._room = Budget(limits.PARKED_REQUEST_BYTES, "server")
+        self._responses: Keep[Final] = Keep(limits.REPEATABLE_RESPONSE_BYTES)
 
     @property
     def waiting(self) -> list[ParkedCall]:
@@ -57,8 +57,11 @@ class Parking:
         """For a call that is to outlive its request."""
         if call not in self._weights:
             weight = _OVERHEAD + size_of(call.call.params) + size_of(call.call.meta)
-            if not self._room.take(call.call.client.caller, weight, _BUDGET):
-                raise self._host.settings.error("busy", "unknown", "Too many calls are waiting for answers.")
+            try:
+                self._room.take(call.call.client.caller, weight)
+            except OverBudget:
+                text = "Too many calls are waiting for answers."
+                raise self._host.settings.error("busy", "unknown", text) from None
             self._weights[call] = weight
 
     def keep(self, call: ParkedCall, round: int, final: Final, until: float) -> None:

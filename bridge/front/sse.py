@@ -49,7 +49,7 @@ class SseEndpoint:
                 raise HttpError(404, "This session has ended, or never existed.")
             body = await exchange.read_message(self._host.settings)
             try:
-                await conversation.inbox.send(body)
+                await conversation.put(body, exchange.reservation)
             except (trio.BrokenResourceError, trio.ClosedResourceError):
                 raise HttpError(404, "This session has ended.") from None
             await exchange.finish(202)

@@ -84,7 +84,7 @@ class StdioFront:
         refusal = self._settings.request_too_large().reply
         match jsonrpc.identify(line.head, line.tail):
             case ("response", id):  # so that the question which it answers does not wait on
-                await self._legacy.inbox.send(Response(id, refusal))
+                await self._legacy.put(Response(id, refusal))
             case found:
                 self._stream.put(Response(found[1] if found else None, refusal))
 
@@ -101,7 +101,7 @@ class StdioFront:
         elif isinstance(body, Notification) and is_modern(body):
             self._nursery.start_soon(self._accept, body)
         else:
-            await self._legacy.inbox.send(body)
+            await self._legacy.put(body)
 
     async def _accept(self, notification: Notification) -> None:
         with suppress(ProtocolError):

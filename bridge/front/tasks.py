@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec import Struct
 
+from bridge.core import limits
 from bridge.core.errors import BridgeError, Reason
 from bridge.core.interface import Caller, Origin
 from bridge.core.node import Node
@@ -19,7 +20,6 @@ from bridge.protocol.tasks import TaskState
 if TYPE_CHECKING:
     from bridge.front.host import Host
 
-_MAX_RUNNING = 4096
 _COLLECTION = 5  # seconds, besides two polls, for which a drain waits for an outcome to be collected
 
 
@@ -39,7 +39,7 @@ class Tasks:
         self._numbers = itertools.count(1)
         self._running: dict[int, Task] = {}
         self._numbered: dict[Task, tuple[int, Caller]] = {}
-        self._finished: Keep[Task] = Keep()
+        self._finished: Keep[Task] = Keep(limits.TASK_OUTCOME_BYTES)
 
     def __len__(self) -> int:
         return len(self._running)
@@ -63,7 +63,7 @@ class Tasks:
     def begin(
         self, caller: Caller, scope: trio.CancelScope, state: TaskState, questions: OpenQuestions | None
     ) -> Task:
-        if len(self._running) >= _MAX_RUNNING:
+        if len(self._running) >= limits.RUNNING_TASKS:
             raise self._host.settings.error("busy", "unknown", "Too many tasks are running.")
         number = next(self._numbers)
         task = Task(self.seal(caller, TaskId(self._host.node, number)), scope, state, questions)

@@ -3,6 +3,7 @@
 import trio
 from msgspec import Struct
 
+from bridge.core import limits
 from bridge.protocol import tasks
 from bridge.protocol.fields import Fields, fields, read
 from bridge.protocol.headers import Mirrors, annotated, mirrors_of
@@ -13,8 +14,6 @@ from bridge.upstream.context import ServerContext
 
 _TIMEOUT = 10
 _LONGEST_PAUSE = 600
-_MAX_PAGES = 100
-_MAX_TOOLS = 10_000
 
 
 class Traits(Struct, frozen=True):
@@ -73,7 +72,7 @@ class Catalog:
                 traits := Traits(None if support == "forbidden" else support, wraps_output(tool), mirrors)
             ) != PLAIN:
                 self._special[name] = traits
-                if len(self._special) > _MAX_TOOLS:
+                if len(self._special) > limits.CATALOG_TOOLS:
                     del self._special[next(iter(self._special))]
         return invalid
 
@@ -92,7 +91,7 @@ class Catalog:
         return self._special.get(name, PLAIN)
 
     async def _list(self, params: Fields) -> bool:
-        for _ in range(_MAX_PAGES):
+        for _ in range(limits.CATALOG_PAGES):
             page = await self._connection.try_request("tools/list", params)
             if page is None:
                 return False

@@ -9,10 +9,10 @@ import httpx2
 import trio
 
 from bridge import __version__
-from bridge.core import descriptors
-from bridge.core.allowance import Allowance
+from bridge.core import descriptors, limits
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
+from bridge.core.limits import Budget, OverBudget
 from bridge.core.settings import ServerSettings
 from bridge.core.web import proxy_for, trusting
 from bridge.protocol.framing import Accumulator, Event, EventReader
@@ -20,7 +20,6 @@ from bridge.protocol.jsonrpc import HttpResponse
 from bridge.upstream.grant import Grant
 from bridge.upstream.transport import Rejected
 
-_MAX_IDLE = 32
 _MAX_REDIRECTS = 5
 _RELAYED = (b"www-authenticate", b"content-type", b"cache-control", b"retry-after")
 # A POST on a connection that the server is just closing cannot be repeated. Most close after 5 s.
@@ -61,8 +60,7 @@ class HttpClient:
         self._headers = {"user-agent": f"mcp-bridge/{__version__}"}
         self._headers |= {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
-        self._places = Allowance()
-        self._most_places = descriptors.limit() // 4  # what the listeners leave
+        self._places = Budget(descriptors.limit() // 4, "server")  # what the listeners leave
         try:
             self._tls = trusting(settings.ca_file)
         except OSError as cause:
@@ -81,9 +79,11 @@ class HttpClient:
 
     def take_place(self, caller: Caller) -> None:
         """Each running request holds a descriptor. Raises `BridgeError`."""
-        if not self._places.take(caller, 1, self._most_places):
+        try:
+            self._places.take(caller, 1)
+        except OverBudget:
             text = "Too many requests to this server are running for the bridge's descriptor limit."
-            raise self._settings.error("busy", "not_run", text)
+            raise self._settings.error("busy", "not_run", text) from None
 
     def leave_place(self, caller: Caller) -> None:
         self._places.give_back(caller, 1)
@@ -143,7 +143,7 @@ class HttpClient:
             with trio.move_on_after(1, shield=True):
                 if response is not None:
                     await response.aclose()
-                if len(self._idle) < _MAX_IDLE:
+                if len(self._idle) < limits.IDLE_SERVER_CONNECTIONS:
                     self._idle.append(link)
                 else:
                     await link.aclose()

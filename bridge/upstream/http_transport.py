@@ -8,6 +8,7 @@ from contextlib import suppress
 import httpx2
 import trio
 
+from bridge.core import limits
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
@@ -25,7 +26,6 @@ _ONE_WAY_TIMEOUT = 30
 _CHECK_TIMEOUT = 10
 # Notifications and answers: how many are sent at once, and what those that wait may weigh.
 _ONE_WAY_AT_ONCE = 64
-_MAX_ONE_WAY_BYTES = 64 * 2**20
 _OVERHEAD = 16 * 2**10
 _OPENINGS = ("initialize", "server/discover")
 
@@ -89,7 +89,7 @@ class HttpTransport(ABC):
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         if isinstance(message, Request) and about is not None:
             self._start(message, about, headers)
-        elif has_room(message, self._one_way, _MAX_ONE_WAY_BYTES):
+        elif has_room(message, self._one_way, limits.UNSENT_TO_SERVER_BYTES):
             content = message.reply.body if isinstance(message, Response) else message.params
             self._one_way += (weight := _OVERHEAD + size_of(content))
             self._nursery.start_soon(self._deliver, message, about, weight)

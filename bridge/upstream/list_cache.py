@@ -6,6 +6,7 @@ from contextlib import suppress
 import trio
 from msgspec import Raw, Struct, structs
 
+from bridge.core import limits
 from bridge.core.flights import Flights
 from bridge.core.interface import Call, Outcome
 from bridge.protocol.changes import LIST_CHANGES, Filter
@@ -16,9 +17,7 @@ from bridge.upstream.context import ServerContext
 from bridge.upstream.session import Session
 from bridge.upstream.subscriptions import Listener
 
-_BUDGET = 16 * 2**20
 _OVERHEAD = 1024
-_MAX_ORDERS = 256
 _FEED_WAIT = 1  # for a modern server to agree to announce changes; without that, its `ttlMs` alone decides
 
 
@@ -104,12 +103,12 @@ class ListCache:
     def _keep(self, key: Hashable, page: _Page) -> None:
         if replaced := self._pages.pop(key, None):
             self._size -= replaced.size
-        if page.size <= _BUDGET:
+        if page.size <= limits.CACHED_LIST_BYTES:
             self._pages[key] = page
             self._size += page.size
         while self._pages:
             key, oldest = next(iter(self._pages.items()))
-            if self._size <= _BUDGET and trio.current_time() < oldest.asked_at + oldest.ttl:
+            if self._size <= limits.CACHED_LIST_BYTES and trio.current_time() < oldest.asked_at + oldest.ttl:
                 break
             self._size -= self._pages.pop(key).size
 
@@ -140,7 +139,7 @@ class ListCache:
         self._orders[hash(key)] = {
             name: rank for rank, name in enumerate(dict.fromkeys(names[i] for i in order))
         }
-        if len(self._orders) > _MAX_ORDERS:
+        if len(self._orders) > limits.KNOWN_LIST_ORDERS:
             del self._orders[next(iter(self._orders))]
         return Reply(page.body | fields(**{LISTS[method]: [items[index] for index in order]}))
 

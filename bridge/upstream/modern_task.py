@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import trio
 
+from bridge.core import limits
 from bridge.core.errors import BridgeError
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import Bell
@@ -15,7 +16,6 @@ from bridge.upstream.connection import Connection
 from bridge.upstream.lease import Lease
 
 _MAX_FAILURES = 5  # of polls in a row
-_MAX_QUESTIONS = 1024  # in a task's life
 
 # A task's questions, each with the bridge's own answer if it has one. Raises if one may not be asked.
 Screen = Callable[[Reply], dict[str, tuple[Question, Reply | None]]]
@@ -103,7 +103,7 @@ class ModernTask:
             self._questions[key].cancel()  # the server no longer wants it
         for key, (question, answer) in questions.items():
             if key not in self._questions:
-                if len(self._questions) >= _MAX_QUESTIONS:
+                if len(self._questions) >= limits.QUESTIONS_IN_A_TASK:
                     raise self._settings.too_many_rounds()
                 self._questions[key] = scope = trio.CancelScope()
                 self._nursery.start_soon(self._ask, key, question, answer, scope)

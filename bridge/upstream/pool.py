@@ -2,6 +2,7 @@
 
 import trio
 
+from bridge.core import limits
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call
 from bridge.core.tasks import Bell
@@ -15,8 +16,6 @@ from bridge.upstream.session import Session
 from bridge.upstream.trials import Candidate, Trials
 
 _GROW_AFTER = 0.075  # seconds; a burst of quick calls is over before this, and starts nothing
-_MAX_WAITING = 4096
-_MAX_CURSORS = 1024
 
 
 class Waiter:
@@ -53,7 +52,7 @@ class Pool:
         jumps_queue = waiter.askable and interactive and self.waiting
         if jumps_queue or not self._place(waiter):
             self.waiting[waiter] = None
-            if len(self.waiting) > _MAX_WAITING:
+            if len(self.waiting) > limits.QUEUED_CALLS:
                 text = "Too many calls wait for a session."
                 self.fail([waiter], self._server.settings.error("busy", "not_run", text))
 
@@ -86,7 +85,7 @@ class Pool:
         if (cursor := read(page.body, "nextCursor", str)) is not None:
             self._cursors.pop(hash(cursor), None)
             self._cursors[hash(cursor)] = session
-            if len(self._cursors) > _MAX_CURSORS:
+            if len(self._cursors) > limits.KNOWN_CURSORS:
                 del self._cursors[next(iter(self._cursors))]
 
     def add(self, session: Session) -> None:

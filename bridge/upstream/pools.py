@@ -4,6 +4,7 @@ from collections import Counter
 
 import trio
 
+from bridge.core import limits
 from bridge.core.backoff import Backoff
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call
@@ -17,7 +18,6 @@ from bridge.upstream.transport import Dialect, GreetingRefused
 
 PROBE = "health"  # the purpose of a session that is opened only to see that it can be
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
-_MAX_STARTING = 8
 _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fails at once if it is later
 _RECLAIM_PARKED_AFTER = 60.0
 
@@ -140,7 +140,7 @@ class Pools:
             self._time_out(pool)
 
     def _grow(self, pool: Pool, wanted: int) -> None:
-        at_once = _MAX_STARTING if self._server.has_opened and not self.start_failure else 1
+        at_once = limits.STARTING_SESSIONS if self._server.has_opened and not self.start_failure else 1
         while (
             wanted
             and len(self._unproven) < at_once

@@ -10,7 +10,7 @@ from typing import cast
 
 import trio
 
-from bridge.core import descriptors
+from bridge.core import descriptors, limits
 from bridge.core.settings import ServerSettings
 from bridge.core.tasks import Bell
 from bridge.protocol import jsonrpc
@@ -30,7 +30,6 @@ INHERITED = frozenset(
     }
 )
 _GRACE = 1.5  # seconds after closing stdin, and again after SIGTERM
-_MIN_BACKLOG = 64 * 2**20
 
 
 def environment(settings: ServerSettings) -> dict[str, str]:
@@ -162,7 +161,9 @@ class ProcessTransport:
 
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         if not has_room(
-            message, self._backlog_bytes, max(_MIN_BACKLOG, 2 * self._settings.max_message_bytes)
+            message,
+            self._backlog_bytes,
+            max(limits.UNSENT_TO_SERVER_BYTES, 2 * self._settings.max_message_bytes),
         ):
             cause = self._settings.error("busy", "not_run", "The server is not reading its input.")
             if isinstance(message, Request) and about is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import trio
 from msgspec import Struct
 
+from bridge.core import limits
 from bridge.core.interface import Resident
 from bridge.core.tasks import contained
 from bridge.protocol import jsonrpc
@@ -16,7 +17,6 @@ from bridge.upstream.connection import Connection
 from bridge.upstream.context import ServerContext
 from bridge.upstream.lease import Lease
 
-_MAX_OPEN = 64
 _START_UP = 1.0  # seconds in which a `roots/list` is taken to be part of starting
 
 
@@ -78,8 +78,10 @@ class Questions:
             return Reply(as_object(self._profile.roots) or {})
         if needs == ROOTS and server.settings.roots == "none":
             server.warn_once("refused roots/list", 'roots is "none"; set it to directories or "upfront"')
-        if len(self._open) >= _MAX_OPEN:
-            return jsonrpc.error(jsonrpc.INTERNAL_ERROR, f"{_MAX_OPEN} requests are already unanswered.")
+        if len(self._open) >= limits.OPEN_QUESTIONS:
+            return jsonrpc.error(
+                jsonrpc.INTERNAL_ERROR, f"{limits.OPEN_QUESTIONS} requests are already unanswered."
+            )
         if self._resident:
             withheld = question.method in ANSWERS and needs not in server.offers.allowed
             return _unsupported(needs) if withheld else None

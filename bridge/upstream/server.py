@@ -7,6 +7,7 @@ from functools import partial
 import trio
 from msgspec import structs
 
+from bridge.core import limits
 from bridge.core.errors import BridgeError
 from bridge.core.flights import Flights
 from bridge.core.interface import Call, CallPeer, Client, Origin, Outcome, Sink
@@ -31,7 +32,6 @@ from bridge.upstream.pools import PROBE, Pools
 from bridge.upstream.session import Session
 from bridge.upstream.transport import SessionGone
 
-_MAX_IDENTITIES = 256
 _DESCRIBE = "server/discover"
 
 
@@ -221,7 +221,7 @@ class ServerUpstream:
 
     def _remember(self, client: Client, identity: Identity) -> None:
         self._identities[_kind_of(client)] = identity
-        if len(self._identities) > _MAX_IDENTITIES:
+        if len(self._identities) > limits.KNOWN_DESCRIPTIONS:
             del self._identities[next(iter(self._identities))]
 
 

@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 
 import trio
 
+from bridge.core import limits
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Client, Resident
 from bridge.core.tasks import Bell
@@ -34,7 +35,6 @@ from bridge.upstream.transport import Dialect
 # matters most, and any other is closed, since the server may yet ask.
 _CANCEL_GRACE = 2
 _STICKY_CANCEL_GRACE = 10
-_MAX_CANCELLED = 256
 _EXPIRY_GRACE = 2  # for requests already on their way to be refused, and so be safe to send again
 
 # A retiring session takes no new calls, and closes when those that it has are over.
@@ -302,7 +302,7 @@ class Session:
             return
         # A server may go on after a cancel, and ask later.
         self.leases.cancelled[pending.id] = lease
-        if len(self.leases.cancelled) > _MAX_CANCELLED:
+        if len(self.leases.cancelled) > limits.CANCELLED_LEASES:
             # The second oldest stands in for the oldest: with its reply ignored, it stays to its deadline.
             oldest, second, *_ = self.leases.cancelled.values()
             self._forget(oldest)

@@ -5,13 +5,13 @@ The first call of each tool or prompt runs with little beside it, so that a ques
 
 import trio
 
+from bridge.core import limits
 from bridge.core.interface import Call
 from bridge.protocol.fields import read
 from bridge.upstream.lease import Lease
 
 _SAME_TOOL_WAIT = 5.0
 _OTHER_CALL_WAIT = 1.0
-_MAX_TRIED = 4096
 
 
 class Candidate:
@@ -55,5 +55,5 @@ class Trials:
     def _conclude(self, key: int, tried: bool) -> None:
         if self._running.pop(key).sent_at is not None and tried:
             self._tried[key] = None
-            if len(self._tried) > _MAX_TRIED:
+            if len(self._tried) > limits.TRIED_TOOLS:
                 del self._tried[next(iter(self._tried))]

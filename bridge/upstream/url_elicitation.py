@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from bridge.core import limits
 from bridge.protocol import jsonrpc
 from bridge.protocol.fields import read
 from bridge.protocol.jsonrpc import URL_ELICITATION_REQUIRED, Reply
@@ -17,7 +18,6 @@ from bridge.upstream.session import Session
 
 _COMPLETION_WAIT = 20
 _MAX_ROUNDS = 3
-_MAX_URLS = 16
 
 
 async def resolve(
@@ -52,7 +52,11 @@ async def resolve(
 
 
 def _listed(reply: Reply) -> list[Question]:
-    return required_elicitations(reply)[:_MAX_URLS] if reply.code == URL_ELICITATION_REQUIRED else []
+    return (
+        required_elicitations(reply)[: limits.ELICITATION_URLS]
+        if reply.code == URL_ELICITATION_REQUIRED
+        else []
+    )
 
 
 async def _all_accepted(lease: Lease, questions: list[Question]) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 import jwt
 from msgspec import Struct
 
+from bridge.core import limits
 from bridge.core.settings import Jwt
 from bridge.daemon.access.jwks import ALGORITHMS, KeySet
 from bridge.daemon.access.resource import Resource
 
 _LEEWAY = 5  # seconds of difference between clocks
-_MAX_REMEMBERED = 4096
 _FAULTS: dict[type[Exception], str] = {
     jwt.ExpiredSignatureError: "The token has expired.",
     jwt.ImmatureSignatureError: "The token is not valid yet.",
@@ -47,7 +47,7 @@ class JwtChecker:
             except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as cause:
                 text = _FAULTS.get(type(cause), "The token is not one that the issuer signed.")
                 raise resource.challenge(settings, "invalid_token", text) from None
-            if len(self._verified) > _MAX_REMEMBERED:
+            if len(self._verified) > limits.VERIFIED_JWTS:
                 del self._verified[next(iter(self._verified))]
         is_ours = resource.is_named_by if settings.audience is None else settings.audience.__eq__
         if not any(map(is_ours, verified.audiences)):

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec import Struct
 
+from bridge.core import limits
 from bridge.protocol.fields import read
 
 if TYPE_CHECKING:
     from bridge.daemon.server import Server
-
-_MAX_LISTED = 50
 
 
 class Parked(Struct):
@@ -73,7 +72,7 @@ def status_of(server: "Server") -> ServerStatus:
                 each.call.client.caller.name[:128],
                 round(trio.current_time() - each.parked_at, 1),
             )
-            for each in waiting[:_MAX_LISTED]
+            for each in waiting[: limits.LISTED_PARKED_CALLS]
         ],
         bool(switch.rollout and switch.rollout.callers),
     )

@@ -14,6 +14,7 @@ import trio
 from coredis.exceptions import AuthenticationError, AuthorizationError, RedisError
 from coredis.retry import NoRetryPolicy
 
+from bridge.core import limits
 from bridge.core.node import Node
 from bridge.core.tasks import contained
 from bridge.core.tokens import Sealer
@@ -24,7 +25,6 @@ _CLAIM, _ENDED, _SINCE = (f"mcp-bridge:1:{name}" for name in ("claim:", "ended:"
 _TTL = 5  # seconds. It outlasts the children of a holder that is killed.
 _RENEW_EVERY = 1
 _TIMEOUT = 1
-_MAX_CLAIMS = 16_384
 _UNREACHABLE, _REFUSED = "The directory cannot be reached.", "The directory refuses the bridge's credentials."
 
 # For each key: renew it if it is ours or free, and give its value. With a TTL of 0, let it go.
@@ -108,7 +108,7 @@ class Directory:
         if (held := self._claims.get(key)) and now < held.valid_until:
             held.used_at = now
             return held
-        if take and len(self._claims) >= _MAX_CLAIMS // (2 if optional else 1):
+        if take and len(self._claims) >= limits.DIRECTORY_LOCKS // (2 if optional else 1):
             raise DirectoryError("This replica holds too many claims in the directory.")
         [value] = (
             await self._settle([key], _TTL, new=held is None and not optional)

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import h11
 import trio
 
+from bridge.core import limits
 from bridge.core.flights import Flights
 from bridge.daemon.fleet import hop
 from bridge.daemon.fleet.link import FAILURES, Link
@@ -15,7 +16,6 @@ from bridge.front.exchange import Exchange
 from bridge.front.legacy_http import SESSION_HEADER
 from bridge.protocol.jsonrpc import HttpResponse
 
-_MAX_IDLE = 64
 _SHUNNED_FOR = 5  # seconds, after a replica has kept a connection waiting
 _STRANGER_SHUNNED_FOR = 60  # after something else has answered at a replica's address
 _SILENCE = 5  # seconds, after which a replica is asked whether it is alive, and then for it to say so
@@ -60,7 +60,7 @@ class Forwarder:
                 self._idle.append((address, link))
             else:
                 link.close()
-            if len(self._idle) > _MAX_IDLE:
+            if len(self._idle) > limits.IDLE_REPLICA_CONNECTIONS:
                 self._idle.pop(0)[1].close()
 
     def _reuse(self, address: str) -> Link | None:
