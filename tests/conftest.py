@@ -3,15 +3,16 @@ import inspect
 import itertools
 
 import pytest
-import trio
 from hypothesis import settings
 
 from tests.support.daemon import Daemon
 from tests.support.fleet import Fleet
 from tests.support.issuer import Issuer
-from tests.support.puppet_http import HttpPuppet
+from tests.support.observe import check_logs
+from tests.support.puppet.sockets import HttpPuppet
 from tests.support.rig import Rig
 from tests.support.site import Site
+from tests.support.waiting import time_limit
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -30,7 +31,7 @@ def bounded(test, seconds):
 
     @functools.wraps(test)
     async def run(**fixtures):
-        with trio.fail_after(seconds):
+        with time_limit(seconds):
             await test(**fixtures)
 
     return run
@@ -48,21 +49,25 @@ def serve(tmp_path):
 
     yield start
     statuses = [daemon.stop() for daemon in daemons if daemon.process.returncode is None]
-    for daemon in daemons:
-        print(daemon.log[-8000:])
-        assert "Traceback" not in daemon.log
+    check_logs(daemons)
     assert not any(statuses)
 
 
 @pytest.fixture
-def rig(serve, tmp_path):
+def http_puppet():
+    """`http_puppet(home, options, port=0)` serves a puppet at a URL."""
+    return HttpPuppet
+
+
+@pytest.fixture
+def rig(serve, http_puppet, tmp_path):
     """`rig(*flags, over="stdio" or "http", **puppet_options)` starts a bridge in front of a puppet."""
     rigs = []
 
     def start(*flags, over="stdio", env=None, **options):
         rigs.append(new := Rig(tmp_path / f"puppet-{len(rigs)}", options))
         if over == "http":
-            new.http = HttpPuppet(new.home, options)
+            new.http = http_puppet(new.home, options)
         new.target = ["--url", new.http.url] if new.http else ["--", *new.command]
         new.attach(serve(*flags, *new.target, env=env))
         return new
@@ -74,9 +79,9 @@ def rig(serve, tmp_path):
 
 
 @pytest.fixture
-def site(serve, tmp_path):
+def site(serve, http_puppet, tmp_path):
     (directory := tmp_path / "site").mkdir()
-    yield (site := Site(serve, directory))
+    yield (site := Site(serve, directory, http_puppet))
     site.close()
 
 
@@ -96,7 +101,12 @@ def issuer():
 
 @pytest.fixture(params=["legacy", "modern"])
 def era(request):
-    """Of the server."""
+    """The server's era."""
+    return request.param
+
+
+@pytest.fixture(params=["legacy", "modern"], ids=["legacy client", "modern client"])
+def client_era(request):
     return request.param
 
 

@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import math
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import httpx2
+import trio
 
 VERSION = "2026-07-28"
 META = "io.modelcontextprotocol/"
@@ -71,11 +73,34 @@ class Reply:
         return json.loads(item["text"])
 
 
+class AskedCall:
+    """A call whose client is yet to answer its `question`."""
+
+    def __init__(self):
+        self.question = self.reply = None
+        self.is_asked, self.is_over = trio.Event(), trio.Event()
+        self._given, self._answers = trio.open_memory_channel(math.inf)
+
+    async def wait_for_answer(self, question):
+        self.question = question
+        self.is_asked.set()
+        return await self._answers.receive()
+
+    async def answer(self, *answers):
+        """Answer this question and any later ones in turn, and return the call's final reply."""
+        for answer in answers:
+            self._given.send_nowait(answer)
+        await self.is_over.wait()
+        return self.reply
+
+
 class Client:
+    era = "modern"
+
     def __init__(self, url, capabilities=EVERYTHING, headers=None, name=None):
         self.identity = {META + "clientInfo": {"name": name, "version": "2"}} if name else {}
         self.url, self.capabilities, self.extra_headers = url, capabilities, headers or {}
-        self.ids = itertools.count(1)
+        self.ids, self.asked = itertools.count(1), []
 
     def request(self, method, params=None, meta=None):
         own = {META + "protocolVersion": VERSION, META + "clientCapabilities": self.capabilities}
@@ -128,6 +153,48 @@ class Client:
 
     async def answer(self, asked, *answers, meta=None):
         return await self.retry(asked, dict(zip(asked.questions, answers, strict=True)), meta)
+
+    async def complete(self, request, answer_to):
+        """Send a request, and return its final reply. `await answer_to(question)` gives each answer."""
+        reply, notes = await self.post(request), []
+        while (reply.body or {}).get("result", {}).get("resultType") == "input_required":
+            notes += reply.notes
+            self.asked += reply.questions.values()
+            answers = [await answer_to(question) for question in reply.questions.values()]
+            reply = await self.answer(reply, *answers, meta=request["params"]["_meta"])
+        reply.notes[:0] = notes
+        return reply
+
+    # The next three work alike in either era. They keep each question's `method` and `params` in `asked`.
+
+    async def converse(self, *script, answers=(), **options):
+        """Make a call, answer its questions in turn, and return its final reply."""
+        return await self.converse_on(self.call_request(*script, **options), answers)
+
+    async def converse_on(self, request, answers=()):
+        answers = list(answers)
+
+        async def answer_to(question):
+            assert answers, f"there is no answer for {question}"
+            return answers.pop(0)
+
+        return await self.complete(request, answer_to)
+
+    @asynccontextmanager
+    async def asked_call(self, *script, **options):
+        """Make a call, and yield an `AskedCall` once its first question has come."""
+        call = AskedCall()
+
+        async def run():
+            call.reply = await self.complete(self.call_request(*script, **options), call.wait_for_answer)
+            assert call.question, f"the call ended without a question: {call.reply.body}"
+            call.is_over.set()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run)
+            await call.is_asked.wait()
+            yield call
+            nursery.cancel_scope.cancel()
 
     @asynccontextmanager
     async def listen(self, **wanted):

@@ -1,6 +1,5 @@
 """Runs the real `mcp-bridge` command, and reads its log."""
 
-import json
 import os
 import signal
 import subprocess
@@ -11,6 +10,8 @@ from tempfile import NamedTemporaryFile
 import psutil
 
 from tests.support.forked import Forked, can_fork
+from tests.support.memory.processes import RUNNING
+from tests.support.observe import events_in
 
 COMMAND = [sys.executable, "-m", "bridge"]
 
@@ -38,6 +39,9 @@ def run(*args, env=None):
 
 
 def alive(pid):
+    """Say whether a process is running, be it a real one or a puppet in memory."""
+    if pid in RUNNING:
+        return True
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -62,14 +66,14 @@ class Daemon:
         wait_for(lambda: self.events("serving") or self.process.poll() is not None, "the start-up line")
         assert self.process.poll() is None, self.log
         self.url = self.events("serving")[0]["url"]
+        self.admin = next((event["url"] for event in self.events("serving the admin pages")), None)
 
     @property
     def log(self):
         return self._log_path.read_text()
 
     def events(self, *names):
-        lines = [json.loads(line) for line in self.log.split("\n")[:-1] if line.startswith("{")]
-        return [line for line in lines if line["event"] in names]
+        return events_in(self.log, names)
 
     def stop(self):
         """At once, without a drain."""

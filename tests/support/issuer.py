@@ -11,10 +11,10 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.support import puppet_http
+from tests.support.puppet import sockets
 
 
-class Handler(puppet_http.Handler):
+class Handler(sockets.Handler):
     def serve(self):
         issuer, url = self.server, urlsplit(self.path)
         body = self.rfile.read(int(self.headers.get("content-length", 0))).decode()

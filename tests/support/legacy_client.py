@@ -6,11 +6,18 @@ from contextlib import asynccontextmanager
 from tests.support.client import EVERYTHING, Client, Reply, messages
 
 
+async def connect(era, url, **options):
+    """Return a client of either era, ready to call."""
+    return Client(url, **options) if era == "modern" else await LegacyClient(url, **options).initialize()
+
+
 class LegacyClient(Client):
+    era = "legacy"
+
     def __init__(self, url, capabilities=EVERYTHING, revision="2025-11-25", headers=None, name="old-client"):
         super().__init__(url, capabilities, headers)
         self.revision, self.session = revision, None
-        self.info, self.asked = {"name": name, "version": "1"}, []
+        self.info = {"name": name, "version": "1"}
 
     def request(self, method, params=None, meta=None):
         params = (params or {}) | ({"_meta": meta} if meta else {})
@@ -49,9 +56,8 @@ class LegacyClient(Client):
         response = {"jsonrpc": "2.0", "id": question["id"], "error" if "code" in answer else "result": answer}
         assert (await self.post(response)).status == 202
 
-    async def converse(self, *script, answers=(), **options):
-        """Make a call, and answer its questions in turn. They are kept in `asked`."""
-        request, answers, seen = self.call_request(*script, **options), iter(answers), []
+    async def complete(self, request, answer_to):
+        seen = []
         async with self.open(request) as response:
             if "json" in response.headers["content-type"]:
                 return Reply(
@@ -60,7 +66,7 @@ class LegacyClient(Client):
             async with messages(response) as receive:
                 while message := await receive():
                     if "method" in message and "id" in message:
-                        await self.respond(message, next(answers))
+                        await self.respond(message, await answer_to(message))
                     else:
                         seen.append(f"data: {json.dumps(message)}\n")
             return Reply(request, response.status_code, response.headers, "".join(seen))

@@ -2,49 +2,14 @@
 
 import json
 import sys
-from contextlib import asynccontextmanager
 from pathlib import Path
-
-import httpx2
-import trio
 
 from tests.support import puppet
 from tests.support.client import Client
-from tests.support.legacy_client import LegacyClient
-
-
-async def eventually(condition):
-    with trio.fail_after(30):
-        while not (value := condition()):
-            await trio.sleep(0.02)
-    return value
-
-
-async def gather(*calls):
-    """Await coroutines side by side."""
-    results = [None] * len(calls)
-
-    async def run(index, call):
-        results[index] = await call
-
-    async with trio.open_nursery() as nursery:
-        for index, call in enumerate(calls):
-            nursery.start_soon(run, index, call)
-    return results
-
-
-@asynccontextmanager
-async def background(call):
-    """Run a coroutine, and cancel it on the way out. Yields a list that gets its result."""
-    results = []
-
-    async def run():
-        results.append(await call)
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(run)
-        yield results
-        nursery.cancel_scope.cancel()
+from tests.support.legacy_client import connect
+from tests.support.memory.runtime import GATES
+from tests.support.observe import fetch, server_status, until_status
+from tests.support.waiting import eventually
 
 
 class Puppet:
@@ -91,6 +56,7 @@ class Puppet:
 
     def open(self, gate):
         (self.home / gate).touch()
+        GATES.notify()
 
 
 class Rig(Puppet):
@@ -101,9 +67,19 @@ class Rig(Puppet):
         self.client = Client(daemon.url)
         self.call, self.answer, self.send = self.client.call, self.client.answer, self.client.send
 
+    async def connect(self, era, **options):
+        """Return a new client of this era, ready to call."""
+        return await connect(era, self.daemon.url, **options)
+
     async def legacy_client(self, **options):
-        return await LegacyClient(self.daemon.url, **options).initialize()
+        return await self.connect("legacy", **options)
 
     async def get(self, path):
-        async with httpx2.AsyncClient(trust_env=False, verify=False) as http:
-            return await http.get(self.daemon.url.removesuffix("/mcp") + path)
+        return await fetch(self.daemon.url.removesuffix("/mcp") + path)
+
+    async def status(self):
+        return await server_status(self.daemon, "default")
+
+    async def until(self, **expected):
+        """Wait until the bridge reports this of the server, such as `queued=1`, `parked=2` or `running=0`."""
+        return await until_status(self.daemon, "default", expected)

@@ -3,37 +3,33 @@
 import re
 import signal
 
-import httpx2
 import tomli_w
 import trio
 
 from tests.support.client import Client
-from tests.support.daemon import run, wait_for
-from tests.support.legacy_client import LegacyClient
-from tests.support.puppet_http import HttpPuppet
-from tests.support.rig import Puppet, eventually
+from tests.support.daemon import run
+from tests.support.legacy_client import connect
+from tests.support.observe import fetch, metrics, server_status, until_status
+from tests.support.puppet.sockets import HttpPuppet
+from tests.support.rig import Puppet
+from tests.support.waiting import eventually
 
 
 def bearer(token):
     return {"authorization": f"Bearer {token}"} if token else {}
 
 
-async def fetch(url, method="GET", **options):
-    async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=30) as http:
-        return await http.request(method, url, **options)
-
-
 class Site:
-    def __init__(self, serve, directory):
+    def __init__(self, serve, directory, http_puppet=HttpPuppet):
         self.directory, self.path = directory, directory / "bridge.toml"
         self.config = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0", "servers": {}}
         self.puppets = []
-        self._serve = serve
+        self._serve, self._http_puppet = serve, http_puppet
 
     def puppet(self, over="stdio", **options):
         """Its `table` is the start of its configuration."""
         self.puppets.append(puppet := Puppet(self.directory / f"puppet-{len(self.puppets)}", options))
-        puppet.http = HttpPuppet(puppet.home, options) if over == "http" else None
+        puppet.http = self._http_puppet(puppet.home, options) if over == "http" else None
         command, *args = puppet.command
         puppet.table = {"url": puppet.http.url} if puppet.http else {"command": command, "args": args}
         return puppet
@@ -51,7 +47,7 @@ class Site:
         self.config |= keys
         self.daemon = self._serve("--config", self.write(), env=env, listen=None)
         self.root = re.sub("(/servers/NAME)?/mcp$", "", self.daemon.url)
-        self.admin = self.daemon.events("serving the admin pages")[0]["url"]
+        self.admin = self.daemon.admin
         return self
 
     async def reload(self, text=None):
@@ -60,14 +56,15 @@ class Site:
         def verdicts():
             return self.daemon.events("reloaded", "refused the new configuration")
 
+        await eventually(lambda: self.daemon.events("serving"))
         before = len(verdicts())
         self.path.write_text(text) if text else self.write()
         self.daemon.process.send_signal(signal.SIGHUP)
         return (await eventually(lambda: verdicts()[before:]))[0]
 
-    def drain(self):
+    async def drain(self):
         self.daemon.process.terminate()
-        wait_for(lambda: self.daemon.events("draining"), "the drain")
+        await eventually(lambda: self.daemon.events("draining"))
 
     async def exited(self):
         await eventually(lambda: self.daemon.process.poll() is not None)
@@ -79,8 +76,12 @@ class Site:
     def client(self, server, token=None, **options):
         return Client(self.url(server), headers=bearer(token), **options)
 
+    async def connect(self, era, server, token=None, **options):
+        """Return a new client of this era, ready to call."""
+        return await connect(era, self.url(server), headers=bearer(token), **options)
+
     async def legacy_client(self, server, token=None, **options):
-        return await LegacyClient(self.url(server), headers=bearer(token), **options).initialize()
+        return await self.connect("legacy", server, token, **options)
 
     async def get(self, path, **options):
         return await fetch(self.root + path, **options)
@@ -90,11 +91,14 @@ class Site:
         return await trio.to_thread.run_sync(lambda: run(*args, env=env))
 
     async def metrics(self):
-        """Each sample, by its name less the prefix and its labels as they are written."""
-        lines = (await fetch(f"{self.admin}/metrics")).text.splitlines()
-        samples = [line.rpartition(" ") for line in lines if not line.startswith("#")]
-        assert all(name.startswith("mcp_bridge_") for name, _, _ in samples)
-        return {name.removeprefix("mcp_bridge_"): float(value) for name, _, value in samples}
+        return await metrics(self.daemon)
+
+    async def status(self, server):
+        return await server_status(self.daemon, server)
+
+    async def until(self, server, **expected):
+        """Wait until the bridge reports this of the server, such as `queued=1`, `parked=2` or `running=0`."""
+        return await until_status(self.daemon, server, expected)
 
     def close(self):
         for puppet in self.puppets:

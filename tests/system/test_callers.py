@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.client import Client, accept, elicit
 from tests.support.legacy_client import LegacyClient
-from tests.support.site import bearer, fetch
+from tests.support.observe import fetch
+from tests.support.site import bearer
 
 TOKENS = {"tokens": {"ada": "ada-token", "bob": "bob-token"}}
 TOOLS = "notifications/tools/list_changed"

@@ -10,8 +10,9 @@ import trio
 from tests.support.client import LIST_ROOTS, ROOTS, Client, accept, elicit, messages
 from tests.support.daemon import COMMAND, alive
 from tests.support.legacy_client import LegacyClient
-from tests.support.rig import Puppet, eventually
+from tests.support.rig import Puppet
 from tests.support.stdio import report, stdio
+from tests.support.waiting import eventually
 
 
 async def test_piped_requests_are_all_answered_and_nothing_is_left_running(tmp_path, era):

@@ -10,7 +10,7 @@ import trustme
 
 from tests.support.client import Client
 from tests.support.daemon import run
-from tests.support.site import fetch
+from tests.support.observe import fetch
 
 COMMAND = f'[servers.a]\ncommand = "{sys.executable}"\n'
 URL = '[servers.a]\nurl = "http://127.0.0.1:1/mcp"\n'

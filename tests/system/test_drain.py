@@ -5,8 +5,8 @@ import trio
 from tests.support.client import accept, elicit
 from tests.support.daemon import alive
 from tests.support.legacy_client import LegacyClient
-from tests.support.rig import background, eventually
 from tests.support.tasks import WITH_TASKS, offering, start, until
+from tests.support.waiting import background, eventually
 
 
 async def test_a_drain_refuses_new_calls_ends_streams_and_finishes_what_is_in_flight(site):
@@ -21,7 +21,7 @@ async def test_a_drain_refuses_new_calls_ends_streams_and_finishes_what_is_in_fl
         idle.stream() as idle_stream,
     ):
         question, _, _ = await legacy_call(), await listener(), await puppet.reached("running")
-        site.drain()
+        await site.drain()
         assert (await listener())["result"]["resultType"] == "complete"
         assert await listener() is None
         assert await idle_stream() is None
@@ -44,14 +44,14 @@ async def test_a_drain_refuses_new_calls_ends_streams_and_finishes_what_is_in_fl
 async def test_with_nothing_in_flight_it_does_not_wait(site):
     site.add("a")
     await site.start(drain_timeout=600).client("a").call()
-    site.drain()
+    await site.drain()
     assert await site.exited() == 0
 
 
 async def test_a_call_still_parked_at_drain_timeout_is_given_up(site):
     puppet = site.add("a")
     await site.start(drain_timeout=0.3).client("a").call(elicit())
-    site.drain()
+    await site.drain()
     assert await site.exited() == 0
     assert site.daemon.events("drain_timeout has passed")[0]["interrupted"] == 1
     assert not alive(puppet.pids[0])
@@ -60,7 +60,7 @@ async def test_a_call_still_parked_at_drain_timeout_is_given_up(site):
 async def test_a_second_signal_cuts_the_drain_short(site):
     site.add("a")
     await site.start(drain_timeout=600).client("a").call(elicit())
-    site.drain()
+    await site.drain()
     site.daemon.process.terminate()
     assert await site.exited() == 0
 
@@ -69,7 +69,7 @@ async def test_a_drain_waits_for_the_round_that_a_modern_child_has_open(site):
     site.add("a", era="modern")
     client = site.start(drain_timeout=600).client("a")
     asked = await client.call(elicit())
-    site.drain()
+    await site.drain()
     await trio.sleep(1)
     assert (await client.answer(asked, accept())).report
     assert await site.exited() == 0
@@ -80,7 +80,7 @@ async def test_a_drain_waits_for_a_childs_own_task(site, era):
     site.start(drain_timeout=600)
     client = site.client("a", capabilities=WITH_TASKS) if era == "modern" else await site.legacy_client("a")
     task = await start(client, ["gate", "end"], task={})
-    site.drain()
+    await site.drain()
     await trio.sleep(1)
     puppet.open("end")
     await until(client, task, status="completed")
@@ -93,7 +93,7 @@ async def test_a_drain_waits_for_a_slow_reader(site):
     site.add("a")
     client = site.start(drain_timeout=600).client("a")
     async with client.open(client.call_request(["big", 20_000_000, False])) as response:
-        site.drain()
+        await site.drain()
         await trio.sleep(3)
         assert len(await response.aread()) > 20_000_000
     assert await site.exited() == 0

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.client import accept, elicit
 from tests.support.intercept import error_body, intercept, posts
-from tests.support.puppet_http import HttpPuppet
-from tests.support.rig import background, eventually, gather
+from tests.support.puppet.sockets import HttpPuppet
+from tests.support.waiting import background, eventually, gather
 
 PROBE, TOOLS = "server/discover", "notifications/tools/list_changed"
 

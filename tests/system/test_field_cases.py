@@ -12,9 +12,10 @@ from bridge.daemon.config.file import load
 from tests.support.client import Client, accept, elicit
 from tests.support.intercept import intercept, posts
 from tests.support.legacy_client import LegacyClient
-from tests.support.puppet_http import HttpPuppet
-from tests.support.rig import Puppet, background, eventually
+from tests.support.puppet.sockets import HttpPuppet
+from tests.support.rig import Puppet
 from tests.support.stdio import report, stdio
+from tests.support.waiting import background, eventually
 
 TOOLS = "notifications/tools/list_changed"
 URL = "http://127.0.0.1:1/mcp"

@@ -8,9 +8,9 @@ import trustme
 
 from tests.support.client import Client, accept, elicit
 from tests.support.daemon import alive, run
-from tests.support.puppet_http import HttpPuppet
-from tests.support.rig import background, eventually, gather
+from tests.support.puppet.sockets import HttpPuppet
 from tests.support.tasks import WITH_TASKS, answers_in, offering, start, until
+from tests.support.waiting import background, eventually, gather
 
 TOOLS = "notifications/tools/list_changed"
 TOKENS = {"tokens": {"ada": "ada", "bob": "bob"}}
@@ -42,7 +42,7 @@ async def test_tasks_and_handles_are_served_through_any_replica(fleet, era):
         while "result" not in (seen := (await receive())["params"]):
             pass
         assert answers_in(seen["result"]) == [accept()]
-        fleet.at(1).drain()
+        await fleet.at(1).drain()
         assert (await receive())["result"]["resultType"] == "complete"
     assert await fleet.at(1).exited() == 0
 
@@ -246,7 +246,7 @@ async def test_a_draining_replica_does_not_speak_for_state_that_is_anothers(flee
         "arguments": (await modern.send("tools/call", opening)).result["structuredContent"],
     }
     await fleet.at(1).client("a").send("prompts/get", {"name": "p", "arguments": {"script": [elicit()]}})
-    fleet.at(1).drain()
+    await fleet.at(1).drain()
     for refused in (
         await fleet.send_to(1, legacy).call(),
         await fleet.send_to(1, modern).send("tools/call", call),

@@ -10,7 +10,7 @@ import trio
 
 from tests.support.client import accept, elicit
 from tests.support.daemon import alive
-from tests.support.rig import eventually, gather
+from tests.support.waiting import eventually, gather
 
 MOST_CALLS = 5000
 

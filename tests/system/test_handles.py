@@ -4,7 +4,7 @@ import json
 
 from tests.support.client import accept, elicit
 from tests.support.daemon import alive, run
-from tests.support.rig import background, eventually
+from tests.support.waiting import background, eventually
 
 RUN = {
     "name": "run",

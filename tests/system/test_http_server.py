@@ -8,7 +8,7 @@ import psutil
 import pytest
 import trio
 
-from tests.support.rig import background, eventually, gather
+from tests.support.waiting import background, eventually, gather
 
 HEALTH = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n"
 

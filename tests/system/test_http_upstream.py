@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.client import accept, elicit
 from tests.support.intercept import error_body, intercept, posts
-from tests.support.puppet_http import HttpPuppet
-from tests.support.rig import eventually, gather
+from tests.support.puppet.sockets import HttpPuppet
+from tests.support.waiting import eventually, gather
 
 
 async def test_the_server_gets_its_headers_never_the_clients_and_a_delete_at_the_end(rig):

@@ -10,7 +10,7 @@ from tests.support.client import elicit
 from tests.support.daemon import alive
 from tests.support.intercept import error_body, intercept, posts
 from tests.support.legacy_client import LegacyClient
-from tests.support.rig import background, eventually
+from tests.support.waiting import background, eventually
 
 TOOLS, UPDATED = "notifications/tools/list_changed", "notifications/resources/updated"
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.client import META, SAMPLE, SAMPLED, accept, elicit
 from tests.support.daemon import alive
 from tests.support.legacy_client import LegacyClient
-from tests.support.rig import background, eventually, gather
+from tests.support.waiting import background, eventually, gather
 
 TOOLS, UPDATED = "notifications/tools/list_changed", "notifications/resources/updated"
 

@@ -1,7 +1,7 @@
 """A legacy client has a legacy server's session to itself, as if the bridge were not there."""
 
 from tests.support.client import LIST_ROOTS, ROOTS, SAMPLED, accept, elicit
-from tests.support.rig import eventually, gather
+from tests.support.waiting import eventually, gather
 
 
 async def test_each_client_has_its_own_session_opened_with_its_own_greeting(rig, over):

@@ -10,8 +10,8 @@ import trio
 
 from tests.support.client import elicit
 from tests.support.legacy_client import LegacyClient
-from tests.support.rig import background, eventually, gather
 from tests.support.site import bearer
+from tests.support.waiting import background, eventually, gather
 
 MEMORY_CAP = 900 * 2**20
 

@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 
 from tests.support.client import META
-from tests.support.rig import eventually
+from tests.support.waiting import eventually
 
 TOOLS, PROMPTS = "notifications/tools/list_changed", "notifications/prompts/list_changed"
 UPDATED = "notifications/resources/updated"

@@ -4,7 +4,7 @@ import httpx2
 import trio
 
 from tests.support.daemon import run
-from tests.support.rig import eventually, gather
+from tests.support.waiting import eventually, gather
 
 CHANGED = ["announce", "notifications/tools/list_changed"]
 LONG = {"ttlMs": 60_000, "cacheScope": "private"}

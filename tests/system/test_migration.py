@@ -8,9 +8,9 @@ import trio
 
 from tests.support.client import LIST_ROOTS, ROOTS, SAMPLE, SAMPLED, accept, elicit
 from tests.support.legacy_client import LegacyClient
-from tests.support.rig import eventually
 from tests.support.site import Site
 from tests.support.tasks import offering
+from tests.support.waiting import eventually
 
 DAY = 86400
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.support.client import META, VERSION, Client
-from tests.support.rig import background, eventually, gather
+from tests.support.waiting import background, eventually, gather
 
 
 def sentinel(text):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.client import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
 from tests.support.intercept import error_body, intercept, posts
-from tests.support.rig import background, eventually, gather
+from tests.support.waiting import background, eventually, gather
 
 TOOLS = "notifications/tools/list_changed"
 

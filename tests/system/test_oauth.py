@@ -16,8 +16,9 @@ from tests.support.client import accept, elicit
 from tests.support.daemon import run
 from tests.support.intercept import intercept, posts
 from tests.support.legacy_client import LegacyClient
-from tests.support.rig import background, eventually, gather
-from tests.support.site import bearer, fetch
+from tests.support.observe import fetch
+from tests.support.site import bearer
+from tests.support.waiting import background, eventually, gather
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 

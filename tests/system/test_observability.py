@@ -7,10 +7,10 @@ from http.server import HTTPServer
 import trio
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.support import puppet_http
 from tests.support.client import META, accept, elicit
 from tests.support.legacy_client import LegacyClient
-from tests.support.rig import eventually
+from tests.support.puppet import sockets
+from tests.support.waiting import eventually
 
 TRACE, SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 TRACED = {"traceparent": f"00-{TRACE}-{SPAN}-01"}
@@ -52,7 +52,7 @@ async def test_health_follows_a_server_down_and_up_with_no_call_to_show_it(site)
     puppet.http.close()
     await becomes(site, "a", 503, "down", "unreachable")
     assert (await client.call()).why == ("unreachable", "not_run")
-    puppet.http = puppet_http.HttpPuppet(puppet.home, {}, puppet.http.server_port)
+    puppet.http = sockets.HttpPuppet(puppet.home, {}, puppet.http.server_port)
     await becomes(site, "a", 200, "idle")
     assert puppet.runs == 1
 
@@ -134,7 +134,7 @@ async def test_no_secret_reaches_a_log_an_error_or_another_child(site):
 
 
 async def test_a_span_joins_the_clients_trace_and_is_the_servers_parent(site):
-    class Collector(puppet_http.Handler):
+    class Collector(sockets.Handler):
         def do_POST(self):
             exports.put(
                 (self.path, self.headers["x-key"], self.rfile.read(int(self.headers["content-length"])))

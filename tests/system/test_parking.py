@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from tests.support.client import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
-from tests.support.rig import background, eventually, gather
+from tests.support.waiting import background, eventually, gather
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.client import META, SAMPLE, Client, accept, elicit
 from tests.support.daemon import alive
-from tests.support.rig import background, eventually, gather
+from tests.support.waiting import background, eventually, gather
 
 LEASING = ("--interactive", "true")
 

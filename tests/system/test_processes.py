@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.client import Client
 from tests.support.daemon import alive
-from tests.support.rig import background, eventually, gather
+from tests.support.waiting import background, eventually, gather
 
 
 @pytest.mark.parametrize("revision", ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"])

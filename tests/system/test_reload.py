@@ -7,8 +7,8 @@ import trio
 
 from tests.support.client import accept, elicit
 from tests.support.daemon import alive
-from tests.support.rig import background, eventually, gather
 from tests.support.tasks import WITH_TASKS, offering, start, until
+from tests.support.waiting import background, eventually, gather
 
 TOOLS = "notifications/tools/list_changed"
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.client import accept, elicit
 from tests.support.daemon import alive, run
-from tests.support.rig import eventually
 from tests.support.tasks import WITH_TASKS, offering, start, until
+from tests.support.waiting import eventually
 
 TOOLS = "notifications/tools/list_changed"
 CALLERS = [f"user{number}" for number in range(30)]

@@ -2,7 +2,7 @@
 
 from tests.support.client import LIST_ROOTS, ROOTS, Client
 from tests.support.daemon import alive
-from tests.support.rig import eventually
+from tests.support.waiting import eventually
 
 AT_START = {"notifications/initialized": [LIST_ROOTS]}
 

@@ -13,8 +13,8 @@ import pytest
 
 from tests.support.client import Client
 from tests.support.daemon import COMMAND, run, wait_for
+from tests.support.observe import fetch
 from tests.support.programs import free_port, program
-from tests.support.site import fetch
 
 UNITS = Path(__file__).parents[2] / "systemd"
 

@@ -5,7 +5,6 @@ import trio
 
 from tests.support.client import EVERYTHING, LIST_ROOTS, META, Client, accept, elicit
 from tests.support.puppet import CAPABILITIES
-from tests.support.rig import background, eventually
 from tests.support.tasks import (
     EXTENSION,
     LEGACY_TASKS,
@@ -16,6 +15,7 @@ from tests.support.tasks import (
     start,
     until,
 )
+from tests.support.waiting import background, eventually
 
 
 async def test_each_client_is_told_of_the_tasks_of_its_own_era_only(rig, era):
@@ -125,7 +125,7 @@ async def test_a_task_may_run_past_call_timeout_and_holds_up_a_drain_until_it_is
     puppet = site.add("a", {"call_timeout": 0.5}, **offering("legacy"))
     client = site.start().client("a", capabilities=WITH_TASKS)
     task = await start(client, ["sleep", 0.7], ["gate", "end"])
-    site.drain()
+    await site.drain()
     puppet.open("end")
     await eventually(lambda: site.daemon.events("call"))
     await until(client, task, status="completed")

@@ -1,7 +1,7 @@
 """URL elicitation: as a question, and as error -32042."""
 
 from tests.support.client import Client
-from tests.support.rig import background, eventually
+from tests.support.waiting import background, eventually
 
 URL = {"mode": "url", "message": "Sign in", "url": "https://example.com/in"}
 VISIT = ["ask", "elicitation/create", URL | {"elicitationId": "e1"}]

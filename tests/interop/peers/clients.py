@@ -31,7 +31,7 @@ import trio
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.sse import sse_client
 
-from tests.support.rig import background, eventually
+from tests.support.waiting import background, eventually
 
 SECONDS = 120
 STEP_SECONDS = 30

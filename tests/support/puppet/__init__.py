@@ -1,6 +1,8 @@
 """A server that does what each call's `script` argument says, and journals what it receives.
 
-Run as a directory it speaks stdio; `puppet_http` serves the same sessions over HTTP.
+`script`, `sessions`, `tasks` and `over_http` are its logic, which waits only through a runtime. `threads`,
+`stdio` and `sockets` run that logic for real, and `tests.support.memory` runs it on a mock clock.
+Run as a directory, the puppet speaks stdio. It imports only the standard library, so that it starts quickly.
 """
 
 from pathlib import Path
@@ -14,7 +16,6 @@ CAPABILITIES = {
 }
 INFO = {"name": "puppet", "version": "1"}
 MODERN, META = "2026-07-28", "io.modelcontextprotocol/"
-PATIENCE = 60  # no step waits longer
 
 
 def is_modern(home):

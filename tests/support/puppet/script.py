@@ -1,14 +1,8 @@
 """The steps that a script may hold."""
 
 import json
-import os
-import queue
-import subprocess
-import sys
-import threading
-import time
 
-from tests.support.puppet import META, PATIENCE
+from tests.support.puppet import META
 
 
 class NoReply(Exception):
@@ -20,29 +14,36 @@ class Run:
 
     def __init__(self, session, request):
         self.session, self.request, self.id = session, request, request.get("id")
+        self.runtime = session.runtime
         self.answers = []
         self.asked = []
 
-    def play(self, script):
+    async def play(self, script):
         for step, *arguments in script:
-            getattr(self, step)(*arguments)
+            if waiting := getattr(self, step)(*arguments):
+                await waiting
+
+    async def _until(self, predicate):
+        if not await self.session.changed.until(predicate):
+            raise NoReply
 
     def put(self, method, params=None):
         """Send a request without waiting for its answer."""
         self.asked.append(id := next(self.session.ids))
         self.session.send(self.id, id=id, method=method, params=params or {})
 
-    def collect(self):
+    async def collect(self):
         while self.asked:
-            answer = self.session.answers.setdefault(self.asked.pop(0), queue.Queue()).get(timeout=PATIENCE)
+            await self._until(lambda: self.asked[0] in self.session.answers)
+            answer = self.session.answers.pop(self.asked.pop(0))
             self.answers.append(answer.get("result", answer.get("error")))
             self.session.note({"answered": self.answers[-1]})
 
-    def ask(self, method, params=None):
+    async def ask(self, method, params=None):
         self.put(method, params)
-        self.collect()
+        await self.collect()
 
-    def together(self, *questions):
+    async def together(self, *questions):
         """Send several requests in one write."""
         ids = [next(self.session.ids) for _ in questions]
         batch = [
@@ -51,7 +52,7 @@ class Run:
         ]
         self.asked += ids
         self.session.write(json.dumps(batch), self.id)
-        self.collect()
+        await self.collect()
 
     def withdraw(self):
         self.notify("notifications/cancelled", {"requestId": self.asked.pop()})
@@ -67,31 +68,33 @@ class Run:
         token = self.request["params"].get("_meta", {}).get("progressToken")
         self.notify("notifications/progress", {"progressToken": token, "progress": value})
 
-    def repeat(self, times, *script):
+    async def repeat(self, times, *script):
         for _ in range(times):
-            self.play(script)
+            await self.play(script)
 
-    def sleep(self, seconds):
-        time.sleep(seconds)
+    async def sleep(self, seconds):
+        await self.runtime.sleep(seconds)
 
-    def gate(self, name):
+    async def gate(self, name):
         """Wait until the test opens this gate."""
         self.mark(f"at {name}")
-        deadline = time.monotonic() + PATIENCE
-        while not (self.session.home / name).exists() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        await self.runtime.until_exists(self.session.home / name)
 
     def mark(self, name):
         self.session.note({"mark": name})
 
-    def meet(self, count):
+    async def meet(self, count):
         """Wait until `count` calls are here at once."""
-        self.session.barriers.setdefault(count, threading.Barrier(count)).wait(PATIENCE)
+        arrivals = self.session.arrivals.setdefault(count, [])
+        arrivals.append(this := object())
+        group_end = (arrivals.index(this) // count + 1) * count
+        self.session.changed.notify()
+        await self._until(lambda: len(arrivals) >= group_end)
 
-    def until_attempt(self, count, *script):
+    async def until_attempt(self, count, *script):
         self.session.attempts += 1
         if self.session.attempts < count:
-            self.play(script)
+            await self.play(script)
 
     def raw(self, text):
         """Write a line as it is, with the request's id for $ID."""
@@ -115,22 +118,21 @@ class Run:
         self.session.write(None, self.id)
 
     def exit(self):
-        os._exit(3)
+        self.runtime.exit(3)
+        raise NoReply
 
     def stderr(self, text, times=1):
-        sys.stderr.write(text * times)
-        sys.stderr.flush()
+        self.runtime.write_stderr(text * times)
 
     def environment(self):
-        self.answers.append(dict(os.environ))
+        self.answers.append(dict(self.runtime.environ))
 
     def set_tools(self, tools):
         self.session.options["tools"] = tools
 
     def spawn_stubborn_child(self):
         """Leave a grandchild that ignores EOF and SIGTERM, and become as stubborn."""
-        child = subprocess.Popen(["sh", "-c", f"trap '' TERM; exec sleep {PATIENCE}"])
-        self.answers.append(child.pid)
+        self.answers.append(self.runtime.spawn_stubborn_child())
         self.session.options["stubborn"] = True
 
 
@@ -142,10 +144,10 @@ class ModernRun(Run):
             params.get("inputResponses", {}).items()
         )
 
-    def ask(self, method, params=None):
-        self.together(["ask", method, params or {}])
+    async def ask(self, method, params=None):
+        await self.together(["ask", method, params or {}])
 
-    def together(self, *questions):
+    async def together(self, *questions):
         known = dict(self.known)
         asked = {
             f"q{len(self.answers) + n}": {"method": m, "params": p} for n, (_, m, p) in enumerate(questions)

@@ -3,12 +3,10 @@
 import itertools
 import json
 import os
-import queue
-import threading
 from contextlib import suppress
 from pathlib import Path
 
-from tests.support.puppet import CAPABILITIES, INFO, META, MODERN
+from tests.support.puppet import CAPABILITIES, INFO, META, MODERN, is_modern
 from tests.support.puppet.script import ModernRun, NoReply, Run
 from tests.support.puppet.tasks import Tasks
 
@@ -18,13 +16,14 @@ class Session:
 
     modern = False
 
-    def __init__(self, home, options, name, write):
+    def __init__(self, runtime, home, options, name, write):
         self.home, self.options, self.name, self.write = Path(home), options, name, write
+        self.runtime, self.changed = runtime, runtime.condition()
         self.ids = itertools.count()
         self.answers = {}
         self.capabilities = None
         self.attempts = 0
-        self.barriers = {}
+        self.arrivals = {}
         self.tasks = options.setdefault("task_store", Tasks()) if options.get("tasks") else None
 
     def note(self, entry):
@@ -39,20 +38,26 @@ class Session:
         message = json.loads(line)
         self.note({**message, "line": line} if len(line) < 10_000 else {"method": message.get("method")})
         if "method" not in message:
-            self.answers.setdefault(message["id"], queue.Queue()).put(message)
+            self.answers.setdefault(message["id"], message)
+            self.changed.notify()
         elif "id" in message:
-            threading.Thread(target=self.serve, args=[message], daemon=True).start()
+            self.runtime.spawn(self.serve, message)
         elif script := self.options.get("on", {}).get(message["method"]):
-            threading.Thread(target=Run(self, {}).play, args=[script], daemon=True).start()
+            self.runtime.spawn(self.play, script)
 
-    def serve(self, request):
+    async def play(self, script):
+        """Play a script that belongs to no request."""
+        with suppress(NoReply):
+            await Run(self, {}).play(script)
+
+    async def serve(self, request):
         method, params = request["method"], request.get("params", {})
         script = params.get("arguments", {}).get("script") or self.options.get("on", {}).get(method, [])
         run = self.new_run(request)
-        if self.options.get("tasks") and self.tasks.serve(self, request, script):
+        if self.options.get("tasks") and await self.tasks.serve(self, request, script):
             return
-        with suppress(NoReply, queue.Empty):
-            run.play(script)
+        with suppress(NoReply):
+            await run.play(script)
             self.send(request["id"], id=request["id"], **self.reply(method, params, run))
 
     def new_run(self, request):
@@ -105,8 +110,8 @@ class ModernSession(Session):
 
     modern = True
 
-    def __init__(self, home, options, name, write, listeners=None):
-        super().__init__(home, options, name, write)
+    def __init__(self, runtime, home, options, name, write, listeners=None):
+        super().__init__(runtime, home, options, name, write)
         self.listeners = [] if listeners is None else listeners
 
     def receive(self, line):
@@ -149,3 +154,14 @@ class ModernSession(Session):
             if method.endswith(("/list", "/discover")):
                 reply["result"] |= self.options.get("hints", {"ttlMs": 0, "cacheScope": "public"})
         return reply
+
+
+def process_session(runtime, home, options, pid, write):
+    """Begin the one session of a process. `write(data)` puts bytes on its standard output."""
+
+    def write_line(text, about):
+        write((text + options.get("newline", "\n")).encode())
+
+    session = (ModernSession if is_modern(home) else Session)(runtime, home, options, str(pid), write_line)
+    session.note({"mark": "started"})
+    return session

@@ -1,4 +1,4 @@
-"""One session on standard input and output."""
+"""One session on the standard input and output of a real process."""
 
 import os
 import signal
@@ -6,23 +6,21 @@ import sys
 import threading
 import time
 
-from tests.support.puppet import PATIENCE, is_modern
-from tests.support.puppet.script import Run
-from tests.support.puppet.sessions import ModernSession, Session
+from tests.support.puppet.sessions import process_session
+from tests.support.puppet.threads import PATIENCE, ThreadRuntime, complete
 
 
 def main(home, options):
     lock = threading.Lock()
 
-    def write(text, about):
+    def write(data):
         with lock:
-            sys.stdout.buffer.write(text.encode() + options.get("newline", "\n").encode())
+            sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
 
     signal.signal(signal.SIGTERM, lambda *_: options.get("stubborn") or os._exit(0))
-    session = (ModernSession if is_modern(home) else Session)(home, options, str(os.getpid()), write)
-    session.note({"mark": "started"})
-    Run(session, {}).play(options.get("at_start", []))
+    session = process_session(ThreadRuntime(), home, options, os.getpid(), write)
+    complete(session.play(options.get("at_start", [])))
     for line in sys.stdin.buffer:
         session.receive(line.decode())
     if options.get("stubborn"):

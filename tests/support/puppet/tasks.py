@@ -1,11 +1,9 @@
 """Scripts that run as tasks."""
 
 import itertools
-import queue
-import threading
 from contextlib import suppress
 
-from tests.support.puppet import META, PATIENCE
+from tests.support.puppet import META
 from tests.support.puppet.script import NoReply, Run
 
 
@@ -16,21 +14,19 @@ class Task(Run):
         super().__init__(session, request)
         self.name, self.modern = name, session.modern
         self.id = None
-        self.state, self.outcome, self.ended = {"status": "working"}, None, threading.Event()
-        self.wanted, self.given = {}, queue.Queue()
+        self.state, self.outcome = {"status": "working"}, None
+        self.wanted, self.given = {}, []
 
-    def run(self, script):
-        with suppress(NoReply, queue.Empty):
-            self.play(script)
+    async def run(self, script):
+        with suppress(NoReply):
+            await self.play(script)
             self.finish({"result": self.session.plain_reply("tools/call", {}, self)["result"]})
 
     def finish(self, reply, status=None):
-        if not self.ended.is_set():
-            self.outcome, self.state = (
-                reply,
-                {"status": status or ("failed" if "error" in reply else "completed")},
-            )
-            self.ended.set()
+        if not self.outcome:
+            self.outcome = reply
+            self.state = {"status": status or ("failed" if "error" in reply else "completed")}
+            self.session.changed.notify()
         raise NoReply
 
     def cancelled(self):
@@ -39,12 +35,15 @@ class Task(Run):
     def status(self, message):
         self.state["statusMessage"] = message
 
-    def ask(self, method, params=None):
+    async def ask(self, method, params=None):
         if self.modern:
             self.wanted[f"q{len(self.answers)}"] = {"method": method, "params": params or {}}
-            self.answers.append(self.given.get(timeout=PATIENCE))
+            await self._until(lambda: self.given)
+            self.answers.append(self.given.pop(0))
         else:
-            super().ask(method, (params or {}) | {"_meta": {META + "related-task": {"taskId": self.name}}})
+            await super().ask(
+                method, (params or {}) | {"_meta": {META + "related-task": {"taskId": self.name}}}
+            )
 
     def described(self):
         ms, now = "Ms" if self.modern else "", "2026-01-01T00:00:00Z"
@@ -63,7 +62,7 @@ class Tasks:
     def __init__(self):
         self.all, self.numbers = {}, itertools.count(1)
 
-    def serve(self, session, request, script):
+    async def serve(self, session, request, script):
         method, params, modern = (request["method"], request.get("params", {}), session.modern)
         declared = params.get("_meta", {}).get(META + "clientCapabilities", {}).get("extensions", {})
         if params.get("name") == "job" and (META + "tasks" in declared if modern else "task" in params):
@@ -71,17 +70,19 @@ class Tasks:
             self.all[task.name] = task
             created = task.described() | {"resultType": "task"} if modern else {"task": task.described()}
             session.send(request["id"], id=request["id"], result=created)
-            task.run(script)
+            await task.run(script)
         elif task := self.all.get(params.get("taskId")):
             if method == "tasks/cancel":
                 with suppress(NoReply):
                     task.cancelled()
             for key, answer in params.get("inputResponses", {}).items():
                 del task.wanted[key]
-                task.given.put(answer)
+                task.given.append(answer)
+                task.session.changed.notify()
             reply = {"result": task.described() | ({"resultType": "complete"} if modern else {})}
             if method == "tasks/result":
-                task.ended.wait(PATIENCE)
+                if not await task.session.changed.until(lambda: task.outcome):
+                    return True
                 reply = task.outcome
             session.send(request["id"], id=request["id"], **reply)
         else:

@@ -1,0 +1,91 @@
+"""Everything that the in-memory harness imports from the bridge, or replaces in it."""
+
+import fcntl
+import gc
+import os
+import resource
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import trio
+
+from bridge.cli.main import main
+from bridge.daemon.http_server import HttpServer
+from bridge.daemon.listeners import Listener, Listeners
+from bridge.front.exchange import WHOLE_RESPONSE
+from bridge.upstream.reaper import Reaper
+from tests.support.memory.current import CURRENT
+from tests.support.memory.servers import serve_asgi
+
+_flock = fcntl.flock
+
+
+def prepare(argv):
+    """Run the command up to its event loop. Return what that would run, or None if the command refused."""
+    loops = []
+    with patch.object(trio, "run", lambda function, *args: loops.append(partial(function, *args))):
+        main(argv)
+    return loops[0] if loops else None
+
+
+@contextmanager
+def installed():
+    replacements = [
+        (Listeners, "bind", _bind),
+        (HttpServer, "serve", _serve),
+        (HttpServer, "close", _close),
+        # The reaper is a shell that signals real process groups.
+        (Reaper, "watch", _do_nothing),
+        (Reaper, "release", _do_nothing),
+        # The bridge makes these changes for the whole life of its process.
+        (resource, "setrlimit", _do_nothing),
+        (gc, "freeze", _do_nothing),
+        (gc, "set_threshold", _do_nothing),
+        (fcntl, "flock", _lock_until_exit),
+    ]
+    with ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(patch.object(*replacement))
+        yield
+
+
+def _do_nothing(*_):
+    pass
+
+
+def _lock_until_exit(descriptor, operation):
+    CURRENT.get().at_exit.callback(os.close, descriptor)
+    _flock(descriptor, operation)
+
+
+def _bind(settings):
+    daemon = CURRENT.get()
+    daemon.ports = [daemon.listen(address) for address in settings.listen]
+    daemon.admin_ports = [daemon.listen(settings.admin_listen)] if settings.admin_listen else []
+    return Listeners(
+        *([Listener(port, False) for port in each] for each in (daemon.ports, daemon.admin_ports))
+    )
+
+
+async def _serve(_, listener, app, tls):
+    assert not tls(), "a test of TLS belongs in tests/system"
+
+    async def plain_asgi(scope, receive, send):
+        async def send_in_parts(event):
+            if event["type"] == WHOLE_RESPONSE:
+                await send(event | {"type": "http.response.start"})
+                event = event | {"type": "http.response.body"}
+            await send(event)
+
+        await app(scope, receive, send_in_parts)
+
+    await listener.socket.serve(partial(serve_asgi, plain_asgi))
+
+
+async def _close(_):
+    daemon = CURRENT.get()
+    for port in daemon.ports + daemon.admin_ports:
+        port.close()
+    for port in daemon.ports + daemon.admin_ports:
+        await port.until_idle()

@@ -1,0 +1,54 @@
+"""What a bridge says of itself, in its log and on its admin listener."""
+
+import json
+
+import httpx2
+import trio
+
+from tests.support.waiting import eventually
+
+
+def events_in(log, names):
+    lines = [json.loads(line) for line in log.split("\n")[:-1] if line.startswith("{")]
+    return [line for line in lines if line["event"] in names]
+
+
+def check_logs(daemons):
+    """Show the end of each log beside a failure. The bridge contains its own bugs, so they show only here."""
+    for daemon in daemons:
+        print(daemon.log[-8000:])
+        assert "Traceback" not in daemon.log
+        assert not daemon.events("internal error")
+
+
+async def fetch(url, method="GET", **options):
+    async with httpx2.AsyncClient(trust_env=False, verify=False, timeout=30) as http:
+        return await http.request(method, url, **options)
+
+
+async def metrics(daemon):
+    """Return each sample, by its name less the prefix and its labels as they are written."""
+    lines = (await fetch(f"{daemon.admin}/metrics")).text.splitlines()
+    samples = [line.rpartition(" ") for line in lines if not line.startswith("#")]
+    assert all(name.startswith("mcp_bridge_") for name, _, _ in samples)
+    return {name.removeprefix("mcp_bridge_"): float(value) for name, _, value in samples}
+
+
+async def server_status(daemon, name):
+    assert daemon.admin, "this bridge needs --admin-listen"
+    servers = (await fetch(f"{daemon.admin}/status")).json()["servers"]
+    return {server["name"]: server for server in servers}[name]
+
+
+async def until_status(daemon, name, expected):
+    status = {}
+
+    async def matches():
+        status.update(await server_status(daemon, name))
+        return all(status[key] == value for key, value in expected.items())
+
+    try:
+        await eventually(matches)
+    except trio.TooSlowError:
+        raise AssertionError(f"the bridge never reported {expected}; its last report was {status}") from None
+    return status
