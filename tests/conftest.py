@@ -5,11 +5,11 @@ import itertools
 import pytest
 from hypothesis import settings
 
-from tests.support.daemon import Daemon
-from tests.support.fleet import Fleet
-from tests.support.issuer import Issuer
 from tests.support.observe import check_logs
 from tests.support.puppet.sockets import HttpPuppet
+from tests.support.real.daemon import Daemon
+from tests.support.real.fleet import Fleet
+from tests.support.real.issuer import Issuer
 from tests.support.rig import Rig
 from tests.support.site import Site
 from tests.support.waiting import time_limit

@@ -3,7 +3,7 @@
 import sys
 
 from tests.benchmarks.wire import Wire, megabytes, scratch
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
 from tests.support.site import Site
 
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import psutil
 
 from tests.benchmarks.wire import Wire
-from tests.support.client import Client
-from tests.support.daemon import wait_for
-from tests.support.fleet import is_listening
-from tests.support.programs import program
+from tests.support.clients.modern import Client
+from tests.support.real.daemon import wait_for
+from tests.support.real.fleet import is_listening
+from tests.support.real.programs import program
 
 ECHO = [sys.executable, "-I", "-S", str(Path(__file__).with_name("echo_server.py"))]
 ELICITS = {"elicitation": {}}

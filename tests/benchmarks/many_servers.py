@@ -12,7 +12,7 @@ import httpx2
 import psutil
 import tomli_w
 
-from tests.support.daemon import COMMAND
+from tests.support.real.daemon import COMMAND
 
 RUNS = 7
 

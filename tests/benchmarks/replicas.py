@@ -4,8 +4,8 @@ import statistics
 import time
 
 from tests.benchmarks.wire import Wire, megabytes, scratch
-from tests.support.client import accept, elicit
-from tests.support.fleet import Fleet
+from tests.support.clients.modern import accept, elicit
+from tests.support.real.fleet import Fleet
 from tests.support.site import Site
 
 RETRIES = 400

@@ -19,8 +19,8 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks.wire import Wire, megabytes, scratch
-from tests.support.client import accept
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import accept
 from tests.support.site import Site
 
 SECONDS, WORKERS, KILL_EVERY = 540, 24, 2

@@ -17,11 +17,11 @@ import tomli_w
 
 from tests.benchmarks.load import ECHO, ELICITS, Proxy, median_of, tool_call
 from tests.benchmarks.wire import Wire
-from tests.support import cache
-from tests.support.client import Client, accept
-from tests.support.daemon import COMMAND
-from tests.support.legacy_client import LegacyClient
-from tests.support.programs import free_port
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import Client, accept
+from tests.support.real import cache
+from tests.support.real.daemon import COMMAND
+from tests.support.real.programs import free_port
 from tests.support.site import bearer
 
 ROUNDS, SECONDS = 5, 2

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from tests.support.daemon import Daemon
+from tests.support.real.daemon import Daemon
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.compatibility.workspace import call
-from tests.support.daemon import wait_for
-from tests.support.issuer import Issuer
+from tests.support.real.daemon import wait_for
+from tests.support.real.issuer import Issuer
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
 # These objects are keyed by digests and times.

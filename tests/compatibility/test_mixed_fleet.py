@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from tests.compatibility import issued, surface
 from tests.compatibility.workspace import call
-from tests.support.client import accept
+from tests.support.clients.modern import accept
 
 # What each recorded token was sealed for.
 PURPOSES = {

@@ -6,7 +6,7 @@ The tests of tokens cover the rest of the state directory: the secret, and the e
 import trio
 
 from tests.compatibility.workspace import call
-from tests.support.daemon import wait_for
+from tests.support.real.daemon import wait_for
 
 
 def _counts(server):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.compatibility.issued import QUESTION_ARGUMENTS
 from tests.compatibility.workspace import Workspace, call
-from tests.support.client import EVERYTHING, META, accept
+from tests.support.clients.modern import EVERYTHING, META, accept
 
 
 @pytest.fixture(scope="module")

@@ -19,10 +19,10 @@ from tempfile import TemporaryDirectory
 import coredis
 import httpx2
 
-from tests.support.client import EVERYTHING, META, Client
-from tests.support.daemon import wait_for
-from tests.support.legacy_client import LegacyClient
-from tests.support.programs import program
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import EVERYTHING, META, Client
+from tests.support.real.daemon import wait_for
+from tests.support.real.programs import program
 
 HERE = Path(__file__).parent
 RELEASES = sorted(HERE.glob("releases/*/"), key=lambda path: [int(part) for part in path.name.split(".")])

@@ -10,7 +10,7 @@ import pytest
 from bridge.core import settings
 from bridge.core.errors import Reason
 from bridge.daemon.config.tables import keys_of
-from tests.support.daemon import run
+from tests.support.real.daemon import run
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

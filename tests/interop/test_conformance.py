@@ -10,7 +10,7 @@ import pytest
 
 from tests.interop.peers.conformance import Suite, findings_of
 from tests.interop.peers.listening import listening
-from tests.support import cache
+from tests.support.real import cache
 
 PEERS = Path(__file__).parent / "peers"
 LEGACY, MODERN = "2025-11-25", "2026-07-28"

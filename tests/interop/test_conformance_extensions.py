@@ -7,7 +7,7 @@ import pytest
 
 from tests.interop.peers.conformance import Suite, checks_of, findings_of
 from tests.interop.peers.listening import listening
-from tests.support import cache
+from tests.support.real import cache
 
 PEERS = Path(__file__).parent / "peers"
 # The suite has withdrawn this scenario's only check, and skips it for every server.

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.interop.peers.clients import User, play_python, text, tool
-from tests.support import cache
+from tests.support.real import cache
 
 SERVER = Path(__file__).parent / "peers/python_old_server.py"
 

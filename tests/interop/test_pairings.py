@@ -11,9 +11,9 @@ import pytest
 
 from tests.interop.peers.clients import User, play_python, play_typescript, text, tool
 from tests.interop.peers.listening import listening
-from tests.support import cache
-from tests.support.daemon import COMMAND, Daemon
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.real import cache
+from tests.support.real.daemon import COMMAND, Daemon
 
 # The Python client warns of it even when held to the era that has it.
 pytestmark = pytest.mark.filterwarnings("ignore:resources/subscribe is removed")

@@ -11,8 +11,8 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.interop.peers.clients import User, play_python, play_typescript, task, text, tool
-from tests.support import cache
-from tests.support.daemon import wait_for
+from tests.support.real import cache
+from tests.support.real.daemon import wait_for
 from tests.support.site import bearer
 
 PEERS = Path(__file__).parent / "peers"

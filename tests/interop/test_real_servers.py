@@ -9,8 +9,8 @@ import pytest
 
 from tests.interop.peers.clients import User, play_python, play_typescript, text, tool
 from tests.interop.peers.listening import listening
-from tests.support import cache
-from tests.support.daemon import wait_for
+from tests.support.real import cache
+from tests.support.real.daemon import wait_for
 
 PEERS = Path(__file__).parent / "peers"
 NAMES = ["ada", "bob", "cyd", "dee"]

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from tests.support import puppet
-from tests.support.client import Client
-from tests.support.legacy_client import connect
+from tests.support.clients.legacy import connect
+from tests.support.clients.modern import Client
 from tests.support.memory.runtime import GATES
 from tests.support.observe import fetch, server_status, until_status
 from tests.support.waiting import eventually

@@ -6,11 +6,11 @@ import signal
 import tomli_w
 import trio
 
-from tests.support.client import Client
-from tests.support.daemon import run
-from tests.support.legacy_client import connect
+from tests.support.clients.legacy import connect
+from tests.support.clients.modern import Client
 from tests.support.observe import fetch, metrics, server_status, until_status
 from tests.support.puppet.sockets import HttpPuppet
+from tests.support.real.daemon import run
 from tests.support.rig import Puppet
 from tests.support.waiting import eventually
 

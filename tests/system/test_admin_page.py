@@ -3,9 +3,9 @@
 import trio
 from playwright.sync_api import sync_playwright
 
-from tests.support.client import elicit
+from tests.support.clients.modern import elicit
 from tests.support.observe import fetch
-from tests.support.programs import program
+from tests.support.real.programs import program
 
 SCRIPT, ESCAPES = "<script>document.title='run'</script><img src=/x>", '\x1b[2J\u202e"\n'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

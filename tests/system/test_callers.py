@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.client import Client, accept, elicit
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import Client, accept, elicit
 from tests.support.observe import fetch
 from tests.support.site import bearer
 

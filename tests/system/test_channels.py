@@ -7,11 +7,11 @@ import subprocess
 import httpx2
 import trio
 
-from tests.support.client import LIST_ROOTS, ROOTS, Client, accept, elicit, messages
-from tests.support.daemon import COMMAND, alive
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import LIST_ROOTS, ROOTS, Client, accept, elicit, messages
+from tests.support.real.daemon import COMMAND, alive
+from tests.support.real.stdio import report, stdio
 from tests.support.rig import Puppet
-from tests.support.stdio import report, stdio
 from tests.support.waiting import eventually
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from tests.support.client import Client, accept, elicit
-from tests.support.daemon import COMMAND, run
+from tests.support.clients.modern import Client, accept, elicit
+from tests.support.real.daemon import COMMAND, run
 
 SERVER = ["--", sys.executable]
 SECRET, OTHER = "s" * 32, "o" * 32

@@ -8,9 +8,9 @@ import httpx2
 import pytest
 import trustme
 
-from tests.support.client import Client
-from tests.support.daemon import run
+from tests.support.clients.modern import Client
 from tests.support.observe import fetch
+from tests.support.real.daemon import run
 
 COMMAND = f'[servers.a]\ncommand = "{sys.executable}"\n'
 URL = '[servers.a]\nurl = "http://127.0.0.1:1/mcp"\n'

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from bridge.protocol.schema_changes import schema_changes
-from tests.support.daemon import run
 from tests.support.puppet import CAPABILITIES
+from tests.support.real.daemon import run
 
 
 def holding(required=(), **properties):

@@ -2,10 +2,10 @@
 
 import trio
 
-from tests.support.client import accept, elicit
-from tests.support.daemon import alive
-from tests.support.legacy_client import LegacyClient
-from tests.support.tasks import WITH_TASKS, offering, start, until
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import accept, elicit
+from tests.support.clients.tasks import WITH_TASKS, offering, start, until
+from tests.support.real.daemon import alive
 from tests.support.waiting import background, eventually
 
 

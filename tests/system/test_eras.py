@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.client import accept, elicit
-from tests.support.intercept import error_body, intercept, posts
+from tests.support.clients.modern import accept, elicit
+from tests.support.puppet.intercept import error_body, intercept, posts
 from tests.support.puppet.sockets import HttpPuppet
 from tests.support.waiting import background, eventually, gather
 

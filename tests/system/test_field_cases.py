@@ -9,12 +9,12 @@ import pytest
 import trustme
 
 from bridge.daemon.config.file import load
-from tests.support.client import Client, accept, elicit
-from tests.support.intercept import intercept, posts
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import Client, accept, elicit
+from tests.support.puppet.intercept import intercept, posts
 from tests.support.puppet.sockets import HttpPuppet
+from tests.support.real.stdio import report, stdio
 from tests.support.rig import Puppet
-from tests.support.stdio import report, stdio
 from tests.support.waiting import background, eventually
 
 TOOLS = "notifications/tools/list_changed"

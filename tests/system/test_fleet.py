@@ -6,10 +6,10 @@ import pytest
 import trio
 import trustme
 
-from tests.support.client import Client, accept, elicit
-from tests.support.daemon import alive, run
+from tests.support.clients.modern import Client, accept, elicit
+from tests.support.clients.tasks import WITH_TASKS, answers_in, offering, start, until
 from tests.support.puppet.sockets import HttpPuppet
-from tests.support.tasks import WITH_TASKS, answers_in, offering, start, until
+from tests.support.real.daemon import alive, run
 from tests.support.waiting import background, eventually, gather
 
 TOOLS = "notifications/tools/list_changed"

@@ -8,8 +8,8 @@ import psutil
 import pytest
 import trio
 
-from tests.support.client import accept, elicit
-from tests.support.daemon import alive
+from tests.support.clients.modern import accept, elicit
+from tests.support.real.daemon import alive
 from tests.support.waiting import eventually, gather
 
 MOST_CALLS = 5000

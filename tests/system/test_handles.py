@@ -2,8 +2,8 @@
 
 import json
 
-from tests.support.client import accept, elicit
-from tests.support.daemon import alive, run
+from tests.support.clients.modern import accept, elicit
+from tests.support.real.daemon import alive, run
 from tests.support.waiting import background, eventually
 
 RUN = {

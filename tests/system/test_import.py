@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.client import Client
-from tests.support.daemon import run
+from tests.support.clients.modern import Client
+from tests.support.real.daemon import run
 
 SAMPLES = sorted((Path(__file__).parent / "client_configs").iterdir())
 SERVERS = {

@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack
 import psutil
 import trio
 
-from tests.support.client import elicit
-from tests.support.daemon import alive
-from tests.support.intercept import error_body, intercept, posts
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import elicit
+from tests.support.puppet.intercept import error_body, intercept, posts
+from tests.support.real.daemon import alive
 from tests.support.waiting import background, eventually
 
 TOOLS, UPDATED = "notifications/tools/list_changed", "notifications/resources/updated"

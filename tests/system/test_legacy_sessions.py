@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.support.client import META, SAMPLE, SAMPLED, accept, elicit
-from tests.support.daemon import alive
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import META, SAMPLE, SAMPLED, accept, elicit
+from tests.support.real.daemon import alive
 from tests.support.waiting import background, eventually, gather
 
 TOOLS, UPDATED = "notifications/tools/list_changed", "notifications/resources/updated"

@@ -1,6 +1,6 @@
 """A legacy client has a legacy server's session to itself, as if the bridge were not there."""
 
-from tests.support.client import LIST_ROOTS, ROOTS, SAMPLED, accept, elicit
+from tests.support.clients.modern import LIST_ROOTS, ROOTS, SAMPLED, accept, elicit
 from tests.support.waiting import eventually, gather
 
 

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import pytest
 import trio
 
-from tests.support.client import elicit
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import elicit
 from tests.support.site import bearer
 from tests.support.waiting import background, eventually, gather
 

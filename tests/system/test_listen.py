@@ -2,7 +2,7 @@
 
 from contextlib import AsyncExitStack
 
-from tests.support.client import META
+from tests.support.clients.modern import META
 from tests.support.waiting import eventually
 
 TOOLS, PROMPTS = "notifications/tools/list_changed", "notifications/prompts/list_changed"

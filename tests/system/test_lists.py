@@ -3,7 +3,7 @@
 import httpx2
 import trio
 
-from tests.support.daemon import run
+from tests.support.real.daemon import run
 from tests.support.waiting import eventually, gather
 
 CHANGED = ["announce", "notifications/tools/list_changed"]

@@ -6,10 +6,10 @@ import tomllib
 
 import trio
 
-from tests.support.client import LIST_ROOTS, ROOTS, SAMPLE, SAMPLED, accept, elicit
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import LIST_ROOTS, ROOTS, SAMPLE, SAMPLED, accept, elicit
+from tests.support.clients.tasks import offering
 from tests.support.site import Site
-from tests.support.tasks import offering
 from tests.support.waiting import eventually
 
 DAY = 86400

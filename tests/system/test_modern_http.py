@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support.client import META, VERSION, Client
+from tests.support.clients.modern import META, VERSION, Client
 from tests.support.waiting import background, eventually, gather
 
 

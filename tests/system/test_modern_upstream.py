@@ -6,8 +6,8 @@ import json
 import jsonschema
 import pytest
 
-from tests.support.client import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
-from tests.support.intercept import error_body, intercept, posts
+from tests.support.clients.modern import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
+from tests.support.puppet.intercept import error_body, intercept, posts
 from tests.support.waiting import background, eventually, gather
 
 TOOLS = "notifications/tools/list_changed"

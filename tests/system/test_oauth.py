@@ -12,11 +12,11 @@ import trio
 from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.support.client import accept, elicit
-from tests.support.daemon import run
-from tests.support.intercept import intercept, posts
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import accept, elicit
 from tests.support.observe import fetch
+from tests.support.puppet.intercept import intercept, posts
+from tests.support.real.daemon import run
 from tests.support.site import bearer
 from tests.support.waiting import background, eventually, gather
 

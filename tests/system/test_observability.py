@@ -7,8 +7,8 @@ from http.server import HTTPServer
 import trio
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.support.client import META, accept, elicit
-from tests.support.legacy_client import LegacyClient
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import META, accept, elicit
 from tests.support.puppet import sockets
 from tests.support.waiting import eventually
 

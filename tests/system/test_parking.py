@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tests.support.client import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
+from tests.support.clients.modern import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
 from tests.support.waiting import background, eventually, gather
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.client import META, SAMPLE, Client, accept, elicit
-from tests.support.daemon import alive
+from tests.support.clients.modern import META, SAMPLE, Client, accept, elicit
+from tests.support.real.daemon import alive
 from tests.support.waiting import background, eventually, gather
 
 LEASING = ("--interactive", "true")

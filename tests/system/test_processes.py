@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 
-from tests.support.client import Client
-from tests.support.daemon import alive
+from tests.support.clients.modern import Client
+from tests.support.real.daemon import alive
 from tests.support.waiting import background, eventually, gather
 
 

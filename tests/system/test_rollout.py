@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.client import accept, elicit
-from tests.support.daemon import alive, run
-from tests.support.tasks import WITH_TASKS, offering, start, until
+from tests.support.clients.modern import accept, elicit
+from tests.support.clients.tasks import WITH_TASKS, offering, start, until
+from tests.support.real.daemon import alive, run
 from tests.support.waiting import eventually
 
 TOOLS = "notifications/tools/list_changed"

@@ -1,7 +1,7 @@
 """The four `roots` settings."""
 
-from tests.support.client import LIST_ROOTS, ROOTS, Client
-from tests.support.daemon import alive
+from tests.support.clients.modern import LIST_ROOTS, ROOTS, Client
+from tests.support.real.daemon import alive
 from tests.support.waiting import eventually
 
 AT_START = {"notifications/initialized": [LIST_ROOTS]}

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.client import Client
-from tests.support.daemon import COMMAND, run, wait_for
+from tests.support.clients.modern import Client
 from tests.support.observe import fetch
-from tests.support.programs import free_port, program
+from tests.support.real.daemon import COMMAND, run, wait_for
+from tests.support.real.programs import free_port, program
 
 UNITS = Path(__file__).parents[2] / "systemd"
 

@@ -3,9 +3,8 @@
 import pytest
 import trio
 
-from tests.support.client import EVERYTHING, LIST_ROOTS, META, Client, accept, elicit
-from tests.support.puppet import CAPABILITIES
-from tests.support.tasks import (
+from tests.support.clients.modern import EVERYTHING, LIST_ROOTS, META, Client, accept, elicit
+from tests.support.clients.tasks import (
     EXTENSION,
     LEGACY_TASKS,
     RELATED,
@@ -15,6 +14,7 @@ from tests.support.tasks import (
     start,
     until,
 )
+from tests.support.puppet import CAPABILITIES
 from tests.support.waiting import background, eventually
 
 

@@ -1,6 +1,6 @@
 """URL elicitation: as a question, and as error -32042."""
 
-from tests.support.client import Client
+from tests.support.clients.modern import Client
 from tests.support.waiting import background, eventually
 
 URL = {"mode": "url", "message": "Sign in", "url": "https://example.com/in"}

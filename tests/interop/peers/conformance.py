@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from tests.support import cache
+from tests.support.real import cache
 
 
 class Suite:

@@ -4,7 +4,7 @@ import re
 import subprocess
 from contextlib import contextmanager
 
-from tests.support.daemon import wait_for
+from tests.support.real.daemon import wait_for
 
 
 @contextmanager

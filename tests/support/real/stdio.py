@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from tests.support.daemon import COMMAND
+from tests.support.real.daemon import COMMAND
 
 
 @asynccontextmanager

@@ -3,7 +3,7 @@
 import json
 from contextlib import asynccontextmanager
 
-from tests.support.client import EVERYTHING, Client, Reply, messages
+from tests.support.clients.modern import EVERYTHING, Client, Reply, messages
 
 
 async def connect(era, url, **options):

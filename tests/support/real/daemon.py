@@ -9,9 +9,9 @@ from tempfile import NamedTemporaryFile
 
 import psutil
 
-from tests.support.forked import Forked, can_fork
 from tests.support.memory.processes import RUNNING
 from tests.support.observe import events_in
+from tests.support.real.forked import Forked, can_fork
 
 COMMAND = [sys.executable, "-m", "bridge"]
 

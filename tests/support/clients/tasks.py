@@ -4,7 +4,7 @@ import json
 
 import trio
 
-from tests.support.client import EVERYTHING, META
+from tests.support.clients.modern import EVERYTHING, META
 from tests.support.puppet import CAPABILITIES
 
 EXTENSION = {"extensions": {META + "tasks": {}}}

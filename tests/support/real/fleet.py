@@ -6,11 +6,11 @@ from pathlib import Path
 
 import trio
 
-from tests.support.daemon import wait_for
-from tests.support.programs import free_port, program
+from tests.support.real.daemon import wait_for
+from tests.support.real.programs import free_port, program
 from tests.support.site import Site
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
 events { worker_connections 1024; }

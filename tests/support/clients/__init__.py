@@ -1,0 +1,1 @@
+"""Bare clients of each era, for saying exactly what goes on the wire."""
