@@ -18,6 +18,7 @@ from tests.support.memory.runtime import TrioCondition, TrioRuntime
 from tests.support.puppet.sessions import process_session
 
 _PIDS = itertools.count(10_000_000)  # above any real one, so that none can be mistaken for a real process
+_START_UP = 0.02  # seconds; as with a real process, requests made together all find it starting
 RUNNING = {}  # by pid
 
 
@@ -75,6 +76,7 @@ class PuppetProcess(TrioRuntime):
             self._ended.set()
 
     async def _serve(self):
+        await trio.sleep(_START_UP)
         session = process_session(self, self._home, self._options, self.pid, self._stdout.write)
         await session.play(self._options.get("at_start", []))
         partial = []
