@@ -34,7 +34,8 @@ _REAL = [
 
 
 class Machine:
-    def __init__(self):
+    def __init__(self, max_steps=_MAX_STEPS):
+        self._max_steps = max_steps
         self.clock = trio.testing.MockClock(autojump_threshold=0)
         self.network, self.daemons = Network(), []
         self.nursery = None  # for all that runs beside the test
@@ -43,7 +44,7 @@ class Machine:
     def run(self, test, **_):
         """Stands in for `trio.run`."""
         __tracebackhide__ = True
-        watchdog, failures = _Watchdog(self.clock), []
+        watchdog, failures = _Watchdog(self.clock, self._max_steps), []
 
         async def main():
             with watchdog.scope:
@@ -129,12 +130,13 @@ def _forbidden(real):
 class _Watchdog(trio.abc.Instrument):
     """Ends a test whose tasks never all wait, since the clock then stands still and no deadline comes."""
 
-    def __init__(self, clock):
+    def __init__(self, clock, max_steps):
         self.scope = trio.CancelScope()
-        self._clock, self._instant, self._steps = clock, None, 0
+        self._clock, self._max_steps = clock, max_steps
+        self._instant, self._steps = None, 0
 
     def before_task_step(self, task):
         now = self._clock.current_time()
         self._instant, self._steps = now, self._steps + 1 if now == self._instant else 0
-        if self._steps == _MAX_STEPS:
+        if self._steps == self._max_steps:
             self.scope.cancel()

@@ -1,52 +1,71 @@
-"""A legacy server's questions as `input_required`, and what each kind of retry gets."""
+"""How a server's questions reach a client, and what each kind of retry gets.
+
+Only a call from a modern client to a legacy server is parked, so tests of parking itself name no era.
+"""
 
 import pytest
 import trio
 
 from tests.support.clients.modern import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
-from tests.support.waiting import background, eventually, gather
+from tests.support.waiting import advance, background, eventually, gather, settle
 
-
-@pytest.mark.parametrize(
+ASKING_METHODS = pytest.mark.parametrize(
     ("method", "params"),
     [("tools/call", {"name": "x"}), ("prompts/get", {"name": "x"}), ("resources/read", {"uri": "a://b"})],
 )
-async def test_every_asking_method_carries_every_question_over_many_rounds(rig, over, method, params):
-    it = rig("--roots", "client", over=over, on={method: [elicit(), SAMPLE, elicit("Again?"), LIST_ROOTS]})
+QUESTIONS = [elicit(), SAMPLE, elicit("Again?"), LIST_ROOTS]
+ANSWERS = [accept(), SAMPLED, {"action": "decline"}, ROOTS]
+
+
+@ASKING_METHODS
+async def test_every_asking_method_carries_every_question(rig, era, client_era, over, method, params):
+    it = rig("--roots", "client", era=era, over=over, on={method: QUESTIONS})
+    client = await it.connect(client_era)
+    done = await client.converse_on(client.request(method, params), ANSWERS)
+    assert [["ask", question["method"], question.get("params", {})] for question in client.asked] == QUESTIONS
+    assert done.report["answers"] == ANSWERS
+    # A modern server is sent the request again with each answer.
+    assert len(it.received(method)) == (1 if era == "legacy" else 5)
+
+
+@ASKING_METHODS
+async def test_each_round_has_a_state_of_its_own_and_the_server_sees_one_call(rig, over, method, params):
+    it = rig("--roots", "client", over=over, on={method: QUESTIONS})
     reply, states = await it.send(method, params), set()
-    steps = [
-        (elicit(), accept()),
-        (SAMPLE, SAMPLED),
-        (elicit("Again?"), {"action": "decline"}),
-        (LIST_ROOTS, ROOTS),
-    ]
-    for (_, asked, details), answer in steps:
+    for (_, asked, details), answer in zip(QUESTIONS, ANSWERS, strict=True):
         assert list(reply.questions.values()) == [{"method": asked, "params": details}]
         assert "ttlMs" not in reply.result
         states.add(reply.result["requestState"])
         reply = await it.answer(reply, answer)
         assert reply.body["id"] == reply.request["id"]
-    assert reply.report["answers"] == [answer for _, answer in steps]
+    assert reply.report["answers"] == ANSWERS
     assert len(states) == 4
     [run] = it.received(method)
     assert run["params"] == params
 
 
 @pytest.mark.parametrize("where", [{}, {"over": "http", "on_get": True}], ids=["stdio", "GET stream"])
-async def test_forty_clients_elicit_at_once_from_a_cold_server(rig, where):
-    it = rig(**where)
+async def test_forty_clients_elicit_at_once_from_a_cold_server(rig, era, client_era, where):
+    it = rig("--max-sessions", 32, era=era, **where)
+    asked, crowded = [], trio.Event()
 
     async def converse(name):
-        client = Client(it.daemon.url)
-        asked = await client.call(elicit(f"Who is {name}?"))
-        [question] = asked.questions.values()
-        assert question["params"]["message"] == f"Who is {name}?"
-        await trio.sleep(0.2)  # think, so that the others find this session leased
-        assert (await client.answer(asked, accept(name))).report["answers"] == [accept(name)]
+        client = await it.connect(client_era)
+        async with client.asked_call(elicit(f"Who is {name}?")) as call:
+            assert call.question["params"]["message"] == f"Who is {name}?"
+            asked.append(name)
+            if len(asked) == 32:
+                crowded.set()
+            await crowded.wait()  # nobody answers until there is a question for every session
+            assert (await call.answer(accept(name))).report["answers"] == [accept(name)]
 
     await gather(*(converse(f"client {n}") for n in range(40)))
-    assert it.runs == 40
-    assert len({run["session"] for run in it.received("tools/call")}) > 1
+    sessions = {run["session"] for run in it.received("tools/call")}
+    if era == "legacy":
+        assert it.runs == 40
+        assert len(sessions) >= 32
+    else:
+        assert (it.runs, len(sessions)) == (80, 1)
 
 
 async def test_questions_that_arrive_together_go_out_together_and_may_be_answered_in_parts(rig):
@@ -71,17 +90,23 @@ async def test_a_retry_gets_progress_and_logs_under_its_own_token_and_level(rig)
 
 async def test_a_repeated_retry_joins_the_first_or_gets_its_response(rig):
     it = rig()
-    asked = await it.call(elicit(), ["gate", "go"], elicit())
-    async with background(it.answer(asked, accept("first"))) as first:
+    script = elicit(), ["gate", "go"], ["progress", 1], elicit()
+    asked = await it.call(*script, meta={"progressToken": "call"})
+    async with background(it.answer(asked, accept("first"), meta={"progressToken": "first"})) as first:
         await it.reached("go")
-        async with background(it.answer(asked, accept("second"))) as second:
-            await it.send("tools/list")
+        async with background(it.answer(asked, accept("second"), meta={"progressToken": "second"})) as second:
+            await settle()
+            assert first == second == []
             it.open("go")
             await eventually(lambda: first and second)
+    # Progress goes only to the requests that wait on a running round. A kept response comes without it.
+    assert [note["params"] for note in first[0].notes] == [{"progressToken": "first", "progress": 1}]
+    assert [note["params"] for note in second[0].notes] == [{"progressToken": "second", "progress": 1}]
     assert first[0].result == second[0].result
     done = await it.answer(first[0], accept("last"))
     assert done.report["answers"] == [accept("first"), accept("last")]
-    assert (await it.answer(asked, accept("late"))).result == first[0].result
+    late = await it.answer(asked, accept("late"), meta={"progressToken": "late"})
+    assert (late.result, late.notes) == (first[0].result, [])
     assert (await it.answer(first[0], accept("late"))).result == done.result
     assert it.runs == 1
 
@@ -91,7 +116,7 @@ async def test_a_retry_after_the_server_gave_up_asking_gets_the_outcome(rig):
     asked = await it.call(["put", *elicit()[1:]], ["gate", "go"], ["withdraw"], ["mark", "gave up"])
     it.open("go")
     await eventually(lambda: it.marks("gave up"))
-    await it.send("tools/list")
+    await it.until(parked=0)
     assert (await it.answer(asked, accept())).report["answers"] == []
     assert not [entry for entry in it.journal if "result" in entry]
 
@@ -127,8 +152,8 @@ async def test_a_bad_retry_is_refused_and_leaves_the_call_parked(rig):
     assert it.runs == 1
 
 
-async def test_a_retry_may_order_its_arguments_differently(rig):
-    it = rig(on={"tools/call": [elicit()]})
+async def test_a_retry_may_order_its_arguments_differently(rig, era):
+    it = rig(era=era, on={"tools/call": [elicit()]})
     asked = await it.send("tools/call", {"name": "x", "arguments": {"a": 1, "b": {"c": 1, "d": 2}}})
     done = await it.client.retry(
         asked, dict.fromkeys(asked.questions, accept()), arguments={"b": {"d": 2, "c": 1}, "a": 1}
@@ -148,9 +173,12 @@ async def test_answers_without_a_state_are_a_new_call(rig):
 
 
 async def test_an_unanswered_call_is_told_so_and_a_late_answer_runs_nothing(rig):
-    it = rig("--answer-timeout", 0.3)
+    it = rig("--answer-timeout", 60)
     asked = await it.call(["together", elicit(), SAMPLE])
-    await eventually(lambda: len(it.answers) == 2)
+    await advance(59)
+    assert it.answers == []
+    await advance(2)
+    assert len(it.answers) == 2
     assert it.answers[0] == {"action": "cancel"}
     assert it.answers[1]["code"] == -32603
     late = await it.answer(asked, accept(), SAMPLED)
@@ -159,19 +187,28 @@ async def test_an_unanswered_call_is_told_so_and_a_late_answer_runs_nothing(rig)
     assert (it.runs, it.received("notifications/cancelled")) == (1, [])
 
 
+async def test_a_legacy_server_is_told_when_a_client_of_either_era_does_not_answer(rig, client_era):
+    it = rig("--answer-timeout", 60)
+    async with (await it.connect(client_era)).asked_call(elicit()):
+        await advance(61)
+        assert it.answers == [{"action": "cancel"}]
+
+
 async def test_an_expired_call_that_does_not_end_is_cancelled(rig):
-    it = rig("--answer-timeout", 0.1)
+    it = rig("--answer-timeout", 60)
     await it.call(elicit(), ["hang"])
+    await advance(60)
     [cancel] = await eventually(lambda: it.received("notifications/cancelled"))
     assert cancel["params"]["requestId"] == it.received("tools/call")[0]["id"]
 
 
-async def test_call_timeout_stands_still_while_parked(rig):
-    it = rig("--call-timeout", 2)
-    asked, stuck = await gather(it.call(elicit()), it.call(elicit(), ["hang"]))
-    await trio.sleep(2.2)
-    assert (await it.answer(asked, accept())).report["answers"] == [accept()]
-    assert (await it.answer(stuck, accept())).why == ("timeout", "unknown")
+async def test_call_timeout_stands_still_while_a_client_is_asked(rig, era, client_era):
+    it = rig("--call-timeout", 2, era=era)
+    one, other = await it.connect(client_era), await it.connect(client_era)
+    async with one.asked_call(elicit()) as asked, other.asked_call(elicit(), ["hang"]) as stuck:
+        await advance(10)
+        assert (await asked.answer(accept())).report["answers"] == [accept()]
+        assert (await stuck.answer(accept())).why == ("timeout", "unknown")
 
 
 async def test_a_call_is_cancelled_when_its_last_retry_disconnects(rig):
@@ -198,7 +235,7 @@ async def test_a_retry_after_a_restart_says_so(rig, serve, tmp_path, keeps_state
     env = {"STATE_DIRECTORY": str(tmp_path / "state") if keeps_state else ""}
     it = rig(env=env)
     asked = await it.call(elicit())
-    assert it.daemon.stop() == 0
+    assert await it.daemon.stop() == 0
     it.attach(serve(*it.target, env=env))
     await it.call(elicit("another call, with the same number"))
     late = await it.answer(asked, accept())
@@ -207,11 +244,12 @@ async def test_a_retry_after_a_restart_says_so(rig, serve, tmp_path, keeps_state
     assert it.runs == 2
 
 
-async def test_the_servers_ping_is_answered_during_a_parked_call(rig, over):
+async def test_the_servers_ping_is_answered_while_a_client_is_asked(rig, client_era, over):
     it = rig(over=over, on_get=True)
-    await it.call(["put", *elicit()[1:]], ["gate", "go"], ["put", "ping"], ["hang"])
-    it.open("go")
-    await eventually(lambda: [entry for entry in it.journal if entry.get("result") == {}])
+    client = await it.connect(client_era)
+    async with client.asked_call(["put", *elicit()[1:]], ["gate", "go"], ["put", "ping"], ["hang"]):
+        it.open("go")
+        await eventually(lambda: [entry for entry in it.journal if entry.get("result") == {}])
 
 
 async def test_a_retry_is_not_asked_what_it_no_longer_declares(rig):
@@ -222,8 +260,11 @@ async def test_a_retry_is_not_asked_what_it_no_longer_declares(rig):
     assert len((await it.answer(asked, accept())).questions) == 1
 
 
-async def test_arguments_and_answers_stay_out_of_the_log(rig, over):
-    it = rig("--log-level", "debug", over=over)
-    await it.answer(await it.call(elicit("hush-question")), accept("hush-answer"))
-    it.daemon.stop()
+async def test_arguments_and_answers_stay_out_of_the_log(rig, era, client_era, over):
+    it = rig("--log-level", "debug", era=era, over=over)
+    client = await it.connect(client_era)
+    done = await client.converse(elicit("hush-question"), answers=[accept("hush-answer")])
+    assert done.report["answers"] == [accept("hush-answer")]
+    await it.daemon.stop()
+    assert "tools/call" in it.daemon.log
     assert "hush" not in it.daemon.log

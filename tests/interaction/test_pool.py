@@ -1,14 +1,22 @@
-"""How calls are placed on sessions, and so whose a question is."""
+"""How calls are placed on sessions, and so whose a question is.
+
+Only a legacy server has a pool, and a legacy client has a session to itself unless the mode is `single`.
+So tests of leases name no era: they are about modern clients of a legacy server.
+"""
 
 import json
 
 import pytest
 
-from tests.support.clients.modern import META, SAMPLE, Client, accept, elicit
+from tests.support.clients.modern import META, SAMPLE, SAMPLED, Client, accept, elicit
 from tests.support.real.daemon import alive
-from tests.support.waiting import background, eventually, gather
+from tests.support.waiting import advance, background, eventually, gather, settle
 
 LEASING = ("--interactive", "true")
+# The ways in which two calls come to want the same session of a legacy server.
+ONE_SESSION = pytest.mark.parametrize(
+    ("client_era", "mode"), [("modern", "sticky"), ("modern", "single"), ("legacy", "single")]
+)
 
 
 async def cancel_at_gate(it, *script):
@@ -17,19 +25,24 @@ async def cancel_at_gate(it, *script):
     await eventually(lambda: it.received("notifications/cancelled"))
 
 
-async def test_a_parked_call_blocks_no_other_call_or_list(rig, over):
-    it = rig(over=over)
-    asked = await it.call(elicit())
-    assert (await it.send("tools/list")).result["tools"] == []
-    other = await it.call()
-    assert (await it.answer(asked, accept())).report["session"] != other.report["session"]
+async def test_a_call_that_awaits_an_answer_blocks_no_other_call_or_list(rig, era, client_era, over):
+    it = rig(era=era, over=over)
+    client = await it.connect(client_era)
+    async with client.asked_call(elicit()) as asked:
+        assert (await client.send("tools/list")).result["tools"] == []
+        other = await client.call()
+        done = await asked.answer(accept())
+    assert done.report["answers"] == [accept()]
+    is_leased = (client_era, era) == ("modern", "legacy")
+    assert (done.report["session"] != other.report["session"]) == is_leased
 
 
-async def test_a_server_that_never_asks_stays_one_process_and_runs_calls_side_by_side(rig):
-    it = rig()
-    await gather(*(it.call(["sleep", 0.1]) for _ in range(10)))
-    replies = await gather(*(it.call(["meet", 20]) for _ in range(20)))
-    replies += await gather(*(it.call(["meet", 3], name=f"untried-{n}") for n in range(3)))
+async def test_a_server_that_never_asks_stays_one_process_and_runs_calls_side_by_side(rig, era, client_era):
+    it = rig(era=era)
+    client = await it.connect(client_era)
+    await gather(*(client.call(["sleep", 0.1]) for _ in range(10)))
+    replies = await gather(*(client.call(["meet", 20]) for _ in range(20)))
+    replies += await gather(*(client.call(["meet", 3], name=f"untried-{n}") for n in range(3)))
     assert {int(reply.report["session"]) for reply in replies} == set(it.pids)
     assert len(it.pids) == 1
 
@@ -104,25 +117,29 @@ async def test_a_sticky_session_survives_a_cancel(rig, answers):
     assert [int(done.report["session"])] == it.pids
 
 
-@pytest.mark.parametrize("mode", ["sticky", "single"])
-async def test_calls_take_turns_on_the_one_session_and_lists_do_not_wait(rig, mode):
+@ONE_SESSION
+async def test_calls_take_turns_on_the_one_session_and_lists_do_not_wait(rig, client_era, mode):
     it = rig("--sessions", mode)
-    asked = await it.call(elicit("first"))
-    async with background(it.call(elicit("second"))) as second:
-        await it.send("tools/list")
-        assert it.runs == 1
-        await it.answer(asked, accept())
-        await eventually(lambda: second)
-    assert [question["params"]["message"] for question in second[0].questions.values()] == ["second"]
+    one, other = await it.connect(client_era), await it.connect(client_era)
+    async with one.asked_call(elicit("first")) as asked:
+        async with background(other.converse(elicit("second"), answers=[accept("second")])) as second:
+            await it.until(queued=1)
+            assert (await other.send("tools/list")).result["tools"] == []
+            assert it.runs == 1
+            await asked.answer(accept())
+            await eventually(lambda: second)
+    assert [question["params"]["message"] for question in other.asked] == ["second"]
+    assert second[0].report["answers"] == [accept("second")]
     assert len(it.pids) == 1
 
 
-async def test_single_serves_every_profile_and_asks_each_only_what_it_declared(rig):
+async def test_single_serves_every_profile_and_asks_each_only_what_it_declared(rig, client_era):
     it = rig("--sessions", "single")
-    plain = await Client(it.daemon.url, {}).call(SAMPLE)
+    plain = await (await it.connect(client_era, capabilities={})).call(SAMPLE)
     assert plain.report["answers"][0]["code"] == -32601
     assert set(plain.report["offered"]) == {"elicitation", "sampling"}
-    assert (await it.call(SAMPLE)).questions
+    able = await it.connect(client_era)
+    assert (await able.converse(SAMPLE, answers=[SAMPLED])).report["answers"] == [SAMPLED]
     assert len(it.pids) == 1
 
 
@@ -137,12 +154,13 @@ async def test_a_question_with_two_possible_owners_is_refused_once(rig):
         assert (await it.call(elicit())).questions
 
 
-async def test_a_question_on_a_calls_own_stream_is_its_own_beside_other_calls(rig):
-    it = rig(over="http")
-    await it.call()
-    async with background(it.call(["gate", "never"])):
+async def test_a_question_on_a_calls_own_stream_is_its_own_beside_other_calls(rig, era, client_era):
+    it = rig(era=era, over="http")
+    client = await it.connect(client_era)
+    await client.call()
+    async with background(client.call(["gate", "never"])):
         await it.reached("never")
-        assert (await it.call(elicit())).questions
+        assert (await client.converse(elicit(), answers=[accept()])).report["answers"] == [accept()]
 
 
 async def test_a_question_from_a_list_or_outside_any_call_is_refused(rig, over):
@@ -155,7 +173,7 @@ async def test_a_question_from_a_list_or_outside_any_call_is_refused(rig, over):
 async def test_that_a_server_asks_is_remembered_across_a_restart(rig, serve, tmp_path):
     it = rig("--state-dir", tmp_path / "state")
     await it.call(elicit())
-    it.daemon.stop()
+    await it.daemon.stop()
     stored = json.loads(next(tmp_path.glob("state/servers/default.*.json")).read_text())
     assert (stored["version"], stored["interactive"]) == (1, True)
     it.attach(serve("--state-dir", tmp_path / "state", *it.target))
@@ -165,8 +183,9 @@ async def test_that_a_server_asks_is_remembered_across_a_restart(rig, serve, tmp
         assert (await it.call(elicit())).questions
 
 
-async def test_interactive_false_offers_nothing_and_refuses_questions(rig):
-    done = await rig("--interactive", "false").call(elicit())
+async def test_interactive_false_offers_nothing_and_refuses_questions(rig, client_era):
+    client = await rig("--interactive", "false").connect(client_era)
+    done = await client.call(elicit())
     assert done.report["offered"] == {}
     assert "code" in done.report["answers"][0]
 
@@ -185,18 +204,24 @@ async def test_a_failure_for_want_of_a_capability_names_it(rig, failure):
     }
 
 
-async def test_at_max_sessions_a_call_waits_and_then_is_busy(rig):
-    it = rig("--max-sessions", 2, "--queue-timeout", 0.3)
-    parked = [await it.call(elicit()) for _ in range(2)]
-    assert (await it.call()).why == ("busy", "not_run")
-    assert (it.runs, len(it.pids)) == (2, 2)
-    assert (await it.answer(parked[0], accept())).report["answers"] == [accept()]
+async def test_at_max_sessions_a_call_waits_and_then_is_busy(rig, client_era):
+    it = rig("--max-sessions", 2, "--queue-timeout", 20)
+    first, second, third = [await it.connect(client_era) for _ in range(3)]
+    async with first.asked_call(elicit()) as asked, second.asked_call(elicit()):
+        async with background(third.call()) as refused:
+            await it.until(queued=1)
+            await advance(19)
+            assert refused == []
+            await advance(2)
+        assert refused[0].why == ("busy", "not_run")
+        assert (it.runs, len(it.pids)) == (2, 2)
+        assert (await asked.answer(accept())).report["answers"] == [accept()]
 
 
-async def test_at_max_sessions_an_idle_session_of_another_profile_is_reclaimed(rig):
+async def test_at_max_sessions_an_idle_session_of_another_profile_is_reclaimed(rig, client_era):
     it = rig("--max-sessions", 1)
-    await Client(it.daemon.url, {}).call()
-    assert (await it.call()).report["session"] == str(it.pids[1])
+    await (await it.connect(client_era, capabilities={})).call()
+    assert (await (await it.connect(client_era)).call()).report["session"] == str(it.pids[1])
     assert not alive(it.pids[0])
 
 
@@ -206,23 +231,32 @@ async def test_a_sticky_session_is_never_reclaimed(rig):
     assert (await it.call()).why == ("busy", "not_run")
 
 
-async def test_a_queued_call_that_is_cancelled_never_reaches_the_server(rig):
-    it = rig("--sessions", "sticky")
-    asked = await it.call(elicit())
-    async with background(it.call(name="abandoned")):
-        await it.send("tools/list")
-    await it.send("tools/list")
-    await it.answer(asked, accept())
-    await it.call(name="next")
+@ONE_SESSION
+async def test_a_queued_call_that_is_cancelled_never_reaches_the_server(rig, client_era, mode):
+    it = rig("--sessions", mode)
+    client = await it.connect(client_era)
+    async with client.asked_call(elicit()) as asked:
+        async with background(client.post(abandoned := client.call_request(name="abandoned"))):
+            await it.until(queued=1)
+            if client_era == "legacy":  # a modern client cancels by disconnecting
+                await client.tell("notifications/cancelled", requestId=abandoned["id"])
+        await settle()
+        assert (await it.status())["queued"] == 0
+        await asked.answer(accept())
+    await client.call(name="next")
     assert [run["params"]["name"] for run in it.received("tools/call")] == ["run", "next"]
 
 
-async def test_an_idle_session_is_closed_but_a_parked_one_is_not(rig):
-    it = rig("--idle-timeout", 0.5)
-    asked = await it.call(elicit())
-    idle = int((await it.call()).report["session"])
-    await eventually(lambda: not alive(idle))
-    assert (await it.answer(asked, accept())).report["answers"] == [accept()]
+async def test_an_idle_session_is_closed_but_one_that_awaits_an_answer_is_not(rig, client_era):
+    it = rig("--idle-timeout", 60)
+    one, other = await it.connect(client_era), await it.connect(client_era)
+    async with one.asked_call(elicit()) as asked:
+        idle = int((await other.call()).report["session"])
+        await advance(59)
+        assert alive(idle)
+        await advance(2)
+        await eventually(lambda: not alive(idle))
+        assert (await asked.answer(accept())).report["answers"] == [accept()]
 
 
 async def test_a_cursor_goes_back_to_the_session_that_made_it(rig):
