@@ -13,20 +13,18 @@ import json
 from msgspec import Struct, structs
 
 from bridge.cli import options, terminal
-from bridge.cli.surveys import survey_all
-from bridge.core.errors import ConfigError
+from bridge.cli.probe import Survey, survey_all
+from bridge.config.validate import caller_lists
+from bridge.core.errors import ConfigError, Mistake
 from bridge.core.settings import ServerSettings, Settings
-from bridge.daemon.config.mistake import Mistake
-from bridge.daemon.config.whole import caller_lists
-from bridge.daemon.listeners import seems_local
+from bridge.core.state_dir import load_secrets
 from bridge.daemon.policy import check_exposure, tls_context
-from bridge.daemon.servers import why_unusable
-from bridge.daemon.state import load_secrets
-from bridge.daemon.survey import Survey
+from bridge.http.listeners import seems_local
 from bridge.protocol import handles
-from bridge.protocol.fields import Fields, read
 from bridge.protocol.headers import annotated
+from bridge.protocol.raw_json import Fields, read
 from bridge.protocol.revisions import MODERN
+from bridge.routing.registry import why_unusable
 
 
 class _Row(Struct):

@@ -16,11 +16,11 @@ from typing import Any
 import tomli_w
 
 from bridge.cli import terminal
-from bridge.core.errors import ConfigError
+from bridge.config.client_files import CLIENT_KEYS, ClientFile
+from bridge.config.decode import decode
+from bridge.config.load import read_text
+from bridge.core.errors import ConfigError, Mistake
 from bridge.core.settings import DEFAULT_LISTEN, ServerSettings
-from bridge.daemon.config import file, tables
-from bridge.daemon.config.clients import CLIENT_KEYS, ClientFile
-from bridge.daemon.config.mistake import Mistake
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -34,14 +34,14 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        source = ClientFile(arguments.file, file.read_text(arguments.file))
+        source = ClientFile(arguments.file, read_text(arguments.file))
         for note in source.notes:
             terminal.progress(terminal.plain(note))
         if not source.tables:
             raise ConfigError("it has no server that can be carried over.")
         for name, table in source.tables.items():
             try:
-                tables.decode(table, ServerSettings)
+                decode(table, ServerSettings)
             except Mistake as mistake:
                 raise mistake.under(source.top, source.names[name]) from None
         text = tomli_w.dumps({"version": 1, "servers": source.tables}).encode()

@@ -7,9 +7,9 @@ import sys
 
 from bridge import __version__
 from bridge.cli import check, demo, diff, import_, report, serve, status, stdio, terminal
+from bridge.config.decode import keys_of
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings, Settings
-from bridge.daemon.config.tables import keys_of
 
 _COMMANDS = {
     "serve": serve,

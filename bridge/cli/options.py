@@ -7,13 +7,14 @@ from typing import Any
 
 from msgspec import structs
 
+from bridge.config.decode import keys_of
+from bridge.config.load import load
+from bridge.config.validate import daemon_settings
+from bridge.config.validate_server import server_settings
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings, Settings
-from bridge.daemon import logs
-from bridge.daemon.config import file, tables
-from bridge.daemon.config.servers import server_settings
-from bridge.daemon.config.whole import daemon_settings
-from bridge.daemon.servers import why_unusable
+from bridge.routing.registry import why_unusable
+from bridge.telemetry import logs
 
 _DEFAULTS = ServerSettings()
 _TIMES = {
@@ -126,8 +127,8 @@ def add_config_option(parser: argparse.ArgumentParser) -> None:
 def settings_from(arguments: argparse.Namespace, local: bool = False) -> Settings:
     """Reads the files again at each call. Raises `ConfigError`."""
     flags = {key: value for key, value in vars(arguments).items() if value is not None}
-    overrides = {key: flags[key] for key in tables.keys_of(Settings).keys() & flags.keys()}
-    server = {key: flags[key] for key in tables.keys_of(ServerSettings).keys() & flags.keys()}
+    overrides = {key: flags[key] for key in keys_of(Settings).keys() & flags.keys()}
+    server = {key: flags[key] for key in keys_of(ServerSettings).keys() & flags.keys()}
     if arguments.server_command:
         server["command"], *server["args"] = arguments.server_command
     if "config" not in flags:
@@ -137,7 +138,7 @@ def settings_from(arguments: argparse.Namespace, local: bool = False) -> Setting
     elif misplaced := sorted(server.keys() - overrides.keys() | flags.keys() & {"anonymous"}):
         raise ConfigError(f"{misplaced[-1]}: with --config, this goes in the file.")
     else:
-        settings = file.load(flags["config"], overrides)
+        settings = load(flags["config"], overrides)
     # systemd joins several directories with colons.
     state_dir = settings.state_dir or os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or None
     return structs.replace(settings, state_dir=state_dir)

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 
 import msgspec
 
-from bridge.cli import replicas, terminal
+from bridge.admin import humanize
+from bridge.admin.report import QUIET_DAYS, Report, ServerReport, combined
+from bridge.cli import admin_client, terminal
 from bridge.core.errors import ConfigError
-from bridge.daemon.admin import words
-from bridge.daemon.admin.report import QUIET_DAYS, Report, ServerReport, combined
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    replicas.add_options(parser)
+    admin_client.add_options(parser)
     text = f"how long a server must go without translation before it is said to need none ({QUIET_DAYS:g})"
     parser.add_argument("--quiet-days", type=float, default=QUIET_DAYS, metavar="N", help=text)
 
@@ -25,7 +25,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.quiet_days < 1e5:
         raise ConfigError("--quiet-days: give a number of days above 0.")
-    found, missing = replicas.read_all(arguments, "/report", Report)
+    found, missing = admin_client.read_all(arguments, "/report", Report)
     if found:
         report = combined(list(found.values()), arguments.quiet_days, missing)
         if arguments.json:
@@ -48,7 +48,7 @@ def _lines(server: ServerReport, now: float) -> Iterator[str]:
                     each.program.version or None,
                     each.program.revision,
                     each.count,
-                    words.ago(each.last, now),
+                    humanize.ago(each.last, now),
                 ]
                 for each in server.clients
             ],
@@ -56,7 +56,7 @@ def _lines(server: ServerReport, now: float) -> Iterator[str]:
         (
             ["RETIRING FEATURE", "USES", "LAST USED"],
             [
-                [name, seen.count, words.ago(seen.last, now)]
+                [name, seen.count, humanize.ago(seen.last, now)]
                 for name, seen in sorted(server.usage.features.items())
             ],
         ),
@@ -79,5 +79,5 @@ def _sides(server: ServerReport) -> Iterator[list[object]]:
             share,
             use.count,
             use.errors,
-            *map(words.latency, [use.mean, use.percentile(0.95)]),
+            *map(humanize.latency, [use.mean, use.percentile(0.95)]),
         ]

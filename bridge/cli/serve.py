@@ -15,12 +15,11 @@ from functools import partial
 import trio
 
 from bridge.cli import options
-from bridge.core.errors import ConfigError
+from bridge.core.errors import ConfigError, Mistake
 from bridge.core.settings import DEFAULT_LISTEN
-from bridge.daemon import logs
-from bridge.daemon.config.mistake import Mistake
-from bridge.daemon.daemon import Daemon
-from bridge.daemon.service import Service
+from bridge.daemon.lifecycle import Daemon
+from bridge.daemon.signals import Service
+from bridge.telemetry import logs
 
 
 def describe(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,9 @@ import json
 
 import msgspec
 
-from bridge.cli import replicas, terminal
-from bridge.daemon.admin import words
-from bridge.daemon.admin.status import ServerStatus, Status
+from bridge.admin import humanize
+from bridge.admin.status import ServerStatus, Status
+from bridge.cli import admin_client, terminal
 
 _HEADING = [
     "SERVER",
@@ -28,11 +28,11 @@ _HEADING = [
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    replicas.add_options(parser)
+    admin_client.add_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    found, missing = replicas.read_all(arguments, "/status", Status)
+    found, missing = admin_client.read_all(arguments, "/status", Status)
     if arguments.json:
         print(
             json.dumps(
@@ -60,7 +60,7 @@ def _cells(server: ServerStatus) -> list[object]:
         server.running,
         server.queued,
         server.parked,
-        words.duration(server.parked_calls[0].seconds) if server.parked_calls else None,
+        humanize.duration(server.parked_calls[0].seconds) if server.parked_calls else None,
         server.tasks,
         None if server.percent is None else f"{server.percent:g}% ({server.next_health})",
     ]

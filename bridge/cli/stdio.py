@@ -16,15 +16,15 @@ import trio
 
 from bridge.cli import options
 from bridge.core.errors import ConfigError
+from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
-from bridge.daemon import logs
-from bridge.daemon.generation import Shared
-from bridge.daemon.server import Server
-from bridge.daemon.service import SIGNALS
-from bridge.daemon.state import load_secrets
-from bridge.daemon.telemetry import Telemetry
+from bridge.daemon.signals import SIGNALS
 from bridge.front.stdio import StdioFront
-from bridge.upstream.reaper import Reaper
+from bridge.routing.generation import Shared
+from bridge.routing.server import Server
+from bridge.telemetry import logs
+from bridge.telemetry.recorder import Telemetry
+from bridge.upstream.transports.reaper import Reaper
 
 _STOPPING = "The bridge is shutting down."
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from bridge.daemon.admin.words import plain as plain
+from bridge.admin.humanize import plain as plain
 
 _STDERR_LINES = 12
 

@@ -1,9 +1,11 @@
 """The bridge's own errors. Each names its cause, and says whether the call may have run."""
 
+import json
+import re
 from typing import Literal
 
-from bridge.protocol.fields import fields
 from bridge.protocol.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, HttpResponse, ProtocolError, Reply
+from bridge.protocol.raw_json import fields
 
 Reason = Literal[
     "bad_response",
@@ -53,3 +55,20 @@ class BridgeError(ProtocolError):
 
 class ConfigError(Exception):
     """An operator's mistake. The message says how to put it right."""
+
+
+Key = tuple[str, ...]
+
+
+def spelt(key: Key) -> str:
+    return ".".join(part if re.fullmatch(r"[\w-]+", part, re.ASCII) else json.dumps(part) for part in key)
+
+
+class Mistake(ConfigError):
+    def __init__(self, key: Key | str, fix: str) -> None:
+        self.key = tuple(key.split(".")) if isinstance(key, str) else key
+        self.fix = fix
+        super().__init__(f"{spelt(self.key)}: {fix}" if self.key else fix)
+
+    def under(self, *table: str) -> "Mistake":
+        return Mistake((*table, *self.key), self.fix)

@@ -6,13 +6,12 @@ from typing import Literal, Protocol
 
 from msgspec import Raw, Struct
 
-from bridge.protocol.changes import Filter
-from bridge.protocol.fields import Fields
+from bridge.protocol.capabilities import Identity, Profile
 from bridge.protocol.headers import Headers
-from bridge.protocol.identity import Identity
 from bridge.protocol.jsonrpc import Notification, Reply
-from bridge.protocol.profile import Profile
+from bridge.protocol.notifications import Filter
 from bridge.protocol.questions import Question, unanswered
+from bridge.protocol.raw_json import Fields
 from bridge.protocol.tasks import TaskState
 
 Sink = Callable[[Notification], None]

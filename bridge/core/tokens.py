@@ -14,6 +14,7 @@ from typing import TypeVar
 import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec import Struct, field
 
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -79,3 +80,8 @@ class Sealer:
         """A keyed hash, under the oldest secret so that adding one does not change it."""
         secret = next(reversed(self._secrets.values()))
         return _text(hmac.digest(secret, b"\0%s\0%s" % (purpose.encode(), data), "sha256")[:18])
+
+
+class Node(Struct, array_like=True, frozen=True):
+    run: bytes = field(default_factory=lambda: secrets.token_bytes(6))
+    address: str = ""  # where other replicas reach it

@@ -3,14 +3,14 @@
 import ssl
 from urllib.parse import urlsplit, urlunsplit
 
-from bridge.core import descriptors
-from bridge.core.addresses import is_loopback
+from bridge.auth.authenticator import Authenticator
+from bridge.auth.origin import Guard
+from bridge.core import net
+from bridge.core.errors import Mistake
+from bridge.core.net import is_loopback
 from bridge.core.settings import Settings
 from bridge.core.tokens import Sealer
-from bridge.daemon.access.auth import Authenticator
-from bridge.daemon.access.guard import Guard
-from bridge.daemon.config.mistake import Mistake
-from bridge.daemon.listeners import Listeners, base_url, host_of, is_local
+from bridge.http.listeners import Listeners, base_url, host_of, is_local
 
 
 class Policy:
@@ -23,7 +23,7 @@ class Policy:
         check_exposure(settings, all(map(is_local, listeners.main)), all(map(is_local, listeners.admin)))
         self.settings = settings
         # The rest are for sessions, files and other replicas.
-        self.max_connections = min(settings.max_connections, descriptors.limit() * 3 // 4)
+        self.max_connections = min(settings.max_connections, net.limit() * 3 // 4)
         self.tls = tls_context(settings)
         self.urls = [base_url(listener, tls=bool(self.tls)) for listener in listeners.main]
         _check_loops(settings, [alias for url in self.urls if url[:4] == "http" for alias in _aliases(url)])

@@ -3,17 +3,17 @@
 from msgspec import Raw
 
 from bridge.core.interface import Caller
-from bridge.front.exchange import Exchange, HttpError
-from bridge.front.final import Final
-from bridge.front.host import Host
-from bridge.front.legacy_http import SESSION_HEADER, LegacyHttp
-from bridge.front.modern import ModernFront
+from bridge.front.context import Host
+from bridge.front.legacy.streamable_http import SESSION_HEADER, LegacyHttp
+from bridge.front.modern.handler import ModernFront
+from bridge.front.modern.response import Final
 from bridge.front.whereabouts import Whereabouts
+from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import is_modern
-from bridge.protocol.fields import member, raw
 from bridge.protocol.headers import Headers
 from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
+from bridge.protocol.raw_json import member, raw
 from bridge.protocol.revisions import LEGACY, MODERN
 
 # Statuses that the specification ties to an error code, whoever sends the error.

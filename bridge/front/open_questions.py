@@ -7,9 +7,9 @@ import trio
 from msgspec import Struct
 
 from bridge.core.settings import FrontSettings
-from bridge.protocol.fields import Fields, as_object
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import Question, fault_in_answer, for_modern_client, unanswered
+from bridge.protocol.raw_json import Fields, as_object
 
 
 class _Asked(Struct):

@@ -5,14 +5,14 @@ from contextlib import suppress
 import trio
 
 from bridge.core.interface import ANONYMOUS
-from bridge.front.conversation import Conversation
-from bridge.front.host import Host
-from bridge.front.modern import ModernFront
+from bridge.front.context import Host
+from bridge.front.legacy.channel import Conversation
+from bridge.front.modern.handler import ModernFront
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import is_modern
-from bridge.protocol.fields import fields, value_of
 from bridge.protocol.framing import LineReader, Oversized
 from bridge.protocol.jsonrpc import Id, Notification, ProtocolError, Request, Response
+from bridge.protocol.raw_json import fields, value_of
 
 _LAST_REQUESTS = 5  # seconds, after the end of input, for what was already asked
 _READ_BYTES = 2**16

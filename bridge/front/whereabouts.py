@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from bridge.core.node import Node
-from bridge.front.session_ids import SessionId
+from bridge.core.tokens import Node
+from bridge.front.legacy.session_ids import SessionId
 from bridge.protocol.jsonrpc import Request
 
 

@@ -3,7 +3,6 @@
 from msgspec import Raw, Struct
 
 from bridge.protocol import headers as header_rules
-from bridge.protocol.fields import Fields, as_object, member, read, value_of, without
 from bridge.protocol.jsonrpc import (
     INVALID_PARAMS,
     UNSUPPORTED_VERSION,
@@ -12,6 +11,7 @@ from bridge.protocol.jsonrpc import (
     Request,
     is_id,
 )
+from bridge.protocol.raw_json import Fields, as_object, member, read, value_of, without
 from bridge.protocol.revisions import (
     CLIENT_CAPABILITIES,
     CLIENT_INFO,

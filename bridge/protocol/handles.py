@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from bridge.protocol.fields import Fields, fields, member, raw, read
+from bridge.protocol.raw_json import Fields, fields, member, raw, read
 
 
 class Names(NamedTuple):

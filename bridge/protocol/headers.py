@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 
-from bridge.protocol.fields import Fields, fields, member, read, value_of
 from bridge.protocol.jsonrpc import HEADER_MISMATCH, Notification, ProtocolError, Request
+from bridge.protocol.raw_json import Fields, fields, member, read, value_of
 from bridge.protocol.revisions import MODERN, NAMED_BY
 
 Headers = Mapping[bytes, bytes]  # names in lower case

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from bridge.protocol.fields import (
+from bridge.protocol.raw_json import (
     NULL,
     UNREADABLE,
     Fields,

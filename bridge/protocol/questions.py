@@ -5,9 +5,9 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from bridge.protocol.fields import UNREADABLE, Fields, as_object, member, read, with_meta, without
+from bridge.protocol.capabilities import FORM, ROOTS, SAMPLING, SAMPLING_TOOLS
 from bridge.protocol.jsonrpc import INTERNAL_ERROR, Reply, error, result
-from bridge.protocol.profile import FORM, ROOTS, SAMPLING, SAMPLING_TOOLS
+from bridge.protocol.raw_json import UNREADABLE, Fields, as_object, member, read, with_meta, without
 from bridge.protocol.revisions import RELATED_TASK
 
 ELICIT = "elicitation/create"

@@ -2,9 +2,9 @@
 
 from msgspec import Raw, Struct
 
-from bridge.protocol.fields import Fields, fields, member, raw, read, with_meta, without
-from bridge.protocol.identity import Identity
+from bridge.protocol.capabilities import Identity
 from bridge.protocol.jsonrpc import MISSING_CAPABILITY, ProtocolError, Reply
+from bridge.protocol.raw_json import Fields, fields, member, raw, read, with_meta, without
 from bridge.protocol.revisions import MODERN, RELATED_TASK, SINCE_TASKS, TASKS_EXTENSION
 
 TERMINAL = ("completed", "failed", "cancelled")

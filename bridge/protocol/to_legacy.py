@@ -5,7 +5,10 @@ import re
 from msgspec import Raw
 
 from bridge.protocol import jsonrpc, tasks
-from bridge.protocol.fields import (
+from bridge.protocol.capabilities import Identity
+from bridge.protocol.jsonrpc import Notification, Reply
+from bridge.protocol.questions import SAMPLE, Question
+from bridge.protocol.raw_json import (
     NULL,
     Fields,
     as_object,
@@ -18,9 +21,6 @@ from bridge.protocol.fields import (
     with_meta,
     without,
 )
-from bridge.protocol.identity import Identity
-from bridge.protocol.jsonrpc import Notification, Reply
-from bridge.protocol.questions import SAMPLE, Question
 from bridge.protocol.revisions import (
     CONTENT_SINCE,
     MODERN,

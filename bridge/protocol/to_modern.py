@@ -5,10 +5,9 @@ from collections.abc import Collection
 from msgspec import Raw
 
 from bridge.protocol import jsonrpc, tasks
-from bridge.protocol.fields import NULL, Fields, as_object, fields, member, raw, read, without
-from bridge.protocol.identity import Identity
+from bridge.protocol.capabilities import Identity, capabilities_for
 from bridge.protocol.jsonrpc import Reply
-from bridge.protocol.profile import capabilities_for
+from bridge.protocol.raw_json import NULL, Fields, as_object, fields, member, raw, read, without
 from bridge.protocol.revisions import LISTS, MODERN, MODERN_CODES, RELATED_TASK, REQUIRED_ARRAY, SERVER_INFO
 
 _COMPLETE = Raw(b'"complete"')

@@ -9,10 +9,10 @@ import trio
 from bridge.core.errors import BridgeError
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
-from bridge.protocol.fields import Fields, fields
 from bridge.protocol.framing import EDGE, Oversized
 from bridge.protocol.jsonrpc import Id, Message, Notification, Reply, Request, Response
-from bridge.upstream.transport import SessionGone, Transport
+from bridge.protocol.raw_json import Fields, fields
+from bridge.upstream.transports.base import SessionGone, Transport
 
 # Sees every message, and whether it goes to the server.
 Tap = Callable[[Message, bool], None]

@@ -10,13 +10,13 @@ from msgspec import structs
 
 from bridge.core.interface import Caller, Feature
 from bridge.core.settings import ServerSettings
-from bridge.protocol.identity import Identity
+from bridge.protocol.capabilities import Identity
 from bridge.protocol.questions import LIST_ROOTS, SAMPLE
 from bridge.protocol.revisions import MODERN
-from bridge.upstream.chatter import Chatter
 from bridge.upstream.connection import Tap
-from bridge.upstream.offers import Offers, PoolKey
-from bridge.upstream.transport import Dialect, Transport
+from bridge.upstream.pool.key import Offers, PoolKey
+from bridge.upstream.server_log import Chatter
+from bridge.upstream.transports.base import Dialect, Transport
 
 Mishap = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
 

@@ -11,10 +11,10 @@ import trio
 from bridge import __version__
 from bridge.core.errors import BridgeError
 from bridge.protocol import jsonrpc
-from bridge.protocol.eras import listed_versions
-from bridge.protocol.fields import Fields, fields, raw, read
-from bridge.protocol.identity import Identity, from_discover, from_initialize
+from bridge.protocol.capabilities import Identity, from_discover, from_initialize
+from bridge.protocol.era_detection import listed_versions
 from bridge.protocol.jsonrpc import Notification, Reply
+from bridge.protocol.raw_json import Fields, fields, raw, read
 from bridge.protocol.revisions import (
     CLIENT_CAPABILITIES,
     CLIENT_INFO,
@@ -25,7 +25,7 @@ from bridge.protocol.revisions import (
 )
 from bridge.upstream.connection import Connection, Pending
 from bridge.upstream.context import ServerContext
-from bridge.upstream.transport import Dialect, GreetingRefused, Rejected
+from bridge.upstream.transports.base import Dialect, GreetingRefused, Rejected
 
 BRIDGE_INFO = raw({"name": "mcp-bridge", "version": __version__})
 # The `_meta` of a modern request that the bridge makes for no client in particular.

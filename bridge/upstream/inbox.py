@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from bridge.protocol import jsonrpc
-from bridge.protocol.changes import LIST_CHANGES, RESOURCE_UPDATED, TOOLS_CHANGED
-from bridge.protocol.fields import read, value_of
 from bridge.protocol.jsonrpc import Notification, Request
+from bridge.protocol.notifications import LIST_CHANGES, RESOURCE_UPDATED, TOOLS_CHANGED
 from bridge.protocol.questions import ANSWERS
+from bridge.protocol.raw_json import read, value_of
 from bridge.protocol.revisions import is_logged
 from bridge.protocol.tasks import state_of
 from bridge.upstream.context import ServerContext

@@ -7,11 +7,11 @@ import trio
 from msgspec import Raw, Struct, structs
 
 from bridge.core import limits
-from bridge.core.flights import Flights
+from bridge.core.concurrency import Flights
 from bridge.core.interface import Call, Outcome
-from bridge.protocol.changes import LIST_CHANGES, Filter
-from bridge.protocol.fields import as_object, canonical, fields, read, without
 from bridge.protocol.jsonrpc import ProtocolError, Reply
+from bridge.protocol.notifications import LIST_CHANGES, Filter
+from bridge.protocol.raw_json import as_object, canonical, fields, read, without
 from bridge.protocol.revisions import LISTS, TRACE_CONTEXT
 from bridge.upstream.context import ServerContext
 from bridge.upstream.session import Session

@@ -5,15 +5,14 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from bridge.core.backoff import Backoff
+from bridge.core.concurrency import Backoff, contained
 from bridge.core.interface import Client, Sink
-from bridge.core.tasks import contained
-from bridge.protocol.changes import LIST_CHANGES, Filter
 from bridge.protocol.jsonrpc import Notification, ProtocolError
+from bridge.protocol.notifications import LIST_CHANGES, Filter
 from bridge.upstream.context import ServerContext
 from bridge.upstream.session import Session
 from bridge.upstream.subscriptions import Listener
-from bridge.upstream.transport import SessionGone
+from bridge.upstream.transports.base import SessionGone
 
 _SETTLED = 30  # seconds that a feed must last for the back-off to start afresh
 

@@ -11,25 +11,23 @@ from typing import Literal, Protocol
 import trio
 
 from bridge.core import limits
+from bridge.core.concurrency import Bell
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Client, Resident
-from bridge.core.tasks import Bell
-from bridge.protocol.fields import Fields, fields, raw
-from bridge.protocol.identity import Identity
+from bridge.protocol.capabilities import Identity, offer
 from bridge.protocol.jsonrpc import Notification, Reply, Request
-from bridge.protocol.profile import offer
+from bridge.protocol.raw_json import Fields, fields, raw
 from bridge.protocol.revisions import LEGACY, is_logged
 from bridge.upstream import inbox
-from bridge.upstream.catalog import Catalog
 from bridge.upstream.connection import Connection, Pending
 from bridge.upstream.context import ServerContext
 from bridge.upstream.handshake import BRIDGE_INFO, Handshake
-from bridge.upstream.lease import Lease
-from bridge.upstream.leases import Leases
-from bridge.upstream.offers import PoolKey
-from bridge.upstream.questions import Questions
+from bridge.upstream.legacy.question_router import Questions
+from bridge.upstream.pool.key import PoolKey
+from bridge.upstream.pool.lease import Lease, Leases
 from bridge.upstream.subscriptions import LegacySubscriptions, Listener, ModernSubscriptions, Subscriptions
-from bridge.upstream.transport import Dialect
+from bridge.upstream.tool_catalog import Catalog
+from bridge.upstream.transports.base import Dialect
 
 # Seconds that a cancelled call may keep its lease. Then a sticky session is used again, since its state
 # matters most, and any other is closed, since the server may yet ask.

@@ -6,14 +6,14 @@ from contextlib import suppress
 import trio
 from msgspec import structs
 
-from bridge.core.backoff import Backoff
+from bridge.core.concurrency import Backoff
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Sink
 from bridge.core.settings import ServerSettings
 from bridge.protocol import to_legacy
-from bridge.protocol.changes import Filter, union
-from bridge.protocol.fields import fields, member, read
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
+from bridge.protocol.notifications import Filter, union
+from bridge.protocol.raw_json import fields, member, read
 from bridge.protocol.revisions import SUBSCRIPTION_ID
 from bridge.upstream.connection import Connection, Pending
 from bridge.upstream.handshake import OWN_META

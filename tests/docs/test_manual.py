@@ -7,9 +7,9 @@ from typing import get_args
 
 import pytest
 
+from bridge.config.decode import keys_of
 from bridge.core import settings
 from bridge.core.errors import Reason
-from bridge.daemon.config.tables import keys_of
 from tests.support.real.daemon import run
 
 ROOT = Path(__file__).parents[2]

@@ -15,17 +15,17 @@ from unittest import mock
 
 from msgspec import Struct
 
+from bridge.auth.origin import Guard
+from bridge.cli.diff.schemas import schema_changes
+from bridge.config.load import load
 from bridge.core.errors import ConfigError
 from bridge.core.tokens import Sealer
-from bridge.daemon.access.guard import Guard
-from bridge.daemon.config.file import load
-from bridge.front.exchange import Exchange, HttpError
+from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import headers, jsonrpc
 from bridge.protocol.envelope import is_modern, open_envelope
-from bridge.protocol.fields import as_object, encode, value_of
 from bridge.protocol.framing import EDGE, EventReader, LineReader, Oversized
+from bridge.protocol.raw_json import as_object, encode, value_of
 from bridge.protocol.revisions import LAST_WITH_BATCHES
-from bridge.protocol.schema_changes import schema_changes
 
 TARGETS = {}
 # What mutation would seldom come upon.

@@ -1,6 +1,6 @@
 """Ways to break one rule of the bridge, which the model must notice."""
 
-from bridge.upstream.leases import Leases
+from bridge.upstream.pool.lease import Leases
 
 
 class _Forgetful(dict):

@@ -8,10 +8,10 @@ from msgspec import structs
 
 from bridge.core.settings import ServerSettings
 from bridge.core.tokens import Sealer
-from bridge.daemon.generation import Generation, Shared
-from bridge.daemon.server import Server
-from bridge.daemon.telemetry import Telemetry
-from bridge.upstream.reaper import Reaper
+from bridge.routing.generation import Generation, Shared
+from bridge.routing.server import Server
+from bridge.telemetry.recorder import Telemetry
+from bridge.upstream.transports.reaper import Reaper
 from tests.model.client import Client
 from tests.model.history import Promise
 from tests.model.process import Process

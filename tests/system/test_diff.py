@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from bridge.protocol.schema_changes import schema_changes
+from bridge.cli.diff.schemas import schema_changes
 from tests.support.puppet import CAPABILITIES
 from tests.support.real.daemon import run
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import trustme
 
-from bridge.daemon.config.file import load
+from bridge.config.load import load
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import Client, accept, elicit
 from tests.support.puppet.intercept import intercept, posts

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from bridge.cli.diff.schemas import schema_changes
+from bridge.config.load import load
 from bridge.core.errors import ConfigError
-from bridge.daemon.config.file import load
 from bridge.protocol.framing import LineReader, Oversized
-from bridge.protocol.schema_changes import schema_changes
 from tests.fuzz import targets
 
 COMMAND = 'servers.a.command = "a"\n'

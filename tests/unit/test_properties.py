@@ -9,11 +9,10 @@ from msgspec import Struct
 
 from bridge.core.tokens import Sealer
 from bridge.protocol import jsonrpc, to_modern
-from bridge.protocol.fields import as_object, canonical, encode
+from bridge.protocol.capabilities import from_initialize, offer, profile_of
 from bridge.protocol.framing import EDGE, EventReader, LineReader, Oversized
 from bridge.protocol.headers import decode_value, mirrors_of
-from bridge.protocol.identity import from_initialize
-from bridge.protocol.profile import offer, profile_of
+from bridge.protocol.raw_json import as_object, canonical, encode
 
 scalars = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()

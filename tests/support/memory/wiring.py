@@ -11,10 +11,10 @@ from unittest.mock import patch
 import trio
 
 from bridge.cli.main import main
-from bridge.daemon.http_server import HttpServer
-from bridge.daemon.listeners import Listener, Listeners
-from bridge.front.exchange import WHOLE_RESPONSE
-from bridge.upstream.reaper import Reaper
+from bridge.http.acceptor import HttpServer
+from bridge.http.exchange import WHOLE_RESPONSE
+from bridge.http.listeners import Listener, Listeners
+from bridge.upstream.transports.reaper import Reaper
 from tests.support.memory.current import CURRENT
 from tests.support.memory.servers import serve_asgi
 

@@ -1,0 +1,109 @@
+"""The read-only routes of the admin listener, on Quart-Trio."""
+
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+from prometheus_client.exposition import choose_encoder
+from quart import Response, render_template, request
+from quart_trio import QuartTrio
+
+from bridge import __version__
+from bridge.admin import humanize
+from bridge.admin.report import Report, combined, report_of
+from bridge.admin.status import Status, status_of
+from bridge.protocol.revisions import MODERN
+from bridge.telemetry.usage import Traffic, Usage, merged
+
+if TYPE_CHECKING:
+    from bridge.daemon.app import Routes
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
+_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-store",
+}
+
+
+def app_for(routes: "Routes") -> QuartTrio:
+    app = QuartTrio(__name__, static_folder=None, template_folder=".")
+    servers = routes.servers.named
+
+    def status() -> Status:
+        each = [status_of(server) for server in servers.values()]
+        return Status(__version__, routes.draining, each, routes.refused_reload)
+
+    def report() -> Report:
+        own = [report_of(server, routes.policy.settings) for server in servers.values()]
+        return combined([Report([routes.servers.node.run.hex()], time.time(), own)])
+
+    @app.get("/")
+    async def page() -> str:
+        now, used = status(), report()
+        since = min((each.usage.since for each in used.servers), default=used.now)
+        return await render_template(
+            "page.html",
+            status=now,
+            servers=[
+                (each, past, chart_of(past.usage, since, used.now))
+                for each, past in zip(now.servers, used.servers, strict=True)
+            ],
+            chart=chart_of(merged(each.usage for each in used.servers), since, used.now),
+            now=used.now,
+            clock=time.strftime("%H:%M:%S %Z"),
+            humanize=humanize,
+            modern=MODERN,
+        )
+
+    @app.get("/status")
+    async def status_as_json() -> Response:
+        return Response(msgspec.json.encode(status()), content_type="application/json")
+
+    @app.get("/report")
+    async def report_as_json() -> Response:
+        return Response(msgspec.json.encode(report()), content_type="application/json")
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        encode, kind = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(routes.metrics.registry), content_type=kind)
+
+    @app.after_request
+    async def confine(response: Response) -> Response:
+        response.headers.update(_HEADERS)
+        return response
+
+    return app
+
+
+_FEWEST = 12
+
+
+class Bar(NamedTuple):
+    label: str
+    legacy: int
+    modern: int
+
+
+class Chart(NamedTuple):
+    unit: str
+    bars: list[Bar]  # oldest first
+    peak: int
+
+
+def chart_of(usage: Usage, since: float, now: float) -> Chart:
+    """At the finest scale that shows everything since `since`, up to 30 days."""
+    if now - since < 3600:
+        unit, series, width, step, count, label = "minute", usage.minutes, 60, 1, 60, "%H:%M"
+    elif now - since < 48 * 3600:
+        unit, series, width, step, count, label = "hour", usage.hours, 3600, 1, 48, "%a %H:%M"
+    else:
+        unit, series, width, step, count, label = "day", usage.hours, 3600, 24, 30, "%d %b"
+    bars, needed = [], int((now - since) // (width * step)) + 2
+    for back in reversed(range(min(count, max(needed, _FEWEST)))):
+        last = int(now // width) - back * step
+        parts = [series.get(number, Traffic()) for number in range(last - step + 1, last + 1)]
+        when = time.strftime(label, time.localtime(last * width))
+        bars.append(Bar(when, sum(each.legacy for each in parts), sum(each.modern for each in parts)))
+    return Chart(unit, bars, max(bar.legacy + bar.modern for bar in bars))

@@ -1,0 +1,78 @@
+"""What `/status` serves."""
+
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec import Struct
+
+from bridge.core import limits
+from bridge.protocol.raw_json import read
+
+if TYPE_CHECKING:
+    from bridge.routing.server import Server
+
+
+class Parked(Struct):
+    method: str
+    name: str | None  # of the tool or prompt
+    caller: str
+    seconds: float  # since its questions went out
+
+
+class ServerStatus(Struct):
+    name: str
+    health: str
+    reason: str | None
+    era: str | None
+    sessions: int
+    running: int
+    queued: int
+    parked: int
+    tasks: int
+    percent: float | None  # of a rollout
+    next_health: str | None
+    parked_calls: list[Parked]  # the oldest
+    next_has_callers: bool = False
+
+    @property
+    def fails_calls(self) -> bool:
+        takes_calls = bool(self.percent or self.next_has_callers)
+        return self.health == "down" or (takes_calls and self.next_health == "down")
+
+
+class Status(Struct):
+    version: str
+    draining: bool
+    servers: list[ServerStatus]
+    refused_reload: str | None = None  # why, if the latest one was
+
+
+def status_of(server: "Server") -> ServerStatus:
+    switch, waiting = server.switch, sorted(server.modern.parking.waiting, key=lambda each: each.parked_at)
+    pools, health = [generation.upstream.pools for generation in switch.generations], switch.leading.health
+    queued = sum(each.queued for each in pools)
+    return ServerStatus(
+        server.name,
+        "draining" if server.host.draining else health.status,
+        health.reason,
+        switch.leading.era,
+        sum(len(each.sessions) for each in pools),
+        max(0, sum(each.work.count for each in switch.generations) - queued - len(waiting)),
+        queued,
+        len(waiting),
+        len(server.host.tasks),
+        switch.rollout.percent if switch.rollout else None,
+        switch.next.health.status if switch.next else None,
+        [
+            Parked(
+                each.call.method,
+                None
+                if each.call.method == "resources/read"
+                else (read(each.call.params, "name", str) or "")[:128],
+                each.call.client.caller.name[:128],
+                round(trio.current_time() - each.parked_at, 1),
+            )
+            for each in waiting[: limits.LISTED_PARKED_CALLS]
+        ],
+        bool(switch.rollout and switch.rollout.callers),
+    )

@@ -1,0 +1,178 @@
+"""An issuer's signing keys, fetched when needed and again as they rotate."""
+
+import math
+import time
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import jwt
+import structlog
+import trio
+from msgspec import Struct
+
+from bridge.auth.resource_metadata import Resource
+from bridge.config import validate
+from bridge.core import limits
+from bridge.core.concurrency import Flights
+from bridge.core.errors import Mistake
+from bridge.core.fetch import FetchError, fetch_json, trusting
+from bridge.core.settings import Jwt
+from bridge.http.exchange import HttpError
+
+# Public-key ones only. With HMAC, the published key would let anyone sign.
+ALGORITHMS = (*(f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)), "EdDSA")
+_MAX_AGE = 300  # seconds for which a withdrawn key may still be trusted, while the issuer can be reached
+_MIN_INTERVAL = 2  # between fetches, however many unknown keys are named
+
+
+class _Document(Struct):
+    keys: list[dict[str, Any]]
+
+
+class _Metadata(Struct):
+    issuer: str
+    jwks_uri: str
+
+
+class KeySet:
+    def __init__(self, settings: Jwt) -> None:
+        self.keys: list[dict[str, Any]] = []  # replaced, never changed
+        self._settings = settings
+        self._url = settings.jwks_url
+        self._tls = trusting(settings.ca_file)
+        self._stale_at = math.inf
+        self._tried_at = -math.inf
+        self._fetching: Flights[bool] = Flights()
+
+    async def keep_fresh(self) -> None:
+        """One request fetches the keys when they are old. The others go on with the old ones."""
+        if trio.current_time() >= self._stale_at:
+            self._stale_at = trio.current_time() + _MAX_AGE / 10
+            await self._fetching.share(None, self._fetch)
+
+    async def candidates(self, id: object, algorithm: str | None) -> list[jwt.PyJWK]:
+        if not (found := self._matching(id, algorithm)):
+            fetched = await self._fetching.share(None, self._fetch)
+            if not (found := self._matching(id, algorithm)) and not fetched:
+                text = "The token cannot be checked, because the bridge could not fetch the issuer's keys."
+                raise HttpError(503, text, [(b"retry-after", b"%d" % _MIN_INTERVAL)])
+        return found
+
+    def _matching(self, id: object, algorithm: str | None) -> list[jwt.PyJWK]:
+        found = []
+        for key in self.keys:
+            fits = key.get("alg", algorithm) == algorithm and key.get("use", "sig") == "sig"
+            if fits and id in (None, key.get("kid")):
+                with suppress(jwt.PyJWTError):
+                    found.append(jwt.PyJWK(key, algorithm))
+        return found
+
+    async def _fetch(self) -> bool:
+        # Waiting, where refusing would turn away the first tokens of a new key.
+        await trio.sleep_until(self._tried_at + _MIN_INTERVAL)
+        self._tried_at = trio.current_time()
+        try:
+            self._url = self._url or await self._discover()
+            keys = (await fetch_json("GET", self._url, _Document, self._tls)).keys
+        except (FetchError, Mistake) as cause:
+            structlog.get_logger().error("could not fetch the issuer's keys", why=str(cause))
+            return False
+        self._stale_at = trio.current_time() + _MAX_AGE
+        if keys != self.keys:
+            self.keys = keys
+        return True
+
+    async def _discover(self) -> str:
+        """By basic/authorization/authorization-server-discovery."""
+        issuer = self._settings.issuer
+        parts = urlsplit(issuer.removesuffix("/"))
+        origin, oauth, openid = (
+            f"{parts.scheme}://{parts.netloc}",
+            "oauth-authorization-server",
+            "openid-configuration",
+        )
+        places = [f"{origin}/.well-known/{name}{parts.path}" for name in (oauth, openid)]
+        for url in dict.fromkeys([*places, f"{origin}{parts.path}/.well-known/{openid}"]):
+            with suppress(FetchError):
+                metadata = await fetch_json("GET", url, _Metadata, self._tls)
+                if metadata.issuer == issuer:
+                    validate.safe_url("jwks_uri", metadata.jwks_uri)
+                    return metadata.jwks_uri
+        raise FetchError("found no metadata for exactly this issuer: check it, or set auth.jwt.jwks_url")
+
+
+_LEEWAY = 5  # seconds of difference between clocks
+_FAULTS: dict[type[Exception], str] = {
+    jwt.ExpiredSignatureError: "The token has expired.",
+    jwt.ImmatureSignatureError: "The token is not valid yet.",
+    jwt.InvalidIssuerError: "The token is from another issuer.",
+    jwt.MissingRequiredClaimError: "The token lacks iss, aud, exp or the claim that names the caller.",
+}
+
+
+class _Verified(Struct, frozen=True):
+    caller: str
+    expires: float
+    audiences: list[str]
+    scopes: frozenset[str]
+
+
+class JwtChecker:
+    def __init__(self, settings: Jwt) -> None:
+        self._settings = settings
+        self._keys = KeySet(settings)
+        self._verified: dict[bytes, _Verified] = {}  # a signature takes as long to check as a call to serve
+        self._verified_with = self._keys.keys
+
+    async def check(self, token: bytes, resource: Resource) -> tuple[str, float]:
+        """The caller, and when the token expires. Raises `HttpError`."""
+        settings = self._settings
+        await self._keys.keep_fresh()
+        if self._verified_with is not self._keys.keys:
+            self._verified, self._verified_with = {}, self._keys.keys
+        verified = self._verified.get(token)
+        if verified is None or time.time() >= verified.expires:
+            try:
+                verified = self._verified[token] = await self._verify(token)
+            except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as cause:
+                text = _FAULTS.get(type(cause), "The token is not one that the issuer signed.")
+                raise resource.challenge(settings, "invalid_token", text) from None
+            if len(self._verified) > limits.VERIFIED_JWTS:
+                del self._verified[next(iter(self._verified))]
+        is_ours = resource.is_named_by if settings.audience is None else settings.audience.__eq__
+        if not any(map(is_ours, verified.audiences)):
+            raise resource.challenge(settings, "invalid_token", "The token is for another audience.")
+        if not verified.scopes.issuperset(settings.scopes):
+            raise resource.challenge(
+                settings, "insufficient_scope", "The token lacks a scope that is needed."
+            )
+        return verified.caller, verified.expires
+
+    async def _verify(self, token: bytes) -> _Verified:
+        header = jwt.get_unverified_header(token)
+        algorithm, claim = header.get("alg"), self._settings.caller_claim
+        for key in (
+            await self._keys.candidates(header.get("kid"), algorithm) if algorithm in ALGORITHMS else ()
+        ):
+            try:
+                claims = jwt.decode(
+                    token,
+                    key,
+                    algorithms=[key.algorithm_name],
+                    issuer=self._settings.issuer,
+                    leeway=_LEEWAY,
+                    options={"require": ["iss", "aud", "exp", claim], "verify_aud": False},
+                )
+            except jwt.InvalidSignatureError:
+                continue
+            if not isinstance(claims[claim], str) or not claims[claim]:
+                raise jwt.MissingRequiredClaimError(claim)
+            scopes = " ".join(_strings(claims.get("scope", claims.get("scp")))).split()
+            expires = float(claims["exp"]) + _LEEWAY
+            return _Verified(claims[claim], expires, _strings(claims["aud"]), frozenset(scopes))
+        raise jwt.InvalidSignatureError
+
+
+def _strings(claim: Any) -> list[str]:
+    return [item for item in (claim if isinstance(claim, list) else [claim]) if isinstance(item, str)]

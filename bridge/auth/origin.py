@@ -1,0 +1,65 @@
+"""The Host and Origin checks, which keep web pages from reaching the bridge by DNS rebinding, and CORS."""
+
+import functools
+import ipaddress
+import re
+from collections.abc import Iterable
+
+from bridge.core.net import is_loopback
+from bridge.http.exchange import Exchange, HttpError
+
+_EXPOSED = b"Mcp-Session-Id, WWW-Authenticate, Retry-After"
+_ORIGIN = re.compile(r"https?://(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::\d{0,5})?", re.ASCII)
+
+
+def _hostname(url: str) -> str:
+    """The host of a bare origin; empty if `url` is anything else."""
+    found = _ORIGIN.fullmatch(url)
+    return (found[1] or found[2]).lower() if found else ""
+
+
+class Guard:
+    def __init__(self, hosts: Iterable[str], origins: Iterable[str], own_origins: Iterable[str]) -> None:
+        self._own_origins = set(own_origins)
+        self._hosts = {host.lower() for host in hosts}
+        self._origins = {origin.lower().removesuffix("/") for origin in origins}
+        self._allows_host = functools.lru_cache(maxsize=64)(self._is_allowed)
+
+    def _is_allowed(self, header: bytes) -> bool:
+        host = header.decode("latin-1").lower()
+        name = _hostname(f"http://{host}")
+        return is_loopback(name) or not self._hosts.isdisjoint({host, name, "*"})
+
+    def check_host(self, exchange: Exchange, allow_addresses: bool = False) -> None:
+        """A bare address cannot have been rebound, and is what a metrics scraper sends."""
+        host = exchange.headers.get(b"host", b"")
+        if not self._allows_host(host) and not (allow_addresses and _is_address(host)):
+            raise HttpError(403, "This Host is not allowed. Add it to allowed_hosts (--allowed-host).")
+
+    def check(self, exchange: Exchange) -> bool:
+        """Returns whether the request is a CORS preflight, which needs nothing more."""
+        self.check_host(exchange)
+        if (header := exchange.headers.get(b"origin")) is None:
+            return False
+        origin = header.decode("latin-1").lower()
+        if origin not in self._origins:
+            if origin in self._own_origins or is_loopback(_hostname(origin)):
+                return False
+            raise HttpError(403, "This Origin is not allowed. Add it to allowed_origins (--allowed-origin).")
+        allowed = {b"allow-origin": header, b"expose-headers": _EXPOSED}
+        preflight = exchange.method == "OPTIONS"
+        if preflight:
+            # Echoed, since the names of `Mcp-Param-*` headers are each tool's own.
+            wanted = exchange.headers.get(b"access-control-request-headers", b"")
+            allowed |= {b"allow-methods": b"GET, POST, DELETE", b"allow-headers": wanted, b"max-age": b"600"}
+        exchange.extra_headers += [(b"access-control-" + name, value) for name, value in allowed.items()]
+        exchange.extra_headers.append((b"vary", b"Origin"))
+        return preflight
+
+
+def _is_address(host: bytes) -> bool:
+    try:
+        ipaddress.ip_address(_hostname(f"http://{host.decode('latin-1')}"))
+    except ValueError:
+        return False
+    return True

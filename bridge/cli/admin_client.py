@@ -1,0 +1,74 @@
+"""Reading the admin listeners of running bridges."""
+
+import argparse
+import os
+from typing import TypeVar
+
+import trio
+
+from bridge.cli import terminal
+from bridge.config import validate
+
+T = TypeVar("T")
+
+_DEFAULT = "http://127.0.0.1:8751"
+_TOKEN = "MCP_BRIDGE_TOKEN"
+_MAX_BYTES = 256 * 2**20
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    text = (
+        f"a bridge's admin_listen, as a URL or unix:PATH; repeatable ({_DEFAULT}). ${_TOKEN} is sent if set"
+    )
+    parser.add_argument("--admin", action="append", metavar="URL", help=text)
+    parser.add_argument("--ca-file", metavar="FILE", help="certificates to trust, in place of the system's")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def read_all(arguments: argparse.Namespace, path: str, kind: type[T]) -> tuple[dict[str, T], int]:
+    """What each address gave, and how many failed. Those are named on stderr."""
+    from bridge.core.fetch import (
+        FetchError,  # here, so that `serve` starts without httpx2
+        fetch_json,  # here, so that `serve` starts without httpx2
+        trusting,  # here, so that `serve` starts without httpx2
+    )
+
+    addresses = list(dict.fromkeys(arguments.admin or [_DEFAULT]))
+    headers = {"authorization": f"Bearer {os.environ[_TOKEN].strip()}"} if os.environ.get(_TOKEN) else {}
+    validate.headers(_TOKEN, headers)
+    validate.ca_file("--ca-file", arguments.ca_file)
+    found: dict[str, T] = {}
+
+    async def read(address: str, url: str) -> None:
+        socket = address.removeprefix("unix:") if address.startswith("unix:") else None
+        try:
+            found[address] = await fetch_json(
+                "GET", url, kind, trusting(arguments.ca_file), socket, _MAX_BYTES, headers=headers
+            )
+        except FetchError as cause:
+            advice = _advice(str(cause), bool(headers))
+            terminal.progress(terminal.plain(f"mcp-bridge: {address} {cause}. {advice}"))
+
+    async def read_each(urls: list[str]) -> None:
+        async with trio.open_nursery() as nursery:
+            for address, url in zip(addresses, urls, strict=True):
+                nursery.start_soon(read, address, url)
+
+    trio.run(read_each, [_root(address) + path for address in addresses])
+    return {address: found[address] for address in addresses if address in found}, len(addresses) - len(found)
+
+
+def _advice(failure: str, sent_token: bool) -> str:
+    if "HTTP 401" in failure:
+        return f"It refused ${_TOKEN}." if sent_token else f"Set ${_TOKEN}."
+    if "HTTP 403" in failure:
+        return "Is this caller in admin_allow, and this host name in allowed_hosts?"
+    return "Is that a running bridge's admin_listen?"
+
+
+def _root(address: str) -> str:
+    if address.startswith("unix:"):
+        return "http://localhost"
+    url = address if "://" in address else f"http://{address}"
+    validate.url("--admin", url, ", or unix:PATH")
+    return url.removesuffix("/")

@@ -1,0 +1,89 @@
+"""Decoding a table into its settings type, with a message for a person at each way that can fail."""
+
+import difflib
+import functools
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from bridge.core.errors import Mistake
+from bridge.core.settings import Auth, ServerSettings, Settings, Share, Table
+
+T = TypeVar("T", bound=Table)
+
+_NOT_KEYS: dict[type[Table], tuple[str, ...]] = {ServerSettings: ("name", "secrets"), Settings: ("notes",)}
+_HOMES = {
+    Settings: "above the first [table]",
+    Auth: "under [auth]",
+    ServerSettings: "under [servers.NAME]",
+    Share: "under [servers.NAME.next]",
+}
+
+_BESIDE: dict[type[Table], tuple[str, ...]] = {ServerSettings: Share.__struct_fields__}
+
+
+@functools.cache
+def keys_of(kind: type[Table]) -> dict[str, msgspec.structs.FieldInfo]:
+    hidden = _NOT_KEYS.get(kind, ())
+    return {field.name: field for field in msgspec.structs.fields(kind) if field.name not in hidden}
+
+
+def decode(values: object, kind: type[T]) -> T:
+    if not isinstance(values, dict):
+        raise Mistake((), "this must be a table.")
+    fields, decoded = keys_of(kind), {}
+    for name, value in values.items():
+        if name not in fields:
+            raise Mistake((name,), f"there is no such key here. {_advice(name, kind)}")
+        try:
+            decoded[name] = _decode_value(value, fields[name].type)
+        except Mistake as mistake:
+            raise mistake.under(name) from None
+    for name, field in fields.items():
+        if field.required and name not in decoded:
+            raise Mistake((name,), f"add this key, with {_described(inspect.type_info(field.type))}.")
+    return kind(**decoded)
+
+
+def _decode_value(value: object, kind: Any) -> object:
+    for option in getattr(kind, "__args__", [kind]):
+        if isinstance(option, type) and issubclass(option, Table):
+            return decode(value, option)
+    try:
+        # Only text is read loosely, since a number that comes from a variable is text.
+        return msgspec.convert(value, kind, strict=not isinstance(value, str))
+    except msgspec.ValidationError:
+        raise Mistake((), f"this must be {_described(inspect.type_info(kind))}.") from None
+
+
+def _advice(name: str, kind: type[Table]) -> str:
+    homes = [home for table, home in _HOMES.items() if name in keys_of(table)]
+    if homes:
+        return f"Put it {homes[0]}."
+    [nearest] = difflib.get_close_matches(name.lower(), [*keys_of(kind), *_BESIDE.get(kind, ())], 1, 0)
+    return f"The nearest is {nearest}."
+
+
+def _described(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.UnionType():
+            options = [each for each in kind.types if not isinstance(each, inspect.NoneType)]
+            return ", or ".join(map(_described, options))
+        case inspect.LiteralType():
+            return " or ".join(msgspec.json.encode(value).decode() for value in kind.values)
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.IntType():
+            return f"a whole number, {kind.ge} or more"
+        case inspect.FloatType():
+            least = f"above {kind.gt:g}" if kind.gt is not None else f"from {kind.ge:g}"
+            return f"a number {least} up to {kind.le:.0f}, with no unit"
+        case inspect.VarTupleType():
+            return f'a list of {"one or more " if kind.min_length else ""}strings, like ["a", "b"]'
+        case inspect.DictType() if isinstance(kind.value_type, inspect.DictType):
+            return 'a table of tables of strings, like { a = { b = "c" } }'
+        case inspect.DictType():
+            return 'a table of strings, like { a = "b" }'
+        case _:
+            return "a string in quotes"

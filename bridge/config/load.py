@@ -1,0 +1,175 @@
+"""The configuration file."""
+
+import io
+import re
+import tomllib
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from bridge.config.client_files import ClientFile, is_json
+from bridge.config.decode import decode, keys_of
+from bridge.config.validate import daemon_settings
+from bridge.config.validate_server import server_settings
+from bridge.config.variables import Variables
+from bridge.core.errors import ConfigError, Mistake
+from bridge.core.settings import Rollout, ServerSettings, Settings, Share
+
+_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+_PATHS = ("tls_cert", "tls_key", "state_dir", "secret_file", "cwd", "ca_file", "env_file")
+# `next` takes its server's keys, except those that say what it is. It cannot change those of the front.
+_OWN = ("command", "args", "env", "env_file", "cwd", "url", "headers", "ca_file", "oauth", "era", "transport")
+_COMMON = (
+    "allow",
+    "forward_auth",
+    "handle_names",
+    "isolate_callers",
+    "answer_timeout",
+    "max_message_bytes",
+    "next",
+)
+
+
+def load(path: Path, overrides: dict[str, Any]) -> Settings:
+    """`overrides` take the place of the file's top-level keys. Raises `ConfigError`."""
+    try:
+        text, directory = read_text(path), path.absolute().parent
+        if not is_json(path, text):
+            return _settings(_parse(text), directory, overrides)
+        source = ClientFile(path, text)
+        if not source.tables:
+            raise ConfigError(" ".join(["it has no server that can be carried over.", *source.notes]))
+        settings = _settings({"servers": source.tables}, directory, overrides)
+        return structs.replace(settings, notes=tuple(source.notes))
+    except ConfigError as mistake:
+        raise ConfigError(f"{path}: {mistake}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: its tables are nested too deeply.") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as cause:
+        raise ConfigError(f"{cause.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError("this is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as cause:
+        raise ConfigError(f"this is not valid TOML: {cause}.{_unseen(text, str(cause))}") from None
+
+
+def _unseen(text: str, error: str) -> str:
+    """A curly quote or a no-break space looks right, so it is named."""
+    if place := re.search(r"line (\d+), column (\d+)", error):
+        found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not found.isascii():
+            return f" Replace the {unicodedata.name(found, 'character').lower()} there."
+    return ""
+
+
+def _settings(document: dict[str, Any], directory: Path, overrides: dict[str, Any]) -> Settings:
+    if document.get("version", 1) != 1:
+        raise Mistake("version", "this release reads only format 1. Upgrade mcp-bridge.")
+    tables = document.pop("servers", {})
+    if not isinstance(tables, dict):
+        raise Mistake("servers", "write each server as a table of its own, [servers.NAME].")
+    values = _located(Variables(directory).expand(document), directory) | overrides
+    if isinstance(auth := values.get("auth"), dict) and isinstance(auth.get("jwt"), dict):
+        auth["jwt"] = _located(auth["jwt"], directory, "auth", "jwt")
+    if isinstance(values.get("fleet"), dict):
+        values["fleet"] = _located(values["fleet"], directory, "fleet")
+    # First alone, since a misspelt [servers] is a likelier mistake than none.
+    inherited = {"max_message_bytes": daemon_settings(values, []).max_message_bytes}
+    if not tables:
+        raise Mistake("servers", 'add a table such as [servers.files], with command = "..." or url = "...".')
+    servers = []
+    for name, table in tables.items():
+        try:
+            servers.append(_server(name, table, inherited, directory))
+        except Mistake as mistake:
+            raise mistake.under("servers", name) from None
+    return daemon_settings(values, servers)
+
+
+def _server(name: str, table: object, inherited: dict[str, Any], directory: Path) -> ServerSettings:
+    if not isinstance(table, dict):
+        raise Mistake((), "write each server as a table of its own, [servers.NAME].")
+    if not _NAME.fullmatch(name):
+        raise Mistake((), "a name is part of a URL. Use up to 64 ASCII letters, digits, dots and dashes.")
+    own = {key: value for key, value in table.items() if key != "next"}
+    server = _side(name, inherited | own, directory)
+    if "next" not in table:
+        return server
+    try:
+        rollout = _rollout(server, table["next"], inherited | own, directory)
+    except Mistake as mistake:
+        raise mistake.under("next") from None
+    return structs.replace(server, next=rollout)
+
+
+def _rollout(current: ServerSettings, table: object, parent: dict[str, Any], directory: Path) -> Rollout:
+    if not isinstance(table, dict):
+        raise Mistake((), "this must be a table.")
+    if misplaced := [key for key in _COMMON if key in table]:
+        raise Mistake(misplaced[0], "both sides have the same. Put it in the server's own table.")
+    shares = {key: table.pop(key) for key in keys_of(Share).keys() & table.keys()}
+    share = decode(Variables(directory).expand(shares), Share)
+    server = _side(
+        current.name, {key: value for key, value in parent.items() if key not in _OWN} | table, directory
+    )
+    if (server.sessions == "handles") != (current.sessions == "handles"):
+        raise Mistake(
+            "sessions", "handles change the tools that clients see, so both sides or neither must have them."
+        )
+    return Rollout(percent=share.percent, callers=share.callers, server=server)
+
+
+def _side(name: str, table: dict[str, Any], directory: Path) -> ServerSettings:
+    variables = Variables(directory)
+    values = _located(variables.expand(table), directory)
+    if isinstance(env_file := values.get("env_file"), str) and isinstance(values.get("env", {}), dict):
+        values["env"] = _read_env_file(Path(env_file)) | values.get("env", {})
+    if isinstance(env := values.get("env"), dict):
+        values["env"] = {key: _as_text(value) for key, value in env.items()}
+    if isinstance(args := values.get("args"), list):
+        values["args"] = [_as_text(arg) for arg in args]
+    if isinstance(roots := values.get("roots"), list):
+        values["roots"] = [_from(directory, root) for root in roots]
+    return server_settings(values, name, variables.secrets)
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
+    from dotenv.parser import parse_stream  # here, since most bridges have no such file
+
+    try:
+        lines = list(parse_stream(io.StringIO(read_text(path))))
+    except ConfigError as cause:
+        raise Mistake("env_file", f"{path}: {cause}") from None
+    if broken := [line for line in lines if line.error or (line.key and line.value is None)]:
+        raise Mistake("env_file", f"{path}: write line {broken[0].original.line} as NAME=VALUE.")
+    return {line.key: line.value or "" for line in lines if line.key}
+
+
+def _as_text(value: object) -> object:
+    """`PORT = 8080` and `DEBUG = true` can mean only one thing. `1.10` could mean two."""
+    return str(value).lower() if isinstance(value, int) else value
+
+
+def _located(table: dict[str, Any], directory: Path, *under: str) -> dict[str, Any]:
+    for key in _PATHS:
+        if isinstance(path := table.get(key), str) and "\0" in path:
+            raise Mistake((*under, key), "remove the NUL character, which no path can hold.")
+    return {key: _from(directory, value) if key in _PATHS else value for key, value in table.items()}
+
+
+def _from(directory: Path, path: object) -> object:
+    if isinstance(path, str) and path:
+        return str(Path.home() / path[2:] if path.startswith("~/") else directory / path)
+    return path

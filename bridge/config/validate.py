@@ -1,0 +1,179 @@
+"""The settings of the whole daemon: checks across tables."""
+
+import ipaddress
+import re
+import ssl
+from collections.abc import Collection, Iterable, Mapping
+from importlib.util import find_spec
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+from msgspec import structs
+
+from bridge.config.decode import decode
+from bridge.core.errors import Key, Mistake, spelt
+from bridge.core.net import is_loopback
+from bridge.core.settings import Auth, Fleet, ServerSettings, Settings
+from bridge.http import listeners
+from bridge.protocol.headers import is_header_name
+
+
+def daemon_settings(values: dict[str, Any], servers: list[ServerSettings]) -> Settings:
+    if isinstance(values.get("listen"), str | int):
+        values = values | {"listen": [str(values["listen"])]}
+    settings = structs.replace(decode(values, Settings), servers=tuple(servers))
+    for key, addresses in ("listen", settings.listen), ("admin_listen", [settings.admin_listen]):
+        if not all(listeners.is_address(address) for address in addresses if address is not None):
+            raise Mistake(key, "this must be HOST:PORT, unix:PATH or fd://N.")
+    if settings.public_url is not None:
+        parts = url("public_url", settings.public_url)
+        if not re.fullmatch(r"[\w.~%:/\[\]-]+", settings.public_url, re.ASCII) or parts.path.endswith("/mcp"):
+            raise Mistake("public_url", "give the URL of the bridge's root, like https://mcp.example.com.")
+    for allowed in settings.allowed_origins:
+        origin("allowed_origins", allowed)
+    if any("/" in host for host in settings.allowed_hosts):
+        raise Mistake("allowed_hosts", "give host names, like mcp.example.com, not URLs.")
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise Mistake("tls_key" if settings.tls_cert else "tls_cert", "add this key: TLS needs both files.")
+    if settings.tracing:
+        url("tracing.endpoint", settings.tracing.endpoint)
+        headers("tracing.headers", settings.tracing.headers)
+        _need_extra("tracing", "otel", "opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http")
+    if settings.fleet:
+        _check_fleet(settings, settings.fleet)
+    _check_auth(settings.auth)
+    _check_access(settings)
+    return settings
+
+
+def _need_extra(key: str, extra: str, *modules: str) -> None:
+    try:
+        found = all(map(find_spec, modules))
+    except ModuleNotFoundError:
+        found = False
+    if not found:
+        raise Mistake(
+            key, f"this needs the {extra} extra. In a clone of mcp-bridge: pip install '.[{extra}]'"
+        )
+
+
+def _check_fleet(settings: Settings, fleet: Fleet) -> None:
+    if not re.fullmatch(r"unix:[^\0]+", fleet.advertise):
+        origin("fleet.advertise", fleet.advertise)
+        if url("fleet.advertise", fleet.advertise).hostname in ("0.0.0.0", "::"):
+            raise Mistake("fleet.advertise", "give an address at which the others reach this very replica.")
+    ca_file("fleet.ca_file", fleet.ca_file)
+    if not settings.secret_file:
+        text = "add this key. Replicas need the same secret, such as `openssl rand -hex 32` prints."
+        raise Mistake("secret_file", text)
+    if settings.auth.jwt and not (settings.public_url or settings.auth.jwt.audience):
+        raise Mistake("public_url", "add this key, so that every replica expects the same audience.")
+    if fleet.directory is not None:
+        if not fleet.directory.startswith("unix:///"):
+            as_http = (
+                re.sub(r"^redis(s?)://", r"http\1://", fleet.directory)
+                if fleet.directory[:5] == "redis"
+                else ""
+            )
+            try:
+                url("fleet.directory", as_http)
+            except Mistake:
+                raise Mistake(
+                    "fleet.directory", "give redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH."
+                ) from None
+        _need_extra("fleet.directory", "directory", "coredis")
+
+
+def _check_auth(auth: Auth) -> None:
+    owners: dict[str, str] = {}
+    for caller, token in auth.tokens.items():
+        key = ("auth", "tokens", caller)
+        if not caller or not re.fullmatch(r"[\x21-\x7e]+", token):
+            raise Mistake(
+                key, "give a name and a token of ASCII with no spaces, as `openssl rand -hex 32` prints."
+            )
+        if owners.setdefault(token, caller) != caller:
+            raise Mistake(key, f"{spelt((owners[token],))} has the same token. Give each caller its own.")
+    if auth.jwt:
+        if auth.jwt.jwks_url is None:
+            safe_url("auth.jwt.issuer", auth.jwt.issuer)
+        else:
+            safe_url("auth.jwt.jwks_url", auth.jwt.jwks_url)
+        scopes("auth.jwt.scopes", auth.jwt.scopes)
+        ca_file("auth.jwt.ca_file", auth.jwt.ca_file)
+    if auth.header:
+        if not is_header_name(auth.header.name):
+            raise Mistake("auth.header.name", "give a header's name, like X-Forwarded-User.")
+        try:
+            for proxy in set(auth.header.trusted_proxies) - {"unix"}:
+                ipaddress.ip_network(proxy)
+        except ValueError:
+            text = 'give IP addresses, networks like "10.0.0.0/8", or "unix" for a Unix socket.'
+            raise Mistake("auth.header.trusted_proxies", text) from None
+
+
+def caller_lists(settings: Settings) -> dict[Key, tuple[str, ...]]:
+    """Each key that is set and names callers."""
+    lists: dict[Key, tuple[str, ...] | None] = {("admin_allow",): settings.admin_allow}
+    for server in settings.servers:
+        lists["servers", server.name, "allow"] = server.allow
+        if server.next and server.next.callers:
+            lists["servers", server.name, "next", "callers"] = server.next.callers
+    return {key: callers for key, callers in lists.items() if callers is not None}
+
+
+def _check_access(settings: Settings) -> None:
+    auth = settings.auth
+    for server in settings.servers:
+        if server.forward_auth and auth.identifies:
+            text = "the server then authenticates, so [auth] cannot stand beside it. Remove one of them."
+            raise Mistake(("servers", server.name, "forward_auth"), text)
+    if not auth.identifies and (key := next(iter(caller_lists(settings)), None)):
+        raise Mistake(key, "no caller has a name. Add tokens, jwt or header under [auth].")
+
+
+def url(key: str, value: str, other_forms: str = "") -> SplitResult:
+    try:
+        parts = urlsplit(value)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            parts.hostname.encode("idna")
+            if re.fullmatch(r"[0-9.]+", parts.hostname):
+                ipaddress.ip_address(parts.hostname)
+            if value.isprintable() and " " not in parts.netloc and value == value.strip():
+                return parts
+    except ValueError:
+        pass
+    raise Mistake(key, f"this must look like http://HOST:PORT/PATH or https://HOST/PATH{other_forms}.")
+
+
+def safe_url(key: str, value: str) -> None:
+    parts = url(key, value)
+    if parts.scheme != "https" and not is_loopback(parts.hostname or ""):
+        raise Mistake(key, "use https, since anyone on the way could read or change this traffic.")
+
+
+def origin(key: str, value: str) -> None:
+    parts = url(key, value)
+    if parts.path.strip("/") or parts.query or parts.fragment or parts.username or not value.isascii():
+        raise Mistake(key, "give only the scheme, host and port, in ASCII, like https://app.example.com.")
+
+
+def headers(key: str, values: Mapping[str, str], reserved: Collection[str] = ()) -> None:
+    for name, value in values.items():
+        if not is_header_name(name) or name.lower() in reserved:
+            raise Mistake(key, "a name is not a valid header name, or is one that the bridge sets.")
+        if not re.fullmatch(r"[\x20-\x7e]*", value) or value != value.strip():
+            raise Mistake(key, f"the value of {name} must be one line of ASCII, with no space at its ends.")
+
+
+def scopes(key: str, values: Iterable[str]) -> None:
+    if not all(re.fullmatch(r"[\x21\x23-\x5b\x5d-\x7e]+", scope) for scope in values):
+        raise Mistake(key, "give each scope as an item of its own, in ASCII, with no spaces or quotes.")
+
+
+def ca_file(key: str, path: str | None) -> None:
+    if path:
+        try:
+            ssl.create_default_context(cafile=path)
+        except OSError as cause:
+            raise Mistake(key, f"cannot load {path}: {cause.strerror}. Give a PEM file.") from None

@@ -1,0 +1,122 @@
+"""One server's settings: defaults that depend on other keys, and checks across keys."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import structs
+
+from bridge.config import validate
+from bridge.config.decode import decode
+from bridge.core.errors import Mistake
+from bridge.core.settings import ServerSettings
+from bridge.protocol.headers import is_header_name
+
+_URL_MAX_SESSIONS = 256
+_OWN_HEADERS = ("content-length", "transfer-encoding", "mcp-session-id", "mcp-protocol-version")
+_SECRET_NAME = re.compile("key|token|secret|pass|credential|auth|cookie", re.IGNORECASE)
+_MIN_SECRET = 8  # anything shorter would be found in ordinary words
+
+
+def server_settings(
+    values: dict[str, Any], name: str = "default", secrets: Iterable[str] = (), local: bool = False
+) -> ServerSettings:
+    """`local` is for the one client that launched the bridge, and could have launched the server."""
+    if local:
+        values = {"sessions": "sticky"} | values
+    if (local or "url" in values) and values.get("sessions") != "single":
+        values = {"roots": "client"} | values
+    if "url" in values:
+        values = {"max_sessions": _URL_MAX_SESSIONS} | values
+    server = decode(values, ServerSettings)
+    if ("command" in values) == ("url" in values):
+        raise Mistake((), "give the server either a command or a url.")
+    remote = server.url is not None
+    for key in (
+        ("args", "env_file", "env", "cwd") if remote else ("headers", "ca_file", "oauth", "forward_auth")
+    ):
+        if getattr(server, key):
+            raise Mistake(key, f"this is only for a server given by {'command' if remote else 'url'}.")
+    if server.transport != "auto" and not remote:
+        raise Mistake("transport", "this is only for a server given by url.")
+    if server.transport == "sse" and server.era == "modern":
+        raise Mistake("transport", 'a modern server does not speak "sse".')
+    _check_roots(server)
+    _check_additions(server)
+    if server.url is None:
+        _check_command(server)
+    else:
+        _check_remote(server, server.url)
+        _check_credentials(server)
+    return structs.replace(server, name=name, secrets=_secrets(server, secrets))
+
+
+def _secrets(server: ServerSettings, filled_in: Iterable[str]) -> tuple[str, ...]:
+    found = [value for name, value in (server.env | server.headers).items() if _SECRET_NAME.search(name)]
+    found += [*filled_in, server.oauth.client_secret if server.oauth else ""]
+    # A log takes a key of many lines one line at a time, and a server may leave out the "Bearer".
+    parts = {part for secret in found for part in (secret, *secret.split())}
+    return tuple(sorted((part for part in parts if len(part) >= _MIN_SECRET), key=lambda p: (-len(p), p)))
+
+
+def _check_roots(server: ServerSettings) -> None:
+    if server.sessions == "single" and server.roots in ("client", "upfront"):
+        raise Mistake(
+            "roots",
+            'with sessions = "single", one client\'s roots would apply to all. Give directories or "none".',
+        )
+
+
+def _check_additions(server: ServerSettings) -> None:
+    names = server.handle_names.as_tuple()
+    if not all(re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) for name in names) or names.open == names.close:
+        raise Mistake("handle_names", "give different names of ASCII letters, digits, dots and dashes.")
+    for tool, headers in server.header_params.items():
+        if not all(map(is_header_name, headers.values())) or len(set(map(str.lower, headers.values()))) < len(
+            headers
+        ):
+            raise Mistake(
+                ("header_params", tool), 'give each argument a header of its own, like region = "Region".'
+            )
+
+
+def missing_root(server: ServerSettings) -> str | None:
+    if isinstance(server.roots, tuple) and server.url is None:
+        for root in server.roots:
+            if not os.path.isdir(root):  # noqa: PTH112 (which never raises)
+                return f"roots: {root!r} is not a directory that can be reached, nor none, client or upfront."
+    return None
+
+
+def _check_command(server: ServerSettings) -> None:
+    if not server.command:
+        raise Mistake("command", "name the program to run.")
+    if any(not name or "=" in name for name in server.env):
+        raise Mistake("env", "a variable's name cannot be empty or hold =.")
+    texts = {"command": [server.command], "args": server.args, "cwd": [server.cwd or ""]}
+    for key, values in (texts | {"env": [*server.env, *server.env.values()]}).items():
+        if any("\0" in value for value in values):
+            raise Mistake(key, "remove the NUL character, which no process can be given.")
+
+
+def _check_remote(server: ServerSettings, url: str) -> None:
+    if "@" in url.partition("//")[2].partition("/")[0]:
+        raise Mistake("url", "put credentials in an Authorization header, not in the URL.")
+    validate.url("url", re.sub(r"^unix:[^:]+:(?=/)", "http://localhost", url), ", or unix:SOCKET:/PATH")
+    validate.headers("headers", server.headers, _OWN_HEADERS)
+    validate.ca_file("ca_file", server.ca_file)
+
+
+def _check_credentials(server: ServerSettings) -> None:
+    ways = {"oauth": server.oauth, "forward_auth": server.forward_auth}
+    ways["headers.Authorization"] = "authorization" in map(str.lower, server.headers)
+    if len(given := [key for key, value in ways.items() if value]) > 1:
+        raise Mistake(given[0], f"this and {given[1]} both set Authorization. Keep one.")
+    if server.oauth:
+        validate.safe_url("oauth.token_url", server.oauth.token_url)
+        validate.scopes("oauth.scopes", server.oauth.scopes)
+    if server.forward_auth and (server.sessions == "single" or not server.isolate_callers):
+        raise Mistake("forward_auth", 'callers cannot share sessions. Remove "single" or isolate_callers.')
+    if server.forward_auth and server.allow is not None:
+        raise Mistake("allow", "with forward_auth the server decides who may call. Remove this.")

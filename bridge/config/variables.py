@@ -1,0 +1,62 @@
+"""`${VAR}`, `${VAR:-default}` and `${file:PATH}` in strings. `$${` is a literal `${`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from bridge.core.errors import Key, Mistake
+from bridge.upstream.transports.stdio import INHERITED
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
+_VARIABLE = re.compile(r"([A-Za-z_]\w*)(?::-(.*))?", re.ASCII | re.DOTALL)
+# Less those that stand for the bytes of a path that is not UTF-8.
+_HALF_PAIR = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
+_MAX_INT_BITS = 4096  # Python will not spell a number of any length
+
+
+class Variables:
+    def __init__(self, directory: Path) -> None:
+        """`directory` is the configuration file's."""
+        self.secrets: set[str] = set()  # what was filled in, less what is plainly harmless
+        self._files = Path(os.environ.get("CREDENTIALS_DIRECTORY") or directory)
+
+    def expand(self, value: Any, key: Key = ()) -> Any:
+        if any(isinstance(text, str) and _HALF_PAIR.search(text) for text in (value, *key[-1:])):
+            raise Mistake(key, "this holds half a surrogate pair. Remove it.")
+        if isinstance(value, int) and value.bit_length() > _MAX_INT_BITS:
+            raise Mistake(key, "this number is too long. If it is text, put it in quotes.")
+        if isinstance(value, dict):
+            return {name: self.expand(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.expand(item, key) for item in value]
+        if isinstance(value, str):
+            return _REFERENCE.sub(lambda found: self._value_of(found, key), value)
+        return value
+
+    def _value_of(self, reference: re.Match[str], key: Key) -> str:
+        if reference[1] is None:
+            return "${"
+        if reference[2] and reference[1].startswith("file:"):
+            return self._read(self._files / reference[1].removeprefix("file:"), key)
+        if not reference[2] or not (variable := _VARIABLE.fullmatch(reference[1])):
+            raise Mistake(key, "write ${VAR}, ${VAR:-default} or ${file:PATH}, or $${ for a literal ${.")
+        name, default = variable.groups()
+        value = os.environ.get(name)
+        if not value and default is not None:
+            return default
+        if value is None:
+            raise Mistake(key, f"the variable {name} is not set. Set it, or write ${{{name}:-default}}.")
+        if name not in INHERITED and not name.endswith("_DIRECTORY"):
+            self.secrets.add(value)
+        return value
+
+    def _read(self, path: Path, key: Key) -> str:
+        try:
+            text = path.read_text("utf-8-sig").rstrip("\n")
+        except OSError as cause:
+            raise Mistake(key, f"cannot read {path}: {cause.strerror}.") from None
+        except ValueError:
+            raise Mistake(key, f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        self.secrets.add(text)
+        return text

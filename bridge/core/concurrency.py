@@ -1,0 +1,160 @@
+"""Small things that Trio leaves to its users, or offers only at a cost that every call would pay."""
+
+from collections.abc import Awaitable, Callable, Hashable
+from types import TracebackType
+from typing import Generic, TypeVar
+
+import structlog
+import trio
+from trio.lowlevel import Abort, Task
+
+from bridge.protocol.jsonrpc import ProtocolError
+
+
+class Bell:
+    """An event that can be rung again, for one task: `wait` returns if it has rung since the last `wait`."""
+
+    __slots__ = ("_rung", "_waiter")
+
+    def __init__(self) -> None:
+        self._rung = False
+        self._waiter: Task | None = None
+
+    def ring(self) -> None:
+        self._rung = True
+        if waiter := self._waiter:
+            self._waiter = None
+            trio.lowlevel.reschedule(waiter)
+
+    async def wait(self) -> None:
+        if self._rung:
+            await trio.lowlevel.checkpoint()
+        else:
+            assert self._waiter is None
+            self._waiter = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._abort)
+        self._rung = False
+
+    def _abort(self, _: object) -> Abort:
+        self._waiter = None
+        return Abort.SUCCEEDED
+
+
+class Tally:
+    """Counts those who are inside `with`."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._emptied = trio.lowlevel.ParkingLot()
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
+        if not self.count and self._emptied:
+            self._emptied.unpark_all()
+
+    async def emptied(self) -> None:
+        while self.count:
+            await self._emptied.park()
+
+
+class Alarms:
+    """Deadlines that may be up to a second late. Setting one costs a tenth of a cancel scope."""
+
+    def __init__(self) -> None:
+        self._due: dict[Callable[[], None], float] = {}
+        self._first = Bell()
+
+    def set(self, action: Callable[[], None], seconds: float) -> None:
+        if not self._due:
+            self._first.ring()
+        self._due[action] = trio.current_time() + seconds
+
+    def clear(self, action: Callable[[], None]) -> None:
+        self._due.pop(action, None)
+
+    async def run(self) -> None:
+        while True:
+            if not self._due:
+                await self._first.wait()
+            await trio.sleep(1)
+            now = trio.current_time()
+            for action in [action for action, when in self._due.items() if when <= now]:
+                self.clear(action)
+                action()
+
+
+class contained:
+    """Log a bug instead of letting it climb the nurseries and end every other call."""
+
+    __slots__ = ("_what",)
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, cause: BaseException | None, __: TracebackType | None) -> bool:
+        if isinstance(cause, Exception):
+            structlog.get_logger().exception("internal error", during=self._what)
+            return True
+        return False
+
+
+T = TypeVar("T")
+
+
+class _Flight(Generic[T]):
+    def __init__(self) -> None:
+        self.landed = trio.Event()
+        self.outcome: T | ProtocolError | None = None
+
+
+class Flights(Generic[T]):
+    def __init__(self) -> None:
+        self._flights: dict[Hashable, _Flight[T]] = {}
+
+    async def share(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
+        """If the one who does the work is cancelled, the next in line takes it up."""
+        while flight := self._flights.get(key):
+            await flight.landed.wait()
+            if isinstance(flight.outcome, ProtocolError):
+                raise flight.outcome.with_traceback(None)
+            if flight.outcome is not None:
+                return flight.outcome
+        flight = self._flights[key] = _Flight()
+        try:
+            flight.outcome = value = await work()
+            return value
+        except ProtocolError as cause:
+            flight.outcome = cause
+            raise
+        finally:
+            del self._flights[key]
+            flight.landed.set()
+
+
+_FIRST = 0.25
+_LONGEST = 15.0
+
+
+class Backoff:
+    def __init__(self) -> None:
+        self._pause = _FIRST
+        self._until = 0.0
+
+    def fail(self) -> float:
+        """Note a failure, and return the pause that it starts."""
+        pause, self._pause = self._pause, min(self._pause * 2, _LONGEST)
+        self._until = trio.current_time() + pause
+        return pause
+
+    def reset(self) -> None:
+        self._pause = _FIRST
+
+    @property
+    def remaining(self) -> float:
+        return max(0.0, self._until - trio.current_time())

@@ -1,0 +1,65 @@
+"""Small JSON documents from other services, such as an authorization server."""
+
+import functools
+import ssl
+import urllib.request
+from typing import Any, TypeVar
+
+import httpx2
+import msgspec
+import trio
+
+from bridge.core import limits
+from bridge.core.net import is_loopback
+
+T = TypeVar("T")
+
+_TIMEOUT = 10
+_system_trust = functools.cache(httpx2.create_ssl_context)  # each takes a megabyte
+
+
+class FetchError(Exception):
+    """The message completes a sentence about the service, and holds nothing that it sent."""
+
+    def __init__(self, message: str, body: bytes = b"") -> None:
+        super().__init__(message)
+        self.body = body
+
+
+def trusting(ca_file: str | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file) if ca_file else _system_trust()
+
+
+def proxy_for(url: httpx2.URL) -> str | None:
+    direct = is_loopback(url.host) or urllib.request.proxy_bypass(url.host)
+    return None if direct else urllib.request.getproxies().get(url.scheme)
+
+
+async def fetch_json(
+    method: str,
+    url: str,
+    kind: type[T],
+    tls: ssl.SSLContext,
+    socket: str | None = None,
+    limit: int = limits.FETCHED_DOCUMENT_BYTES,
+    **options: Any,
+) -> T:
+    body = b""
+    try:
+        link = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy_for(httpx2.URL(url)), uds=socket)
+        with trio.fail_after(_TIMEOUT):
+            async with (
+                httpx2.AsyncClient(transport=link, trust_env=False, timeout=None) as client,
+                client.stream(method, url, **options) as response,
+            ):
+                async for chunk in response.aiter_bytes():
+                    if len(body := body + chunk) > limit:
+                        raise FetchError(f"sent over {limit} bytes")
+    except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError, trio.TooSlowError) as cause:
+        raise FetchError(f"could not be reached ({type(cause).__name__})") from None
+    if not response.is_success:
+        raise FetchError(f"answered HTTP {response.status_code}", body)
+    try:
+        return msgspec.json.decode(body, type=kind, strict=False)
+    except (ValueError, RecursionError):
+        raise FetchError("sent something other than the JSON expected") from None

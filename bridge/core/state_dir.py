@@ -1,0 +1,129 @@
+"""What the bridge keeps between runs. docs/configuration.md gives the formats."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+import structlog
+
+from bridge.core.errors import ConfigError
+from bridge.core.settings import ServerSettings
+from bridge.upstream.transports.base import Dialect
+
+_MIN_SECRET = 32
+
+
+def write_file(path: Path, data: bytes, *, replace: bool = True) -> None:
+    """Write a file whole or not at all, readable by its owner only."""
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        with draft.open("wb") as file:
+            draft.chmod(0o600)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            draft.replace(path)
+        else:
+            path.hardlink_to(draft)
+
+
+def lock_usage(state_dir: str) -> bool:
+    """Whether this process is the only one to keep usage files here. The lock lasts until it exits."""
+    try:
+        Path(state_dir).mkdir(parents=True, exist_ok=True, mode=0o700)
+        descriptor = os.open(Path(state_dir, "usage.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as cause:
+        advice = "give each bridge a state_dir of its own that it can write to"
+        structlog.get_logger().warning("usage counts will not be kept", why=cause.strerror, advice=advice)
+        return False
+    return True
+
+
+def server_file(state_dir: str | None, name: str, suffix: str) -> Path | None:
+    return Path(state_dir, "servers", quote(name, safe="") + suffix) if state_dir else None
+
+
+def load_secrets(secret_file: str | None, state_dir: str | None) -> list[bytes]:
+    if secret_file is None and state_dir is None:
+        return [secrets.token_bytes(32)]
+    path = Path(secret_file) if secret_file else Path(state_dir or "", "secret")
+    try:
+        if secret_file is None and not path.exists():
+            text = f"# mcp-bridge secrets, format 1. The first seals; all open.\n{secrets.token_hex(32)}\n"
+            with suppress(FileExistsError):  # another instance got there first
+                write_file(path, text.encode(), replace=False)
+        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+    except OSError as cause:
+        raise ConfigError(f"{path}: {cause.strerror}. Check secret_file and state_dir.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+    found = [line.encode() for line in lines if line and not line.startswith("#")]
+    if not found or min(map(len, found)) < _MIN_SECRET:
+        raise ConfigError(
+            f"{path}: each line must be a secret of {_MIN_SECRET} characters or more, "
+            "such as `openssl rand -hex 32` prints."
+        )
+    return found
+
+
+def target_of(server: ServerSettings) -> bytes:
+    return hashlib.sha256(msgspec.json.encode([server.command, server.args, server.url])).digest()
+
+
+class _Record(msgspec.Struct):
+    version: int
+    target: str  # a digest of the command or URL, so that another server of this name starts afresh
+    interactive: bool = False
+    dialect: Dialect | None = None
+
+
+class Memory:
+    """What has been learned about one server. Losing it costs only learning it again."""
+
+    def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
+        target = target_of(server).hex()
+        self._log = structlog.get_logger().bind(server=server.name)
+        self._path = server_file(state_dir, server.name, f".{target[:8]}.json")
+        self._record = _Record(1, target)
+        if self._path:
+            try:
+                stored = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=_Record)
+            except FileNotFoundError:
+                return
+            except (OSError, ValueError) as cause:
+                self._log.warning("ignored an unreadable state file", path=str(self._path), why=str(cause))
+                return
+            if (stored.version, stored.target) == (1, target):
+                self._record = stored
+
+    @property
+    def has_asked(self) -> bool:
+        return self._record.interactive
+
+    def remember_asking(self) -> None:
+        self._record.interactive = True
+        self._save()
+
+    @property
+    def dialect(self) -> Dialect | None:
+        return self._record.dialect
+
+    def remember_dialect(self, dialect: Dialect) -> None:
+        self._record.dialect = dialect
+        self._save()
+
+    def _save(self) -> None:
+        if self._path:
+            try:
+                write_file(self._path, msgspec.json.encode(self._record))
+            except OSError as cause:
+                self._log.warning("could not write a state file", path=str(self._path), why=cause.strerror)

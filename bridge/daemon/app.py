@@ -1,0 +1,153 @@
+"""Which part serves a request. MCP routes are bare ASGI, which takes half the time of a Quart route."""
+
+import importlib
+import math
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+
+from bridge.auth.authenticator import Admission
+from bridge.auth.resource_metadata import WELL_KNOWN, Resource
+from bridge.core import limits
+from bridge.core.concurrency import Tally
+from bridge.core.interface import Caller
+from bridge.core.limits import Budget, OverBudget, Reservation
+from bridge.daemon.policy import Policy
+from bridge.fleet import forwarded_header
+from bridge.http.connection import App
+from bridge.http.exchange import RETRY_SOON, Exchange, HttpError, Receive, Scope, Send
+from bridge.routing.registry import Servers
+from bridge.routing.server import Server, is_sse
+from bridge.telemetry.metrics import Metrics
+
+if TYPE_CHECKING:
+    from bridge.fleet.router import Router
+
+
+class Routes:
+    def __init__(self, servers: Servers, policy: Policy, metrics: Metrics, router: "Router | None") -> None:
+        self.router = router
+        self.servers = servers
+        self.policy = policy
+        self.metrics = metrics
+        self.draining = False
+        self.refused_reload: str | None = None  # why, if the latest one was
+        self._stream_budget = Budget(0, "process")
+        self.requests = Tally()  # those that end by themselves
+        self._apps: dict[str, App] = {}
+        self._streams: dict[trio.CancelScope, tuple[Exchange, Server, Admission]] = {}
+
+    def server_at(self, path: str) -> Server | None:
+        prefix, _, leaf = path.removesuffix("/").rpartition("/")
+        return self.servers.by_prefix.get(prefix) if leaf in ("mcp", "sse") else None
+
+    def resource(self, server: Server, path: str, host: bytes) -> Resource:
+        return Resource(self.policy.roots, self.servers.prefixes_of(server), path.removesuffix("/"), host)
+
+    async def main(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        path = exchange.path
+        if forwarded_header.HEADER in exchange.headers:
+            exchange.extra_headers.append(
+                (forwarded_header.HEADER, b"1")
+            )  # so that the forwarder knows that it reached a bridge
+        try:
+            # Probes come with any Host, and like metadata they learn nothing worth guarding.
+            if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
+                await self._page("daemon.health", scope, receive, send)
+            elif forwarded_header.HEADER not in exchange.headers and self.policy.guard.check(exchange):
+                await exchange.finish(204)
+            elif server := self.server_at(path):
+                await self._serve(exchange, server)
+            else:
+                where = "/mcp" if "" in self.servers.by_prefix else "/servers/NAME/mcp"
+                raise HttpError(404, f"There is nothing at this path. MCP is served at {where}.")
+        except HttpError as error:
+            self.metrics.refusals.labels(error.status).inc()
+            await exchange.refuse(error)
+
+    async def admin(self, is_local: bool, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, policy = Exchange(scope, receive, send), self.policy
+        try:
+            policy.guard.check_host(exchange, allow_addresses=not is_local)
+            if not is_local or policy.settings.admin_allow is not None:
+                await policy.authenticator.admit_operator(exchange, policy.settings.admin_allow)
+        except HttpError as error:
+            await exchange.refuse(error)
+        else:
+            await self._page("admin.app", scope, receive, send)
+
+    async def _page(self, module: str, scope: Scope, receive: Receive, send: Send) -> None:
+        if module not in self._apps:
+            # Importing Quart would double the time to start, so it waits until one of its routes is wanted.
+            pages = await trio.to_thread.run_sync(importlib.import_module, f"bridge.{module}")
+            self._apps.setdefault(module, pages.app_for(self))
+        # Quart fails on a Host that it cannot read, and needs none.
+        headers = [(b"host", b"localhost"), *(pair for pair in scope["headers"] if pair[0] != b"host")]
+        host = dict(scope["headers"]).get(b"host", b"")
+        await self._apps[module]({**scope, "headers": headers, "bridge.host": host}, receive, send)
+
+    async def _admit(self, exchange: Exchange, server: Server) -> Admission:
+        resource = self.resource(server, exchange.path, exchange.headers.get(b"host", b""))
+        return await self.policy.authenticator.admit(exchange, server.host.settings, resource)
+
+    async def _serve(self, exchange: Exchange, server: Server) -> None:
+        vouched = None
+        if (
+            forwarded_header.HEADER in exchange.headers
+        ):  # in place of the guard, which the first replica applied
+            vouched = forwarded_header.verify(server.host.sealer, exchange.headers[forwarded_header.HEADER])
+            exchange.forwarded, exchange.peer = True, vouched.peer
+        admission = await self._admit(exchange, server)
+        if vouched and vouched.caller != admission.caller.name:
+            raise HttpError(403, "The replicas disagree on who the caller is. Give them the same [auth].")
+        serve = partial(server.serve, exchange, admission.caller)
+        if self.router:
+            serve = partial(self.router.serve, exchange, server, admission.caller, serve)
+        exchange.reservation = room = Reservation(server.large_requests, admission.caller)
+        try:
+            if exchange.method == "GET" or exchange.headers.get(b"mcp-method") == b"subscriptions/listen":
+                await self._serve_stream(exchange, server, admission, serve)
+            else:
+                with self.requests:
+                    await serve()
+        finally:
+            room.release()
+
+    async def _serve_stream(
+        self, exchange: Exchange, server: Server, admission: Admission, serve: Callable[[], Awaitable[None]]
+    ) -> None:
+        # A stream has no end of its own, so it is given that of its caller's right to it. Ending an
+        # HTTP+SSE stream would end its session too, whose client can renew its token for each POST.
+        left = math.inf if is_sse(exchange) else admission.until - time.time()
+        self._take_stream(server, admission.caller)
+        with trio.move_on_after(max(left, 0)) as scope:
+            self._streams[scope] = exchange, server, admission
+            try:
+                await serve()
+            finally:
+                del self._streams[scope]
+                self._stream_budget.give_back(admission.caller, 1)
+        if scope.cancelled_caught:
+            if not exchange.streaming:
+                await self._admit(exchange, server)
+            await exchange.stream(b"", more=False)
+
+    def _take_stream(self, server: Server, caller: Caller) -> None:
+        self._stream_budget.limit = most = int(self.policy.max_connections * limits.STREAM_SHARE)
+        try:
+            self._stream_budget.take(caller, 1)
+        except OverBudget as full:
+            text = f"{most} streams are open, the most that max_connections allows."
+            if full.scope == "caller":
+                text = "This caller has half of the streams that max_connections allows."
+            raise HttpError(503, server.host.settings.error("busy", "not_run", text), [RETRY_SOON]) from None
+
+    def end_forbidden_streams(self) -> None:
+        """After a reload, which may have withdrawn a token or a caller's access."""
+        for scope, (exchange, server, admission) in self._streams.items():
+            if not self.policy.authenticator.still_admits(exchange, server.host.settings, admission):
+                scope.cancel()

@@ -1,0 +1,179 @@
+"""The daemon's life: bind, serve, reload, drain, and leave nothing behind."""
+
+import resource
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import structlog
+import trio
+from msgspec import structs
+
+from bridge import __version__
+from bridge.core.settings import Fleet, Settings
+from bridge.core.state_dir import load_secrets, lock_usage
+from bridge.core.tokens import Node, Sealer
+from bridge.daemon.app import Routes
+from bridge.daemon.policy import Policy
+from bridge.fleet.locks import DirectoryError
+from bridge.http.acceptor import HttpServer, Tls
+from bridge.http.listeners import Listeners, base_url, host_of, is_local
+from bridge.routing.generation import Shared
+from bridge.routing.registry import Servers
+from bridge.routing.server import LAST_RESPONSES
+from bridge.telemetry.metrics import ServerStates
+from bridge.telemetry.recorder import Telemetry
+from bridge.upstream.connection import Tap
+from bridge.upstream.transports.reaper import Reaper
+
+if TYPE_CHECKING:
+    from bridge.fleet.router import Router
+
+_STOPPING = "The bridge is shutting down."
+_DESCRIPTORS = 65536
+_FIXED_AT_START = ("listen", "admin_listen", "state_dir", "log_level", "fleet", "tracing")
+
+
+class Daemon:
+    # These exist while it serves.
+    servers: Servers
+    routes: Routes
+
+    def __init__(self, settings: Settings, tap: Tap | None = None) -> None:
+        """Raises `ConfigError`."""
+        _raise_descriptor_limit()
+        self._first = settings
+        self._listeners = Listeners.bind(settings)
+        sealer = Sealer(load_secrets(settings.secret_file, settings.state_dir))
+        self._first_policy = Policy(settings, self._listeners, sealer)
+        self._shared = Shared(
+            settings.state_dir,
+            sealer,
+            Reaper(),
+            tap,
+            Node(address=settings.fleet.advertise.removesuffix("/") if settings.fleet else ""),
+        )
+        if settings.state_dir and lock_usage(settings.state_dir):
+            self._shared = structs.replace(self._shared, keeps_usage=True)
+        self.telemetry = Telemetry()
+        if settings.tracing:
+            from bridge.telemetry.tracing import Tracer
+
+            self.telemetry.tracer = Tracer(settings.tracing)
+        self._router = self._join(settings.fleet) if settings.fleet else None
+        self._http = HttpServer(lambda: self.routes.policy.max_connections)
+        self._log = structlog.get_logger()
+
+    def _join(self, fleet: Fleet) -> "Router":
+        # Imported here, since one node needs none of this.
+        from bridge.fleet.forwarder import Forwarder
+        from bridge.fleet.locks import may_open
+        from bridge.fleet.router import Router
+
+        directory = None
+        if fleet.directory:
+            from bridge.fleet.directory import Directory
+
+            directory = Directory(fleet.directory, self._shared.node, self._shared.sealer)
+            self._shared = structs.replace(self._shared, may_open=partial(may_open, directory))
+        return Router(Forwarder(fleet.ca_file), directory, self.telemetry.metrics)
+
+    @property
+    def urls(self) -> list[str]:
+        route = "/mcp" if "" in self.servers.by_prefix else "/servers/NAME/mcp"
+        return [url + route for url in self.routes.policy.urls]
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """Serve while inside. On the way out, interrupt what is running and stop every child."""
+        metrics = self.telemetry.metrics
+        try:
+            async with trio.open_nursery() as nursery:
+                self.servers = Servers(self._shared, self.telemetry, nursery)
+                self.routes = Routes(self.servers, self._first_policy, metrics, self._router)
+                directory = self._router.directory if self._router else None
+                if directory:
+                    await nursery.start(directory.run)
+                await self.servers.apply(self._first.servers)
+                metrics.registry.register(ServerStates(self.servers.named.values))
+                self._warn(self._first)
+                self._listen(nursery)
+                yield
+                self._log.info("stopping")
+                self._refuse_new_calls()
+                # The listeners close last, so that a refused connection means that the children are gone.
+                await self.servers.stop(_STOPPING)
+                if directory:
+                    with suppress(DirectoryError):
+                        await directory.release()
+                with trio.move_on_after(LAST_RESPONSES):
+                    await self._http.close()
+                nursery.cancel_scope.cancel()
+        finally:
+            self._shared.reaper.close()
+            if self.telemetry.tracer:
+                self.telemetry.tracer.close()
+
+    def _listen(self, nursery: trio.Nursery) -> None:
+        routes = self.routes
+        nursery.start_soon(self._http.alarms.run)
+        for listener in self._listeners.admin:
+            local = is_local(listener)
+            tls: Tls = (lambda: None) if local else lambda: routes.policy.tls
+            nursery.start_soon(self._http.serve, listener, partial(routes.admin, local), tls)
+            self._log.info("serving the admin pages", url=base_url(listener, tls=bool(tls())))
+        for listener, url in zip(self._listeners.main, self.urls, strict=True):
+            tls = (lambda: routes.policy.tls) if host_of(listener) else lambda: None
+            nursery.start_soon(self._http.serve, listener, routes.main, tls)
+            self._log.info("serving", url=url, version=__version__, servers=list(self.servers.named))
+
+    async def reload(self, settings: Settings) -> None:
+        """On `ConfigError`, nothing has changed."""
+        stored = settings.secret_file or self._first.state_dir
+        secrets = load_secrets(settings.secret_file, self._first.state_dir) if stored else None
+        policy = Policy(settings, self._listeners, self._shared.sealer, self.routes.policy)
+        changes = await self.servers.apply(settings.servers)
+        self.routes.policy = policy
+        if secrets:
+            self._shared.sealer.use(secrets)
+        self.routes.end_forbidden_streams()
+        if keys := [key for key in _FIXED_AT_START if getattr(settings, key) != getattr(self._first, key)]:
+            self._log.warning("these keys take effect only at a restart", keys=keys)
+        self._warn(settings)
+        self._log.info("reloaded", **changes)
+
+    def _warn(self, settings: Settings) -> None:
+        for note in settings.notes:
+            self._log.warning("read a client's file", note=note)
+        names = [server.name for server in settings.servers if server.sessions in ("sticky", "single")]
+        if names and self._router and not self._router.directory:
+            self._log.warning("without fleet.directory, each replica has sessions of its own", servers=names)
+
+    def _refuse_new_calls(self) -> None:
+        self.routes.draining = self._http.closing = True
+        if self._router:
+            self._router.end_streams()
+
+    async def drain(self) -> None:
+        """Take no new call, and wait for those in flight, for up to `drain_timeout`."""
+        self._refuse_new_calls()
+        self._log.info("draining", calls=self.calls)
+        with trio.move_on_after(self.routes.policy.settings.drain_timeout) as timeout:
+            await self.servers.drain(_STOPPING)
+            await self.routes.requests.emptied()
+        if timeout.cancelled_caught and self.calls:
+            self._log.warning("drain_timeout has passed", interrupted=self.calls)
+
+    @property
+    def calls(self) -> int:
+        return sum(server.host.work.count for server in self.servers.named.values())
+
+
+def _raise_descriptor_limit() -> None:
+    """Each stream and session needs descriptors, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,91 @@
+"""The daemon as a service: what signals do to it, and what systemd is told."""
+
+import gc
+import signal
+import time
+from collections.abc import AsyncIterator, Callable
+
+import structlog
+import trio
+
+from bridge.core.concurrency import contained
+from bridge.core.errors import ConfigError
+from bridge.core.settings import Settings
+from bridge.daemon import systemd
+from bridge.daemon.lifecycle import Daemon
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_STATUS_INTERVAL = 5
+_AFTER_DRAIN = 15  # seconds that systemd is asked to allow for stopping the children
+
+
+def _collect_less_often() -> None:
+    """By default every few calls set off a collection, and now and then one of all that was imported."""
+    gc.freeze()
+    gc.set_threshold(10_000, 10, 10)
+
+
+class Service:
+    def __init__(self, daemon: Daemon, load: Callable[[], Settings]) -> None:
+        self._daemon = daemon
+        self._load = load
+
+    async def run(self) -> None:
+        with trio.open_signal_receiver(*SIGNALS) as signals:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(systemd.feed_watchdog)
+                async with self._daemon.serving():
+                    _collect_less_often()
+                    systemd.notify(READY=1, STATUS=self._status())
+                    if systemd.is_listening():
+                        nursery.start_soon(self._report)
+                    while (number := await anext(signals)) == signal.SIGHUP:
+                        await self._reload()
+                    await self._stop(number, signals)
+                nursery.cancel_scope.cancel()
+
+    async def _reload(self) -> None:
+        systemd.notify(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
+        complaint: str | None = "See the log."
+        with contained("a reload"):
+            try:
+                await self._daemon.reload(await trio.to_thread.run_sync(self._load))
+                complaint = None
+            except ConfigError as mistake:
+                complaint = str(mistake)
+                structlog.get_logger().error("refused the new configuration", why=complaint)
+        self._daemon.routes.refused_reload = complaint
+        self._daemon.telemetry.metrics.reloads.labels("refused" if complaint else "ok").inc()
+        systemd.notify(READY=1, STATUS=self._status())
+
+    async def _stop(self, number: int, signals: AsyncIterator[int]) -> None:
+        """SIGTERM drains first. SIGINT, or a second SIGTERM, does not wait."""
+
+        async def drain() -> None:
+            await self._daemon.drain()
+            nursery.cancel_scope.cancel()
+
+        allowed = self._daemon.routes.policy.settings.drain_timeout + _AFTER_DRAIN
+        systemd.notify(STOPPING=1, STATUS=self._draining(), EXTEND_TIMEOUT_USEC=round(allowed * 1e6))
+        if number == signal.SIGTERM:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(drain)
+                while await anext(signals) == signal.SIGHUP:
+                    pass
+                nursery.cancel_scope.cancel()
+
+    async def _report(self) -> None:
+        while True:
+            await trio.sleep(_STATUS_INTERVAL)
+            systemd.notify(STATUS=self._draining() if self._daemon.routes.draining else self._status())
+
+    def _draining(self) -> str:
+        return f"Draining. Calls in flight: {self._daemon.calls}."
+
+    def _status(self) -> str:
+        servers = self._daemon.servers.named
+        down = [name for name, server in servers.items() if server.switch.leading.health.status == "down"]
+        status = f"Servers: {len(servers)}. Calls in flight: {self._daemon.calls}."
+        status += f" Down: {', '.join(down)}." if down else ""
+        complaint = self._daemon.routes.refused_reload
+        return status + (f" The latest reload was refused: {complaint}" if complaint else "")

@@ -1,0 +1,162 @@
+"""Claims and deleted session ids, in Valkey or Redis. Only this file needs the `directory` extra.
+
+Format 1: a claim is `mcp-bridge:1:claim:KEY`, whose value is its holder's run in hex, a space, and the
+holder's sealed node. A deleted session is `mcp-bridge:1:ended:NONCE`. `mcp-bridge:1:since` is a time.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import coredis
+import structlog
+import trio
+from coredis.exceptions import AuthenticationError, AuthorizationError, RedisError
+from coredis.retry import NoRetryPolicy
+
+from bridge.core import limits
+from bridge.core.concurrency import contained
+from bridge.core.tokens import Node, Sealer
+from bridge.fleet.locks import Claim, DirectoryError
+
+_PURPOSE = "directory"
+_CLAIM, _ENDED, _SINCE = (f"mcp-bridge:1:{name}" for name in ("claim:", "ended:", "since"))
+_TTL = 5  # seconds. It outlasts the children of a holder that is killed.
+_RENEW_EVERY = 1
+_TIMEOUT = 1
+_UNREACHABLE, _REFUSED = "The directory cannot be reached.", "The directory refuses the bridge's credentials."
+
+# For each key: renew it if it is ours or free, and give its value. With a TTL of 0, let it go.
+# The first key says since when the directory has been in use without a break. For 3 s after one, a free key
+# is only for its former holder, whose claim may have been lost in it. Anyone else gets an empty value.
+_SETTLE = """
+local now = tonumber(redis.call('TIME')[1])
+local since = tonumber(redis.call('GET', KEYS[1])) or now
+redis.call('SET', KEYS[1], since, 'EX', 3)
+local values = {}
+for index = 2, #KEYS do
+  local key = KEYS[index]
+  local value = redis.call('GET', key)
+  if not value and ARGV[4] == 'new' and now - since <= 3 then
+    value = ''
+  elseif not value or value:sub(1, #ARGV[1]) == ARGV[1] then
+    value = ARGV[1] .. ARGV[2]
+    if ARGV[3] == '0' then redis.call('DEL', key) else redis.call('SET', key, value, 'EX', ARGV[3]) end
+  end
+  values[index - 1] = value
+end
+return values
+"""
+
+
+class Directory:
+    def __init__(self, url: str, node: Node, sealer: Sealer) -> None:
+        self._url = url
+        self._node = node
+        self._sealer = sealer
+        self._own = node.run.hex() + " "
+        self._client: coredis.Redis[str] | None = None
+        self._claims: dict[str, Claim] = {}
+        self._failed_at = -math.inf
+        self._trouble = _UNREACHABLE
+        self._log = structlog.get_logger()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        while True:
+            with contained("keeping the directory"):
+                options: dict[str, Any] = {"retry_policy": NoRetryPolicy(), "max_connections": 16}
+                async with coredis.Redis.from_url(
+                    self._url, decode_responses=True, **options
+                ) as self._client:
+                    task_status.started()
+                    task_status = trio.TASK_STATUS_IGNORED
+                    while True:
+                        await self._renew()
+                        await trio.sleep(_RENEW_EVERY)
+            self._client = None
+            await trio.sleep(_RENEW_EVERY)
+
+    async def _ask(self, command: Callable[[coredis.Redis[str]], Any]) -> Any:
+        if self._client is None or trio.current_time() < self._failed_at + _TIMEOUT / 2:
+            raise DirectoryError(self._trouble)
+        try:
+            with trio.fail_after(_TIMEOUT):
+                answer = await command(self._client)
+        except (RedisError, OSError, trio.TooSlowError) as cause:
+            if self._failed_at == -math.inf:
+                self._log.error("lost the directory", why=type(cause).__name__)
+            self._failed_at = trio.current_time()
+            refused = isinstance(cause, AuthenticationError | AuthorizationError)
+            self._trouble = _REFUSED if refused else _UNREACHABLE
+            raise DirectoryError(self._trouble) from None
+        if self._failed_at != -math.inf:
+            self._log.info("found the directory again")
+            self._failed_at = -math.inf
+        return answer
+
+    async def _settle(self, keys: Sequence[str], ttl: int, new: bool = False) -> list[str]:
+        arguments = [self._own, self._sealer.seal(_PURPOSE, self._node), str(ttl), "new" if new else "held"]
+        values: list[str] = await self._ask(
+            lambda client: client.eval(_SETTLE, [_SINCE, *(_CLAIM + key for key in keys)], arguments)
+        )
+        return values
+
+    async def claim(self, key: str, claim: Claim, take: bool, optional: bool = False) -> Claim | Node | None:
+        """Ours, or else its holder. A free one is taken only if `take`. `optional` ones get half the room."""
+        now = trio.current_time()
+        if (held := self._claims.get(key)) and now < held.valid_until:
+            held.used_at = now
+            return held
+        if take and len(self._claims) >= limits.DIRECTORY_LOCKS // (2 if optional else 1):
+            raise DirectoryError("This replica holds too many claims in the directory.")
+        [value] = (
+            await self._settle([key], _TTL, new=held is None and not optional)
+            if take
+            else [await self._ask(lambda client: client.get(_CLAIM + key))]
+        )
+        if not value:
+            return None
+        if value.startswith(self._own):
+            held = self._claims.setdefault(key, claim)
+            held.used_at, held.valid_until = now, now + _TTL if take else held.valid_until
+            return held
+        self._lose(key)
+        token = value.partition(" ")[2]
+        if (holder := self._sealer.open(_PURPOSE, token, Node)) is None:
+            raise DirectoryError(f"A claim in the directory {self._sealer.why_unopened(token)}")
+        return holder
+
+    def holds(self, key: str) -> bool:
+        return key in self._claims and trio.current_time() < self._claims[key].valid_until
+
+    def _lose(self, key: str) -> None:
+        if claim := self._claims.pop(key, None):
+            self._log.warning("another replica has taken over a claim", key=key)
+            claim.lose()
+
+    async def _renew(self) -> None:
+        now = trio.current_time()
+        # One that is no longer needed just expires.
+        self._claims = {key: claim for key, claim in self._claims.items() if claim.is_needed(now)}
+        claims = dict(self._claims)
+        try:
+            values = await self._settle(list(claims), _TTL)  # with none, it shows that the directory answers
+        except DirectoryError:
+            return
+        for (key, claim), value in zip(claims.items(), values, strict=True):
+            if value.startswith(self._own):
+                claim.valid_until = now + _TTL
+            else:
+                self._lose(key)
+
+    async def release(self) -> None:
+        """Let go of every claim, so that the next holder need not wait."""
+        keys, self._claims = list(self._claims), {}
+        if keys:
+            await self._settle(keys, 0)
+
+    async def end_session(self, nonce: bytes, seconds: float) -> None:
+        await self._ask(lambda client: client.set(_ENDED + nonce.hex(), "", ex=max(round(seconds), 1)))
+
+    async def has_ended(self, nonce: bytes) -> bool:
+        return bool(await self._ask(lambda client: client.exists([_ENDED + nonce.hex()])))

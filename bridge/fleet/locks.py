@@ -1,0 +1,79 @@
+"""A replica's right to hold something for the whole fleet."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import trio
+
+from bridge.core.interface import Caller
+from bridge.core.settings import ServerSettings
+from bridge.routing.server import Server
+from bridge.upstream.pool.key import PoolKey
+from bridge.upstream.session import Session
+
+
+class DirectoryError(Exception):
+    pass
+
+
+class Claim:
+    def __init__(self, linger: float, has_state: Callable[[], bool], give_up: Callable[[], None]) -> None:
+        self.used_at = self.valid_until = 0.0
+        self._linger = linger
+        self._has_state = has_state
+        self._give_up = give_up
+        self._users: dict[trio.CancelScope, bool] = {}
+
+    @contextmanager
+    def use(self, endless: bool) -> Iterator[trio.CancelScope]:
+        """Around a request. One that is `endless` is cancelled if the claim is lost."""
+        with trio.CancelScope() as scope:
+            self._users[scope] = endless
+            try:
+                yield scope
+            finally:
+                del self._users[scope]
+
+    def is_needed(self, now: float) -> bool:
+        if self._users:
+            self.used_at = now
+        return now < self.used_at + self._linger or self._has_state()
+
+    def lose(self) -> None:
+        self._give_up()
+        for scope, endless in self._users.items():
+            if endless:
+                scope.cancel()
+
+
+if TYPE_CHECKING:
+    from bridge.fleet.directory import Directory
+
+_LINGER = 10  # seconds for which a claim is kept with no session under it
+
+
+def _key(server: str, caller: Caller | None) -> str:
+    return f"{server}:{'single' if caller is None else hashlib.sha256(caller.name.encode()).hexdigest()[:32]}"
+
+
+def claim_to(server: Server, caller: Caller | None) -> tuple[str, Claim]:
+    """To a caller's `sticky` sessions or, with none, to the `single` one."""
+
+    def sessions() -> list[Session]:
+        every = (each for old in server.switch.generations for each in old.upstream.pools.sessions)
+        return [each for each in every if caller is None or (each.key.caller == caller and not each.resident)]
+
+    def give_up() -> None:
+        for session in sessions():
+            session.close("Another replica has taken over the session.")
+
+    return _key(server.name, caller), Claim(_LINGER, lambda: bool(sessions()), give_up)
+
+
+def may_open(directory: "Directory", settings: ServerSettings, pool: PoolKey) -> bool:
+    """Requests come with a claim. This stops whatever else would open a session: a listener, a probe."""
+    if settings.sessions not in ("sticky", "single") or pool.resident:
+        return True
+    return any(directory.holds(_key(settings.name, caller)) for caller in (None, pool.caller))

@@ -1,0 +1,187 @@
+"""One request of a legacy client. A modern server's `input_required` becomes questions and a retry."""
+
+import math
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+
+import trio
+from msgspec import structs
+
+from bridge.core import limits
+from bridge.core.concurrency import Backoff
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Call, Origin, Outcome, Sink, Upstream
+from bridge.core.settings import FrontSettings
+from bridge.front.task_store import Task
+from bridge.protocol import jsonrpc, tasks, to_legacy
+from bridge.protocol.capabilities import URL, Identity
+from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
+from bridge.protocol.questions import Question, fault_in_answer, input_requests, is_input_required, unanswered
+from bridge.protocol.raw_json import NULL, Fields, as_object, fields, member, raw, read
+from bridge.protocol.revisions import MAX_ROUNDS, MODERN, SINCE_TASKS
+
+_LONGEST_PAUSE = 2  # between retries that carry only state
+
+# Returns the client's reply, or None if none came in time.
+Ask = Callable[[Question], Awaitable[Reply | None]]
+
+
+class LegacyCall:
+    def __init__(
+        self,
+        settings: FrontSettings,
+        upstream: Upstream,
+        call: Call,
+        ask: Ask,
+        send: Sink,
+        begin_task: Callable[[tasks.TaskState], Task],
+    ) -> None:
+        self.server: Identity | None = None  # the one that answered
+        self._settings = settings
+        self._upstream = upstream
+        self._call = call
+        self._ask_client = ask
+        self._begin_task = begin_task
+        self._task: Task | None = None
+        self._round: Origin | None = None  # of the latest `input_required`
+        self._visited: list[str] = []  # the ids minted for the URLs that the user agreed to open
+        self._send = send
+        self._progress = self._progress_before_round = -math.inf
+
+    async def ask(self, question: Question) -> Reply:
+        return await self._ask(question) or unanswered(question, "The client did not answer in time.")
+
+    async def _ask(self, question: Question) -> Reply | None:
+        params, minted, task = question.params, None, self._task
+        if question.needs == URL and "elicitationId" not in params:
+            params = params | fields(elicitationId=(minted := secrets.token_urlsafe(12)))
+        if task:
+            params = tasks.related(params, task.id)
+        with task.waiting_for_input() if task else nullcontext():
+            reply = await self._ask_client(Question(question.method, params))
+        if minted and reply and read(reply.body, "action", str) == "accept":
+            self._visited.append(minted)
+        return reply
+
+    def show_task(self, state: tasks.TaskState) -> None:
+        if self._task is None:
+            self._task = self._begin_task(state)
+        self._task.update(state)
+
+    def notify(self, notification: Notification) -> None:
+        if notification.method == "notifications/progress":
+            progress = read(notification.params, "progress", float) or 0
+            # A modern server counts afresh in each round, and to a legacy client progress must increase.
+            if self._call.progress_token is None or progress <= self._progress_before_round:
+                return
+            self._progress = progress
+            params = notification.params | {"progressToken": self._call.progress_token}
+            notification = Notification(notification.method, params)
+        if self._task:
+            notification = Notification(
+                notification.method, tasks.related(notification.params, self._task.id)
+            )
+        self._send(notification)
+
+    async def run(self) -> Reply:
+        call = self._call
+        try:
+            outcome = await self._converse()
+        except ProtocolError as cause:
+            return to_legacy.error(call.method, self._explained(cause.reply))
+        finally:
+            if self._round:
+                self._upstream.abandon(self._round)
+        self.server = outcome.server
+        reply, server = outcome.reply, outcome.server.revision
+        if server == MODERN:
+            reply = self._explained(reply)
+        if call.method == "tools/list" and tasks.runs_tasks(outcome.server):
+            reply = self._with_task_support(reply, server)
+        return to_legacy.reply(call.method, reply, server, call.client.revision, outcome.wraps_output)
+
+    def _with_task_support(self, page: Reply, server: str) -> Reply:
+        client = self._call.client
+        if server == MODERN:  # whose tools do not say which of them make tasks
+            return tasks.with_support(page, {None: "optional"}) if client.revision >= SINCE_TASKS else page
+        # The TypeScript client would refuse to make the plain call that the bridge can serve.
+        knows_tasks = "tasks" in (as_object(client.capabilities) or {})
+        return page if knows_tasks else tasks.with_support(page, {"required": "optional"})
+
+    async def _converse(self) -> Outcome:
+        call, backoff = self._call, Backoff()
+        for _ in range(MAX_ROUNDS):
+            try:
+                outcome = await self._upstream.call(call, self)
+            except BridgeError as cause:
+                raise cause.with_outcome("unknown") if call.resumes else cause from None
+            if outcome.server.revision != MODERN or outcome.reply.failed:
+                return outcome
+            if not is_input_required(outcome.reply):
+                if (kind := read(outcome.reply.body, "resultType", str)) not in (None, "complete"):
+                    text = f"The server's result is of a type, {kind[:40]!r}, that this client cannot take."
+                    raise self._settings.error("bad_response", "unknown", text)
+                for id in self._visited:
+                    self._send(Notification("notifications/elicitation/complete", fields(elicitationId=id)))
+                return outcome
+            self._round = outcome.origin
+            state = outcome.reply.body.get("requestState", NULL)
+            retry = {} if state == NULL else {"requestState": state}
+            if questions := input_requests(outcome.reply):
+                retry |= fields(inputResponses=await self._ask_all(questions))
+            else:
+                await trio.sleep(min(backoff.fail() / 5, _LONGEST_PAUSE))
+            self._progress_before_round = self._progress
+            call = structs.replace(call, retry=retry, resumes=True, origin=outcome.origin)
+        raise self._settings.too_many_rounds()
+
+    async def _ask_all(self, questions: dict[str, Question]) -> Fields:
+        if len(questions) > limits.QUESTIONS_IN_A_ROUND:
+            text = f"The server asked over {limits.QUESTIONS_IN_A_ROUND} questions at once."
+            raise self._settings.error("bad_response", "unknown", text)
+        answers: Fields = {}
+        failures: list[ProtocolError] = []
+
+        async def ask(key: str, question: Question, task_status: trio.TaskStatus[None]) -> None:
+            task_status.started()
+            reply = await self._ask(question)
+            if failure := self._fault(question, reply):
+                failures.append(failure)
+                nursery.cancel_scope.cancel()
+            elif reply:
+                answers[key] = raw(reply.body)
+
+        async with trio.open_nursery() as nursery:
+            for key, question in questions.items():
+                await nursery.start(ask, key, question)  # in the server's order
+        if failures:
+            raise failures[0]
+        return answers
+
+    def _fault(self, question: Question, reply: Reply | None) -> ProtocolError | None:
+        if reply is None:
+            seconds = self._settings.answer_timeout
+            text = f"The client did not answer {question.method} within answer_timeout ({seconds:g} s)."
+            return self._settings.error("expired", "unknown", text)
+        if reply.failed:
+            said = (read(reply.body, "message", str) or "")[:200]
+            text = f"The server needs an answer to {question.method}, and the client refused it: {said}"
+            return self._settings.error("unanswerable", "unknown", text)
+        if fault := fault_in_answer(question, raw(reply.body)):
+            text = f"The client's answer to {question.method} is malformed: {fault}."
+            return self._settings.error("invalid_answer", "unknown", text)
+        return None
+
+    def _explained(self, reply: Reply) -> Reply:
+        """Error -32021, which a legacy client does not know, in words that its user can act on."""
+        if reply.code != jsonrpc.MISSING_CAPABILITY:
+            return reply
+        required = member(member(reply.body, "data"), "requiredCapabilities")
+        names = [" ".join([name, *(f"({part})" for part in member(required, name))]) for name in required]
+        wanted = " and ".join(names)[:200] or "a capability"
+        text = f"This call needs {wanted}, which this client lacks. Turn it on, or use one that does."
+        error = self._settings.error("unanswerable", "unknown", text).reply
+        return Reply(
+            error.body | fields(data=member(error.body, "data") | fields(requiredCapabilities=required)), True
+        )

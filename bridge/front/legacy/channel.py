@@ -1,0 +1,95 @@
+"""A legacy client whose session is its channel: stdio, or HTTP+SSE."""
+
+import secrets
+from contextlib import suppress
+
+import trio
+from msgspec import Raw
+
+from bridge.core.interface import Caller
+from bridge.core.limits import Reservation
+from bridge.front.context import Host
+from bridge.front.legacy.event_stream import EventStream
+from bridge.front.legacy.session import Greeting, LegacySession
+from bridge.protocol import jsonrpc
+from bridge.protocol.jsonrpc import Message, ProtocolError, Request, Response
+
+Body = Message | list[Raw]
+
+
+class Conversation:
+    def __init__(self, host: Host, caller: Caller) -> None:
+        self.caller = caller
+        self.stream = EventStream()
+        self.session: LegacySession | None = None
+        self._host = host
+        # Whatever follows `initialize` waits here for it, however slowly the server starts.
+        self.inbox, self._received = trio.open_memory_channel[tuple[Body, Reservation | None]](16)
+
+    async def put(self, body: Body, room: Reservation | None = None) -> None:
+        """Queue what the client sent. `room` is the reservation that it came with, if any."""
+        try:
+            await self.inbox.send((body, room and room.hold()))
+        except BaseException:
+            if room:
+                room.release()
+            raise
+
+    async def run(self) -> None:
+        """Return when `inbox` has been closed and emptied."""
+        with self._received:
+            try:
+                async for body, room in self._received:
+                    try:
+                        await self._take(body, room)
+                    except ProtocolError as cause:
+                        self.stream.put(Response(body.id if isinstance(body, Request) else None, cause.reply))
+                    finally:
+                        if room:
+                            room.release()
+            finally:
+                self._release_unread()
+
+    def _release_unread(self) -> None:
+        with suppress(trio.WouldBlock, trio.EndOfChannel):
+            while True:
+                if room := self._received.receive_nowait()[1]:
+                    room.release()
+
+    def end(self) -> None:
+        if self.session:
+            self.session.end()
+
+    async def _take(self, body: Body, room: Reservation | None) -> None:
+        if isinstance(body, Request) and body.method == "initialize" and self.session is None:
+            await self._initialize(body)
+        elif self.session is None:
+            if isinstance(body, Request) and body.method == "ping":
+                self.stream.put(Response(body.id, jsonrpc.result()))
+            elif isinstance(body, Request | list):
+                raise ProtocolError(jsonrpc.INVALID_REQUEST, "Send initialize first.")
+        elif isinstance(body, list):
+            messages, refusals = jsonrpc.unbatch(body, self.session.client.revision)
+            batch = EventStream(owed=len(refusals) + sum(isinstance(each, Request) for each in messages))
+            batch.takes_messages = False
+            batch.on_finished = lambda: self.stream.add(b"[%s]" % b",".join(batch.lines), droppable=False)
+            for refusal in refusals:
+                batch.put(refusal)
+            for message in messages:
+                self.session.receive(message, batch, room)
+        else:
+            self.session.receive(body, self.stream, room)
+
+    async def _initialize(self, request: Request) -> None:
+        session = LegacySession(
+            self._host, self.caller, Greeting.of(request), secrets.token_bytes(12), EventStream()
+        )
+        try:
+            reply, _ = await session.initialize()
+        except BaseException:
+            session.end()
+            raise
+        self.session, session.standalone = session, self.stream
+        with trio.move_on_after(2):
+            await session.watch.renew(session.client)
+        self.stream.put(Response(request.id, reply))

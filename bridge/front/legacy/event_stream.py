@@ -1,0 +1,122 @@
+"""Messages for a legacy client, numbered and kept so that a broken connection can be resumed."""
+
+import itertools
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from bridge.core import limits
+from bridge.core.concurrency import Bell
+from bridge.front.modern.outbox import KEEP_ALIVE_INTERVAL
+from bridge.protocol import jsonrpc
+from bridge.protocol.jsonrpc import HttpResponse, Message, Notification, Response
+
+# Takes the number of the first line, and the lines. No lines means a keep-alive.
+Write = Callable[[int, list[bytes]], Awaitable[None]]
+
+
+class EventStream:
+    def __init__(self, name: str = "", owed: int | None = None) -> None:
+        """It ends after `owed` responses, or without that when it is closed."""
+        self.name = name
+        self.owed = owed
+        self.size = 0
+        self.responses_only = True  # so far
+        self.challenge: HttpResponse | None = None  # of its latest response
+        self.takes_messages = True  # besides responses
+        self.on_finished: Callable[[], None] | None = None
+        self._lines: deque[bytes] = deque()
+        self._last = 0  # the number of the newest line
+        self._sent = 0
+        self.unsent_size = 0
+        self._reader: Bell | None = None
+        self._writers = trio.lowlevel.ParkingLot()
+
+    @property
+    def attached(self) -> bool:
+        return self._reader is not None
+
+    @property
+    def finished(self) -> bool:
+        return self.owed == 0
+
+    @property
+    def lines(self) -> list[bytes]:
+        return list(self._lines)
+
+    def put(self, message: Message) -> None:
+        self.responses_only &= isinstance(message, Response)
+        self.add(jsonrpc.dump(message), droppable=isinstance(message, Notification))
+        if isinstance(message, Response) and self.owed:
+            self.owed -= 1
+            self.challenge = message.reply.challenge
+            if self.finished and self.on_finished:
+                self.on_finished()
+
+    def add(self, line: bytes, droppable: bool) -> None:
+        if droppable and self.unsent_size > (
+            limits.UNREAD_NOTIFICATION_BYTES if self.attached else limits.REPLAY_BYTES
+        ):
+            return
+        self._lines.append(line)
+        self._last += 1
+        self.size += len(line)
+        self.unsent_size += len(line)
+        if self._reader:
+            self._reader.ring()
+
+    async def wait_for_room(self) -> None:
+        while self.unsent_size > limits.UNREAD_NOTIFICATION_BYTES:
+            await self._writers.park()
+
+    def close(self) -> None:
+        self.owed = 0
+        if self._reader:
+            self._reader.ring()
+
+    async def decide_form(self) -> bool:
+        """Wait until it is known whether the responses can go out as plain JSON."""
+        self._reader = bell = Bell()
+        try:
+            with trio.move_on_after(KEEP_ALIVE_INTERVAL if self.takes_messages else float("inf")):
+                while self.responses_only and not self.finished:
+                    await bell.wait()
+        finally:
+            self._reader = None
+        return self.responses_only and self.finished
+
+    def attach(self) -> Bell:
+        """Become the reader. Any earlier one ends."""
+        if self._reader:
+            self._reader.ring()
+        self._reader = Bell()
+        return self._reader
+
+    def detach(self, reader: Bell) -> None:
+        if self._reader is reader:
+            self._reader = None
+
+    def position(self, after: int | None) -> int:
+        """Where a reader starts: after the line that it names, or else after all that was sent."""
+        oldest = self._last - len(self._lines)
+        return self._sent if after is None else min(max(after, oldest), self._sent)
+
+    async def deliver(self, reader: Bell, write: Write, position: int) -> None:
+        while self._reader is reader:
+            if position < self._last:
+                lines = list(itertools.islice(reversed(self._lines), self._last - position))[::-1]
+                position = self._sent = self._last
+                self.unsent_size = 0
+                self._writers.unpark_all()
+                # The newest is always kept: it may be a result, however large.
+                while self.size > limits.REPLAY_BYTES and len(self._lines) > 1:
+                    self.size -= len(self._lines.popleft())
+                await write(position - len(lines) + 1, lines)
+            elif self.finished:
+                return
+            else:
+                with trio.move_on_after(KEEP_ALIVE_INTERVAL) as quiet:
+                    await reader.wait()
+                if quiet.cancelled_caught:
+                    await write(position, [])

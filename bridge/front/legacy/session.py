@@ -1,0 +1,317 @@
+"""A legacy client's session, whatever transport it came by."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import trio
+from msgspec import Raw, Struct, structs
+
+from bridge.core import limits
+from bridge.core.concurrency import contained
+from bridge.core.interface import Call, Caller, Client
+from bridge.core.limits import OverBudget, Reservation
+from bridge.front.context import Host
+from bridge.front.legacy.call import LegacyCall
+from bridge.front.legacy.event_stream import EventStream
+from bridge.front.legacy.subscription import Watch
+from bridge.front.legacy.task_methods import LegacyTasks
+from bridge.front.task_store import Task
+from bridge.protocol import jsonrpc, to_legacy
+from bridge.protocol.capabilities import Identity, profile_of
+from bridge.protocol.jsonrpc import Id, Message, Notification, ProtocolError, Reply, Request, Response
+from bridge.protocol.questions import Question, unanswered
+from bridge.protocol.raw_json import as_object, fields, member, raw, read, size_of, value_of, without
+from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS, LOG_LEVELS, MODERN_ONLY, REQUEST_META
+from bridge.protocol.tasks import TaskState, state_of
+
+
+class Greeting(Struct, array_like=True, frozen=True):
+    """What a client said of itself in `initialize`, with the revision that was agreed."""
+
+    revision: str
+    capabilities: bytes
+    info: bytes
+
+    @classmethod
+    def of(cls, initialize: Request) -> "Greeting":
+        params = initialize.params
+        if (revision := read(params, "protocolVersion", str)) is None:
+            raise ProtocolError(jsonrpc.INVALID_PARAMS, "initialize needs params.protocolVersion, a string.")
+        capabilities, info = (bytes(raw(member(params, key))) for key in ("capabilities", "clientInfo"))
+        return cls(
+            revision if revision in LEGACY else LEGACY[0], capabilities, b"" if info == b"{}" else info
+        )
+
+
+class _Asked:
+    def __init__(self) -> None:
+        self.wait = trio.CancelScope()
+        self.reply: Reply | None = None
+
+
+class LegacySession:
+    def __init__(
+        self, host: Host, caller: Caller, greeting: Greeting, nonce: bytes, standalone: EventStream
+    ) -> None:
+        self.nonce = nonce
+        self.standalone = standalone  # for what belongs to no request
+        self.ready = False  # the client has had its `initialize` result, and may be sent more
+        self.ended = False
+        self.kept_until = 0.0  # for the sake of a task on its own upstream session
+        self.idle_timeout = host.settings.longest_idle_timeout  # until its own side of a rollout is known
+        self.has_cancelled = False  # so an upstream session may be starting that no call waits for
+        self._upstream_sessions = 0  # two, while a reload replaces the server
+        self.on_state_lost: Callable[[], None] | None = None
+        self.log_level: str | None = None
+        self.watch = Watch(host.upstream, self.notify, host.nursery)
+        self.tasks = LegacyTasks(host, caller, self.notify)
+        capabilities = Raw(greeting.capabilities)
+        profile, info = profile_of(as_object(capabilities) or {}), Raw(greeting.info) or None
+        self.client = Client(caller, profile, greeting.revision, capabilities, info, self)
+        self._host = host
+        self._running: dict[trio.CancelScope, tuple[Id, EventStream]] = {}
+        self._asked: dict[Id, _Asked] = {}
+        self._held: list[tuple[EventStream | None, Message]] = []  # with no stream to go on yet
+
+    @property
+    def working(self) -> bool:
+        return bool(self._running or self._asked or self.tasks.running)
+
+    def is_running(self, id: object) -> bool:
+        return any(running == id for running, _ in self._running.values())
+
+    @property
+    def has_upstream(self) -> bool:
+        return bool(self._upstream_sessions)
+
+    async def initialize(self) -> tuple[Reply, Identity]:
+        """The result of `initialize`, and the server that it describes. Raises `ProtocolError`."""
+        self._host.admit()
+        with self._host.work:
+            server = await self._host.upstream.describe(self.client)
+        self.client = structs.replace(self.client, revision=min(self.client.revision, server.revision))
+        self.idle_timeout = server.idle_timeout
+        return to_legacy.initialize(server, self.client.revision), server
+
+    def end(self) -> None:
+        self.ended = True
+        for scope in self._running:
+            scope.cancel()
+        for task in self.tasks.running.values():
+            task.cancel()
+        self.give_up_asking()
+        self.watch.stop()
+        self.standalone.close()
+        # In a task, so that the calls' cancellations reach the server first.
+        self._host.nursery.start_soon(self._forget)
+
+    async def _forget(self) -> None:
+        await self.finish_requests(1)
+        self._host.upstream.forget(self.client)
+
+    def give_up_asking(self) -> None:
+        for asked in self._asked.values():
+            asked.wait.cancel()
+
+    async def finish_requests(self, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            while self._running:  # noqa: ASYNC110 (only at the end of a session)
+                await trio.sleep(0.02)
+
+    # From the client
+
+    def receive(self, message: Message, stream: EventStream, body: Reservation | None = None) -> None:
+        """For a request, `stream` is where the response goes, and `body` is the room that it already has."""
+        if isinstance(message, Response):
+            if message.id is not None and (asked := self._asked.pop(message.id, None)):
+                asked.reply = message.reply
+                asked.wait.cancel()
+            return
+        if isinstance(message, Request):
+            self._start(message, stream, body)
+        elif message.method == "notifications/cancelled":
+            id = value_of(message.params.get("requestId"))
+            scopes = [scope for scope, (running, _) in self._running.items() if running == id]
+            self.has_cancelled = True
+            if len(scopes) == 1:  # with two requests under one id, either may be the wrong one
+                scopes[0].cancel()
+        elif message.method != "notifications/initialized":
+            self._host.nursery.start_soon(self._tell, message)
+        self.ready = True
+        self.release_held()
+
+    def _start(self, request: Request, stream: EventStream, body: Reservation | None) -> None:
+        settings = self._host.settings
+        if request.method == "ping":
+            stream.put(Response(request.id, jsonrpc.result()))
+        elif request.method not in LEGACY_TASK_REQUESTS and (refusal := self._host.refusal):
+            stream.put(Response(request.id, refusal.reply))
+        elif len(self._running) >= limits.RUNNING_REQUESTS:
+            busy = settings.error("busy", "not_run", "This session has too many requests running.")
+            stream.put(Response(request.id, busy.reply))
+        elif (room := body.hold() if body else self._reserve(request)) is None:
+            stream.put(Response(request.id, settings.too_many_large_requests().reply))
+        else:
+            self._running[scope := trio.CancelScope()] = (request.id, stream)
+            self._host.nursery.start_soon(self._answer, request, stream, scope, room)
+
+    def _reserve(self, request: Request) -> Reservation | None:
+        room = Reservation(self._host.large_requests, self.client.caller)
+        try:
+            room.grow_to(size_of(request.params))
+        except OverBudget:
+            return None
+        return room
+
+    async def _tell(self, notification: Notification) -> None:
+        with contained("a notification"), suppress(ProtocolError), trio.move_on_after(5):
+            await self._host.upstream.tell(self.client, notification)
+
+    async def _answer(
+        self, request: Request, stream: EventStream, scope: trio.CancelScope, room: Reservation
+    ) -> None:
+        settings, reply = self._host.settings, None
+        with self._host.work:
+            with contained("a call"), scope:
+                try:
+                    reply = await self._serve(request, stream, scope)
+                except ProtocolError as cause:
+                    reply = cause.reply
+            room.release()
+            if scope in self.tasks.running:
+                await self.tasks.end(scope, reply or settings.internal_error().reply)
+                return
+        del self._running[scope]
+        if reply is None and scope.cancel_called:
+            if stream is self.standalone:
+                return
+            # No response is wanted, but a POST that ends without one looks like a stream to resume.
+            reply = settings.error("interrupted", "unknown", "The client cancelled the request.").reply
+        elif (
+            reply
+            and stream.unsent_size > limits.UNREAD_RESPONSE_BYTES
+            and size_of(reply.body) > limits.SMALL_MESSAGE_BYTES
+        ):
+            reply = settings.error("busy", "unknown", "The client is not reading its responses.").reply
+        stream.put(Response(request.id, reply or settings.internal_error().reply))
+
+    async def _serve(self, request: Request, stream: EventStream, scope: trio.CancelScope) -> Reply:
+        method, params, meta = request.method, request.params, member(request.params, "_meta")
+        if method == "initialize":
+            raise ProtocolError(jsonrpc.INVALID_REQUEST, "This session is already initialised.")
+        if method in MODERN_ONLY:
+            raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        if method in LEGACY_TASK_REQUESTS and (reply := await self.tasks.serve(request)):
+            return reply
+        level, uri = read(params, "level", str), read(params, "uri", str)
+        if method == "logging/setLevel" and level not in LOG_LEVELS:
+            raise ProtocolError(
+                jsonrpc.INVALID_PARAMS, f"params.level must be one of {', '.join(LOG_LEVELS)}."
+            )
+        if method == "resources/subscribe" and (
+            uri is None or len(self.watch.uris) >= limits.RESOURCE_SUBSCRIPTIONS
+        ):
+            most = limits.RESOURCE_SUBSCRIPTIONS
+            text = f"This needs params.uri, and a session takes at most {most} subscriptions."
+            raise ProtocolError(jsonrpc.INVALID_PARAMS, text)
+        call = Call(
+            self.client,
+            method,
+            without(params, "_meta", "inputResponses", "requestState"),
+            without(meta, "progressToken", *REQUEST_META),
+            meta.get("progressToken"),
+            self.log_level,
+        )
+
+        def begin_task(state: TaskState) -> Task:
+            task = self.tasks.begin(call, scope, state)
+            del self._running[scope]  # the request is over, and the call goes on
+            stream.put(Response(request.id, task.created()))
+            return task
+
+        ask, send = partial(self._ask, stream), partial(self._send, stream)
+        running = LegacyCall(self._host.settings, self._host.upstream, call, ask, send, begin_task)
+        reply = await running.run()
+        if running.server:
+            self.idle_timeout = running.server.idle_timeout
+        if not reply.failed:
+            if call.takes_task and (task := member(reply.body, "task")):
+                self.kept_until = max(self.kept_until, trio.current_time() + (state_of(task).ttl or 0))
+            if method == "logging/setLevel":
+                self.log_level = level
+            elif method == "resources/subscribe" and uri is not None:
+                await self._subscribe(uri)
+            elif method == "resources/unsubscribe" and uri in self.watch.uris:
+                self.watch.uris.remove(uri)
+                await self.watch.renew(self.client)
+        return reply
+
+    async def _subscribe(self, uri: str) -> None:
+        self.watch.uris.add(uri)
+        honoured = await self.watch.renew(self.client)
+        if honoured is not None and uri not in honoured.resource_subscriptions and uri in self.watch.uris:
+            self.watch.uris.discard(uri)
+            await self.watch.renew(self.client)
+            text = "The server does not report changes to this resource."
+            raise ProtocolError(jsonrpc.RESOURCE_NOT_FOUND, text, {"uri": uri})
+
+    # To the client
+
+    def _send(self, stream: EventStream | None, message: Message) -> None:
+        if (carrier := self._carrier(stream, message)) and self.ready:
+            carrier.put(message)
+        elif isinstance(message, Request) or len(self._held) < limits.WAITING_NOTIFICATIONS:
+            self._held.append((stream, message))
+
+    def _carrier(self, own: EventStream | None, message: Message) -> EventStream | None:
+        if own and not own.finished and own.takes_messages:
+            return own
+        if not isinstance(message, Request) or self.standalone.attached:
+            return self.standalone
+        if own and not own.finished:
+            return None  # on another call's stream, it would be taken for that call's
+        # Not every client opens a GET stream, and a question that is no request's cannot just be dropped.
+        return next((stream for _, stream in self._running.values() if stream.takes_messages), None)
+
+    def release_held(self) -> None:
+        held, self._held = self._held, []
+        for stream, message in held:
+            self._send(stream, message)
+
+    async def _ask(self, stream: EventStream | None, question: Question) -> Reply | None:
+        id = self._host.new_id()  # random, so that an old dialog cannot answer a new question
+        question = to_legacy.question(question, self.client.revision)
+        request = Request(id, question.method, question.params)
+        self._asked[id] = asked = _Asked()
+        asked.wait.relative_deadline = self._host.settings.answer_timeout
+        self._send(stream, request)
+        try:
+            with asked.wait:
+                await trio.sleep_forever()
+        finally:
+            if self._asked.pop(id, None):
+                if (stream, request) in self._held:
+                    self._held.remove((stream, request))
+                else:
+                    self._send(stream, Notification("notifications/cancelled", fields(requestId=id)))
+        return asked.reply
+
+    # As a resident
+
+    async def ask(self, question: Question) -> Reply:
+        return await self._ask(None, question) or unanswered(question, "The client did not answer in time.")
+
+    def notify(self, notification: Notification) -> None:
+        self._send(None, notification)
+
+    def moved_in(self, server: Identity) -> None:
+        self.idle_timeout = server.idle_timeout
+        self._upstream_sessions += 1
+        if self.ended:
+            self._host.nursery.start_soon(self._forget)
+
+    def moved_out(self, server: Identity) -> None:
+        self._upstream_sessions -= 1
+        if server.stateful and self.on_state_lost:
+            self.on_state_lost()

@@ -1,0 +1,218 @@
+"""Streamable HTTP for legacy clients (2025-11-25, basic/transports)."""
+
+import base64
+import re
+import secrets
+from contextlib import suppress
+from functools import partial
+
+import trio
+from msgspec import Raw
+
+from bridge.core import limits
+from bridge.core.cache import Keep
+from bridge.core.interface import Caller
+from bridge.front.context import Host
+from bridge.front.legacy.event_stream import EventStream
+from bridge.front.legacy.session_ids import SessionIds
+from bridge.front.legacy.session_store import Held, LegacySessions
+from bridge.front.whereabouts import Whereabouts
+from bridge.http.exchange import Exchange, HttpError
+from bridge.protocol import framing, jsonrpc
+from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
+from bridge.protocol.raw_json import encode, read, value_of
+from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS, SINCE_PRIMING_EVENTS
+
+SESSION_HEADER = b"mcp-session-id"
+_RESUMABLE_FOR = 300  # seconds after a stream's last response
+# An event id is its stream's name and its number. A request's stream has the request's id in its name,
+# so that the request can still be answered when the stream is no longer known.
+_EVENT_ID = re.compile(r"([gp][\w-]+(?:\.([\w-]+))?):([0-9]{1,18})", re.ASCII)
+
+
+class LegacyHttp:
+    def __init__(self, host: Host, ids: SessionIds) -> None:
+        self._host = host
+        self._sessions = LegacySessions(host, ids)
+        self._finished: Keep[EventStream] = Keep(limits.FINISHED_STREAM_BYTES)
+
+    def sweep(self) -> None:
+        self._sessions.sweep()
+        self._finished.sweep()
+
+    def end_idle_streams(self) -> None:
+        self._sessions.end_idle_streams()
+
+    def stop(self) -> None:
+        self._sessions.stop()
+
+    async def initialize(self, exchange: Exchange, request: Request, caller: Caller) -> None:
+        self._admit(request)
+        try:
+            reply, token = await self._sessions.initialize(request, caller)
+        except ProtocolError as cause:
+            await exchange.respond(200, Response(request.id, cause.reply))
+        else:
+            exchange.extra_headers.append((SESSION_HEADER, token.encode()))
+            await exchange.respond(200, Response(request.id, reply))
+
+    def _admit(self, request: object = None) -> None:
+        if refusal := self._host.refusal:
+            refusal.id = request.id if isinstance(request, Request) else None
+            raise HttpError(503, refusal)
+
+    def _token(self, exchange: Exchange) -> bytes:
+        if SESSION_HEADER not in exchange.headers:
+            raise HttpError(400, "The Mcp-Session-Id header is missing. Send initialize to get one.")
+        version = exchange.headers.get(b"mcp-protocol-version")
+        if version is not None and version.decode("latin-1") not in LEGACY:
+            raise HttpError(400, f"In a session, MCP-Protocol-Version must be one of {', '.join(LEGACY)}.")
+        return exchange.headers[SESSION_HEADER]
+
+    def whereabouts(
+        self, exchange: Exchange, body: Message | list[Raw] | None, caller: Caller
+    ) -> Whereabouts:
+        claims, held = self._sessions.find(self._token(exchange), caller)
+        if claims is None:
+            return Whereabouts(self._host.node, only_there=True)
+        owner, messages = None, []
+        if body is not None:
+            with suppress(ProtocolError):
+                messages = jsonrpc.unbatch(body, claims.greeting.revision)[0]
+        requests = [each for each in messages if isinstance(each, Request)]
+        resumed = _resumed(exchange)
+        if isinstance(body, Response):
+            owner = self._host.owner_of(body.id)
+        elif isinstance(body, Request) and body.method in LEGACY_TASK_REQUESTS:
+            task = self._host.tasks.open(caller, read(body.params, "taskId", str) or "")
+            owner = task.node if task else None
+        elif (
+            held
+            and isinstance(body, Notification)
+            and held.session.is_running(value_of(body.params.get("requestId")))
+        ) or (held and resumed and resumed[1] in held.streams):
+            owner = self._host.node
+        endless = exchange.method == "GET" and not (resumed and resumed[1].startswith("p"))
+        follows_up = not endless and all(each.method in LEGACY_TASK_REQUESTS for each in requests)
+        return Whereabouts(owner, True, claims, requests, follows_up, endless)
+
+    async def delete(self, exchange: Exchange, caller: Caller) -> None:
+        with self._sessions.use(self._token(exchange), caller) as held:
+            self._sessions.delete(held)
+        await exchange.finish(200)
+
+    async def post(self, exchange: Exchange, body: Message | list[Raw], caller: Caller) -> None:
+        to_finish = isinstance(body, Response | Notification)
+        with self._sessions.use(self._token(exchange), caller, to_finish) as held:
+            try:
+                messages, refusals = jsonrpc.unbatch(body, held.session.client.revision)
+            except ProtocolError as cause:
+                raise HttpError(400, cause) from None
+            owed = len(refusals) + sum(isinstance(message, Request) for message in messages)
+            if any(
+                isinstance(each, Request) and each.method not in LEGACY_TASK_REQUESTS for each in messages
+            ):
+                self._admit(body)
+            stream = EventStream(owed=owed)
+            stream.takes_messages = exchange.accepts_stream
+            for refusal in refusals:
+                stream.put(refusal)
+            for message in messages:
+                held.session.receive(message, stream, exchange.reservation)
+            if not owed:
+                await exchange.finish(202)
+                return
+            try:
+                plain = await stream.decide_form()
+            except BaseException:
+                # A disconnect is no cancel. But with no event id this stream cannot be resumed.
+                stream.takes_messages = False
+                raise
+            if plain and stream.challenge and owed == 1:
+                await exchange.relay(stream.challenge)
+                return
+            if plain and exchange.accepts_json:
+                lines = stream.lines
+                await exchange.send_json(
+                    200, b"[%s]" % b",".join(lines) if isinstance(body, list) else lines[0]
+                )
+                return
+            self._make_resumable(held, stream, body)
+            await self._deliver(exchange, held, stream, None)
+
+    def _make_resumable(self, held: Held, stream: EventStream, body: Message | list[Raw]) -> None:
+        def keep() -> None:
+            held.streams.pop(stream.name, None)
+            until = trio.current_time() + _RESUMABLE_FOR
+            self._finished.put(
+                (nonce, stream.name), stream, held.session.client.caller.name, stream.size, until
+            )
+            stream.on_finished = None
+
+        nonce, stream.name = held.claims.nonce, "p" + secrets.token_urlsafe(6)
+        if isinstance(body, Request) and len(id := encode(body.id)) <= 128:
+            stream.name += "." + base64.urlsafe_b64encode(id).rstrip(b"=").decode()
+        held.streams[stream.name], stream.on_finished = stream, keep
+        if stream.finished:
+            keep()
+
+    async def get(self, exchange: Exchange, caller: Caller) -> None:
+        with self._sessions.use(self._token(exchange), caller) as held:
+            if not exchange.accepts_stream:
+                raise HttpError(406, "A GET needs Accept: text/event-stream.")
+            session = held.session
+            named = _resumed(exchange)
+            if named and named[1].startswith("p"):
+                stream = held.streams.get(named[1]) or self._finished.get((session.nonce, named[1]))
+                if stream is None:
+                    await exchange.respond_in_stream(self._lost(named[2]))
+                else:
+                    await self._deliver(exchange, held, stream, int(named[3]))
+                return
+            if not session.working or session.standalone.finished:
+                self._admit()
+            if not session.watch.running:
+                with trio.move_on_after(2):
+                    await session.watch.renew(session.client)
+            resumes = named and named[1] == session.standalone.name
+            await self._deliver(
+                exchange, held, session.standalone, int(named[3]) if named and resumes else None
+            )
+
+    def _lost(self, encoded_id: str | None) -> Response:
+        text = "The request's stream is no longer kept, or the bridge has restarted."
+        cause = self._host.settings.error("interrupted", "unknown", text)
+        try:
+            id = value_of(base64.urlsafe_b64decode((encoded_id or "") + "=="))
+        except ValueError:
+            id = None
+        if not jsonrpc.is_id(id):
+            raise HttpError(400, cause)
+        return Response(id, cause.reply)
+
+    async def _deliver(self, exchange: Exchange, held: Held, stream: EventStream, after: int | None) -> None:
+        reader, position = stream.attach(), stream.position(after)
+        try:
+            held.session.release_held()
+            # Earlier clients take an event with no data for a broken message.
+            primes = held.session.client.revision >= SINCE_PRIMING_EVENTS
+            await exchange.stream(
+                framing.event(b"", _event_id(stream, position)) if primes else framing.KEEP_ALIVE
+            )
+            await stream.deliver(reader, partial(_write, exchange, stream), position)
+        finally:
+            stream.detach(reader)
+        await exchange.stream(b"", more=False)
+
+
+def _resumed(exchange: Exchange) -> re.Match[str] | None:
+    return _EVENT_ID.fullmatch(exchange.headers.get(b"last-event-id", b"").decode("latin-1"))
+
+
+def _event_id(stream: EventStream, number: int) -> bytes:
+    return f"{stream.name}:{number}".encode()
+
+
+async def _write(exchange: Exchange, stream: EventStream, first: int, lines: list[bytes]) -> None:
+    events = (framing.event(line, _event_id(stream, number)) for number, line in enumerate(lines, first))
+    await exchange.stream(b"".join(events) or framing.KEEP_ALIVE)

@@ -1,0 +1,63 @@
+"""A legacy client's standing interest in changes: every list, and the resources that it subscribed to."""
+
+import trio
+
+from bridge.core.concurrency import Backoff, contained
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Client, Sink, Upstream
+from bridge.protocol.jsonrpc import ProtocolError
+from bridge.protocol.notifications import Filter
+
+
+class _Run:
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+        self.tried = trio.Event()
+        self.honoured: Filter | None = None
+
+
+class Watch:
+    def __init__(self, upstream: Upstream, sink: Sink, nursery: trio.Nursery) -> None:
+        self.uris: set[str] = set()
+        self._upstream = upstream
+        self._sink = sink
+        self._nursery = nursery
+        self._run: _Run | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._run is not None
+
+    async def renew(self, client: Client) -> Filter | None:
+        """Listen for `uris` as they now are. Returns what the server honours; None if it cannot say yet."""
+        old, self._run = self._run, (run := _Run())
+        self._nursery.start_soon(self._listen, client, Filter(True, True, True, tuple(self.uris)), run, old)
+        await run.tried.wait()
+        return run.honoured
+
+    def stop(self) -> None:
+        if self._run:
+            self._run.scope.cancel()
+            self._run = None
+
+    async def _listen(self, client: Client, wanted: Filter, run: _Run, old: _Run | None) -> None:
+        def tried() -> None:
+            run.tried.set()
+            nonlocal old
+            if old:
+                old.scope.cancel()  # only now, so that no change falls between the two
+                old = None
+
+        backoff = Backoff()
+        with contained("listening for a legacy client"), run.scope:
+            while True:
+                try:
+                    async with self._upstream.listen(client, wanted, self._sink) as run.honoured:
+                        tried()
+                        await trio.sleep_forever()
+                except ProtocolError as cause:
+                    if isinstance(cause, BridgeError) and cause.reason == "upstream_error":
+                        run.honoured = Filter()  # the server heard, and refused
+                    tried()
+                    await trio.sleep(backoff.fail())
+        tried()

@@ -1,0 +1,92 @@
+"""`subscriptions/listen`: one long response that carries change notifications."""
+
+import msgspec
+
+from bridge.core import limits
+from bridge.core.interface import Client
+from bridge.front.context import Host
+from bridge.front.modern.outbox import Outbox
+from bridge.front.modern.task_methods import ModernTasks
+from bridge.protocol import jsonrpc
+from bridge.protocol.jsonrpc import Id, Notification, ProtocolError, Reply, Request
+from bridge.protocol.notifications import Filter
+from bridge.protocol.raw_json import UNREADABLE, as_object, fields, member, raw, read, with_meta
+from bridge.protocol.revisions import SUBSCRIPTION_ID
+from bridge.protocol.tasks import missing_extension
+
+
+class Listeners:
+    def __init__(self, host: Host, tasks: ModernTasks) -> None:
+        self._tasks = tasks
+        self._host = host
+        self._outboxes: set[Outbox] = set()
+        self._stopping = False
+
+    def stop(self) -> None:
+        self._stopping = True
+        for outbox in self._outboxes:
+            outbox.wake()
+
+    async def serve(self, request: Request, client: Client, outbox: Outbox) -> Reply:
+        tag = fields(**{SUBSCRIPTION_ID: request.id})
+        early: list[Notification] | None = []  # nothing may precede the acknowledgement
+
+        def deliver(change: Notification) -> None:
+            if early is None:
+                outbox.put(
+                    Notification(
+                        change.method, with_meta(change.params, member(change.params, "_meta") | tag)
+                    )
+                )
+            elif len(early) < limits.EARLY_NOTIFICATIONS:
+                early.append(change)
+
+        wanted, task_ids = _filter(request), _task_ids(request, client)
+        async with self._host.upstream.listen(client, wanted, deliver) as honoured:
+            held, early = list(filter(honoured.admits, early or [])), []
+            with self._tasks.watch(client, task_ids, deliver) as watched:
+                held, early = held + early, None
+                agreed = (as_object(raw(honoured)) or {}) | (fields(taskIds=watched) if watched else {})
+                deliver(
+                    Notification("notifications/subscriptions/acknowledged", fields(notifications=agreed))
+                )
+                for change in held:
+                    deliver(change)
+                await self._stay(outbox)
+        if outbox.overflowed:
+            raise self._host.settings.error(
+                "busy", "unknown", "The client fell too far behind, and missed changes."
+            )
+        await outbox.flush()
+        return closing(request.id)
+
+    async def _stay(self, outbox: Outbox) -> None:
+        self._outboxes.add(outbox)
+        try:
+            while not self._stopping and not outbox.overflowed:
+                await outbox.pump()
+        finally:
+            self._outboxes.remove(outbox)
+
+
+def closing(id: Id) -> Reply:
+    return jsonrpc.result(resultType="complete", _meta={SUBSCRIPTION_ID: id})
+
+
+def _task_ids(request: Request, client: Client) -> list[str]:
+    ids = read(member(request.params, "notifications"), "taskIds", list[str]) or []
+    if ids and not client.profile.tasks:
+        raise missing_extension()
+    return ids
+
+
+def _filter(request: Request) -> Filter:
+    try:
+        wanted = msgspec.json.decode(request.params.get("notifications", b"null"), type=Filter)
+    except UNREADABLE as cause:
+        raise ProtocolError(jsonrpc.INVALID_PARAMS, f"params.notifications is malformed: {cause}.") from None
+    if len(wanted.resource_subscriptions) > limits.RESOURCE_SUBSCRIPTIONS:
+        raise ProtocolError(
+            jsonrpc.INVALID_PARAMS, f"One stream takes at most {limits.RESOURCE_SUBSCRIPTIONS} resources."
+        )
+    return wanted

@@ -1,0 +1,69 @@
+"""Notifications on their way to one client, which may be slow to read them."""
+
+import math
+from typing import Protocol
+
+import trio
+
+from bridge.core import limits
+from bridge.core.concurrency import Alarms, Bell
+from bridge.protocol import jsonrpc
+from bridge.protocol.jsonrpc import Message
+
+KEEP_ALIVE_INTERVAL = 15
+
+
+class Stream(Protocol):
+    """Where the messages that precede a response go."""
+
+    async def write(self, lines: list[bytes]) -> None:
+        """Send encoded messages; with none, show that the request is still being served."""
+
+
+class Outbox:
+    def __init__(self, stream: Stream, alarms: Alarms) -> None:
+        self._alarms = alarms
+        self.overflowed = False
+        self._stream = stream
+        self._lines: list[bytes] = []
+        self._size = 0
+        self._bell = Bell()
+        self._quiet = False  # for so long that a keep-alive is due
+
+    def put(self, message: Message) -> None:
+        """Queue a message, or drop it if the client is too far behind."""
+        if self._size > limits.UNREAD_NOTIFICATION_BYTES:
+            self.overflowed = True
+        else:
+            self._lines.append(jsonrpc.dump(message))
+            self._size += len(self._lines[-1])
+        self._bell.ring()
+
+    def wake(self) -> None:
+        self._bell.ring()
+
+    async def flush(self) -> None:
+        if self._lines:
+            await self._write()
+
+    async def pump(self, deadline: float = math.inf) -> None:
+        """Wait for a message, a `wake` or the deadline, and write whatever is due."""
+        self._alarms.set(self._call_for_keep_alive, KEEP_ALIVE_INTERVAL)
+        try:
+            if deadline == math.inf:
+                await self._bell.wait()
+            else:
+                with trio.move_on_at(deadline):
+                    await self._bell.wait()
+        finally:
+            self._alarms.clear(self._call_for_keep_alive)
+        if self._lines or self._quiet:
+            await self._write()
+
+    def _call_for_keep_alive(self) -> None:
+        self._quiet = True
+        self._bell.ring()
+
+    async def _write(self) -> None:
+        lines, self._lines, self._size, self._quiet = self._lines, [], 0, False
+        await self._stream.write(lines)

@@ -1,0 +1,204 @@
+"""A modern client's call, which may outlive the request that began it.
+
+At any time the call is in one round, and that round is in one of three states:
+
+    attended   a request waits on it. Questions are gathered; then they, or the outcome, end the round.
+    parked     its questions are with the client. A retry that answers any makes it attended.
+    expired    it was parked for `answer_timeout`. Questions are answered for the client, and the call
+               is cancelled unless it soon ends by itself.
+
+Round 0 is the first request, and starts attended. Every later round starts parked. If the call becomes a
+task, that ends its last round.
+"""
+
+import math
+from typing import Protocol
+
+import trio
+from msgspec import Raw
+
+from bridge.core.interface import Call
+from bridge.core.settings import FrontSettings
+from bridge.front.modern.outbox import Outbox
+from bridge.front.modern.response import Final
+from bridge.front.open_questions import OpenQuestions
+from bridge.front.task_store import Task
+from bridge.protocol import jsonrpc
+from bridge.protocol.envelope import Envelope
+from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
+from bridge.protocol.questions import Question
+from bridge.protocol.raw_json import Fields, read
+from bridge.protocol.revisions import is_logged
+from bridge.protocol.tasks import TaskState
+
+_GATHER = 0.025  # questions that arrive this close together go out in one result
+_REPEATS = 60  # seconds for which a round's response is kept
+_WIND_DOWN = 5  # seconds that an expired call has to end by itself
+
+
+class Keeper(Protocol):
+    def park(self, call: "ParkedCall", round: int) -> str:
+        """Make the call findable, and return the round's `requestState`. Raises if there is no room."""
+
+    def keep(self, call: "ParkedCall", round: int, final: Final, until: float) -> None: ...
+
+    def host_task(self, call: "ParkedCall", state: TaskState) -> Task: ...
+
+
+class _Round:
+    def __init__(self, number: int, state: str = "", expires: float = math.inf) -> None:
+        self.number = number
+        self.state = state
+        self.expires = expires  # infinite while attended
+        self.shown: set[str] = set()  # the keys that the client has seen
+        self.requests: dict[Outbox, Envelope] = {}
+        self.final: Final | None = None
+
+
+class ParkedCall:
+    def __init__(self, call: Call, settings: FrontSettings, keeper: Keeper) -> None:
+        self.call = call
+        self.scope = trio.CancelScope()  # around the upstream call
+        self._settings = settings
+        self._keeper = keeper
+        self._round = _Round(0)
+        self.questions = OpenQuestions(settings)
+        self.parked_at = 0.0
+        self.task: Task | None = None
+        self._task_due: TaskState | None = None  # when the answers that the client is writing have come
+        self._gathered_at = math.inf
+
+    @property
+    def round(self) -> int:
+        return self._round.number
+
+    @property
+    def parked(self) -> bool:
+        return self._round.expires != math.inf
+
+    @property
+    def expired(self) -> bool:
+        return trio.current_time() >= self._round.expires
+
+    # The upstream's side
+
+    async def ask(self, question: Question) -> Reply:
+        deadline = trio.current_time() + self._settings.answer_timeout if self.task else self._round.expires
+        try:
+            return await self.questions.ask(
+                question, deadline, self.task.changed if self.task else self._gather
+            )
+        finally:
+            if self.task:
+                self.task.changed()
+
+    def show_task(self, state: TaskState) -> None:
+        if self.task:
+            self.task.update(state)
+        elif self.parked:
+            self._task_due = state
+        elif self._round.final is None:
+            try:
+                self.task = self._keeper.host_task(self, state)
+            except ProtocolError as cause:
+                self._abort(cause)
+            else:
+                self.questions.expire_at(trio.current_time() + self._settings.answer_timeout)
+                self._end_round(Final(self.task.created()))
+
+    def notify(self, notification: Notification) -> None:
+        for outbox, envelope in self._round.requests.items():
+            if message := _addressed(notification, envelope):
+                outbox.put(message)
+
+    def finish(self, final: Final) -> None:
+        """The call is over. If the server gave up asking, the outcome waits for the retry."""
+        self.questions.clear()
+        if self._round.final is None and not self.expired:
+            self._end_round(final)
+
+    # The client's side
+
+    def take_answers(self, responses: Fields) -> Final | None:
+        """Apply a retry of the parked round. If it answers nothing, return the questions again."""
+        if not self.questions.answer(responses, self._round.shown) and self.questions:
+            return self._questions()
+        self._set_expiry(math.inf)
+        if self._task_due:
+            self.show_task(self._task_due)
+        self._gather()
+        return None
+
+    async def attend(self, outbox: Outbox, envelope: Envelope) -> Final:
+        """Wait on the attended round. The call is cancelled if every request that does so is."""
+        round = self._round
+        round.requests[outbox] = envelope
+        try:
+            while round.final is None:
+                await outbox.pump(self._gathered_at)
+                if round.final is None and trio.current_time() >= self._gathered_at:
+                    self._park()
+        finally:
+            del round.requests[outbox]
+            if round.final is None and not round.requests:
+                text = "The call was cancelled, because the request that waited on it disconnected."
+                self._abort(self._settings.error("interrupted", "unknown", text))
+        await outbox.flush()
+        return round.final
+
+    def _gather(self) -> None:
+        if self.questions and not self.parked and self._gathered_at == math.inf:
+            self._gathered_at = trio.current_time() + _GATHER
+            for outbox in self._round.requests:
+                outbox.wake()
+
+    def _park(self) -> None:
+        self._gathered_at = math.inf
+        if not self.questions:
+            return  # withdrawn meanwhile
+        try:
+            following = _Round(self.round + 1, self._keeper.park(self, self.round + 1))
+        except ProtocolError as cause:
+            self._abort(cause)
+            return
+        self._end_round(self._questions(following))
+        self._round, self.parked_at = following, trio.current_time()
+        self._set_expiry(trio.current_time() + self._settings.answer_timeout)
+
+    def _questions(self, round: _Round | None = None) -> Final:
+        round = round or self._round
+        round.shown.update(requests := self.questions.requests)
+        reply = jsonrpc.result(resultType="input_required", inputRequests=requests, requestState=round.state)
+        return Final(reply, needs=frozenset(question.needs for question in requests.values()))
+
+    def _set_expiry(self, when: float) -> None:
+        self._round.expires = when
+        self.scope.deadline = when + _WIND_DOWN
+        self.questions.expire_at(when)
+
+    def _abort(self, cause: ProtocolError) -> None:
+        self.scope.cancel()
+        self._end_round(Final.refusal(cause))
+
+    def _end_round(self, final: Final) -> None:
+        round = self._round
+        round.final = final
+        if round.number:
+            until = round.expires if self.parked else trio.current_time() + _REPEATS
+            self._keeper.keep(self, round.number, final, until)
+        for outbox in round.requests:
+            outbox.wake()
+
+
+def _addressed(notification: Notification, envelope: Envelope) -> Notification | None:
+    """The notification as one request should get it, if it should."""
+    if notification.method == "notifications/progress":
+        token: Raw | None = envelope.progress_token
+        if token is None:
+            return None
+        return Notification(notification.method, notification.params | {"progressToken": token})
+    if notification.method == "notifications/message":
+        return (
+            notification if is_logged(read(notification.params, "level", str), envelope.log_level) else None
+        )
+    return notification

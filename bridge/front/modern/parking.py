@@ -1,0 +1,159 @@
+"""One server's parked calls, and what each retry gets."""
+
+import hashlib
+import itertools
+import time
+
+from msgspec import Struct
+
+from bridge.core import limits
+from bridge.core.cache import Keep
+from bridge.core.interface import Call, Origin
+from bridge.core.limits import Budget, OverBudget
+from bridge.core.tokens import Node
+from bridge.front.context import Host
+from bridge.front.modern.outbox import Outbox
+from bridge.front.modern.parked_call import ParkedCall
+from bridge.front.modern.response import Final
+from bridge.front.task_store import Task
+from bridge.protocol.envelope import Envelope
+from bridge.protocol.raw_json import Fields, canonical, size_of
+from bridge.protocol.tasks import TaskState
+
+_PURPOSE = "requestState"
+
+
+class RequestState(Struct, array_like=True, frozen=True):
+    """Positional, so new claims go at the end, with defaults."""
+
+    node: Node
+    call: int
+    round: int
+    era: str  # of the server
+    binding: bytes  # a digest of the server's name, the caller, the method and its parameters
+    expires: float
+    inner: str | None = None  # a modern server's own `requestState`
+    origin: Origin | None = None
+
+
+class RequestStates:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._sealer = host.sealer
+
+    def binding(self, call: Call) -> bytes:
+        bound = [self._host.settings.name, call.client.caller.name, call.method, call.params]
+        return hashlib.sha256(canonical(bound)).digest()
+
+    def issue(self, binding: bytes, call: int, round: int) -> str:
+        expires = time.time() + self._host.settings.answer_timeout
+        return self._sealer.seal(
+            _PURPOSE, RequestState(self._host.node, call, round, "legacy", binding, expires)
+        )
+
+    def wrap(self, call: Call, inner: str | None, origin: Origin) -> str:
+        """A modern server's state, bound to the caller as a server behind shared credentials cannot."""
+        expires = time.time() + self._host.settings.answer_timeout
+        return self._sealer.seal(
+            _PURPOSE,
+            RequestState(self._host.node, 0, 0, "modern", self.binding(call), expires, inner, origin),
+        )
+
+    def open(self, token: str) -> RequestState | None:
+        return self._sealer.open(_PURPOSE, token, RequestState)
+
+    def verify(self, token: str, call: Call) -> RequestState:
+        state = self.open(token)
+        if state is None:
+            text = f"The requestState {self._sealer.why_unopened(token)}"
+        elif state.binding != self.binding(call):
+            text = "The requestState belongs to another caller, tool or arguments."
+        elif state.era == "modern" and time.time() >= state.expires:
+            text = f"The answer came after answer_timeout ({self._host.settings.answer_timeout:g} s)."
+            raise self._host.settings.error("expired", "unknown", text)
+        else:
+            return state
+        raise self._host.settings.error("invalid_state", "unknown", text)
+
+
+_OVERHEAD = 16 * 2**10
+
+
+class _Ticket(Struct, frozen=True):
+    number: int
+    binding: bytes
+
+
+class Parking:
+    def __init__(self, host: Host, states: RequestStates) -> None:
+        self._host = host
+        self._states = states
+        self._numbers = itertools.count(1)
+        self._tickets: dict[ParkedCall, _Ticket] = {}
+        self._calls: dict[int, ParkedCall] = {}
+        self._weights: dict[ParkedCall, int] = {}
+        self._room = Budget(limits.PARKED_REQUEST_BYTES, "server")
+        self._responses: Keep[Final] = Keep(limits.REPEATABLE_RESPONSE_BYTES)
+
+    @property
+    def waiting(self) -> list[ParkedCall]:
+        """The calls whose questions are with their clients."""
+        return [call for call in self._tickets if call.parked]
+
+    def sweep(self) -> None:
+        self._responses.sweep()
+
+    def park(self, call: ParkedCall, round: int) -> str:
+        ticket = self._tickets.get(call)
+        if ticket is None:
+            self._make_room(call)
+            ticket = _Ticket(next(self._numbers), self._states.binding(call.call))
+            self._tickets[call], self._calls[ticket.number] = ticket, call
+        return self._states.issue(ticket.binding, ticket.number, round)
+
+    def _make_room(self, call: ParkedCall) -> None:
+        """For a call that is to outlive its request."""
+        if call not in self._weights:
+            weight = _OVERHEAD + size_of(call.call.params) + size_of(call.call.meta)
+            try:
+                self._room.take(call.call.client.caller, weight)
+            except OverBudget:
+                text = "Too many calls are waiting for answers."
+                raise self._host.settings.error("busy", "unknown", text) from None
+            self._weights[call] = weight
+
+    def keep(self, call: ParkedCall, round: int, final: Final, until: float) -> None:
+        size = size_of(final.reply.body)
+        self._responses.put(
+            (self._tickets[call].number, round), final, call.call.client.caller.name, size, until
+        )
+
+    def host_task(self, call: ParkedCall, state: TaskState) -> Task:
+        self._make_room(call)
+        return self._host.tasks.begin(call.call.client.caller, call.scope, state, call.questions)
+
+    def leave(self, call: ParkedCall) -> None:
+        if ticket := self._tickets.pop(call, None):
+            del self._calls[ticket.number]
+        if weight := self._weights.pop(call, None):
+            self._room.give_back(call.call.client.caller, weight)
+
+    async def retry(self, state: RequestState, answers: Fields, outbox: Outbox, envelope: Envelope) -> Final:
+        if state.node == self._host.node:
+            if kept := self._responses.get((state.call, state.round)):
+                return kept
+            call = self._calls.get(state.call)
+            if call and call.round == state.round and not call.expired and not call.scope.cancel_called:
+                # A repeat of an answered round just joins it: the first answers win.
+                again = call.take_answers(answers) if call.parked else None
+                return again or await call.attend(outbox, envelope)
+        elif time.time() < state.expires:
+            text = (
+                "The bridge restarted or stopped while the call waited for this answer. It was not run again."
+            )
+            raise self._host.settings.error("interrupted", "unknown", text)
+        if time.time() >= state.expires:
+            text = f"The answer came after answer_timeout ({self._host.settings.answer_timeout:g} s)."
+        else:
+            text = "This round is over, and its response is no longer kept."
+        raise self._host.settings.error("expired", "unknown", f"{text} The call was not run again.")

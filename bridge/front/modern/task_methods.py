@@ -1,0 +1,119 @@
+"""The tasks extension, for modern clients. A modern server's tasks stay its own, under sealed ids."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import trio
+from msgspec import structs
+
+from bridge.core import limits
+from bridge.core.concurrency import contained
+from bridge.core.interface import SILENT, Call, Client, Outcome
+from bridge.front.context import Host
+from bridge.front.task_store import Task, TaskId
+from bridge.protocol import jsonrpc, tasks
+from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
+from bridge.protocol.raw_json import Fields, as_object, canonical, fields, read, without
+
+_MAX_POLL_FAILURES = 30
+
+
+class ModernTasks:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._tasks = host.tasks
+
+    def wrap(self, call: Call, outcome: Outcome) -> Reply:
+        """A modern server's `CreateTaskResult`."""
+        inner = read(outcome.reply.body, "taskId", str) or ""
+        claims = TaskId(self._host.node, 0, inner, outcome.origin, call.handle)
+        return Reply(outcome.reply.body | fields(taskId=self._tasks.seal(call.client.caller, claims)))
+
+    async def serve(self, call: Call) -> Reply:
+        if not call.client.profile.tasks:
+            raise tasks.missing_extension()
+        id = read(call.params, "taskId", str) or ""
+        if (claims := self._tasks.open(call.client.caller, id)) is None:
+            raise self._tasks.unknown(id)
+        if claims.inner is not None:
+            with self._host.work:
+                return await self._relay(call, claims)
+        task = self._own(claims)
+        if call.method == "tasks/get":
+            return Reply(fields(resultType="complete") | task.for_modern())
+        if call.method == "tasks/cancel":
+            task.cancel()
+        elif (answers := as_object(call.params.get("inputResponses"))) is None:
+            raise self._host.settings.error("invalid_answer", "unknown", "inputResponses must be an object.")
+        elif task.questions:
+            task.questions.answer(answers, task.shown)
+        return jsonrpc.result(resultType="complete")
+
+    def _own(self, claims: TaskId) -> Task:
+        task = self._tasks.find(claims)
+        if task.questions is None:
+            raise self._tasks.refusal("invalid_state", "This task belongs to a legacy session.")
+        return task
+
+    async def _relay(self, call: Call, claims: TaskId) -> Reply:
+        params = call.params | fields(taskId=claims.inner)
+        inner = structs.replace(call, params=params, resumes=True, origin=claims.origin, handle=claims.handle)
+        reply = (await self._host.upstream.call(inner, SILENT)).reply
+        if reply.failed or "taskId" not in reply.body:
+            return reply
+        return Reply(reply.body | {"taskId": call.params["taskId"]})
+
+    @contextmanager
+    def watch(
+        self, client: Client, ids: list[str], send: Callable[[Notification], None]
+    ) -> Iterator[list[str]]:
+        """Send each task as it is, and then its changes, while inside. Yields the ids that are known."""
+
+        def announce(task: Task) -> None:
+            send(Notification("notifications/tasks", task.for_modern()))
+
+        honoured = []
+        with ExitStack() as stack:
+            for id in list(dict.fromkeys(ids))[: limits.WATCHED_TASKS]:
+                if (claims := self._tasks.open(client.caller, id)) is None:
+                    continue
+                if claims.inner is not None:
+                    stack.callback((scope := trio.CancelScope()).cancel)
+                    self._host.nursery.start_soon(self._poll, client, id, claims, send, scope)
+                else:
+                    try:
+                        task = self._own(claims)
+                    except ProtocolError:
+                        continue
+                    task.watchers.add(watcher := partial(announce, task))
+                    stack.callback(task.watchers.discard, watcher)
+                    watcher()
+                honoured.append(id)
+            yield honoured
+
+    async def _poll(
+        self,
+        client: Client,
+        id: str,
+        claims: TaskId,
+        send: Callable[[Notification], None],
+        scope: trio.CancelScope,
+    ) -> None:
+        """Polling finds the server that has the task, and works whether or not that sends notifications."""
+        call, seen, failures = Call(client, "tasks/get", fields(taskId=id)), b"", 0
+        with contained("watching a task"), scope:
+            while failures < _MAX_POLL_FAILURES:
+                task: Fields = {}
+                try:
+                    reply = await self._relay(call, claims)
+                    task = {} if reply.failed else without(reply.body, "resultType", "_meta")
+                except ProtocolError:
+                    pass
+                failures = 0 if task else failures + 1
+                if task and canonical(task) != seen:
+                    seen = canonical(task)
+                    send(Notification("notifications/tasks", task))
+                if (state := tasks.state_of(task)).status in tasks.TERMINAL:
+                    return
+                await trio.sleep(state.poll)

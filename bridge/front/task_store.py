@@ -1,0 +1,215 @@
+"""One server's tasks, and the sealed ids by which clients name them."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec import Struct
+
+from bridge.core import limits
+from bridge.core.cache import Keep
+from bridge.core.errors import BridgeError, Reason
+from bridge.core.interface import Caller, Origin
+from bridge.core.tokens import Node
+from bridge.front.open_questions import OpenQuestions
+from bridge.protocol.jsonrpc import INVALID_PARAMS, Reply
+from bridge.protocol.raw_json import Fields, fields, read, size_of, with_meta
+from bridge.protocol.tasks import LONGEST_TTL, TaskState
+
+_DEFAULT_TTL = 3600.0
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class Task:
+    def __init__(
+        self, id: str, scope: trio.CancelScope, state: TaskState, questions: OpenQuestions | None
+    ) -> None:
+        """`scope` is around its upstream call. A legacy client gets requests, so it has no `questions`."""
+        self.id = id
+        self.state = state
+        self.questions = questions
+        self.shown: set[str] = set()  # the keys of the questions that the client has seen
+        self._asking = 0
+        self.outcome: Reply | None = None
+        self.cancelled = False
+        self.ended = trio.Event()
+        self.collected = trio.Event()  # the client has seen how it ended
+        self.watchers: set[Callable[[], None]] = set()
+        self._scope = scope
+        self._ttl = state.ttl or _DEFAULT_TTL
+        self._created = self._updated = time.time()
+
+    @property
+    def ttl(self) -> float:
+        """It grows as the task runs, so that there is always time to collect the outcome."""
+        age = (self._updated if self.ended.is_set() else time.time()) - self._created
+        return max(self._ttl, age + min(age, LONGEST_TTL / 24))
+
+    @property
+    def time_left(self) -> float:
+        return self._created + self.ttl - time.time()
+
+    def changed(self) -> None:
+        if not self.ended.is_set():
+            self._updated = time.time()
+            self._announce()
+
+    def _announce(self) -> None:
+        for watcher in list(self.watchers):
+            watcher()
+
+    @contextmanager
+    def waiting_for_input(self) -> Iterator[None]:
+        self._asking += 1
+        self.changed()
+        try:
+            yield
+        finally:
+            self._asking -= 1
+            self.changed()
+
+    def update(self, state: TaskState) -> None:
+        if not self.ended.is_set():
+            before, self.state = self.state, state
+            if state.message != before.message:
+                self.changed()
+
+    def finish(self, outcome: Reply) -> None:
+        self._end(outcome, outcome.failed and self.state.status == "cancelled")
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+        self._end(None, True)
+        self.collected.set()
+
+    def _end(self, outcome: Reply | None, cancelled: bool) -> None:
+        if not self.ended.is_set():
+            self.outcome, self.cancelled, self._updated = outcome, cancelled, time.time()
+            self.ended.set()
+            self._announce()
+
+    def _status(self, tool_errors_fail: bool) -> str:
+        if self.cancelled:
+            return "cancelled"
+        if self.outcome is None:
+            return "input_required" if self._asking or self.questions else "working"
+        failed = self.outcome.failed or (tool_errors_fail and read(self.outcome.body, "isError", bool))
+        return "failed" if failed else "completed"
+
+    def _described(self, status: str, suffix: str) -> Fields:
+        failure = read(self.outcome.body, "message", str) if self.outcome and self.outcome.failed else None
+        # A message from while it ran would mislead once it has ended.
+        current = not self.ended.is_set() or self.state.status not in ("working", "input_required")
+        message = failure or (self.state.message if current else None)
+        times = {f"ttl{suffix}": self.ttl, f"pollInterval{suffix}": self.state.poll}
+        return fields(
+            taskId=self.id,
+            status=status,
+            **({"statusMessage": message} if message else {}),
+            createdAt=_timestamp(self._created),
+            lastUpdatedAt=_timestamp(self._updated),
+            **{key: round(seconds * 1000) for key, seconds in times.items()},
+        )
+
+    def for_legacy(self) -> Fields:
+        return self._described(self._status(tool_errors_fail=True), "")
+
+    def created(self) -> Reply:
+        """Its `CreateTaskResult`."""
+        if self.questions is None:
+            return Reply(with_meta(fields(task=self._described("working", "")), self.state.meta))
+        return Reply(with_meta(fields(resultType="task") | self._described("working", "Ms"), self.state.meta))
+
+    def for_modern(self) -> Fields:
+        """Its `DetailedTask`, which the client is then taken to have seen."""
+        task = self._described(status := self._status(tool_errors_fail=False), "Ms")
+        if status == "input_required" and self.questions:
+            self.shown = set(requests := self.questions.requests)
+            return task | fields(inputRequests=requests)
+        if self.ended.is_set():
+            self.collected.set()
+        if self.outcome and not self.cancelled:
+            return task | fields(**{"error" if self.outcome.failed else "result": self.outcome.body})
+        return task
+
+
+if TYPE_CHECKING:
+    from bridge.front.context import Host
+
+_COLLECTION = 5  # seconds, besides two polls, for which a drain waits for an outcome to be collected
+
+
+class TaskId(Struct, array_like=True, frozen=True):
+    """Positional, so new claims go at the end, with defaults."""
+
+    node: Node
+    number: int = 0  # of a task that the bridge hosts
+    inner: str | None = None  # or a modern server's own id
+    origin: Origin | None = None
+    handle: bytes = b""
+
+
+class Tasks:
+    def __init__(self, host: "Host") -> None:
+        self._host = host
+        self._numbers = itertools.count(1)
+        self._running: dict[int, Task] = {}
+        self._numbered: dict[Task, tuple[int, Caller]] = {}
+        self._finished: Keep[Task] = Keep(limits.TASK_OUTCOME_BYTES)
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def sweep(self) -> None:
+        self._finished.sweep()
+
+    def seal(self, caller: Caller, claims: TaskId) -> str:
+        return self._host.sealer.seal(self._host.purpose("taskId", caller), claims)
+
+    def open(self, caller: Caller, id: str) -> TaskId | None:
+        return self._host.sealer.open(self._host.purpose("taskId", caller), id, TaskId)
+
+    def refusal(self, reason: Reason, text: str) -> BridgeError:
+        """Both eras want -32602 for a task that cannot be found, whatever the reason."""
+        return self._host.settings.error(reason, "unknown", text).with_code(INVALID_PARAMS)
+
+    def unknown(self, id: str) -> BridgeError:
+        return self.refusal("invalid_state", f"The task id {self._host.sealer.why_unopened(id)}")
+
+    def begin(
+        self, caller: Caller, scope: trio.CancelScope, state: TaskState, questions: OpenQuestions | None
+    ) -> Task:
+        if len(self._running) >= limits.RUNNING_TASKS:
+            raise self._host.settings.error("busy", "unknown", "Too many tasks are running.")
+        number = next(self._numbers)
+        task = Task(self.seal(caller, TaskId(self._host.node, number)), scope, state, questions)
+        self._running[number], self._numbered[task] = task, (number, caller)
+        return task
+
+    async def end(self, task: Task, outcome: Reply) -> None:
+        """Its upstream call is over. Returns when the client has had its chance to learn that."""
+        task.finish(outcome)
+        number, caller = self._numbered.pop(task)
+        del self._running[number]
+        size = size_of(outcome.body)
+        self._finished.put(number, task, caller.name, size, trio.current_time() + task.time_left)
+        with trio.move_on_after(2 * task.state.poll + _COLLECTION):
+            await task.collected.wait()
+
+    def find(self, claims: TaskId) -> Task:
+        """Raises `BridgeError`."""
+        if claims.node != self._host.node:
+            raise self.refusal(
+                "interrupted", "The bridge that ran this task has stopped. It was not run again."
+            )
+        task = self._running.get(claims.number) or self._finished.get(claims.number)
+        if task is None:
+            raise self.refusal("expired", "The task has expired, and its outcome is no longer kept.")
+        return task

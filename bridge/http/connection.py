@@ -1,0 +1,379 @@
+"""HTTP/1.1 on hypercorn. This is the only file that touches hypercorn's internals.
+
+It replaces the stock connection handling, which under Trio:
+
+- lets an error on one connection end the process, and has no back-pressure on HTTP/2;
+- shields writes, so a client that stops reading holds up shutdown;
+- deadlocks when a request is answered without its body being read;
+- keeps a closed connection's descriptor until the keep-alive timeout;
+- misses a disconnect once any byte follows a request.
+
+An application is cancelled when its client goes away, so it need not watch `receive()`.
+"""
+
+import functools
+import re
+import ssl
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from email.utils import formatdate
+from typing import TYPE_CHECKING, Any, cast
+
+import h11
+import trio
+from hypercorn.config import Config
+from hypercorn.events import Closed, Event, RawData
+from hypercorn.protocol import events as stream_events
+from hypercorn.protocol.h11 import H11Protocol
+from hypercorn.protocol.http_stream import HTTPStream
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.utils import parse_socket_addr
+
+from bridge.core import net
+from bridge.core.concurrency import Bell, contained
+from bridge.http.exchange import WHOLE_RESPONSE, Receive, Scope, Send
+from bridge.protocol import jsonrpc
+
+if TYPE_CHECKING:
+    from bridge.http.acceptor import HttpServer
+
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+IDLE_TIMEOUT = 75  # for a request's headers to arrive; above the 60 s of most load balancers
+STALL_TIMEOUT = 30  # for any progress in a body, either way
+LINGER = 2  # seconds of discarding input before closing, or the reset would destroy our response
+_SLOWEST_BODY = 8192  # bytes a second, once it has fallen that far behind
+REUSE_WITHIN = 0.2  # a client that sends its next request this soon never finds its connection closing
+CHUNK = 2**16
+_MAX_UNREAD = 4  # chunks of a body, ahead of the application
+_SAFE_HEADER = re.compile(rb"[\w-]+: [\x20-\x7e]*").fullmatch
+BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError, OSError)
+
+
+def refusal(status: int, text: str) -> bytes:
+    """A whole response, for a request that has not been read."""
+    data = {"reason": "busy" if status == 503 else "timeout", "outcome": "not_run"}
+    body = jsonrpc.dump(jsonrpc.Response(None, jsonrpc.error(jsonrpc.INTERNAL_ERROR, text, data)))
+    head = (
+        b"HTTP/1.1 %d \r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+    )
+    return head % (status, len(body)) + body
+
+
+class _Config(Config):
+    include_server_header = False
+    errorlog = None
+
+    def response_headers(self, protocol: str) -> list[tuple[bytes, bytes]]:
+        return _date_header(int(time.time()))
+
+
+@functools.lru_cache(maxsize=1)
+def _date_header(second: int) -> list[tuple[bytes, bytes]]:
+    return [(b"date", formatdate(second, usegmt=True).encode())]
+
+
+_CONFIG, _CONTEXT = _Config(), WorkerContext(None)
+
+
+class _Parser(h11.Connection):
+    def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
+        """Bytes after a connection's last request are ignored. An error would take its response's place."""
+        return h11.PAUSED if self.their_state is h11.MUST_CLOSE else super().next_event()
+
+
+class _Protocol(H11Protocol):
+    connection: h11.Connection
+    task_group: Any  # the `Connection`
+
+    async def _check_protocol(self, event: h11.Request) -> None:
+        """Never upgrade: an offer of h2c is served as HTTP/1.1."""
+
+    async def _create_stream(self, request: h11.Request) -> None:
+        """Nor to WebSocket."""
+        shared = self.app, self.config, self.context, self.task_group, self.ssl, self.client, self.server
+        self.stream = HTTPStream(*shared, self.stream_send, 1)
+        # As `list(request.headers)`, which takes ten times as long.
+        headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
+        version, method = request.http_version.decode(), request.method.decode().upper()
+        await self.stream.handle(
+            stream_events.Request(1, headers, version, method, request.target, self.connection_state)
+        )
+
+    async def stream_send(self, event: stream_events.Event) -> None:
+        if type(event) is stream_events.Response and (
+            self.connection.their_state is h11.SEND_BODY or self.task_group.server.closing
+        ):
+            event.headers.append((b"connection", b"close"))
+        await super().stream_send(event)
+
+    async def _maybe_recycle(self) -> None:
+        await self.task_group.flush()  # first, so that pipelined requests feel back-pressure
+        await super()._maybe_recycle()
+        self.skip_blank_lines()
+
+    def skip_blank_lines(self) -> None:
+        """Some clients send a CRLF after a body, which h11 would refuse (RFC 9112, 2.2)."""
+        if self.connection.their_state is h11.IDLE and self.connection.trailing_data[0][:1] in (b"\r", b"\n"):
+            self.start_afresh()
+
+    def start_afresh(self) -> None:
+        rest = self.connection.trailing_data[0].lstrip(b"\r\n")
+        self.connection = _Parser(h11.SERVER, max_incomplete_event_size=CHUNK)
+        if rest:
+            self.connection.receive_data(rest)
+
+    async def answer_plainly(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
+        """Answer a POST on a connection that stays open, as nearly every call is. False in any other case.
+
+        The four events of the usual way, each through two state machines, take a sixth of a call's time.
+        """
+        stream, connection = self.stream, self.task_group
+        if (
+            not isinstance(stream, HTTPStream)
+            or stream.scope["method"] != "POST"
+            or self.connection.their_state is not h11.DONE
+            or connection.server.closing
+            or not all(_SAFE_HEADER(name + b": " + value) for name, value in headers)
+        ):
+            return False
+        lines = [b"%s: %s\r\n" % pair for pair in headers + _date_header(int(time.time()))]
+        stream.closed = True
+        await connection.write(b"HTTP/1.1 %d \r\n%s\r\n" % (status, b"".join(lines)), body)
+        self.stream = None
+        self.start_afresh()
+        await self.can_read.set()
+        return True
+
+
+class _Pause:
+    """What the protocol waits on when bytes follow a request. It goes on watching for a disconnect."""
+
+    def __init__(self, connection: "Connection") -> None:
+        self._connection = connection
+        self._scope: trio.CancelScope | None = None
+
+    async def clear(self) -> None:
+        self._scope = trio.CancelScope()
+
+    async def set(self) -> None:
+        if self._scope:
+            self._scope.cancel()
+
+    async def wait(self) -> None:
+        self._connection.update_deadline()
+        assert self._scope
+        with self._scope:
+            while True:
+                data = await self._connection.read()
+                parser = self._connection.protocol.connection
+                if len(parser.trailing_data[0]) > 16 * CHUNK:
+                    raise trio.BrokenResourceError
+                parser.receive_data(data)
+
+
+class Connection:
+    protocol: _Protocol
+
+    def __init__(self, server: "HttpServer", stream: trio.abc.Stream, app: App) -> None:
+        self.server = server
+        self._app = app
+        self._stream = stream
+        self._socket = stream.socket if isinstance(stream, trio.SocketStream) else None  # unless it has TLS
+        self._life = trio.CancelScope()
+        self._body_due = 0.0
+        self._reading = trio.CancelScope()
+        self._output: list[bytes] = []  # so that headers and body go out in one write
+        self._writing = trio.StrictFIFOLock()
+        self._writers = 0
+        self._waiting: deque[_Request] = deque()
+        self._arrived = Bell()
+        self._requests = 0
+        self._active_at = trio.current_time()
+
+    @property
+    def in_use(self) -> bool:
+        """Whether a request is being served, or may well be on its way."""
+        return bool(self._requests) or trio.current_time() < self._active_at + REUSE_WITHIN * 2
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests and trio.current_time() > self._active_at + 1
+
+    def drop(self) -> None:
+        self._life.cancel()
+
+    def _end(self) -> None:
+        """It has been idle, or too slow in sending a request."""
+        parser = self.protocol.connection
+        begun = parser.their_state is h11.SEND_BODY or parser.trailing_data[0]
+        if self._socket and begun and parser.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            net.write_at_once(self._socket.fileno(), refusal(408, "The request came too slowly."))
+        self.drop()
+
+    async def run(self) -> None:
+        try:
+            with contained("an HTTP connection"), self._life:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._handle_requests)
+                    with suppress(*BROKEN):
+                        await self._converse()
+                    self._life.cancel()
+        finally:
+            self.server.alarms.clear(self._end)
+            await trio.aclose_forcefully(self._stream)
+
+    async def _converse(self) -> None:
+        tls = isinstance(self._stream, trio.SSLStream)
+        sock = cast(Any, self._stream).transport_stream.socket if tls else cast(Any, self._stream).socket
+        client, server = (
+            parse_socket_addr(sock.family, at) for at in (sock.getpeername(), sock.getsockname())
+        )
+        untyped: Any = self  # it stands in for hypercorn's application wrapper and task group
+        self.protocol = _Protocol(
+            untyped,
+            _CONFIG,
+            _CONTEXT,
+            untyped,
+            cast(Any, {}),
+            tls,
+            client,
+            server,
+            self._on_event,
+        )
+        self.server.alarms.set(self._end, IDLE_TIMEOUT)
+        self.protocol.start_afresh()
+        self.protocol.can_read = cast(Any, _Pause(self))
+        with self._reading:
+            while True:
+                data = await self.read()
+                parser = self.protocol.connection
+                parser.receive_data(data)
+                self.protocol.skip_blank_lines()
+                await self.protocol._handle_events()
+                if self._reading.cancel_called:
+                    break  # before the flush, which would lose a last response to the cancellation
+                await self.flush()
+                self.update_deadline(len(data))
+        self._life.relative_deadline = LINGER
+        await self.flush()
+        if isinstance(self._stream, trio.SocketStream):
+            await self._stream.send_eof()
+        else:
+            await self._stream.aclose()
+        while True:
+            await self.read()
+
+    def update_deadline(self, received: int = 0) -> None:
+        if self._requests and self.protocol.connection.their_state is h11.SEND_BODY:
+            now = trio.current_time()
+            self._body_due = min(self._body_due + received / _SLOWEST_BODY, now + STALL_TIMEOUT)
+            self.server.alarms.set(self._end, self._body_due - now)
+        elif self._requests:
+            self.server.alarms.clear(self._end)
+
+    async def read(self) -> bytes:
+        data = await (net.read(self._socket.fileno()) if self._socket else self._stream.receive_some(CHUNK))
+        if not data:
+            raise trio.BrokenResourceError
+        return bytes(data)
+
+    async def _on_event(self, event: Event) -> None:
+        if isinstance(event, RawData):
+            if event.data:
+                self._output.append(event.data)
+        elif isinstance(event, Closed):
+            self._reading.cancel()
+
+    async def write(self, *pieces: bytes) -> None:
+        self._output += pieces
+        await self.flush()
+
+    async def flush(self) -> None:
+        if not self._output:
+            return
+        output, self._output, size = self._output, [], sum(map(len, self._output))
+        if size > 4 * CHUNK:
+            pieces = [memoryview(each) for each in output]  # joined, they would be one more copy to hold
+        elif self._socket is None or self._writers:
+            pieces = [memoryview(b"".join(output))]
+        elif rest := net.write_at_once(self._socket.fileno(), b"".join(output)):
+            pieces = [rest]
+        else:
+            return
+        self._writers += 1
+        self.server.hold_unsent(self, size)
+        try:
+            async with self._writing:
+                for piece in pieces:
+                    for start in range(0, len(piece), 4 * CHUNK):
+                        with trio.fail_after(STALL_TIMEOUT):
+                            await self._stream.send_all(piece[start : start + 4 * CHUNK])
+        except (*BROKEN, trio.TooSlowError):
+            self._life.cancel()
+            await trio.lowlevel.checkpoint()
+        finally:
+            self._writers -= 1
+            self.server.hold_unsent(self, -size)
+
+    async def spawn_app(
+        self, app: object, config: Config, scope: Scope, send: Callable[[Any], Awaitable[None]]
+    ) -> Callable[[dict[str, Any]], Awaitable[None]]:
+        self._waiting.append(request := _Request(self, scope, send))
+        self._requests += 1
+        self._body_due = trio.current_time() + STALL_TIMEOUT
+        self._arrived.ring()
+        return request.put
+
+    async def _handle_requests(self) -> None:
+        while True:
+            await self._arrived.wait()
+            while self._waiting:
+                await self._handle(self._waiting.popleft())
+            if not self._reading.cancel_called:
+                self.server.alarms.set(self._end, IDLE_TIMEOUT)
+
+    async def _handle(self, request: "_Request") -> None:
+        try:
+            with contained("an HTTP request"):
+                await self._app(request.scope, request.receive, request.send)
+            await request.send_to_protocol(None)
+        finally:
+            self._requests -= 1
+            self._active_at = trio.current_time()
+
+
+class _Request:
+    """The ASGI channels of one request."""
+
+    def __init__(self, connection: Connection, scope: Scope, send: Callable[[Any], Awaitable[None]]) -> None:
+        self.scope = scope
+        self.send_to_protocol = send
+        self._connection = connection
+        self._events: deque[dict[str, Any]] = deque()
+        self._arrived, self._taken = Bell(), Bell()
+
+    async def put(self, event: dict[str, Any]) -> None:
+        self._events.append(event)
+        self._arrived.ring()
+        while len(self._events) > _MAX_UNREAD and event.get("more_body"):
+            await self._taken.wait()
+
+    async def receive(self) -> dict[str, Any]:
+        while not self._events:
+            await self._arrived.wait()
+        self._taken.ring()
+        return self._events.popleft()
+
+    async def send(self, event: dict[str, Any]) -> None:
+        if event["type"] != WHOLE_RESPONSE:
+            await self.send_to_protocol(event)
+            if event.get("more_body"):
+                await self._connection.flush()
+        elif not await self._connection.protocol.answer_plainly(
+            event["status"], event["headers"], event["body"]
+        ):
+            await self.send_to_protocol(event | {"type": "http.response.start"})
+            await self.send_to_protocol(event | {"type": "http.response.body"})

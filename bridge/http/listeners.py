@@ -1,0 +1,131 @@
+"""Listening sockets: `HOST:PORT`, `unix:PATH`, or `fd://N` for one that is inherited."""
+
+import re
+import socket
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import trio
+
+from bridge.core.errors import Mistake
+from bridge.core.net import is_loopback
+from bridge.core.settings import Settings
+from bridge.daemon import systemd
+
+_BACKLOG = 4096
+
+
+class Listener(NamedTuple):
+    socket: socket.socket
+    inherited: bool
+
+    def borrow(self) -> trio.SocketListener:
+        """Closing this leaves the socket listening."""
+        return trio.SocketListener(trio.socket.from_stdlib_socket(self.socket.dup()))
+
+    def close(self) -> list[trio.SocketStream]:
+        """Returns the connections that were waiting, which closing would reset.
+
+        On an inherited socket they are left for the next process.
+        """
+        waiting: list[socket.socket] = []
+        self.socket.setblocking(False)
+        with self.socket, suppress(OSError):
+            while not self.inherited and len(waiting) < _BACKLOG:
+                waiting.append(self.socket.accept()[0])
+        return [trio.SocketStream(trio.socket.from_stdlib_socket(each)) for each in waiting]
+
+
+class Listeners(NamedTuple):
+    main: list[Listener]
+    admin: list[Listener]
+
+    @classmethod
+    def bind(cls, settings: Settings) -> "Listeners":
+        main, admin = systemd.inherited_sockets()
+        configured = [settings.admin_listen] if settings.admin_listen else []
+        return cls(
+            [_bind("listen", address) for address in main or settings.listen],
+            [_bind("admin_listen", address) for address in admin or configured],
+        )
+
+
+def _host_and_port(address: str) -> tuple[str, int] | None:
+    try:
+        parts = urlsplit(f"//127.0.0.1:{address}" if address.isdecimal() else f"//{address}")
+        return (
+            (parts.hostname, parts.port)
+            if parts.hostname and parts.port is not None and not parts.path
+            else None
+        )
+    except ValueError:
+        return None
+
+
+def is_address(address: str) -> bool:
+    return bool(re.fullmatch(r"unix:[^\0]+|fd://[0-9]{1,6}", address) or _host_and_port(address))
+
+
+def seems_local(address: str | None) -> bool:
+    """As far as can be told without binding."""
+    found = _host_and_port(address) if address and not address.startswith("unix:") else None
+    return found is None or is_loopback(found[0])
+
+
+def _bind(key: str, address: str) -> Listener:
+    try:
+        if address.startswith("unix:"):
+            sock = _unix(Path(address.removeprefix("unix:")))
+        elif address.startswith("fd://"):
+            sock = socket.socket(fileno=int(address.removeprefix("fd://")))
+            sock.set_inheritable(False)
+        else:
+            sock = _tcp(address)
+        sock.listen(_BACKLOG)
+    except (OSError, UnicodeError) as cause:
+        why = getattr(cause, "strerror", None) or cause
+        raise Mistake(key, f"cannot listen on {address}: {why}. Free it, or give another address.") from None
+    return Listener(sock, inherited=address.startswith("fd://"))
+
+
+def _tcp(address: str) -> socket.socket:
+    place = _host_and_port(address)
+    assert place
+    found = socket.getaddrinfo(*place, type=socket.SOCK_STREAM)
+    family, kind, _, _, at = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    sock = socket.socket(family, kind)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind(at)
+    return sock
+
+
+def _unix(path: Path) -> socket.socket:
+    if path.exists() and stat.S_ISSOCK(path.stat().st_mode):
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(str(path)):
+                path.unlink()  # left by an earlier run
+    sock = socket.socket(socket.AF_UNIX)
+    sock.bind(str(path))
+    return sock
+
+
+def host_of(listener: Listener) -> str | None:
+    """The address that it listens on; None for a Unix socket."""
+    return None if listener.socket.family == socket.AF_UNIX else str(listener.socket.getsockname()[0])
+
+
+def is_local(listener: Listener) -> bool:
+    host = host_of(listener)
+    return host is None or is_loopback(host)
+
+
+def base_url(listener: Listener, tls: bool) -> str:
+    host = host_of(listener)
+    if host is None:
+        return f"unix:{listener.socket.getsockname()}:"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = f"[{host}]" if ":" in host else host
+    return f"{'https' if tls else 'http'}://{host}:{listener.socket.getsockname()[1]}"

@@ -1,0 +1,101 @@
+"""A client's capabilities, reduced to what changes a server's behaviour."""
+
+from collections.abc import Iterable
+
+from msgspec import Raw, Struct
+
+from bridge.protocol.raw_json import Fields, as_object, canonical, fields, member, raw, read, without
+from bridge.protocol.revisions import MODERN, SERVER_INFO, TASKS_EXTENSION
+
+# An *ability* is one way in which a client can be asked, named by its path in the capabilities.
+FORM = "elicitation.form"
+URL = "elicitation.url"
+SAMPLING = "sampling"
+SAMPLING_TOOLS = "sampling.tools"
+SAMPLING_CONTEXT = "sampling.context"
+ROOTS = "roots"
+
+
+class Profile(Struct, frozen=True):
+    abilities: frozenset[str] = frozenset()
+    extensions: bytes = b""  # canonical JSON
+    roots: bytes = b""  # a `roots/list` result that the bridge answers with, as canonical JSON
+    tasks: bool = False  # it declares the extension
+
+
+def profile_of(capabilities: Fields) -> Profile:
+    abilities = set()
+    if (elicitation := as_object(capabilities.get("elicitation"))) is not None:
+        # An empty object means form mode only (client/elicitation, "Capabilities").
+        modes = {mode for mode in ("form", "url") if as_object(elicitation.get(mode)) is not None}
+        abilities |= {f"elicitation.{mode}" for mode in modes or {"form"}}
+    if (sampling := as_object(capabilities.get("sampling"))) is not None:
+        features = [name for name in ("tools", "context") if as_object(sampling.get(name)) is not None]
+        abilities |= {SAMPLING, *(f"sampling.{name}" for name in features)}
+    if as_object(capabilities.get("roots")) is not None:
+        abilities.add(ROOTS)
+    extensions = without(member(capabilities, "extensions"), TASKS_EXTENSION)
+    tasks = TASKS_EXTENSION in member(capabilities, "extensions")
+    return Profile(frozenset(abilities), canonical(extensions) if extensions else b"", tasks=tasks)
+
+
+def capabilities_for(abilities: Iterable[str]) -> dict[str, dict[str, object]]:
+    capabilities: dict[str, dict[str, object]] = {}
+    for ability in sorted(abilities):
+        name, _, feature = ability.partition(".")
+        capabilities.setdefault(name, {}).update({feature: {}} if feature else {})
+    return capabilities
+
+
+def offer(profile: Profile) -> dict[str, object]:
+    """The capabilities with which a legacy session for `profile` is initialised."""
+    capabilities: dict[str, object] = {**capabilities_for(profile.abilities)}
+    if FORM in profile.abilities and URL not in profile.abilities:
+        capabilities["elicitation"] = {}  # the spelling that 2025-06-18 knows too
+    if profile.extensions:
+        capabilities["extensions"] = Raw(profile.extensions)
+    return capabilities
+
+
+_NOT_OFFERED = (Raw(b"null"), Raw(b"false"))
+
+
+class Identity(Struct, frozen=True):
+    revision: str
+    info: Raw
+    capabilities: Fields
+    extra: Fields  # `instructions`, `_meta`, and whatever else its opening result held
+    # The rest is not the server's word. It comes from the settings of the generation that reached it.
+    shared: bool = False  # all clients use one upstream session
+    stateful: bool = False  # an upstream session holds state that its client would miss
+    list_ttl: float = 0
+    idle_timeout: float = 0
+
+    def offers(self, capability: str, flag: str | None = None) -> bool:
+        if flag is None:
+            return capability in self.capabilities
+        return read(member(self.capabilities, capability), flag, bool) is True
+
+
+def from_initialize(result: Fields, name: str) -> Identity:
+    return _identity(read(result, "protocolVersion", str) or "", member(result, "serverInfo"), result, name)
+
+
+def from_discover(result: Fields, name: str) -> Identity:
+    return _identity(MODERN, member(member(result, "_meta"), SERVER_INFO), result, name)
+
+
+def _identity(revision: str, info: Fields, result: Fields, name: str) -> Identity:
+    """Sloppy fields are put right, since strict clients would drop the whole result."""
+    for key, default in fields(name=name, version="unknown").items():
+        if read(info, key, str) is None:
+            info[key] = default
+    capabilities = {
+        key: raw(as_object(value) or {})
+        for key, value in member(result, "capabilities").items()
+        if value not in _NOT_OFFERED
+    }
+    extra = without(result, "protocolVersion", "supportedVersions", "serverInfo", "capabilities")
+    if read(extra, "instructions", str) is None:
+        extra.pop("instructions", None)
+    return Identity(revision, raw(info), capabilities, extra)

@@ -1,0 +1,75 @@
+"""Reading a server's era from its replies."""
+
+import re
+
+from bridge.protocol import jsonrpc
+from bridge.protocol.jsonrpc import Reply, Response
+from bridge.protocol.raw_json import member, read
+from bridge.protocol.revisions import MODERN
+
+# Narrow on purpose: a match sends the call again, so a tool's own trouble with a "session" must not match.
+_LOST_SESSION = re.compile(
+    rb"(no valid|no|invalid|unknown|missing|expired)( or \w+)? (mcp.)?session"
+    rb"|session( ?.?id)? (\S+ )?(not found|is invalid|(has |is )?expired|has been terminated)"
+    rb"|server not initialized",
+    re.IGNORECASE,
+)
+_WANTS_ENVELOPE = re.compile(rb"\b_meta\b|protocol.?version", re.IGNORECASE)
+# What the SDKs' HTTP layers use for a request that they refuse before any handler sees it.
+_TRANSPORT_CODES = (-32000, -32001, jsonrpc.INVALID_REQUEST)
+
+
+def listed_versions(probe: Reply) -> list[str]:
+    """The versions that a reply to `server/discover` lists. They decide the era, not its shape."""
+    if probe.code == jsonrpc.UNSUPPORTED_VERSION:
+        return read(member(probe.body, "data"), "supported", list[str]) or []
+    return read(probe.body, "supportedVersions", list[str]) or []
+
+
+def _error_in(body: bytes) -> Response | None:
+    match jsonrpc.from_server(body):
+        case [Response() as response] if response.reply.failed:
+            return response
+    return None
+
+
+def may_be_outcome(body: bytes) -> bool:
+    """Whether what looks like a refusal names the request, and so may be a tool's own error."""
+    error = _error_in(body)
+    certain = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
+    return error is not None and isinstance(error.id, int) and error.reply.code not in certain
+
+
+def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
+    """Whether an HTTP response shows that a legacy request did not run because its session is over.
+
+    The server may have forgotten it, or have been replaced by a modern one.
+    """
+    error = _error_in(body) if status != 200 or len(body) < 1024 else None
+    code = error.reply.code if error else None
+    if status == 400 and code in (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION):
+        return True
+    if status == 400 and code in (jsonrpc.INVALID_PARAMS, *_TRANSPORT_CODES) and _WANTS_ENVELOPE.search(body):
+        return True
+    if status != 404 and not (has_id and status in (200, 400) and _LOST_SESSION.search(body[:1024])):
+        return False
+    if error and isinstance(error.id, int):  # the request was read, so this may be its real outcome
+        return status != 200 and code in _TRANSPORT_CODES
+    return status != 200 or error is not None
+
+
+def refuses_modern_request(status: int, body: bytes) -> bool:
+    """Whether an HTTP response shows that a modern request did not run because the server is not modern."""
+    error = _error_in(body) if status != 200 or len(body) < 1024 else None
+    if status == 200:
+        return error is not None and error.id is None and bool(_LOST_SESSION.search(body))
+    if status not in (400, 404, 405, 406):
+        return False
+    if error is None:
+        return True
+    if error.reply.code in _TRANSPORT_CODES:
+        # With the request's id, it was read, and this may be its real outcome.
+        return not isinstance(error.id, int) or bool(
+            _LOST_SESSION.search(body) or _WANTS_ENVELOPE.search(body)
+        )
+    return error.reply.code == jsonrpc.UNSUPPORTED_VERSION and MODERN not in listed_versions(error.reply)

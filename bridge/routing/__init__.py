@@ -1,0 +1,1 @@
+"""From a server's name to the generation that takes a call."""

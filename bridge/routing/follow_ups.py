@@ -1,0 +1,87 @@
+"""What clients are expected to come back for, though no call is running: a server's own rounds and tasks."""
+
+import itertools
+from collections.abc import Hashable
+
+import trio
+
+from bridge.core import limits
+from bridge.core.interface import Call, Client, Outcome
+from bridge.core.settings import ServerSettings
+from bridge.protocol import tasks
+from bridge.protocol.questions import is_input_required
+from bridge.protocol.raw_json import member, read
+from bridge.protocol.revisions import MODERN
+
+
+class Sequels:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._tickets = itertools.count(1)
+        self._due: dict[Hashable, float] = {}  # by ticket, or by a legacy client's session and task id
+
+    @property
+    def expected(self) -> bool:
+        return trio.current_time() < max(self._due.values(), default=0)
+
+    @property
+    def residents(self) -> set[bytes]:
+        """The legacy sessions with a task on a session of their own."""
+        now = trio.current_time()
+        return {key[0] for key, until in self._due.items() if isinstance(key, tuple) and now < until}
+
+    def has_task(self, call: Call) -> bool:
+        return _own_task(call.client, read(call.params, "taskId", str)) in self._due
+
+    def discard(self, key: Hashable) -> None:
+        self._due.pop(key, None)
+
+    def _expect(self, key: Hashable, seconds: float) -> None:
+        self.discard(key)
+        self._due[key] = trio.current_time() + seconds
+        if len(self._due) > limits.FOLLOW_UPS:
+            del self._due[next(iter(self._due))]
+
+    def _expect_poll(self, key: Hashable, state: tasks.TaskState) -> None:
+        self._expect(key, min(state.ttl or 0, self._settings.idle_timeout))
+
+    def note(self, call: Call, outcome: Outcome, ticket: int) -> int:
+        """`ticket` is of the outcome that `call` follows up. Returns this one's, or 0 if it has no sequel."""
+        reply = outcome.reply
+        if outcome.server.revision != MODERN:
+            if call.client.resident:
+                self._note_legacy(call, outcome)
+        elif (
+            call.method == "tasks/get"
+            and not reply.failed
+            and (state := tasks.state_of(reply.body)).status not in tasks.TERMINAL
+        ):
+            if ticket:
+                self._expect_poll(ticket, state)
+        elif call.method != "tasks/update":
+            self.discard(ticket)
+            if is_input_required(reply):
+                self._expect(ticket := next(self._tickets), self._settings.answer_timeout)
+                return ticket
+            if tasks.is_task(reply):
+                self._expect_poll(ticket := next(self._tickets), tasks.state_of(reply.body))
+                return ticket
+        return 0
+
+    def _note_legacy(self, call: Call, outcome: Outcome) -> None:
+        if call.takes_task and (task := member(outcome.reply.body, "task")):
+            self._expect_poll(_own_task(call.client, read(task, "taskId", str)), tasks.state_of(task))
+        elif call.method.startswith("tasks/") and self.has_task(call):
+            key, state = (
+                _own_task(call.client, read(call.params, "taskId", str)),
+                tasks.state_of(outcome.reply.body),
+            )
+            # One that has ended still has a result to fetch, unless it was cancelled.
+            if call.method == "tasks/get" and not outcome.reply.failed and state.status != "cancelled":
+                self._expect_poll(key, state)
+            else:
+                self.discard(key)
+
+
+def _own_task(client: Client, id: str | None) -> Hashable:
+    return (client.resident.nonce, id) if client.resident else None

@@ -1,0 +1,88 @@
+"""The servers that the daemon has now, and the change from one configuration to the next."""
+
+from collections.abc import Sequence
+
+import structlog
+import trio
+
+from bridge.config.validate_server import missing_root
+from bridge.core import limits
+from bridge.core.settings import ServerSettings
+from bridge.routing.generation import Shared
+from bridge.routing.server import Server
+from bridge.telemetry.recorder import Telemetry
+from bridge.upstream.transports.stdio import why_unlaunchable
+
+_REMOVED = "The server has been removed from the bridge."
+
+
+class Servers:
+    def __init__(self, shared: Shared, telemetry: Telemetry, nursery: trio.Nursery) -> None:
+        self.named: dict[str, Server] = {}  # removed ones too, until their calls have ended
+        self.by_prefix: dict[str, Server] = {}  # of their routes
+        self.node = shared.node
+        self._shared = shared
+        self._telemetry = telemetry
+        self._nursery = nursery
+        self._leaving: dict[str, trio.CancelScope] = {}
+
+    async def apply(self, wanted: Sequence[ServerSettings]) -> dict[str, list[str]]:
+        """Returns the names that were added, changed and removed. On `ConfigError`, nothing has changed."""
+        added = {s.name: Server(s, self._shared, self._telemetry) for s in wanted if s.name not in self.named}
+        removed = sorted(self.named.keys() - self._leaving.keys() - {settings.name for settings in wanted})
+        changed = []
+        # These first, since one that has just finished leaving must not be found half gone.
+        for name in self._leaving.keys() & {settings.name for settings in wanted}:
+            self._leaving.pop(name).cancel()
+        for settings in wanted:
+            if settings.name in added:
+                await self._nursery.start(added[settings.name].run)
+                self.named[settings.name] = added[settings.name]
+            elif await self.named[settings.name].apply(settings):
+                changed.append(settings.name)
+            for why in filter(None, map(why_unusable, settings.sides)):
+                structlog.get_logger().error("the server cannot work as it is", server=settings.name, why=why)
+        for name in removed:
+            self.named[name].host.draining = _REMOVED
+            self._leaving[name] = scope = trio.CancelScope()
+            self._nursery.start_soon(self._see_out, self.named[name], scope)
+        largest = max(server.large_requests.limit for server in self.named.values())
+        self._shared.large_requests.limit = limits.LARGE_REQUESTS_IN_ALL * largest
+        self.by_prefix = {f"/servers/{name}": server for name, server in self.named.items()}
+        if len(wanted) == 1:
+            self.by_prefix[""] = self.named[wanted[0].name]
+        return {"added": list(added), "changed": changed, "removed": removed}
+
+    async def _see_out(self, server: Server, reprieve: trio.CancelScope) -> None:
+        with reprieve:
+            await server.host.work.emptied()
+            for generation in list(server.switch.generations):
+                await generation.finish()
+        if not reprieve.cancel_called:
+            del self.named[server.name], self._leaving[server.name]
+            self.by_prefix = {prefix: each for prefix, each in self.by_prefix.items() if each is not server}
+            await server.stop(_REMOVED)
+
+    def prefixes_of(self, server: Server) -> tuple[str, ...]:
+        own = f"/servers/{server.name}"
+        return (own, "") if self.by_prefix.get("") is server else (own,)
+
+    async def drain(self, why: str) -> None:
+        for server in self.named.values():
+            server.drain(why)
+        while busy := [server for server in self.named.values() if server.host.work.count]:
+            await busy[0].host.work.emptied()
+        # A child process takes its rounds and tasks with it. Those of a server at a URL go on without us.
+        for generation in [each for server in self.named.values() for each in server.switch.generations]:
+            if generation.settings.command or generation.sequels.residents:
+                await generation.finish()
+
+    async def stop(self, why: str) -> None:
+        async with trio.open_nursery() as nursery:
+            for server in self.named.values():
+                nursery.start_soon(server.stop, why)
+
+
+def why_unusable(settings: ServerSettings) -> str | None:
+    """What this machine lacks for the server. It may be put right without a reload."""
+    return why_unlaunchable(settings) or missing_root(settings) if settings.command else None

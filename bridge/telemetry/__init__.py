@@ -1,0 +1,1 @@
+"""What is recorded of calls: logs, metrics, traces and usage."""

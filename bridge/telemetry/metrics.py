@@ -1,0 +1,85 @@
+"""Prometheus metrics. No label takes its value from a client or a server."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+if TYPE_CHECKING:
+    from bridge.routing.server import Server
+
+_PREFIX = "mcp_bridge"
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(namespace=_PREFIX, registry=self.registry)
+        labels = ["server", "side", "method", "client_era", "outcome"]
+        self._calls = self._counter("calls", "Calls that have ended.", labels)
+        self._latency = Histogram(
+            "call_duration_seconds",
+            "The time that calls took, less waits for the client.",
+            labels[:3],
+            _PREFIX,
+            registry=self.registry,
+            buckets=_BUCKETS,
+        )
+        self._series: dict[tuple[str, ...], tuple[Counter, Histogram]] = {}  # `labels` is slow
+        self.refusals = self._counter(
+            "http_refusals", "Requests refused before they became calls.", ["status"]
+        )
+        self.forwards = self._counter(
+            "forwards", "Requests passed to another replica.", ["server", "outcome"]
+        )
+        self.reloads = self._counter("reloads", "Reloads of the configuration.", ["outcome"])
+
+    def _counter(self, name: str, text: str, labels: list[str]) -> Counter:
+        return Counter(name, text, labels, _PREFIX, registry=self.registry)
+
+    def count_call(self, server: str, side: str, method: str, era: str, outcome: str, seconds: float) -> None:
+        key = (server, side, method, era, outcome)
+        if key not in self._series:
+            self._series[key] = self._calls.labels(*key), self._latency.labels(server, side, method)
+        calls, latency = self._series[key]
+        calls.inc()
+        latency.observe(seconds)
+
+
+class ServerStates(Collector):
+    """What is read from the servers at each scrape."""
+
+    def __init__(self, servers: Callable[[], Iterable["Server"]]) -> None:
+        self._servers = servers
+
+    def collect(self) -> Iterator[Metric]:
+        def family(name: str, text: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            return kind(f"{_PREFIX}_{name}", text, labels=["server", *labels])
+
+        up = family("server_up", "0 while the server is known to be down.", "side")
+        share = family("rollout_percent", "The share of calls that go to next.")
+        sessions = family("sessions", "Upstream sessions. For a command, each is a process.")
+        queued = family("queued_calls", "Calls that wait for a session.")
+        parked = family("parked_calls", "Calls that wait for a modern client's retry.")
+        refused = family("refused_questions_total", "Questions that reached no client.", "reason")
+        restarts = family("restarts_total", "Times that the server exited, or lost a session.")
+        failures = family("start_failures_total", "Times that a session could not be opened.")
+        for server in self._servers():
+            name, switch = [server.name], server.switch
+            pools = [generation.upstream.pools for generation in switch.generations]
+            for side in switch.sides:
+                up.add_metric([*name, side.side], side.health.status != "down")
+            share.add_metric(name, switch.rollout.percent if switch.rollout else 0)
+            sessions.add_metric(name, sum(len(each.sessions) for each in pools))
+            queued.add_metric(name, sum(each.queued for each in pools))
+            parked.add_metric(name, len(server.modern.parking.waiting))
+            refused.add_metric([*name, "undeclared"], server.ledger.mishaps["question_undeclared"])
+            refused.add_metric([*name, "unowned"], server.ledger.mishaps["question_unowned"])
+            restarts.add_metric(name, server.ledger.mishaps["restart"])
+            failures.add_metric(name, server.ledger.mishaps["start_failure"])
+        yield from (up, share, sessions, queued, parked, refused, restarts, failures)

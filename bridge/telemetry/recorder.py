@@ -1,0 +1,148 @@
+"""What is recorded of each call: a log line, metrics and a span. Never its arguments or answers."""
+
+import functools
+import random
+import re
+import time
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+import structlog
+
+from bridge.core.errors import BridgeError
+from bridge.core.interface import SILENT, Call, CallPeer, Outcome
+from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
+from bridge.protocol.questions import Question, is_input_required
+from bridge.protocol.raw_json import as_object, read
+from bridge.protocol.revisions import CLIENT_REVISION, KNOWN_REQUESTS, LEGACY, MODERN
+from bridge.protocol.tasks import TaskState, is_task
+from bridge.routing.generation import Generation
+from bridge.telemetry.metrics import Metrics
+from bridge.telemetry.usage import Program
+
+if TYPE_CHECKING:
+    from bridge.telemetry.tracing import Tracer
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+_SHOWN = 128  # characters of a name that a client chose
+_CACHED_INFO_BYTES = 1024
+FINE = ("ok", "input_required", "task", "cancelled")  # the outcomes that are no errors
+
+
+def _program(info: bytes, revision: str) -> Program:
+    name, version = ((read(as_object(info) or {}, key, str) or "")[:_SHOWN] for key in ("name", "version"))
+    return Program(name, version, revision)
+
+
+class Telemetry:
+    def __init__(self) -> None:
+        self.metrics = Metrics()
+        self.tracer: Tracer | None = None
+        self._known_program = functools.lru_cache(maxsize=256)(_program)
+        self.log = structlog.get_logger().bind()
+
+    def program_of(self, info: bytes, revision: str) -> Program:
+        return (self._known_program if len(info) <= _CACHED_INFO_BYTES else _program)(info, revision)
+
+    def watch(self, generation: Generation, call: Call, peer: CallPeer = SILENT) -> "Watch":
+        return Watch(self, generation, call, peer)
+
+
+class Watch:
+    """Around one call, and its peer meanwhile."""
+
+    def __init__(self, telemetry: Telemetry, generation: Generation, call: Call, peer: CallPeer) -> None:
+        self.call = call  # as it should go upstream
+        self.outcome: Outcome | None = None
+        self._telemetry = telemetry
+        self._generation = generation
+        self._peer = peer
+        self._open_questions = 0
+        self._waited = 0.0  # for the client
+        self._method = call.method if call.method in KNOWN_REQUESTS else "other"
+        name = read(call.params, "name", str) if call.method in ("tools/call", "prompts/get") else None
+        self._name = name and name[:_SHOWN]
+        header = call.headers.get(b"traceparent", b"") if call.headers else b""
+        parent = read(call.meta, "traceparent", str) or header.decode("latin-1")
+        self._span = None
+        if telemetry.tracer:
+            self._span, self.call, parent = telemetry.tracer.start(call, self._method, self._name, parent)
+        found = _TRACEPARENT.match(parent)
+        self._trace_id = found[1] if found else f"{random.getrandbits(128):032x}"
+
+    async def ask(self, question: Question) -> Reply:
+        if not self._open_questions:
+            self._waited -= time.monotonic()
+        self._open_questions += 1
+        try:
+            return await self._peer.ask(question)
+        finally:
+            self._answered(1)
+
+    def _answered(self, count: int) -> None:
+        if self._open_questions:
+            self._open_questions -= count
+            if not self._open_questions:
+                self._waited += time.monotonic()
+
+    def notify(self, notification: Notification) -> None:
+        self._peer.notify(notification)
+
+    def show_task(self, state: TaskState) -> None:
+        self._peer.show_task(state)
+
+    def __enter__(self) -> "Watch":
+        self._began = time.monotonic()
+        return self
+
+    def __exit__(self, _: object, cause: BaseException | None, __: TracebackType | None) -> None:
+        self._answered(self._open_questions)
+        seconds = time.monotonic() - self._began - self._waited
+        client, generation, outcome = self.call.client, self._generation, self._ending(cause)
+        relayed = read(self.call.meta, CLIENT_REVISION, str)
+        revision = relayed if relayed in LEGACY and not client.resident else client.revision
+        server, era = generation.settings.name, "modern" if revision == MODERN else "legacy"
+        self._telemetry.metrics.count_call(server, generation.side, self._method, era, outcome, seconds)
+        program = self._telemetry.program_of(bytes(client.info or b""), revision)
+        generation.ledger.count_call(
+            program,
+            era == "legacy",
+            generation.key,
+            outcome not in FINE,
+            seconds,
+            generation.era not in (era, None),
+        )
+        if generation.context.dialect == "sse":
+            generation.ledger.count_use("HTTP+SSE")
+        line: dict[str, object] = {"server": server, "method": self.call.method[:_SHOWN]}
+        if self._name:
+            line["name"] = self._name
+        if client.caller.name:
+            line["caller"] = client.caller.name[:_SHOWN]
+        if program.name:
+            line["client"] = program.name
+        if generation.side == "next":
+            line["side"] = "next"
+        self._telemetry.log.info(
+            "call", **line, era=era, outcome=outcome, ms=round(seconds * 1000, 1), trace_id=self._trace_id
+        )
+        if self._span:
+            self._span.end(server, outcome, outcome not in FINE)
+
+    def _ending(self, cause: BaseException | None) -> str:
+        if isinstance(cause, BridgeError):
+            return cause.reason
+        if isinstance(cause, ProtocolError):
+            return "error"
+        if cause is not None:
+            return "internal" if isinstance(cause, Exception) else "cancelled"
+        if self.outcome is None:
+            return "ok"
+        reply = self.outcome.reply
+        if reply.failed:
+            return "error"
+        if is_input_required(reply):
+            return "input_required"
+        if is_task(reply):
+            return "task"
+        return "tool_error" if read(reply.body, "isError", bool) else "ok"

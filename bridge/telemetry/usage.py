@@ -1,0 +1,220 @@
+"""Counts of how one server has been used. They are bounded, and those of several replicas add up."""
+
+import bisect
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import structlog
+import trio
+from msgspec import Struct, field
+
+from bridge.core import limits
+from bridge.core.interface import Feature
+from bridge.core.state_dir import write_file
+from bridge.upstream.context import Mishap
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+OTHERS = "(others)"
+_MINUTES, _HOURS = 60, 30 * 24
+
+
+class Seen(Struct):
+    count: int = 0
+    last: float = 0  # as are all times here, seconds since the epoch
+
+    def add(self, count: int, last: float) -> None:
+        self.count += count
+        self.last = max(self.last, last)
+
+
+class Program(Struct, frozen=True):
+    """A client, as it describes itself."""
+
+    name: str
+    version: str
+    revision: str
+
+
+class ClientUse(Seen, kw_only=True):
+    program: Program
+
+
+class SideUse(Seen):
+    """Of one server under one set of settings."""
+
+    errors: int = 0
+    seconds: float = 0
+    latencies: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
+
+    @property
+    def mean(self) -> float | None:
+        return self.seconds / self.count if self.count else None
+
+    def percentile(self, share: float) -> float | None:
+        """The bound that this share of the calls kept under."""
+        passed = 0
+        for bound, count in zip(LATENCY_BOUNDS, self.latencies, strict=False):
+            if (passed := passed + count) >= share * self.count > 0:
+                return bound
+        return None
+
+
+class Traffic(Struct, array_like=True):
+    legacy: int = 0
+    modern: int = 0
+
+
+class Usage(Struct):
+    since: float
+    version: int = 1
+    saved: float | None = None
+    watched_since: float = 0  # without a break, if that is later than `since`
+    clients: list[ClientUse] = []
+    features: dict[str, Seen] = {}
+    translated: Seen = field(default_factory=Seen)  # calls between a client and a server of different eras
+    sides: dict[str, SideUse] = {}  # by a digest of their settings
+    minutes: dict[int, Traffic] = {}  # by the number of the minute since the epoch
+    hours: dict[int, Traffic] = {}
+
+
+class Counting:
+    """Adds to a `Usage`."""
+
+    def __init__(self, usage: Usage) -> None:
+        self.usage = usage
+        self._clients = {each.program: each for each in usage.clients}
+
+    def client(self, program: Program) -> ClientUse:
+        if program not in self._clients and len(self._clients) >= limits.COUNTED_CLIENTS:
+            self._make_room()
+        if program not in self._clients:
+            self._clients[program] = ClientUse(program=program)
+            self.usage.clients.append(self._clients[program])
+        return self._clients[program]
+
+    def _make_room(self) -> None:
+        """The half that was seen longest ago is folded together, by revision, so that no evidence is lost."""
+        by_age = sorted(self._clients.values(), key=lambda each: each.last)
+        for old in [each for each in by_age if each.program.name != OTHERS][: limits.COUNTED_CLIENTS // 2]:
+            others = Program(OTHERS, "", old.program.revision)
+            self._clients.setdefault(others, ClientUse(program=others)).add(old.count, old.last)
+            del self._clients[old.program]
+        self.usage.clients = list(self._clients.values())
+
+    def call(
+        self, program: Program, legacy: bool, side: str, failed: bool, seconds: float, now: float
+    ) -> None:
+        usage = self.usage
+        self.client(program).add(1, now)
+        use = _entry(usage.sides, side, SideUse, limits.COUNTED_SIDES, lambda key: usage.sides[key].last)
+        use.add(1, now)
+        use.errors += failed
+        use.seconds += seconds
+        use.latencies[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        for series, width, kept in (usage.minutes, 60, _MINUTES), (usage.hours, 3600, _HOURS):
+            traffic = _entry(series, int(now // width), Traffic, kept, float)
+            if legacy:
+                traffic.legacy += 1
+            else:
+                traffic.modern += 1
+
+
+def _entry(table: dict[K, V], key: K, new: Callable[[], V], most: int, age: Callable[[K], float]) -> V:
+    if key not in table:
+        if len(table) >= most:
+            del table[min(table, key=age)]
+        table[key] = new()
+    return table[key]
+
+
+def merged(parts: Iterable[Usage]) -> Usage:
+    total = Counting(whole := Usage(math.inf))
+    for part in parts:
+        whole.since = min(whole.since, part.since)
+        whole.watched_since = max(whole.watched_since, part.watched_since, part.since)
+        whole.translated.add(part.translated.count, part.translated.last)
+        for client in part.clients:
+            total.client(client.program).add(client.count, client.last)
+        for name, seen in part.features.items():
+            whole.features.setdefault(name, Seen()).add(seen.count, seen.last)
+        for key, side in part.sides.items():
+            (into := whole.sides.setdefault(key, SideUse())).add(side.count, side.last)
+            into.errors += side.errors
+            into.seconds += side.seconds
+            into.latencies = [a + b for a, b in zip(into.latencies, side.latencies, strict=False)]
+        for series, more in (whole.minutes, part.minutes), (whole.hours, part.hours):
+            for number, traffic in more.items():
+                sum_ = series.setdefault(number, Traffic())
+                sum_.legacy += traffic.legacy
+                sum_.modern += traffic.modern
+    return whole
+
+
+_BREAK = 3600
+_SAVE_ANYWAY = 600  # seconds, so that a quiet time is not taken for a break
+
+
+class Ledger:
+    def __init__(self, path: Path | None) -> None:
+        self.mishaps: Counter[Mishap] = Counter()  # since the bridge started
+        self._path = path
+        self._log = structlog.get_logger().bind(path=str(path))
+        self._saving = trio.Lock()
+        self._unsaved = True
+        self.usage = self._load() or Usage(time.time())
+        self._counting = Counting(self.usage)
+
+    def _load(self) -> Usage | None:
+        try:
+            usage = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=Usage) if self._path else None
+            if usage and (
+                usage.version != 1
+                or any(len(s.latencies) <= len(LATENCY_BOUNDS) for s in usage.sides.values())
+            ):
+                raise ValueError("this release does not know its format")
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as cause:
+            self._log.error(
+                "left an unreadable usage file alone; remove it to keep counts again", why=str(cause)
+            )
+            self._path = None
+            return None
+        if usage and usage.saved and time.time() > usage.saved + _BREAK:
+            usage.watched_since = time.time()  # silence means nothing while no one could call
+        return usage
+
+    def count_call(
+        self, program: Program, legacy: bool, side: str, failed: bool, seconds: float, translated: bool
+    ) -> None:
+        self._counting.call(program, legacy, side, failed, seconds, now := time.time())
+        if translated:
+            self.usage.translated.add(1, now)
+        self._unsaved = True
+
+    def count_use(self, feature: Feature) -> None:
+        self.usage.features.setdefault(feature, Seen()).add(1, time.time())
+        self._unsaved = True
+
+    def note_presence(self, program: Program) -> None:
+        """A legacy client is there, though it makes no call."""
+        self._counting.client(program).add(0, time.time())
+        self._unsaved = True
+
+    async def save(self) -> None:
+        async with self._saving:
+            if self._path and (self._unsaved or time.time() > (self.usage.saved or 0) + _SAVE_ANYWAY):
+                self._unsaved, self.usage.saved = False, time.time()
+                try:
+                    await trio.to_thread.run_sync(write_file, self._path, msgspec.json.encode(self.usage))
+                except OSError as cause:
+                    self._unsaved = True
+                    self._log.warning("could not write a state file", why=cause.strerror)

@@ -1,0 +1,1 @@
+"""Upstream sessions with legacy servers."""

@@ -1,0 +1,139 @@
+"""What becomes of a session's questions: relayed to their owner, answered from a copy, or refused."""
+
+from collections.abc import Callable
+
+import trio
+from msgspec import Struct
+
+from bridge.core import limits
+from bridge.core.concurrency import contained
+from bridge.core.interface import Resident
+from bridge.protocol import jsonrpc
+from bridge.protocol.capabilities import ROOTS, Profile
+from bridge.protocol.jsonrpc import Id, Reply, Request
+from bridge.protocol.questions import ANSWERS, Question, unanswered
+from bridge.protocol.raw_json import as_object
+from bridge.upstream.connection import Connection
+from bridge.upstream.context import ServerContext
+from bridge.upstream.pool.lease import Lease
+
+_START_UP = 1.0  # seconds in which a `roots/list` is taken to be part of starting
+
+
+class _Open(Struct):
+    question: Question
+    owner: Lease | None  # None only on a resident's session
+    scope: trio.CancelScope
+    asked: trio.Event
+
+
+class Questions:
+    def __init__(
+        self,
+        server: ServerContext,
+        profile: Profile,
+        resident: Resident | None,
+        connection: Connection,
+        nursery: trio.Nursery,
+        on_roots_given: Callable[[], None],
+    ) -> None:
+        self.roots_asked = trio.Event()
+        self.roots_answered = trio.Event()
+        self.start_up_ends = float("inf")
+        self._server = server
+        self._profile = profile
+        self._resident = resident
+        self._connection = connection
+        self._nursery = nursery
+        self._on_roots_given = on_roots_given
+        self._open: dict[Id, _Open] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def session_began(self) -> None:
+        self.start_up_ends = trio.current_time() + _START_UP
+
+    def take(self, request: Request, owner: Lease | None) -> None:
+        if request.id in self._open:
+            return  # a replay, and any reply to it would be taken for the first one's
+        question = Question(request.method, request.params)
+        reply = self._own_answer(question, owner)
+        if reply is None or not reply.failed:
+            self._server.note_answerable(question.method)
+        if reply is not None:
+            self._connection.respond(request.id, reply)
+        else:
+            before = next(reversed(self._open.values()), None)
+            self._open[request.id] = entry = _Open(question, owner, trio.CancelScope(), trio.Event())
+            self._nursery.start_soon(self._relay, request.id, entry, before)
+
+    def _own_answer(self, question: Question, owner: Lease | None) -> Reply | None:
+        """The bridge's reply to a question that is not to reach a client."""
+        server, needs = self._server, question.needs
+        if needs == ROOTS:
+            self.roots_asked.set()
+        if needs == ROOTS and self._profile.roots:
+            self.roots_answered.set()
+            return Reply(as_object(self._profile.roots) or {})
+        if needs == ROOTS and server.settings.roots == "none":
+            server.warn_once("refused roots/list", 'roots is "none"; set it to directories or "upfront"')
+        if len(self._open) >= limits.OPEN_QUESTIONS:
+            return jsonrpc.error(
+                jsonrpc.INTERNAL_ERROR, f"{limits.OPEN_QUESTIONS} requests are already unanswered."
+            )
+        if self._resident:
+            withheld = question.method in ANSWERS and needs not in server.offers.allowed
+            return _unsupported(needs) if withheld else None
+        was_interactive = server.interactive
+        offered = needs in self._profile.abilities and needs in server.offers.relayed
+        if offered and (needs != ROOTS or trio.current_time() > self.start_up_ends):
+            server.note_question()
+        if owner and needs in server.offers.relayed and needs not in owner.abilities:
+            owner.lacking.add(needs)
+        if not offered or (owner and needs not in owner.abilities):
+            server.mishaps["question_undeclared"] += 1
+            server.chatter.log("refused a question that the client cannot answer", needs.encode())
+            return _unsupported(needs)
+        if owner is None or owner.peer is None:
+            if server.interactive and not was_interactive:
+                advice = "interactive = true leases from the start"
+                server.warn_once("refused the server's first question, whose owner was not certain", advice)
+            server.mishaps["question_unowned"] += 1
+            server.chatter.log("refused a question that no running call owns", needs.encode())
+            return jsonrpc.error(jsonrpc.INTERNAL_ERROR, "No running call is certain to own this request.")
+        return None
+
+    async def _relay(self, id: Id, entry: _Open, before: _Open | None) -> None:
+        if before and not before.asked.is_set():
+            await before.asked.wait()  # Trio starts tasks in any order, and a user should see the server's
+        entry.asked.set()
+        reply = None
+        with contained("a question"), entry.scope:
+            asker = entry.owner if entry.owner and entry.owner.peer else self._resident
+            reply = await asker.ask(entry.question) if asker else None
+        if self._open.get(id) is entry:
+            del self._open[id]
+            pending = entry.owner and entry.owner.pending
+            reply = reply or unanswered(entry.question, "The question could not be put to the client.")
+            self._connection.respond(id, reply, pending.id if pending else None)
+            if entry.question.needs == ROOTS and not reply.failed:
+                self.roots_answered.set()
+                self._on_roots_given()
+
+    def withdraw(self, id: Id) -> None:
+        """The server cancelled its question, and wants no answer."""
+        if entry := self._open.pop(id, None):
+            entry.scope.cancel()
+
+    def close(self, owner: Lease | None = None) -> None:
+        """Answer what is still open: of one call, or of all."""
+        for id, entry in list(self._open.items()):
+            if owner in (None, entry.owner):
+                self.withdraw(id)
+                self._connection.respond(id, unanswered(entry.question, "The call has ended."))
+
+
+def _unsupported(needs: str) -> Reply:
+    code = jsonrpc.INVALID_PARAMS if "." in needs else jsonrpc.METHOD_NOT_FOUND
+    return jsonrpc.error(code, f"The client does not support {needs}.")

@@ -1,0 +1,194 @@
+"""Running a call on a modern server."""
+
+import trio
+from msgspec import Raw, Struct
+
+from bridge.core.interface import Call, Client, Outcome
+from bridge.protocol import jsonrpc, tasks, to_modern
+from bridge.protocol.capabilities import ROOTS
+from bridge.protocol.headers import check_params, forwarded_params, is_sendable, param_headers
+from bridge.protocol.jsonrpc import Reply
+from bridge.protocol.questions import LIST_ROOTS, Question, input_requests, is_input_required
+from bridge.protocol.raw_json import Fields, as_object, encode, fields, member, raw, read, with_meta, without
+from bridge.protocol.revisions import (
+    CLIENT_CAPABILITIES,
+    CLIENT_INFO,
+    CLIENT_REVISION,
+    LOG_LEVEL,
+    MAX_ROUNDS,
+    MODERN,
+    PROTOCOL_VERSION,
+)
+from bridge.upstream.context import ServerContext
+from bridge.upstream.modern.task_runner import ModernTask
+from bridge.upstream.pool.lease import Lease
+from bridge.upstream.session import Session
+from bridge.upstream.tool_catalog import PLAIN
+
+_VERSION = raw(MODERN)
+_HELD = "mcp-bridge/held"
+
+
+class _Held(Struct):
+    """The state of a round in which the bridge answers some questions, and the client the others."""
+
+    state: str | None
+    keys: list[str]
+
+
+def request_meta(server: ServerContext, client: Client, takes_tasks: bool = False) -> Fields:
+    capabilities = server.offers.declared_to_modern(client, takes_tasks)
+    meta = {PROTOCOL_VERSION: _VERSION, CLIENT_CAPABILITIES: raw(capabilities)}
+    if client.resident and server.settings.url:
+        meta[CLIENT_REVISION] = raw(client.revision)
+    if client.info is not None:
+        meta[CLIENT_INFO] = client.info
+    return meta
+
+
+class ModernCall:
+    def __init__(self, server: ServerContext, session: Session, lease: Lease, call: Call) -> None:
+        self._server = server
+        self._settings = server.settings
+        self._session = session
+        self._lease = lease
+        self._call = call
+        # The bridge follows a task itself for a legacy client, whether or not that knows of tasks.
+        self._follows_tasks = bool(call.client.resident) and tasks.runs_tasks(session.identity)
+        self._meta = request_meta(server, call.client, self._follows_tasks)
+        self._traits = PLAIN
+
+    async def run(self) -> Outcome:
+        call = self._call
+        if not is_sendable(call.method):
+            raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        if call.takes_task and self._follows_tasks and not call.resumes:
+            self._server.count_use("experimental tasks")
+            self._lease.show_task(tasks.TaskState())  # it must get one, even if the server makes none
+        retry = self._with_held_answers(call.retry)
+        for _ in range(MAX_ROUNDS):
+            reply = await self._send(retry)
+            if tasks.is_task(reply) and self._follows_tasks:
+                task = ModernTask(
+                    self._settings, self._session.connection, self._lease, self._meta, self._screen
+                )
+                return Outcome(await task.follow(reply), self._session.identity, self._traits.wraps_output)
+            if not is_input_required(reply):
+                return Outcome(self._final(reply), self._session.identity, self._traits.wraps_output)
+            reply = self._hold_roots(reply)
+            if member(reply.body, "inputRequests") or _held_in(reply.body) is None:
+                return Outcome(reply, self._session.identity)
+            retry = self._with_held_answers({"requestState": reply.body["requestState"]})
+        raise self._settings.too_many_rounds()
+
+    async def _send(self, retry: Fields) -> Reply:
+        call = self._call
+        meta = call.meta | self._meta
+        if call.log_level:
+            meta[LOG_LEVEL] = raw(call.log_level)
+        if call.progress_token is not None:
+            meta["progressToken"] = raw(self._lease.number)
+        params = without(call.params, "task") if call.client.resident and call.takes_task else call.params
+        if call.method == "tasks/update":
+            params = self._with_held_answers(params)
+        params = with_meta(params | retry, meta)
+        reply = await self._session.request(self._lease, call.method, params, await self._headers())
+        if reply.code == jsonrpc.HEADER_MISMATCH and call.headers is None:
+            self._session.catalog.invalidate()  # the tool's schema may have changed
+            reply = await self._session.request(self._lease, call.method, params, await self._headers())
+        return reply
+
+    async def _headers(self) -> dict[str, str]:
+        call = self._call
+        if call.headers is not None and self._settings.url:
+            return forwarded_params(call.headers)  # the server checks them itself
+        if call.method == "tools/call" and self._session.identity.offers("tools"):
+            name = read(call.params, "name", str) or ""
+            self._traits = await self._session.catalog.traits(name, fields(_meta=self._meta))
+            await trio.lowlevel.checkpoint_if_cancelled()
+        if call.headers is not None:
+            check_params(call.headers, self._traits.mirrors, call.params)
+        return param_headers(self._traits.mirrors, call.params)
+
+    def _final(self, reply: Reply) -> Reply:
+        if (
+            self._settings.url
+            and self._settings.era == "auto"
+            and not (reply.failed or "resultType" in reply.body)
+        ):
+            self._session.retire()  # a stateless legacy server may have taken its place
+        if self._settings.command and tasks.is_task(reply):
+            self._session.keep_for(tasks.state_of(reply.body).ttl)
+        if self._call.method == "tasks/get" and "inputRequests" in reply.body:
+            return self._answer_for_task(reply)
+        if self._call.method != "tools/list" or reply.failed:
+            return reply
+        invalid = self._session.catalog.learn(reply)
+        if not invalid or not self._settings.url:
+            return reply
+        for name, why in invalid.items():
+            self._server.chatter.log("dropped a tool", why.encode(), tool=name[:200])
+        tools = read(reply.body, "tools", list[Fields]) or []
+        return Reply(reply.body | fields(tools=[t for t in tools if read(t, "name", str) not in invalid]))
+
+    def _answer_for_task(self, task: Reply) -> Reply:
+        """Take out of a task's questions those that the bridge answers, and answer them."""
+        roots, requests = self._server.offers.configured_roots, member(task.body, "inputRequests")
+        held = [key for key in requests if roots and read(member(requests, key), "method", str) == LIST_ROOTS]
+        if not held:
+            return task
+        answers = fields(inputResponses=dict.fromkeys(held, Raw(roots)), _meta=self._meta)
+        self._session.connection.start("tasks/update", {"taskId": self._call.params["taskId"]} | answers)
+        if rest := without(requests, *held):
+            return Reply(task.body | fields(inputRequests=rest))
+        return Reply(without(task.body, "inputRequests") | fields(status="working"))
+
+    def _screen(self, reply: Reply) -> dict[str, tuple[Question, Reply | None]]:
+        """Check the questions in a reply, and pair each with the bridge's own answer if it has one."""
+        offers = self._server.offers
+        try:
+            questions = input_requests(reply)
+        except ValueError:
+            text = "The server's inputRequests holds something that is not a question."
+            raise self._settings.error("bad_response", "unknown", text) from None
+        held = [
+            key for key, question in questions.items() if question.needs == ROOTS and offers.configured_roots
+        ]
+        needs = {question.needs for key, question in questions.items() if key not in held}
+        if withheld := needs - offers.allowed:
+            text = f"The server asked for {min(withheld)[:40]}, which roots or interactive withholds."
+            raise self._settings.error("unanswerable", "unknown", text)
+        if lacking := needs - self._call.client.profile.abilities:
+            raise to_modern.missing_capability(lacking)
+        own = Reply(as_object(offers.configured_roots) or {})
+        return {key: (question, own if key in held else None) for key, question in questions.items()}
+
+    def _hold_roots(self, reply: Reply) -> Reply:
+        """Take out of a round the questions that the bridge answers."""
+        questions = self._screen(reply)
+        for question, _ in questions.values():
+            self._server.note_answerable(question.method)
+        held = [key for key, (_, answer) in questions.items() if answer]
+        if not held:
+            return reply
+        state = encode({_HELD: _Held(read(reply.body, "requestState", str), held)}).decode()
+        requests = without(member(reply.body, "inputRequests"), *held)
+        return Reply(reply.body | fields(inputRequests=requests, requestState=state))
+
+    def _with_held_answers(self, retry: Fields) -> Fields:
+        roots = self._server.offers.configured_roots
+        if self._settings.roots not in ("client", "upfront") and "inputResponses" in retry:
+            # A client could otherwise hand a server roots that it never asked this client for.
+            answers = member(retry, "inputResponses")
+            given = [key for key in answers if "roots" in member(answers, key)]
+            retry = retry | fields(inputResponses=without(answers, *given)) if given else retry
+        if (held := _held_in(retry)) is None:
+            return retry
+        answers = member(retry, "inputResponses") | dict.fromkeys(held.keys if roots else (), Raw(roots))
+        return fields(inputResponses=answers) | (
+            {} if held.state is None else fields(requestState=held.state)
+        )
+
+
+def _held_in(holder: Fields) -> _Held | None:
+    return read(as_object((read(holder, "requestState", str) or "").encode()) or {}, _HELD, _Held)

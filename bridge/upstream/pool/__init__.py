@@ -1,0 +1,1 @@
+"""Which upstream session a call runs on."""

@@ -1,0 +1,59 @@
+"""Finding out whether a server asks questions, without a second process if it never does.
+
+The first call of each tool or prompt runs with little beside it, so that a question has one owner.
+"""
+
+import trio
+
+from bridge.core import limits
+from bridge.core.interface import Call
+from bridge.protocol.raw_json import read
+from bridge.upstream.pool.lease import Lease
+
+_SAME_TOOL_WAIT = 5.0
+_OTHER_CALL_WAIT = 1.0
+
+
+class Candidate:
+    """An askable call, as the trials see it."""
+
+    def __init__(self, call: Call) -> None:
+        # All resources share one trial: a trial per URI would make parallel reads take turns.
+        self.key = hash((call.method, read(call.params, "name", str)))
+        self.patience: float | None = None  # when it stops waiting for the trials of other tools
+
+
+class Trials:
+    def __init__(self) -> None:
+        self._tried: dict[int, None] = {}
+        self._running: dict[int, Lease] = {}
+
+    def hold(self, call: Candidate) -> bool:
+        """Whether `call` must wait for a trial."""
+        if not self._running:
+            return False
+        now = trio.current_time()
+        for key, lease in list(self._running.items()):
+            overdue = lease.sent_at is not None and now >= lease.sent_at + _SAME_TOOL_WAIT
+            if overdue or lease.ended_at is not None:
+                self._conclude(key, overdue or not lease.running)
+        if call.key in self._running:
+            return True
+        if call.patience is None:
+            sent = [lease.sent_at for lease in self._running.values() if lease.sent_at is not None]
+            if len(sent) < len(self._running):
+                return True
+            if not sent or now >= max(sent) + _OTHER_CALL_WAIT:
+                return False
+            call.patience = max(sent) + _OTHER_CALL_WAIT
+        return bool(self._running) and now < call.patience
+
+    def admit(self, call: Candidate, lease: Lease) -> None:
+        if call.key not in self._tried:
+            self._running[call.key] = lease
+
+    def _conclude(self, key: int, tried: bool) -> None:
+        if self._running.pop(key).sent_at is not None and tried:
+            self._tried[key] = None
+            if len(self._tried) > limits.TRIED_TOOLS:
+                del self._tried[next(iter(self._tried))]

@@ -1,0 +1,78 @@
+"""What a server is offered of a client's capabilities, and so which clients share its sessions."""
+
+from pathlib import Path
+
+from msgspec import Raw, Struct
+
+from bridge.core.interface import ANONYMOUS, Caller, Client
+from bridge.core.settings import ServerSettings
+from bridge.protocol.capabilities import FORM, ROOTS, SAMPLING, SAMPLING_CONTEXT, SAMPLING_TOOLS, URL, Profile
+from bridge.protocol.raw_json import Fields, as_object, canonical, without
+from bridge.protocol.tasks import with_extension
+
+_QUESTIONS = frozenset({FORM, URL, SAMPLING, SAMPLING_TOOLS, SAMPLING_CONTEXT})
+
+
+class PoolKey(Struct, frozen=True):
+    """Calls with equal keys may share a session."""
+
+    caller: Caller
+    profile: Profile = Profile()
+    resident: bytes = b""  # the legacy client that has the session to itself
+    modern: bool = False  # a modern server is told the capabilities with each request
+    handle: bytes = b""
+
+    def as_modern(self) -> "PoolKey":
+        return PoolKey(self.caller, modern=True, handle=self.handle)
+
+
+class Offers:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._single = settings.sessions == "single"
+        asks = settings.interactive is not False
+        roots = {ROOTS} if settings.roots == "upfront" or (asks and settings.roots == "client") else set()
+        # The questions that may reach a client: where the owner is never in doubt, and on a shared session.
+        self.allowed = frozenset(_QUESTIONS if asks else ()) | roots
+        self.relayed = self.allowed - {ROOTS} if settings.roots == "upfront" else self.allowed
+        if self._single:
+            self.relayed &= {FORM, URL, SAMPLING}
+        self.configured_roots = b""
+        if isinstance(settings.roots, tuple):
+            paths = [Path(root).absolute() for root in settings.roots]
+            listed = [{"uri": path.as_uri(), "name": path.name or "/"} for path in paths]
+            self.configured_roots = canonical({"roots": listed})
+
+    def has_own_session(self, client: Client) -> bool:
+        """Whether `client` gets a session to itself, if the server is legacy."""
+        return client.resident is not None and not self._single
+
+    def asks_upfront(self, client: Client) -> bool:
+        return self._settings.roots == "upfront" and ROOTS in client.profile.abilities
+
+    def legacy_key(self, client: Client, upfront_roots: bytes = b"") -> PoolKey:
+        caller = client.caller if self._settings.isolate_callers and not self._single else ANONYMOUS
+        if client.resident is not None and not self._single:
+            return PoolKey(caller, Profile(roots=self.configured_roots), client.resident.nonce)
+        abilities = self.relayed if self._single else client.profile.abilities & self.relayed
+        if self.configured_roots or self.asks_upfront(client):
+            abilities |= {ROOTS}
+        extensions = b"" if self._single else client.profile.extensions
+        return PoolKey(caller, Profile(abilities, extensions, self.configured_roots or upfront_roots))
+
+    def declared(self, client: Client) -> Fields:
+        """The client's own capabilities, less those that the settings withhold."""
+        withheld = [name for name in (FORM, SAMPLING, ROOTS) if name not in self.allowed]
+        declared = without(
+            as_object(client.capabilities) or {}, *(name.partition(".")[0] for name in withheld)
+        )
+        return declared | {ROOTS: Raw(b"{}")} if self.configured_roots else declared
+
+    def declared_to_modern(self, client: Client, tasks: bool = False) -> Fields:
+        """With `tasks`, the bridge takes them on a legacy client's behalf."""
+        declared = self.declared(client)
+        if client.resident is None:
+            return declared
+        if ROOTS in declared:
+            declared[ROOTS] = Raw(b"{}")
+        return with_extension(declared, tasks)

@@ -1,0 +1,102 @@
+"""What the bridge must know of a session's tools before it calls one."""
+
+import trio
+from msgspec import Struct
+
+from bridge.core import limits
+from bridge.protocol import tasks
+from bridge.protocol.headers import Mirrors, annotated, mirrors_of
+from bridge.protocol.jsonrpc import Reply
+from bridge.protocol.raw_json import Fields, fields, read
+from bridge.protocol.to_legacy import wraps_output
+from bridge.upstream.connection import Connection
+from bridge.upstream.context import ServerContext
+
+_TIMEOUT = 10
+_LONGEST_PAUSE = 600
+
+
+class Traits(Struct, frozen=True):
+    task_support: str | None = None
+    wraps_output: bool = False
+    mirrors: Mirrors = {}
+
+
+PLAIN = Traits()
+
+
+class Catalog:
+    def __init__(self, connection: Connection, server: ServerContext) -> None:
+        self._server = server
+        self._connection = connection
+        self._special: dict[str, Traits] = {}  # tools that are not plain
+        self._changes = 1
+        self._listed_after = 0
+        self._listing = trio.Lock()
+        self._pause = 0.0  # after a listing that failed
+        self._paused_until = 0.0
+
+    def invalidate(self) -> None:
+        self._changes += 1
+        self._paused_until = 0.0
+
+    def annotate(self, page: Reply) -> Reply:
+        """A page of a legacy server's `tools/list`, with `header_params` applied."""
+        wanted = self._server.settings.header_params
+        tools = read(page.body, "tools", list[Fields]) if wanted else None
+        for index, tool in enumerate(tools or ()):
+            if tools and (name := read(tool, "name", str)) in wanted:
+                try:
+                    tools[index] = annotated(tool, wanted[name])
+                except ValueError as why:
+                    self._server.warn_once(f"ignored header_params.{name}", str(why))
+        return Reply(page.body | fields(tools=tools)) if tools else page
+
+    def learn(self, page: Reply) -> dict[str, str]:
+        """Take in a page of `tools/list`. Returns the tools with invalid annotations, and why."""
+        tools = bytes(page.body.get("tools", b""))
+        invalid: dict[str, str] = {}
+        if not self._special and not any(
+            word in tools for word in (b"x-mcp-header", b"taskSupport", b"outputSchema")
+        ):
+            return invalid
+        for tool in read(page.body, "tools", list[Fields]) or []:
+            name = read(tool, "name", str) or ""
+            try:
+                mirrors = mirrors_of(tool)
+            except ValueError as why:
+                mirrors, invalid[name] = {}, str(why)
+            support = tasks.support_of(tool)
+            self._special.pop(name, None)
+            if (
+                traits := Traits(None if support == "forbidden" else support, wraps_output(tool), mirrors)
+            ) != PLAIN:
+                self._special[name] = traits
+                if len(self._special) > limits.CATALOG_TOOLS:
+                    del self._special[next(iter(self._special))]
+        return invalid
+
+    async def traits(self, name: str, list_params: Fields) -> Traits:
+        if self._listed_after != self._changes:
+            async with self._listing:
+                changes = self._changes
+                if self._listed_after != changes and trio.current_time() >= self._paused_until:
+                    # A server that cannot list its tools may still be able to run them.
+                    with trio.move_on_after(_TIMEOUT):
+                        if await self._list(list_params):
+                            self._listed_after, self._pause = changes, 0
+                    if self._listed_after != changes:
+                        self._paused_until = trio.current_time() + self._pause
+                        self._pause = min(max(4 * self._pause, _TIMEOUT), _LONGEST_PAUSE)
+        return self._special.get(name, PLAIN)
+
+    async def _list(self, params: Fields) -> bool:
+        for _ in range(limits.CATALOG_PAGES):
+            page = await self._connection.try_request("tools/list", params)
+            if page is None:
+                return False
+            self.learn(page if self._server.modern else self.annotate(page))
+            if (cursor := read(page.body, "nextCursor", str)) is None:
+                break
+            params = params | fields(cursor=cursor)
+        return True

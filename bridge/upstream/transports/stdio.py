@@ -1,0 +1,229 @@
+"""The stdio transport: a child process in a process group of its own."""
+
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast
+
+import trio
+
+from bridge.core import limits, net
+from bridge.core.concurrency import Bell
+from bridge.core.settings import ServerSettings
+from bridge.protocol import jsonrpc
+from bridge.protocol.framing import LineReader, Oversized
+from bridge.protocol.jsonrpc import Message, Request
+from bridge.upstream.server_log import LINE_BYTES, Chatter
+from bridge.upstream.transports.base import Receiver, ends_work, has_room
+from bridge.upstream.transports.reaper import Reaper
+
+# All that a child inherits, besides LC_*: the bridge's environment may hold other servers' secrets.
+INHERITED = frozenset(
+    {
+        *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LANGUAGE"),
+        *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
+        *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
+        *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
+    }
+)
+_GRACE = 1.5  # seconds after closing stdin, and again after SIGTERM
+
+
+def environment(settings: ServerSettings) -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if key in INHERITED or key[:3] == "LC_"}
+    return inherited | settings.env
+
+
+def why_unlaunchable(settings: ServerSettings) -> str | None:
+    assert settings.command
+    if settings.cwd and not os.path.isdir(settings.cwd):  # noqa: PTH112 (which never raises)
+        return f"The working directory {settings.cwd!r} does not exist, or cannot be reached."
+    if "/" in settings.command:
+        file = Path(settings.cwd or "", settings.command).absolute()
+        where = "" if str(file) == settings.command else f" at {str(file)!r}"
+        hint = " Write ${HOME} for ~." if settings.command.startswith("~") else ""
+        why = f"The command {settings.command!r} is not an executable file{where}.{hint}"
+        return None if shutil.which(file) else why
+    path = environment(settings).get("PATH", os.defpath)
+    if shutil.which(settings.command, path=path) is None:
+        hint = " Put its arguments in args." if " " in settings.command else ""
+        return f"The command {settings.command!r} was not found on the PATH {path!r}.{hint}"
+    return None
+
+
+class ProcessTransport:
+    _process: trio.Process
+    _receiver: Receiver
+
+    def __init__(self, settings: ServerSettings, reaper: Reaper, chatter: Chatter) -> None:
+        self._settings = settings
+        self._reaper = reaper
+        self._chatter = chatter
+        self._backlog: list[memoryview] = []
+        self._backlog_bytes = 0
+        self._unanswered = False  # nothing has been read since the last write
+        self._backlogged = Bell()
+        self._stderr_tail = b""
+        self._stdout_ended = trio.Event()
+        self._stderr_ended = trio.Event()
+
+    async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
+        self._receiver = receiver
+        with trio.CancelScope(shield=True):
+            await self._launch()
+        self._reaper.watch(self._process.pid)
+        pipes = trio.CancelScope(shield=True)  # drained to the end, or the child could block as it exits
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._serve_pipes, pipes)
+            try:
+                task_status.started()
+                await self._process.wait()
+                # A grandchild may hold the pipe open, so its end is not waited for long.
+                with trio.move_on_after(0.2):
+                    await self._stdout_ended.wait()
+                await self._report_end()
+            finally:
+                with trio.CancelScope(shield=True):
+                    await self._stop()
+                pipes.cancel()
+
+    async def _launch(self) -> None:
+        settings = self._settings
+        assert settings.command
+        try:
+            self._process = await trio.lowlevel.open_process(
+                [settings.command, *settings.args],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=environment(settings),
+                cwd=settings.cwd,
+                start_new_session=True,
+            )
+        except OSError as cause:
+            text = why_unlaunchable(settings) or f"The command {settings.command!r} failed: {cause.strerror}."
+            raise settings.error("start_failed", "not_run", text) from None
+
+    async def _serve_pipes(self, scope: trio.CancelScope) -> None:
+        process = self._process
+        assert process.stdin and process.stdout and process.stderr
+        with scope:
+            async with process.stdin, process.stdout, process.stderr, trio.open_nursery() as nursery:
+                nursery.start_soon(self._read_stdout, process.stdout)
+                nursery.start_soon(self._read_stderr, process.stderr)
+                nursery.start_soon(self._write_backlog, process.stdin)
+
+    async def _read_stdout(self, stream: trio.abc.ReceiveStream) -> None:
+        assert isinstance(stream, trio.lowlevel.FdStream)
+        lines = LineReader(self._settings.max_message_bytes)
+        ended = False
+        while not ended:
+            chunk = await net.read(stream.fileno())
+            ended, self._unanswered = not chunk, False
+            for line in lines.feed(chunk or b"\n"):
+                if isinstance(line, Oversized):
+                    if not self._receiver.receive(line):
+                        self._chatter.log("skipped a line over max_message_bytes", b"")
+                elif line.strip() and not self._receiver.receive(line):
+                    # Something shaped like a message may hold arguments, which stay out of the log.
+                    self._chatter.log("skipped a line on stdout", b"" if b'"jsonrpc"' in line else line)
+        self._stdout_ended.set()
+        await self._report_end()
+
+    async def _read_stderr(self, stream: trio.abc.ReceiveStream) -> None:
+        lines = LineReader(4 * LINE_BYTES)
+        ended = False
+        while not ended:
+            chunk = bytes(await stream.receive_some(net.READ_BYTES))
+            ended = not chunk
+            self._stderr_tail = (self._stderr_tail + chunk)[-4 * LINE_BYTES :]
+            for line in lines.feed(chunk or b"\n"):
+                text = (
+                    b"[a line of over %d bytes]" % (4 * LINE_BYTES) if isinstance(line, Oversized) else line
+                )
+                if text.strip():
+                    self._chatter.log("stderr", text, pid=self._process.pid)
+        self._stderr_ended.set()
+
+    async def _report_end(self) -> None:
+        with trio.move_on_after(0.2):
+            await self._process.wait()
+            await self._stderr_ended.wait()
+        status = self._process.returncode
+        if status is None:
+            how = "closed its output"
+        else:
+            how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+        self._receiver.close(self._settings.error("server_exited", "unknown", f"The server {how}."))
+
+    def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
+        if not has_room(
+            message,
+            self._backlog_bytes,
+            max(limits.UNSENT_TO_SERVER_BYTES, 2 * self._settings.max_message_bytes),
+        ):
+            cause = self._settings.error("busy", "not_run", "The server is not reading its input.")
+            if isinstance(message, Request) and about is not None:
+                self._receiver.fail(about, cause)
+            elif ends_work(message):
+                self._receiver.close(cause.with_outcome("unknown"))
+            return
+        line, stdin = jsonrpc.dump(message) + b"\n", cast(trio.lowlevel.FdStream, self._process.stdin)
+        # While the server is busy, lines wait a turn of the event loop and go in one write.
+        data = (
+            memoryview(line) if self._backlog or self._unanswered else net.write_at_once(stdin.fileno(), line)
+        )
+        self._unanswered = True
+        if data:
+            self._backlog.append(data)
+            self._backlog_bytes += len(data)
+            self._backlogged.ring()
+
+    async def _write_backlog(self, stream: trio.abc.SendStream) -> None:
+        try:
+            while True:
+                await self._backlogged.wait()
+                while self._backlog:
+                    data = b"".join(self._backlog)
+                    self._backlog[:] = [memoryview(data)]  # so that nothing overtakes it
+                    await stream.send_all(data)
+                    self._backlog_bytes -= len(self._backlog.pop(0))
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            await self._report_end()
+
+    async def begin(self, revision: str, initialized: Message) -> None:
+        self.send(initialized, None, {})
+
+    def abandon(self, id: int) -> None:
+        """All replies share one pipe, so there is nothing to close."""
+
+    def last_words(self) -> str:
+        return self._settings.redact(self._stderr_tail.decode(errors="replace"))[-LINE_BYTES:].strip()
+
+    async def _stop(self) -> None:
+        assert self._process.stdin
+        with trio.move_on_after(0.2):
+            while self._backlog and self._process.returncode is None:  # noqa: ASYNC110 (last cancels and answers)
+                await trio.sleep(0.005)
+        await self._process.stdin.aclose()
+        with trio.move_on_after(_GRACE):
+            await self._process.wait()
+        # Launchers such as npx leave the real server behind, so the group is signalled either way.
+        self._signal_group(signal.SIGTERM)
+        with trio.move_on_after(_GRACE):
+            await self._process.wait()
+            while self._signal_group(0):  # noqa: ASYNC110 (a process group cannot be waited for)
+                await trio.sleep(0.02)
+        self._signal_group(signal.SIGKILL)
+        await self._process.wait()
+        self._reaper.release(self._process.pid)
+
+    def _signal_group(self, number: int) -> bool:
+        try:
+            os.killpg(self._process.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
