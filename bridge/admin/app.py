@@ -16,7 +16,7 @@ from bridge.protocol.revisions import MODERN
 from bridge.telemetry.usage import Traffic, Usage, merged
 
 if TYPE_CHECKING:
-    from bridge.daemon.app import Routes
+    from bridge.daemon.app import Application
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 _HEADERS = {
@@ -26,17 +26,17 @@ _HEADERS = {
 }
 
 
-def app_for(routes: "Routes") -> QuartTrio:
+def app_for(application: "Application") -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None, template_folder=".")
-    servers = routes.servers.named
+    servers = application.servers.named
 
     def status() -> Status:
         each = [status_of(server) for server in servers.values()]
-        return Status(__version__, routes.draining, each, routes.refused_reload)
+        return Status(__version__, application.draining, each, application.refused_reload)
 
     def report() -> Report:
-        own = [report_of(server, routes.policy.settings) for server in servers.values()]
-        return combined([Report([routes.servers.node.run.hex()], time.time(), own)])
+        own = [report_of(server, application.policy.settings) for server in servers.values()]
+        return combined([Report([application.servers.node.run.hex()], time.time(), own)])
 
     @app.get("/")
     async def page() -> str:
@@ -67,7 +67,7 @@ def app_for(routes: "Routes") -> QuartTrio:
     @app.get("/metrics")
     async def metrics() -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(routes.metrics.registry), content_type=kind)
+        return Response(encode(application.metrics.registry), content_type=kind)
 
     @app.after_request
     async def confine(response: Response) -> Response:

@@ -57,13 +57,13 @@ class Report(Struct):
 
 
 def report_of(server: "Server", daemon: Settings) -> ServerReport:
-    switch, settings, rollout = server.switch, server.host.settings, server.switch.rollout
+    rollout, settings, share = server.rollout, server.fronts.settings, server.rollout.share
     sides = [
-        Side("current", switch.current.key, switch.current.era, 100 - rollout.percent if rollout else 100, [])
+        Side("current", rollout.current.key, rollout.current.era, 100 - share.percent if share else 100, [])
     ]
-    if switch.next and rollout:
-        sides.append(Side("next", switch.next.key, switch.next.era, rollout.percent, list(rollout.callers)))
-    leading = switch.leading.settings
+    if rollout.next and share:
+        sides.append(Side("next", rollout.next.key, rollout.next.era, share.percent, list(share.callers)))
+    leading = rollout.leading.settings
     additions = {
         "a URL for its command": leading.command,
         "authentication": daemon.auth.identifies,
@@ -73,7 +73,11 @@ def report_of(server: "Server", daemon: Settings) -> ServerReport:
         "its roots": isinstance(leading.roots, tuple),
     }
     return ServerReport(
-        server.name, switch.leading.era, sides, [k for k, on in additions.items() if on], server.ledger.usage
+        server.name,
+        rollout.leading.era,
+        sides,
+        [k for k, on in additions.items() if on],
+        server.usage_store.usage,
     )
 
 

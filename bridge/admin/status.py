@@ -48,21 +48,21 @@ class Status(Struct):
 
 
 def status_of(server: "Server") -> ServerStatus:
-    switch, waiting = server.switch, sorted(server.modern.parking.waiting, key=lambda each: each.parked_at)
-    pools, health = [generation.upstream.pools for generation in switch.generations], switch.leading.health
+    rollout, waiting = server.rollout, sorted(server.modern.parking.waiting, key=lambda each: each.parked_at)
+    pools, health = [generation.upstream.pools for generation in rollout.generations], rollout.leading.health
     queued = sum(each.queued for each in pools)
     return ServerStatus(
         server.name,
-        "draining" if server.host.draining else health.status,
+        "draining" if server.fronts.draining else health.status,
         health.reason,
-        switch.leading.era,
+        rollout.leading.era,
         sum(len(each.sessions) for each in pools),
-        max(0, sum(each.work.count for each in switch.generations) - queued - len(waiting)),
+        max(0, sum(each.work.count for each in rollout.generations) - queued - len(waiting)),
         queued,
         len(waiting),
-        len(server.host.tasks),
-        switch.rollout.percent if switch.rollout else None,
-        switch.next.health.status if switch.next else None,
+        len(server.fronts.tasks),
+        rollout.share.percent if rollout.share else None,
+        rollout.next.health.status if rollout.next else None,
         [
             Parked(
                 each.call.method,
@@ -74,5 +74,5 @@ def status_of(server: "Server") -> ServerStatus:
             )
             for each in waiting[: limits.LISTED_PARKED_CALLS]
         ],
-        bool(switch.rollout and switch.rollout.callers),
+        bool(rollout.share and rollout.share.callers),
     )

@@ -14,8 +14,8 @@ from msgspec import Struct
 from bridge.auth.resource_metadata import Resource
 from bridge.config import validate
 from bridge.core import limits
-from bridge.core.concurrency import Flights
-from bridge.core.errors import Mistake
+from bridge.core.concurrency import SingleFlight
+from bridge.core.errors import ConfigError
 from bridge.core.fetch import FetchError, fetch_json, trusting
 from bridge.core.settings import Jwt
 from bridge.http.exchange import HttpError
@@ -43,7 +43,7 @@ class KeySet:
         self._tls = trusting(settings.ca_file)
         self._stale_at = math.inf
         self._tried_at = -math.inf
-        self._fetching: Flights[bool] = Flights()
+        self._fetching: SingleFlight[bool] = SingleFlight()
 
     async def keep_fresh(self) -> None:
         """One request fetches the keys when they are old. The others go on with the old ones."""
@@ -75,7 +75,7 @@ class KeySet:
         try:
             self._url = self._url or await self._discover()
             keys = (await fetch_json("GET", self._url, _Document, self._tls)).keys
-        except (FetchError, Mistake) as cause:
+        except (FetchError, ConfigError) as cause:
             structlog.get_logger().error("could not fetch the issuer's keys", why=str(cause))
             return False
         self._stale_at = trio.current_time() + _MAX_AGE

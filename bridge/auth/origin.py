@@ -18,7 +18,7 @@ def _hostname(url: str) -> str:
     return (found[1] or found[2]).lower() if found else ""
 
 
-class Guard:
+class OriginGuard:
     def __init__(self, hosts: Iterable[str], origins: Iterable[str], own_origins: Iterable[str]) -> None:
         self._own_origins = set(own_origins)
         self._hosts = {host.lower() for host in hosts}

@@ -13,9 +13,9 @@ import json
 from msgspec import Struct, structs
 
 from bridge.cli import options, terminal
-from bridge.cli.probe import Survey, survey_all
+from bridge.cli.probe import ProbeResult, probe_all
 from bridge.config.validate import caller_lists
-from bridge.core.errors import ConfigError, Mistake
+from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings, Settings
 from bridge.core.state_dir import load_secrets
 from bridge.daemon.policy import check_exposure, tls_context
@@ -51,8 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     settings = options.settings_from(arguments)
     try:
         _check_as_at_start(settings)
-    except Mistake as mistake:
-        raise ConfigError(f"{arguments.config}: {mistake}") from None
+    except ConfigError as mistake:
+        raise mistake.in_file(arguments.config) from None
     for note in [*settings.notes, *_unknown_callers(settings)]:
         terminal.progress(terminal.plain(note))
     servers = {
@@ -61,10 +61,10 @@ def run(arguments: argparse.Namespace) -> int:
         for suffix, side in zip(("", ".next"), server.sides, strict=False)
     }
     if arguments.offline:
-        surveys = {name: Survey(failure=why_unusable(server)) for name, server in servers.items()}
+        results = {name: ProbeResult(failure=why_unusable(server)) for name, server in servers.items()}
     else:
-        surveys = survey_all(servers, ["tools/list"])
-    rows = [_row(name, servers[name], found) for name, found in surveys.items()]
+        results = probe_all(servers, ["tools/list"])
+    rows = [_row(name, servers[name], found) for name, found in results.items()]
     ok = all(row.ok for row in rows)
     if arguments.json:
         print(json.dumps({"ok": ok, "servers": [structs.asdict(row) for row in rows]}, indent=2))
@@ -110,8 +110,8 @@ def _misfit(server: ServerSettings, tools: list[Fields], legacy: bool) -> str | 
     return None
 
 
-def _row(name: str, server: ServerSettings, found: Survey) -> _Row:
-    revision = found.identity.revision if found.identity else None
+def _row(name: str, server: ServerSettings, found: ProbeResult) -> _Row:
+    revision = found.description.revision if found.description else None
     era = revision and ("modern" if revision == MODERN else "legacy")
     tools = len(found.lists["tools/list"]) if "tools/list" in found.lists else None
     if tools is not None:

@@ -19,7 +19,7 @@ from bridge.cli import terminal
 from bridge.config.client_files import CLIENT_KEYS, ClientFile
 from bridge.config.decode import decode
 from bridge.config.load import read_text
-from bridge.core.errors import ConfigError, Mistake
+from bridge.core.errors import ConfigError
 from bridge.core.settings import DEFAULT_LISTEN, ServerSettings
 
 
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         for name, table in source.tables.items():
             try:
                 decode(table, ServerSettings)
-            except Mistake as mistake:
+            except ConfigError as mistake:
                 raise mistake.under(source.top, source.names[name]) from None
         text = tomli_w.dumps({"version": 1, "servers": source.tables}).encode()
     except UnicodeEncodeError:

@@ -10,14 +10,14 @@ from bridge.core.interface import ANONYMOUS, SILENT, Call, Client
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
-from bridge.protocol.capabilities import Identity, profile_of
+from bridge.protocol.capabilities import ServerDescription, profile_of
 from bridge.protocol.jsonrpc import METHOD_NOT_FOUND, ProtocolError
 from bridge.protocol.raw_json import Fields, as_object, fields, raw, read
 from bridge.protocol.revisions import LISTS, MODERN
-from bridge.routing.generation import Generation, Shared
+from bridge.routing.generation import Generation, ProcessContext
 from bridge.routing.registry import why_unusable
 from bridge.telemetry import logs
-from bridge.telemetry.usage import Ledger
+from bridge.telemetry.usage import UsageStore
 from bridge.upstream.handshake import BRIDGE_INFO
 from bridge.upstream.transports.reaper import Reaper
 
@@ -27,8 +27,8 @@ _CAPABILITIES = raw({"elicitation": {"form": {}, "url": {}}, "sampling": {}})
 _CLIENT = Client(ANONYMOUS, profile_of(as_object(_CAPABILITIES) or {}), MODERN, _CAPABILITIES, BRIDGE_INFO)
 
 
-class Survey(Struct):
-    identity: Identity | None = None
+class ProbeResult(Struct):
+    description: ServerDescription | None = None
     transport: str | None = None
     start_seconds: float | None = None
     lists: dict[str, list[Fields]] = {}  # by method
@@ -37,11 +37,11 @@ class Survey(Struct):
     stderr: str = ""
 
 
-async def survey(settings: ServerSettings, shared: Shared, methods: Iterable[str]) -> Survey:
-    found = Survey(failure=why_unusable(settings))
+async def probe(settings: ServerSettings, process: ProcessContext, methods: Iterable[str]) -> ProbeResult:
+    found = ProbeResult(failure=why_unusable(settings))
     if found.failure:
         return found
-    server = Generation(settings, shared, Ledger(None))
+    server = Generation(settings, process, UsageStore(None))
     async with trio.open_nursery() as nursery:
         await nursery.start(server.run)
         try:
@@ -49,23 +49,23 @@ async def survey(settings: ServerSettings, shared: Shared, methods: Iterable[str
         except ProtocolError as cause:
             found.wants_token = cause.reply.challenge is not None
             found.failure = None if found.wants_token else settings.redact(str(cause))
-            found.stderr = server.upstream.pools.last_words
+            found.stderr = server.upstream.pools.stderr_tail
         server.stop("The survey is over.")
     return found
 
 
-async def _look(server: Generation, found: Survey, methods: Iterable[str]) -> None:
+async def _look(server: Generation, found: ProbeResult, methods: Iterable[str]) -> None:
     began, settings = trio.current_time(), server.settings
-    found.identity = await server.upstream.describe(_CLIENT)
+    found.description = await server.upstream.describe(_CLIENT)
     found.start_seconds = round(trio.current_time() - began, 2)
     found.transport = "stdio" if settings.command else "sse" if server.context.dialect == "sse" else "http"
     for method in methods:
         with trio.move_on_after(settings.start_timeout) as timeout:
-            offered = found.identity.offers(method.partition("/")[0])
+            offered = found.description.offers(method.partition("/")[0])
             found.lists[method] = await _list(server, method) if offered else []
         if timeout.cancelled_caught:
             raise settings.error(
-                "timeout", "unknown", f"The server did not answer {method} within start_timeout."
+                "timeout", f"The server did not answer {method} within start_timeout.", may_have_run=True
             )
 
 
@@ -79,30 +79,32 @@ async def _list(server: Generation, method: str) -> list[Fields]:
         if page.failed:
             said = server.settings.redact(read(page.body, "message", str) or "")
             text = f"The server refused {method}: {said[:200]}"
-            raise server.settings.error("upstream_error", "not_run", text)
+            raise server.settings.error("upstream_error", text, may_have_run=False)
         items += read(page.body, LISTS[method], list[Fields]) or []
         if (cursor := read(page.body, "nextCursor", str)) is None:
             return items
         params = fields(cursor=cursor)
-    raise server.settings.error("bad_response", "unknown", f"{method} went on for over {_MAX_PAGES} pages.")
+    raise server.settings.error(
+        "bad_response", f"{method} went on for over {_MAX_PAGES} pages.", may_have_run=True
+    )
 
 
 _AT_ONCE = 4  # more would slow each other's starts
 _REMINDER = 5
 
 
-def survey_all(servers: Mapping[str, ServerSettings], methods: Iterable[str]) -> dict[str, Survey]:
+def probe_all(servers: Mapping[str, ServerSettings], methods: Iterable[str]) -> dict[str, ProbeResult]:
     logs.configure("critical")
     # With no state directory, so that nothing is taken from a running daemon's findings or added to them.
-    shared = Shared(None, Sealer(load_secrets(None, None)), Reaper())
-    found: dict[str, Survey] = {}
+    process = ProcessContext(None, Sealer(load_secrets(None, None)), Reaper())
+    found: dict[str, ProbeResult] = {}
     starting: list[str] = []
 
     async def one(name: str, turns: trio.CapacityLimiter) -> None:
         async with turns:
             progress(f"{name}: {'starting' if servers[name].command else 'connecting'}")
             starting.append(name)
-            found[name] = await survey(servers[name], shared, methods)
+            found[name] = await probe(servers[name], process, methods)
             starting.remove(name)
             progress(f"{name}: {'failed' if found[name].failure else 'ok'} ({len(found)} of {len(servers)})")
 
@@ -123,5 +125,5 @@ def survey_all(servers: Mapping[str, ServerSettings], methods: Iterable[str]) ->
     try:
         trio.run(every)
     finally:
-        shared.reaper.close()
+        process.reaper.close()
     return {name: found[name] for name in servers}

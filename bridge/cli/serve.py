@@ -15,7 +15,7 @@ from functools import partial
 import trio
 
 from bridge.cli import options
-from bridge.core.errors import ConfigError, Mistake
+from bridge.core.errors import ConfigError
 from bridge.core.settings import DEFAULT_LISTEN
 from bridge.daemon.lifecycle import Daemon
 from bridge.daemon.signals import Service
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     logs.configure(settings.log_level)
     try:
         daemon = Daemon(settings)
-    except Mistake as mistake:
-        raise ConfigError(f"{arguments.config}: {mistake}" if arguments.config else str(mistake)) from None
+    except ConfigError as mistake:
+        raise mistake.in_file(arguments.config) from None
     trio.run(Service(daemon, load).run)
     return 0

@@ -20,7 +20,7 @@ from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
 from bridge.daemon.signals import SIGNALS
 from bridge.front.stdio import StdioFront
-from bridge.routing.generation import Shared
+from bridge.routing.generation import ProcessContext
 from bridge.routing.server import Server
 from bridge.telemetry import logs
 from bridge.telemetry.recorder import Telemetry
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     logs.configure(settings.log_level)
     sealer, reaper = Sealer(load_secrets(settings.secret_file, settings.state_dir)), Reaper()
     try:
-        trio.run(_serve, Server(server, Shared(settings.state_dir, sealer, reaper), Telemetry()))
+        trio.run(_serve, Server(server, ProcessContext(settings.state_dir, sealer, reaper), Telemetry()))
     finally:
         reaper.close()
     return 0
@@ -54,7 +54,7 @@ async def _serve(server: Server) -> None:
     async def stop_at_signal(signals: AsyncIterator[int]) -> None:
         await anext(signals)
         front.stop()
-        await server.switch.stop(_STOPPING)
+        await server.rollout.stop(_STOPPING)
 
     with trio.open_signal_receiver(*SIGNALS) as signals:
         async with (
@@ -63,7 +63,7 @@ async def _serve(server: Server) -> None:
             trio.open_nursery() as nursery,
         ):
             await nursery.start(server.run)
-            front = StdioFront(server.host, server.modern)
+            front = StdioFront(server.fronts, server.modern)
             nursery.start_soon(stop_at_signal, signals)
             await front.run(stdin, stdout)
             await server.stop(_STOPPING)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from bridge.core.errors import Mistake
+from bridge.core.errors import ConfigError
 from bridge.core.settings import Auth, ServerSettings, Settings, Share, Table
 
 T = TypeVar("T", bound=Table)
@@ -31,18 +31,18 @@ def keys_of(kind: type[Table]) -> dict[str, msgspec.structs.FieldInfo]:
 
 def decode(values: object, kind: type[T]) -> T:
     if not isinstance(values, dict):
-        raise Mistake((), "this must be a table.")
+        raise ConfigError("this must be a table.")
     fields, decoded = keys_of(kind), {}
     for name, value in values.items():
         if name not in fields:
-            raise Mistake((name,), f"there is no such key here. {_advice(name, kind)}")
+            raise ConfigError(f"there is no such key here. {_advice(name, kind)}", key=(name,))
         try:
             decoded[name] = _decode_value(value, fields[name].type)
-        except Mistake as mistake:
+        except ConfigError as mistake:
             raise mistake.under(name) from None
     for name, field in fields.items():
         if field.required and name not in decoded:
-            raise Mistake((name,), f"add this key, with {_described(inspect.type_info(field.type))}.")
+            raise ConfigError(f"add this key, with {_described(inspect.type_info(field.type))}.", key=(name,))
     return kind(**decoded)
 
 
@@ -54,7 +54,7 @@ def _decode_value(value: object, kind: Any) -> object:
         # Only text is read loosely, since a number that comes from a variable is text.
         return msgspec.convert(value, kind, strict=not isinstance(value, str))
     except msgspec.ValidationError:
-        raise Mistake((), f"this must be {_described(inspect.type_info(kind))}.") from None
+        raise ConfigError(f"this must be {_described(inspect.type_info(kind))}.") from None
 
 
 def _advice(name: str, kind: type[Table]) -> str:

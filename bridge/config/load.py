@@ -14,8 +14,8 @@ from bridge.config.decode import decode, keys_of
 from bridge.config.validate import daemon_settings
 from bridge.config.validate_server import server_settings
 from bridge.config.variables import Variables
-from bridge.core.errors import ConfigError, Mistake
-from bridge.core.settings import Rollout, ServerSettings, Settings, Share
+from bridge.core.errors import ConfigError
+from bridge.core.settings import RolloutSettings, ServerSettings, Settings, Share
 
 _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _PATHS = ("tls_cert", "tls_key", "state_dir", "secret_file", "cwd", "ca_file", "env_file")
@@ -76,10 +76,10 @@ def _unseen(text: str, error: str) -> str:
 
 def _settings(document: dict[str, Any], directory: Path, overrides: dict[str, Any]) -> Settings:
     if document.get("version", 1) != 1:
-        raise Mistake("version", "this release reads only format 1. Upgrade mcp-bridge.")
+        raise ConfigError("this release reads only format 1. Upgrade mcp-bridge.", key="version")
     tables = document.pop("servers", {})
     if not isinstance(tables, dict):
-        raise Mistake("servers", "write each server as a table of its own, [servers.NAME].")
+        raise ConfigError("write each server as a table of its own, [servers.NAME].", key="servers")
     values = _located(Variables(directory).expand(document), directory) | overrides
     if isinstance(auth := values.get("auth"), dict) and isinstance(auth.get("jwt"), dict):
         auth["jwt"] = _located(auth["jwt"], directory, "auth", "jwt")
@@ -88,47 +88,52 @@ def _settings(document: dict[str, Any], directory: Path, overrides: dict[str, An
     # First alone, since a misspelt [servers] is a likelier mistake than none.
     inherited = {"max_message_bytes": daemon_settings(values, []).max_message_bytes}
     if not tables:
-        raise Mistake("servers", 'add a table such as [servers.files], with command = "..." or url = "...".')
+        raise ConfigError(
+            'add a table such as [servers.files], with command = "..." or url = "...".', key="servers"
+        )
     servers = []
     for name, table in tables.items():
         try:
             servers.append(_server(name, table, inherited, directory))
-        except Mistake as mistake:
+        except ConfigError as mistake:
             raise mistake.under("servers", name) from None
     return daemon_settings(values, servers)
 
 
 def _server(name: str, table: object, inherited: dict[str, Any], directory: Path) -> ServerSettings:
     if not isinstance(table, dict):
-        raise Mistake((), "write each server as a table of its own, [servers.NAME].")
+        raise ConfigError("write each server as a table of its own, [servers.NAME].")
     if not _NAME.fullmatch(name):
-        raise Mistake((), "a name is part of a URL. Use up to 64 ASCII letters, digits, dots and dashes.")
+        raise ConfigError("a name is part of a URL. Use up to 64 ASCII letters, digits, dots and dashes.")
     own = {key: value for key, value in table.items() if key != "next"}
     server = _side(name, inherited | own, directory)
     if "next" not in table:
         return server
     try:
         rollout = _rollout(server, table["next"], inherited | own, directory)
-    except Mistake as mistake:
+    except ConfigError as mistake:
         raise mistake.under("next") from None
     return structs.replace(server, next=rollout)
 
 
-def _rollout(current: ServerSettings, table: object, parent: dict[str, Any], directory: Path) -> Rollout:
+def _rollout(
+    current: ServerSettings, table: object, parent: dict[str, Any], directory: Path
+) -> RolloutSettings:
     if not isinstance(table, dict):
-        raise Mistake((), "this must be a table.")
+        raise ConfigError("this must be a table.")
     if misplaced := [key for key in _COMMON if key in table]:
-        raise Mistake(misplaced[0], "both sides have the same. Put it in the server's own table.")
+        raise ConfigError("both sides have the same. Put it in the server's own table.", key=misplaced[0])
     shares = {key: table.pop(key) for key in keys_of(Share).keys() & table.keys()}
     share = decode(Variables(directory).expand(shares), Share)
     server = _side(
         current.name, {key: value for key, value in parent.items() if key not in _OWN} | table, directory
     )
     if (server.sessions == "handles") != (current.sessions == "handles"):
-        raise Mistake(
-            "sessions", "handles change the tools that clients see, so both sides or neither must have them."
+        raise ConfigError(
+            "handles change the tools that clients see, so both sides or neither must have them.",
+            key="sessions",
         )
-    return Rollout(percent=share.percent, callers=share.callers, server=server)
+    return RolloutSettings(percent=share.percent, callers=share.callers, server=server)
 
 
 def _side(name: str, table: dict[str, Any], directory: Path) -> ServerSettings:
@@ -151,9 +156,9 @@ def _read_env_file(path: Path) -> dict[str, str]:
     try:
         lines = list(parse_stream(io.StringIO(read_text(path))))
     except ConfigError as cause:
-        raise Mistake("env_file", f"{path}: {cause}") from None
+        raise ConfigError(f"{path}: {cause}", key="env_file") from None
     if broken := [line for line in lines if line.error or (line.key and line.value is None)]:
-        raise Mistake("env_file", f"{path}: write line {broken[0].original.line} as NAME=VALUE.")
+        raise ConfigError(f"{path}: write line {broken[0].original.line} as NAME=VALUE.", key="env_file")
     return {line.key: line.value or "" for line in lines if line.key}
 
 
@@ -165,7 +170,7 @@ def _as_text(value: object) -> object:
 def _located(table: dict[str, Any], directory: Path, *under: str) -> dict[str, Any]:
     for key in _PATHS:
         if isinstance(path := table.get(key), str) and "\0" in path:
-            raise Mistake((*under, key), "remove the NUL character, which no path can hold.")
+            raise ConfigError("remove the NUL character, which no path can hold.", key=(*under, key))
     return {key: _from(directory, value) if key in _PATHS else value for key, value in table.items()}
 
 

@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, urlsplit
 from msgspec import structs
 
 from bridge.config.decode import decode
-from bridge.core.errors import Key, Mistake, spelt
+from bridge.core.errors import ConfigError, Key, spelt
 from bridge.core.net import is_loopback
 from bridge.core.settings import Auth, Fleet, ServerSettings, Settings
 from bridge.http import listeners
@@ -24,17 +24,21 @@ def daemon_settings(values: dict[str, Any], servers: list[ServerSettings]) -> Se
     settings = structs.replace(decode(values, Settings), servers=tuple(servers))
     for key, addresses in ("listen", settings.listen), ("admin_listen", [settings.admin_listen]):
         if not all(listeners.is_address(address) for address in addresses if address is not None):
-            raise Mistake(key, "this must be HOST:PORT, unix:PATH or fd://N.")
+            raise ConfigError("this must be HOST:PORT, unix:PATH or fd://N.", key=key)
     if settings.public_url is not None:
         parts = url("public_url", settings.public_url)
         if not re.fullmatch(r"[\w.~%:/\[\]-]+", settings.public_url, re.ASCII) or parts.path.endswith("/mcp"):
-            raise Mistake("public_url", "give the URL of the bridge's root, like https://mcp.example.com.")
+            raise ConfigError(
+                "give the URL of the bridge's root, like https://mcp.example.com.", key="public_url"
+            )
     for allowed in settings.allowed_origins:
         origin("allowed_origins", allowed)
     if any("/" in host for host in settings.allowed_hosts):
-        raise Mistake("allowed_hosts", "give host names, like mcp.example.com, not URLs.")
+        raise ConfigError("give host names, like mcp.example.com, not URLs.", key="allowed_hosts")
     if bool(settings.tls_cert) != bool(settings.tls_key):
-        raise Mistake("tls_key" if settings.tls_cert else "tls_cert", "add this key: TLS needs both files.")
+        raise ConfigError(
+            "add this key: TLS needs both files.", key="tls_key" if settings.tls_cert else "tls_cert"
+        )
     if settings.tracing:
         url("tracing.endpoint", settings.tracing.endpoint)
         headers("tracing.headers", settings.tracing.headers)
@@ -52,8 +56,8 @@ def _need_extra(key: str, extra: str, *modules: str) -> None:
     except ModuleNotFoundError:
         found = False
     if not found:
-        raise Mistake(
-            key, f"this needs the {extra} extra. In a clone of mcp-bridge: pip install '.[{extra}]'"
+        raise ConfigError(
+            f"this needs the {extra} extra. In a clone of mcp-bridge: pip install '.[{extra}]'", key=key
         )
 
 
@@ -61,13 +65,15 @@ def _check_fleet(settings: Settings, fleet: Fleet) -> None:
     if not re.fullmatch(r"unix:[^\0]+", fleet.advertise):
         origin("fleet.advertise", fleet.advertise)
         if url("fleet.advertise", fleet.advertise).hostname in ("0.0.0.0", "::"):
-            raise Mistake("fleet.advertise", "give an address at which the others reach this very replica.")
+            raise ConfigError(
+                "give an address at which the others reach this very replica.", key="fleet.advertise"
+            )
     ca_file("fleet.ca_file", fleet.ca_file)
     if not settings.secret_file:
         text = "add this key. Replicas need the same secret, such as `openssl rand -hex 32` prints."
-        raise Mistake("secret_file", text)
+        raise ConfigError(text, key="secret_file")
     if settings.auth.jwt and not (settings.public_url or settings.auth.jwt.audience):
-        raise Mistake("public_url", "add this key, so that every replica expects the same audience.")
+        raise ConfigError("add this key, so that every replica expects the same audience.", key="public_url")
     if fleet.directory is not None:
         if not fleet.directory.startswith("unix:///"):
             as_http = (
@@ -77,9 +83,9 @@ def _check_fleet(settings: Settings, fleet: Fleet) -> None:
             )
             try:
                 url("fleet.directory", as_http)
-            except Mistake:
-                raise Mistake(
-                    "fleet.directory", "give redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH."
+            except ConfigError:
+                raise ConfigError(
+                    "give redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH.", key="fleet.directory"
                 ) from None
         _need_extra("fleet.directory", "directory", "coredis")
 
@@ -89,11 +95,13 @@ def _check_auth(auth: Auth) -> None:
     for caller, token in auth.tokens.items():
         key = ("auth", "tokens", caller)
         if not caller or not re.fullmatch(r"[\x21-\x7e]+", token):
-            raise Mistake(
-                key, "give a name and a token of ASCII with no spaces, as `openssl rand -hex 32` prints."
+            raise ConfigError(
+                "give a name and a token of ASCII with no spaces, as `openssl rand -hex 32` prints.", key=key
             )
         if owners.setdefault(token, caller) != caller:
-            raise Mistake(key, f"{spelt((owners[token],))} has the same token. Give each caller its own.")
+            raise ConfigError(
+                f"{spelt((owners[token],))} has the same token. Give each caller its own.", key=key
+            )
     if auth.jwt:
         if auth.jwt.jwks_url is None:
             safe_url("auth.jwt.issuer", auth.jwt.issuer)
@@ -103,13 +111,13 @@ def _check_auth(auth: Auth) -> None:
         ca_file("auth.jwt.ca_file", auth.jwt.ca_file)
     if auth.header:
         if not is_header_name(auth.header.name):
-            raise Mistake("auth.header.name", "give a header's name, like X-Forwarded-User.")
+            raise ConfigError("give a header's name, like X-Forwarded-User.", key="auth.header.name")
         try:
             for proxy in set(auth.header.trusted_proxies) - {"unix"}:
                 ipaddress.ip_network(proxy)
         except ValueError:
             text = 'give IP addresses, networks like "10.0.0.0/8", or "unix" for a Unix socket.'
-            raise Mistake("auth.header.trusted_proxies", text) from None
+            raise ConfigError(text, key="auth.header.trusted_proxies") from None
 
 
 def caller_lists(settings: Settings) -> dict[Key, tuple[str, ...]]:
@@ -127,9 +135,9 @@ def _check_access(settings: Settings) -> None:
     for server in settings.servers:
         if server.forward_auth and auth.identifies:
             text = "the server then authenticates, so [auth] cannot stand beside it. Remove one of them."
-            raise Mistake(("servers", server.name, "forward_auth"), text)
+            raise ConfigError(text, key=("servers", server.name, "forward_auth"))
     if not auth.identifies and (key := next(iter(caller_lists(settings)), None)):
-        raise Mistake(key, "no caller has a name. Add tokens, jwt or header under [auth].")
+        raise ConfigError("no caller has a name. Add tokens, jwt or header under [auth].", key=key)
 
 
 def url(key: str, value: str, other_forms: str = "") -> SplitResult:
@@ -143,32 +151,40 @@ def url(key: str, value: str, other_forms: str = "") -> SplitResult:
                 return parts
     except ValueError:
         pass
-    raise Mistake(key, f"this must look like http://HOST:PORT/PATH or https://HOST/PATH{other_forms}.")
+    raise ConfigError(
+        f"this must look like http://HOST:PORT/PATH or https://HOST/PATH{other_forms}.", key=key
+    )
 
 
 def safe_url(key: str, value: str) -> None:
     parts = url(key, value)
     if parts.scheme != "https" and not is_loopback(parts.hostname or ""):
-        raise Mistake(key, "use https, since anyone on the way could read or change this traffic.")
+        raise ConfigError("use https, since anyone on the way could read or change this traffic.", key=key)
 
 
 def origin(key: str, value: str) -> None:
     parts = url(key, value)
     if parts.path.strip("/") or parts.query or parts.fragment or parts.username or not value.isascii():
-        raise Mistake(key, "give only the scheme, host and port, in ASCII, like https://app.example.com.")
+        raise ConfigError(
+            "give only the scheme, host and port, in ASCII, like https://app.example.com.", key=key
+        )
 
 
 def headers(key: str, values: Mapping[str, str], reserved: Collection[str] = ()) -> None:
     for name, value in values.items():
         if not is_header_name(name) or name.lower() in reserved:
-            raise Mistake(key, "a name is not a valid header name, or is one that the bridge sets.")
+            raise ConfigError("a name is not a valid header name, or is one that the bridge sets.", key=key)
         if not re.fullmatch(r"[\x20-\x7e]*", value) or value != value.strip():
-            raise Mistake(key, f"the value of {name} must be one line of ASCII, with no space at its ends.")
+            raise ConfigError(
+                f"the value of {name} must be one line of ASCII, with no space at its ends.", key=key
+            )
 
 
 def scopes(key: str, values: Iterable[str]) -> None:
     if not all(re.fullmatch(r"[\x21\x23-\x5b\x5d-\x7e]+", scope) for scope in values):
-        raise Mistake(key, "give each scope as an item of its own, in ASCII, with no spaces or quotes.")
+        raise ConfigError(
+            "give each scope as an item of its own, in ASCII, with no spaces or quotes.", key=key
+        )
 
 
 def ca_file(key: str, path: str | None) -> None:
@@ -176,4 +192,4 @@ def ca_file(key: str, path: str | None) -> None:
         try:
             ssl.create_default_context(cafile=path)
         except OSError as cause:
-            raise Mistake(key, f"cannot load {path}: {cause.strerror}. Give a PEM file.") from None
+            raise ConfigError(f"cannot load {path}: {cause.strerror}. Give a PEM file.", key=key) from None

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from bridge.config import validate
 from bridge.config.decode import decode
-from bridge.core.errors import Mistake
+from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings
 from bridge.protocol.headers import is_header_name
 
@@ -31,17 +31,19 @@ def server_settings(
         values = {"max_sessions": _URL_MAX_SESSIONS} | values
     server = decode(values, ServerSettings)
     if ("command" in values) == ("url" in values):
-        raise Mistake((), "give the server either a command or a url.")
+        raise ConfigError("give the server either a command or a url.")
     remote = server.url is not None
     for key in (
         ("args", "env_file", "env", "cwd") if remote else ("headers", "ca_file", "oauth", "forward_auth")
     ):
         if getattr(server, key):
-            raise Mistake(key, f"this is only for a server given by {'command' if remote else 'url'}.")
+            raise ConfigError(
+                f"this is only for a server given by {'command' if remote else 'url'}.", key=key
+            )
     if server.transport != "auto" and not remote:
-        raise Mistake("transport", "this is only for a server given by url.")
+        raise ConfigError("this is only for a server given by url.", key="transport")
     if server.transport == "sse" and server.era == "modern":
-        raise Mistake("transport", 'a modern server does not speak "sse".')
+        raise ConfigError('a modern server does not speak "sse".', key="transport")
     _check_roots(server)
     _check_additions(server)
     if server.url is None:
@@ -62,22 +64,24 @@ def _secrets(server: ServerSettings, filled_in: Iterable[str]) -> tuple[str, ...
 
 def _check_roots(server: ServerSettings) -> None:
     if server.sessions == "single" and server.roots in ("client", "upfront"):
-        raise Mistake(
-            "roots",
+        raise ConfigError(
             'with sessions = "single", one client\'s roots would apply to all. Give directories or "none".',
+            key="roots",
         )
 
 
 def _check_additions(server: ServerSettings) -> None:
     names = server.handle_names.as_tuple()
     if not all(re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) for name in names) or names.open == names.close:
-        raise Mistake("handle_names", "give different names of ASCII letters, digits, dots and dashes.")
+        raise ConfigError(
+            "give different names of ASCII letters, digits, dots and dashes.", key="handle_names"
+        )
     for tool, headers in server.header_params.items():
         if not all(map(is_header_name, headers.values())) or len(set(map(str.lower, headers.values()))) < len(
             headers
         ):
-            raise Mistake(
-                ("header_params", tool), 'give each argument a header of its own, like region = "Region".'
+            raise ConfigError(
+                'give each argument a header of its own, like region = "Region".', key=("header_params", tool)
             )
 
 
@@ -91,18 +95,18 @@ def missing_root(server: ServerSettings) -> str | None:
 
 def _check_command(server: ServerSettings) -> None:
     if not server.command:
-        raise Mistake("command", "name the program to run.")
+        raise ConfigError("name the program to run.", key="command")
     if any(not name or "=" in name for name in server.env):
-        raise Mistake("env", "a variable's name cannot be empty or hold =.")
+        raise ConfigError("a variable's name cannot be empty or hold =.", key="env")
     texts = {"command": [server.command], "args": server.args, "cwd": [server.cwd or ""]}
     for key, values in (texts | {"env": [*server.env, *server.env.values()]}).items():
         if any("\0" in value for value in values):
-            raise Mistake(key, "remove the NUL character, which no process can be given.")
+            raise ConfigError("remove the NUL character, which no process can be given.", key=key)
 
 
 def _check_remote(server: ServerSettings, url: str) -> None:
     if "@" in url.partition("//")[2].partition("/")[0]:
-        raise Mistake("url", "put credentials in an Authorization header, not in the URL.")
+        raise ConfigError("put credentials in an Authorization header, not in the URL.", key="url")
     validate.url("url", re.sub(r"^unix:[^:]+:(?=/)", "http://localhost", url), ", or unix:SOCKET:/PATH")
     validate.headers("headers", server.headers, _OWN_HEADERS)
     validate.ca_file("ca_file", server.ca_file)
@@ -112,11 +116,13 @@ def _check_credentials(server: ServerSettings) -> None:
     ways = {"oauth": server.oauth, "forward_auth": server.forward_auth}
     ways["headers.Authorization"] = "authorization" in map(str.lower, server.headers)
     if len(given := [key for key, value in ways.items() if value]) > 1:
-        raise Mistake(given[0], f"this and {given[1]} both set Authorization. Keep one.")
+        raise ConfigError(f"this and {given[1]} both set Authorization. Keep one.", key=given[0])
     if server.oauth:
         validate.safe_url("oauth.token_url", server.oauth.token_url)
         validate.scopes("oauth.scopes", server.oauth.scopes)
     if server.forward_auth and (server.sessions == "single" or not server.isolate_callers):
-        raise Mistake("forward_auth", 'callers cannot share sessions. Remove "single" or isolate_callers.')
+        raise ConfigError(
+            'callers cannot share sessions. Remove "single" or isolate_callers.', key="forward_auth"
+        )
     if server.forward_auth and server.allow is not None:
-        raise Mistake("allow", "with forward_auth the server decides who may call. Remove this.")
+        raise ConfigError("with forward_auth the server decides who may call. Remove this.", key="allow")

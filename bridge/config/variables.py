@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bridge.core.errors import Key, Mistake
+from bridge.core.errors import ConfigError, Key
 from bridge.upstream.transports.stdio import INHERITED
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
@@ -23,9 +23,9 @@ class Variables:
 
     def expand(self, value: Any, key: Key = ()) -> Any:
         if any(isinstance(text, str) and _HALF_PAIR.search(text) for text in (value, *key[-1:])):
-            raise Mistake(key, "this holds half a surrogate pair. Remove it.")
+            raise ConfigError("this holds half a surrogate pair. Remove it.", key=key)
         if isinstance(value, int) and value.bit_length() > _MAX_INT_BITS:
-            raise Mistake(key, "this number is too long. If it is text, put it in quotes.")
+            raise ConfigError("this number is too long. If it is text, put it in quotes.", key=key)
         if isinstance(value, dict):
             return {name: self.expand(item, (*key, name)) for name, item in value.items()}
         if isinstance(value, list):
@@ -40,13 +40,17 @@ class Variables:
         if reference[2] and reference[1].startswith("file:"):
             return self._read(self._files / reference[1].removeprefix("file:"), key)
         if not reference[2] or not (variable := _VARIABLE.fullmatch(reference[1])):
-            raise Mistake(key, "write ${VAR}, ${VAR:-default} or ${file:PATH}, or $${ for a literal ${.")
+            raise ConfigError(
+                "write ${VAR}, ${VAR:-default} or ${file:PATH}, or $${ for a literal ${.", key=key
+            )
         name, default = variable.groups()
         value = os.environ.get(name)
         if not value and default is not None:
             return default
         if value is None:
-            raise Mistake(key, f"the variable {name} is not set. Set it, or write ${{{name}:-default}}.")
+            raise ConfigError(
+                f"the variable {name} is not set. Set it, or write ${{{name}:-default}}.", key=key
+            )
         if name not in INHERITED and not name.endswith("_DIRECTORY"):
             self.secrets.add(value)
         return value
@@ -55,8 +59,8 @@ class Variables:
         try:
             text = path.read_text("utf-8-sig").rstrip("\n")
         except OSError as cause:
-            raise Mistake(key, f"cannot read {path}: {cause.strerror}.") from None
+            raise ConfigError(f"cannot read {path}: {cause.strerror}.", key=key) from None
         except ValueError:
-            raise Mistake(key, f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+            raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.", key=key) from None
         self.secrets.add(text)
         return text

@@ -19,7 +19,7 @@ class _Entry(NamedTuple, Generic[V]):
     size: int
 
 
-class Keep(Generic[V]):
+class ExpiringCache(Generic[V]):
     """Over the budget, the caller who holds most loses its oldest."""
 
     def __init__(self, limit: int) -> None:

@@ -11,36 +11,36 @@ from trio.lowlevel import Abort, Task
 from bridge.protocol.jsonrpc import ProtocolError
 
 
-class Bell:
+class Wakeup:
     """An event that can be rung again, for one task: `wait` returns if it has rung since the last `wait`."""
 
-    __slots__ = ("_rung", "_waiter")
+    __slots__ = ("_waiter", "_woken")
 
     def __init__(self) -> None:
-        self._rung = False
+        self._woken = False
         self._waiter: Task | None = None
 
-    def ring(self) -> None:
-        self._rung = True
+    def wake(self) -> None:
+        self._woken = True
         if waiter := self._waiter:
             self._waiter = None
             trio.lowlevel.reschedule(waiter)
 
     async def wait(self) -> None:
-        if self._rung:
+        if self._woken:
             await trio.lowlevel.checkpoint()
         else:
             assert self._waiter is None
             self._waiter = trio.lowlevel.current_task()
             await trio.lowlevel.wait_task_rescheduled(self._abort)
-        self._rung = False
+        self._woken = False
 
     def _abort(self, _: object) -> Abort:
         self._waiter = None
         return Abort.SUCCEEDED
 
 
-class Tally:
+class WaitGroup:
     """Counts those who are inside `with`."""
 
     def __init__(self) -> None:
@@ -55,21 +55,21 @@ class Tally:
         if not self.count and self._emptied:
             self._emptied.unpark_all()
 
-    async def emptied(self) -> None:
+    async def wait(self) -> None:
         while self.count:
             await self._emptied.park()
 
 
-class Alarms:
+class CoarseTimers:
     """Deadlines that may be up to a second late. Setting one costs a tenth of a cancel scope."""
 
     def __init__(self) -> None:
         self._due: dict[Callable[[], None], float] = {}
-        self._first = Bell()
+        self._first = Wakeup()
 
     def set(self, action: Callable[[], None], seconds: float) -> None:
         if not self._due:
-            self._first.ring()
+            self._first.wake()
         self._due[action] = trio.current_time() + seconds
 
     def clear(self, action: Callable[[], None]) -> None:
@@ -86,7 +86,7 @@ class Alarms:
                 action()
 
 
-class contained:
+class log_exceptions:
     """Log a bug instead of letting it climb the nurseries and end every other call."""
 
     __slots__ = ("_what",)
@@ -107,34 +107,34 @@ class contained:
 T = TypeVar("T")
 
 
-class _Flight(Generic[T]):
+class _Attempt(Generic[T]):
     def __init__(self) -> None:
-        self.landed = trio.Event()
+        self.done = trio.Event()
         self.outcome: T | ProtocolError | None = None
 
 
-class Flights(Generic[T]):
+class SingleFlight(Generic[T]):
     def __init__(self) -> None:
-        self._flights: dict[Hashable, _Flight[T]] = {}
+        self._in_flight: dict[Hashable, _Attempt[T]] = {}
 
     async def share(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
         """If the one who does the work is cancelled, the next in line takes it up."""
-        while flight := self._flights.get(key):
-            await flight.landed.wait()
-            if isinstance(flight.outcome, ProtocolError):
-                raise flight.outcome.with_traceback(None)
-            if flight.outcome is not None:
-                return flight.outcome
-        flight = self._flights[key] = _Flight()
+        while attempt := self._in_flight.get(key):
+            await attempt.done.wait()
+            if isinstance(attempt.outcome, ProtocolError):
+                raise attempt.outcome.with_traceback(None)
+            if attempt.outcome is not None:
+                return attempt.outcome
+        attempt = self._in_flight[key] = _Attempt()
         try:
-            flight.outcome = value = await work()
+            attempt.outcome = value = await work()
             return value
         except ProtocolError as cause:
-            flight.outcome = cause
+            attempt.outcome = cause
             raise
         finally:
-            del self._flights[key]
-            flight.landed.set()
+            del self._in_flight[key]
+            attempt.done.set()
 
 
 _FIRST = 0.25

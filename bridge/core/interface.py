@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from msgspec import Raw, Struct
 
-from bridge.protocol.capabilities import Identity, Profile
+from bridge.protocol.capabilities import Profile, ServerDescription
 from bridge.protocol.headers import Headers
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.notifications import Filter
@@ -56,17 +56,17 @@ class _Silent:
 SILENT: CallPeer = _Silent()
 
 
-class Resident(Peer, Protocol):
+class ClientSessionPeer(Peer, Protocol):
     """A legacy client's session at the front. As a peer, it takes what belongs to no call."""
 
     nonce: bytes
     client: "Client"
     ended: bool
 
-    def moved_in(self, server: Identity) -> None:
+    def on_upstream_opened(self, server: ServerDescription) -> None:
         """It now has an upstream session of its own."""
 
-    def moved_out(self, server: Identity) -> None:
+    def on_upstream_closed(self, server: ServerDescription) -> None:
         """That session has ended, and its state with it."""
 
 
@@ -76,7 +76,7 @@ class Client(Struct, frozen=True):
     revision: str
     capabilities: Raw  # as declared
     info: Raw | None = None
-    resident: Resident | None = None  # of a legacy client
+    client_session: ClientSessionPeer | None = None  # of a legacy client
 
 
 class Origin(Struct, array_like=True, frozen=True):
@@ -86,7 +86,7 @@ class Origin(Struct, array_like=True, frozen=True):
     settings: bytes = b""  # a digest of all that the server ran with
     generation: bytes = b""  # random
     session: bytes = b""  # random, for a child process
-    ticket: int = 0
+    follow_up_id: int = 0
     in_rollout: bool = False  # when other settings of the same command or URL were another server
 
 
@@ -109,7 +109,7 @@ class Call(Struct, frozen=True):
     @property
     def takes_task(self) -> bool:
         """Whether its client may be given a task in place of the result."""
-        asks = "task" in self.params if self.client.resident else self.client.profile.tasks
+        asks = "task" in self.params if self.client.client_session else self.client.profile.tasks
         return asks and self.method == "tools/call"
 
 
@@ -117,7 +117,7 @@ class Outcome(Struct, frozen=True):
     """A reply in the era of the server that gave it."""
 
     reply: Reply
-    server: Identity
+    server: ServerDescription
     wraps_output: bool = False  # the tool's `outputSchema` is not that of an object
     origin: Origin = Origin()
     age: float = 0  # seconds that it has been in a cache
@@ -131,7 +131,7 @@ class Outcome(Struct, frozen=True):
 class Upstream(Protocol):
     """One server. Failures are raised as `ProtocolError`, most of them as `BridgeError`."""
 
-    async def describe(self, client: Client) -> Identity: ...
+    async def describe(self, client: Client) -> ServerDescription: ...
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         """Run a call, at most once. Cancel this to cancel the call."""

@@ -91,13 +91,13 @@ QUESTIONS_IN_A_ROUND = 64
 QUESTIONS_IN_A_TASK = 1024
 ELICITATION_URLS = 16
 
-Scope = Literal["server", "process"]
+BudgetScope = Literal["server", "process"]
 
 
 class OverBudget(Exception):
     """There is no room. `scope` says whose budget is used up, or that only the caller's share is."""
 
-    def __init__(self, scope: Scope | Literal["caller"]) -> None:
+    def __init__(self, scope: BudgetScope | Literal["caller"]) -> None:
         self.scope = scope
 
 
@@ -108,7 +108,7 @@ class Budget:
     everybody, and so may hold it all. Whatever is taken is also taken from the budget that this is `within`.
     """
 
-    def __init__(self, limit: int, scope: Scope, within: "Budget | None" = None) -> None:
+    def __init__(self, limit: int, scope: BudgetScope, within: "Budget | None" = None) -> None:
         self.limit = limit  # a reload may change it
         self._scope = scope
         self._within = within

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from bridge.core.errors import BridgeError, Ran, Reason
+from bridge.core.errors import BridgeError, Reason
 from bridge.protocol.handles import Names
 from bridge.protocol.revisions import MAX_ROUNDS
 
@@ -43,16 +43,16 @@ class _Named(Struct, frozen=True, kw_only=True):
 
     name: str = "default"
 
-    def error(self, reason: Reason, outcome: Ran, message: str) -> BridgeError:
-        return BridgeError(self.name, reason, outcome, message)
+    def error(self, reason: Reason, message: str, *, may_have_run: bool) -> BridgeError:
+        return BridgeError(self.name, reason, message, may_have_run=may_have_run)
 
     def too_many_rounds(self) -> BridgeError:
         return self.error(
-            "too_many_rounds", "unknown", f"The server still wanted input after {MAX_ROUNDS} rounds."
+            "too_many_rounds", f"The server still wanted input after {MAX_ROUNDS} rounds.", may_have_run=True
         )
 
     def internal_error(self) -> BridgeError:
-        return self.error("internal", "unknown", "The bridge failed. See its log.")
+        return self.error("internal", "The bridge failed. See its log.", may_have_run=True)
 
 
 class FrontSettings(_Named, frozen=True, kw_only=True):
@@ -71,11 +71,15 @@ class FrontSettings(_Named, frozen=True, kw_only=True):
     longest_idle_timeout: float  # of either side
 
     def too_many_large_requests(self) -> BridgeError:
-        return self.error("busy", "not_run", "Too many large requests are in flight. Try again shortly.")
+        return self.error(
+            "busy", "Too many large requests are in flight. Try again shortly.", may_have_run=False
+        )
 
     def request_too_large(self) -> BridgeError:
         return self.error(
-            "too_large", "not_run", f"The message is over max_message_bytes ({self.max_message_bytes})."
+            "too_large",
+            f"The message is over max_message_bytes ({self.max_message_bytes}).",
+            may_have_run=False,
         )
 
 
@@ -112,7 +116,7 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
     max_message_bytes: Count = MAX_MESSAGE_BYTES
     header_params: dict[str, dict[str, str]] = {}
     allow: tuple[str, ...] | None = None
-    next: "Rollout | None" = None
+    next: "RolloutSettings | None" = None
     secrets: tuple[str, ...] = ()  # not a key: the values above that must not be shown, longest first
 
     @property
@@ -145,7 +149,7 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
 
     def too_large(self) -> BridgeError:
         text = f"The server sent a message over max_message_bytes ({self.max_message_bytes})."
-        return self.error("too_large", "unknown", text)
+        return self.error("too_large", text, may_have_run=True)
 
 
 class Share(Table, frozen=True, kw_only=True):
@@ -153,7 +157,7 @@ class Share(Table, frozen=True, kw_only=True):
     callers: tuple[str, ...] = ()
 
 
-class Rollout(Share, frozen=True, kw_only=True):
+class RolloutSettings(Share, frozen=True, kw_only=True):
     server: ServerSettings
 
 

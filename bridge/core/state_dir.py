@@ -86,7 +86,7 @@ class _Record(msgspec.Struct):
     dialect: Dialect | None = None
 
 
-class Memory:
+class LearnedFacts:
     """What has been learned about one server. Losing it costs only learning it again."""
 
     def __init__(self, state_dir: str | None, server: ServerSettings) -> None:

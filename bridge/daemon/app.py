@@ -12,14 +12,14 @@ import trio
 from bridge.auth.authenticator import Admission
 from bridge.auth.resource_metadata import WELL_KNOWN, Resource
 from bridge.core import limits
-from bridge.core.concurrency import Tally
+from bridge.core.concurrency import WaitGroup
 from bridge.core.interface import Caller
 from bridge.core.limits import Budget, OverBudget, Reservation
 from bridge.daemon.policy import Policy
 from bridge.fleet import forwarded_header
 from bridge.http.connection import App
 from bridge.http.exchange import RETRY_SOON, Exchange, HttpError, Receive, Scope, Send
-from bridge.routing.registry import Servers
+from bridge.routing.registry import Registry
 from bridge.routing.server import Server, is_sse
 from bridge.telemetry.metrics import Metrics
 
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from bridge.fleet.router import Router
 
 
-class Routes:
-    def __init__(self, servers: Servers, policy: Policy, metrics: Metrics, router: "Router | None") -> None:
+class Application:
+    def __init__(self, servers: Registry, policy: Policy, metrics: Metrics, router: "Router | None") -> None:
         self.router = router
         self.servers = servers
         self.policy = policy
@@ -36,7 +36,7 @@ class Routes:
         self.draining = False
         self.refused_reload: str | None = None  # why, if the latest one was
         self._stream_budget = Budget(0, "process")
-        self.requests = Tally()  # those that end by themselves
+        self.requests = WaitGroup()  # those that end by themselves
         self._apps: dict[str, App] = {}
         self._streams: dict[trio.CancelScope, tuple[Exchange, Server, Admission]] = {}
 
@@ -92,14 +92,14 @@ class Routes:
 
     async def _admit(self, exchange: Exchange, server: Server) -> Admission:
         resource = self.resource(server, exchange.path, exchange.headers.get(b"host", b""))
-        return await self.policy.authenticator.admit(exchange, server.host.settings, resource)
+        return await self.policy.authenticator.admit(exchange, server.fronts.settings, resource)
 
     async def _serve(self, exchange: Exchange, server: Server) -> None:
         vouched = None
         if (
             forwarded_header.HEADER in exchange.headers
         ):  # in place of the guard, which the first replica applied
-            vouched = forwarded_header.verify(server.host.sealer, exchange.headers[forwarded_header.HEADER])
+            vouched = forwarded_header.verify(server.fronts.sealer, exchange.headers[forwarded_header.HEADER])
             exchange.forwarded, exchange.peer = True, vouched.peer
         admission = await self._admit(exchange, server)
         if vouched and vouched.caller != admission.caller.name:
@@ -144,10 +144,12 @@ class Routes:
             text = f"{most} streams are open, the most that max_connections allows."
             if full.scope == "caller":
                 text = "This caller has half of the streams that max_connections allows."
-            raise HttpError(503, server.host.settings.error("busy", "not_run", text), [RETRY_SOON]) from None
+            raise HttpError(
+                503, server.fronts.settings.error("busy", text, may_have_run=False), [RETRY_SOON]
+            ) from None
 
     def end_forbidden_streams(self) -> None:
         """After a reload, which may have withdrawn a token or a caller's access."""
         for scope, (exchange, server, admission) in self._streams.items():
-            if not self.policy.authenticator.still_admits(exchange, server.host.settings, admission):
+            if not self.policy.authenticator.still_admits(exchange, server.fronts.settings, admission):
                 scope.cancel()

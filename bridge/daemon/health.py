@@ -12,12 +12,12 @@ from bridge.auth.resource_metadata import WELL_KNOWN
 from bridge.core.errors import BridgeError
 
 if TYPE_CHECKING:
-    from bridge.daemon.app import Routes
+    from bridge.daemon.app import Application
 
 
-def app_for(routes: "Routes") -> QuartTrio:
+def app_for(application: "Application") -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None)
-    servers = routes.servers
+    servers = application.servers
 
     @app.get("/healthz")
     async def alive() -> ResponseReturnValue:
@@ -25,24 +25,24 @@ def app_for(routes: "Routes") -> QuartTrio:
 
     @app.get("/readyz")
     async def ready() -> ResponseReturnValue:
-        return ({"status": "draining"}, 503) if routes.draining else {"status": "ok"}
+        return ({"status": "draining"}, 503) if application.draining else {"status": "ok"}
 
     @app.get("/servers/<name>/healthz")
     async def server_health(name: str) -> ResponseReturnValue:
         if (server := servers.named.get(name)) is None:
             return {"status": "unknown"}, 404
-        if server.host.draining:
+        if server.fronts.draining:
             return {"status": "draining"}, 503
-        health = await server.switch.leading.check_health()
+        health = await server.rollout.leading.check_health()
         return msgspec.to_builtins(health), 503 if health.status == "down" else 200
 
     @app.get(WELL_KNOWN)
     @app.get(f"{WELL_KNOWN}/<path:_>")
     async def resource_metadata(_: str = "") -> ResponseReturnValue:
-        path, jwt = request.path.removeprefix(WELL_KNOWN), routes.policy.settings.auth.jwt
-        server = routes.server_at(path) if path else servers.by_prefix.get("")
-        if server and server.host.settings.forward_auth:
-            upstream = server.switch.leading.http
+        path, jwt = request.path.removeprefix(WELL_KNOWN), application.policy.settings.auth.jwt
+        server = application.server_at(path) if path else servers.by_prefix.get("")
+        if server and server.fronts.settings.forward_auth:
+            upstream = server.rollout.leading.http
             # The only server's URLs are the bridge's own. Of several, each is asked about its own path.
             own_path = upstream.url.path.removesuffix("/") if path.startswith("/servers/") else path
             try:
@@ -53,7 +53,7 @@ def app_for(routes: "Routes") -> QuartTrio:
             return Response(found.body, found.status, Headers(headers))
         if server is None or jwt is None:
             return {"error": "No OAuth resource is at this path."}, 404
-        return routes.resource(server, path, request.scope["bridge.host"]).metadata(jwt)  # type: ignore[typeddict-item]
+        return application.resource(server, path, request.scope["bridge.host"]).metadata(jwt)  # type: ignore[typeddict-item]
 
     @app.after_request
     async def let_pages_read_metadata(response: Response) -> Response:

@@ -14,13 +14,13 @@ from bridge import __version__
 from bridge.core.settings import Fleet, Settings
 from bridge.core.state_dir import load_secrets, lock_usage
 from bridge.core.tokens import Node, Sealer
-from bridge.daemon.app import Routes
+from bridge.daemon.app import Application
 from bridge.daemon.policy import Policy
 from bridge.fleet.locks import DirectoryError
-from bridge.http.acceptor import HttpServer, Tls
+from bridge.http.acceptor import Acceptor, Tls
 from bridge.http.listeners import Listeners, base_url, host_of, is_local
-from bridge.routing.generation import Shared
-from bridge.routing.registry import Servers
+from bridge.routing.generation import ProcessContext
+from bridge.routing.registry import Registry
 from bridge.routing.server import LAST_RESPONSES
 from bridge.telemetry.metrics import ServerStates
 from bridge.telemetry.recorder import Telemetry
@@ -37,8 +37,8 @@ _FIXED_AT_START = ("listen", "admin_listen", "state_dir", "log_level", "fleet", 
 
 class Daemon:
     # These exist while it serves.
-    servers: Servers
-    routes: Routes
+    servers: Registry
+    application: Application
 
     def __init__(self, settings: Settings, tap: Tap | None = None) -> None:
         """Raises `ConfigError`."""
@@ -47,7 +47,7 @@ class Daemon:
         self._listeners = Listeners.bind(settings)
         sealer = Sealer(load_secrets(settings.secret_file, settings.state_dir))
         self._first_policy = Policy(settings, self._listeners, sealer)
-        self._shared = Shared(
+        self._process = ProcessContext(
             settings.state_dir,
             sealer,
             Reaper(),
@@ -55,14 +55,14 @@ class Daemon:
             Node(address=settings.fleet.advertise.removesuffix("/") if settings.fleet else ""),
         )
         if settings.state_dir and lock_usage(settings.state_dir):
-            self._shared = structs.replace(self._shared, keeps_usage=True)
+            self._process = structs.replace(self._process, keeps_usage=True)
         self.telemetry = Telemetry()
         if settings.tracing:
             from bridge.telemetry.tracing import Tracer
 
             self.telemetry.tracer = Tracer(settings.tracing)
         self._router = self._join(settings.fleet) if settings.fleet else None
-        self._http = HttpServer(lambda: self.routes.policy.max_connections)
+        self._http = Acceptor(lambda: self.application.policy.max_connections)
         self._log = structlog.get_logger()
 
     def _join(self, fleet: Fleet) -> "Router":
@@ -75,14 +75,14 @@ class Daemon:
         if fleet.directory:
             from bridge.fleet.directory import Directory
 
-            directory = Directory(fleet.directory, self._shared.node, self._shared.sealer)
-            self._shared = structs.replace(self._shared, may_open=partial(may_open, directory))
+            directory = Directory(fleet.directory, self._process.node, self._process.sealer)
+            self._process = structs.replace(self._process, may_open=partial(may_open, directory))
         return Router(Forwarder(fleet.ca_file), directory, self.telemetry.metrics)
 
     @property
     def urls(self) -> list[str]:
         route = "/mcp" if "" in self.servers.by_prefix else "/servers/NAME/mcp"
-        return [url + route for url in self.routes.policy.urls]
+        return [url + route for url in self.application.policy.urls]
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -90,8 +90,8 @@ class Daemon:
         metrics = self.telemetry.metrics
         try:
             async with trio.open_nursery() as nursery:
-                self.servers = Servers(self._shared, self.telemetry, nursery)
-                self.routes = Routes(self.servers, self._first_policy, metrics, self._router)
+                self.servers = Registry(self._process, self.telemetry, nursery)
+                self.application = Application(self.servers, self._first_policy, metrics, self._router)
                 directory = self._router.directory if self._router else None
                 if directory:
                     await nursery.start(directory.run)
@@ -111,33 +111,33 @@ class Daemon:
                     await self._http.close()
                 nursery.cancel_scope.cancel()
         finally:
-            self._shared.reaper.close()
+            self._process.reaper.close()
             if self.telemetry.tracer:
                 self.telemetry.tracer.close()
 
     def _listen(self, nursery: trio.Nursery) -> None:
-        routes = self.routes
-        nursery.start_soon(self._http.alarms.run)
+        application = self.application
+        nursery.start_soon(self._http.timers.run)
         for listener in self._listeners.admin:
             local = is_local(listener)
-            tls: Tls = (lambda: None) if local else lambda: routes.policy.tls
-            nursery.start_soon(self._http.serve, listener, partial(routes.admin, local), tls)
+            tls: Tls = (lambda: None) if local else lambda: application.policy.tls
+            nursery.start_soon(self._http.serve, listener, partial(application.admin, local), tls)
             self._log.info("serving the admin pages", url=base_url(listener, tls=bool(tls())))
         for listener, url in zip(self._listeners.main, self.urls, strict=True):
-            tls = (lambda: routes.policy.tls) if host_of(listener) else lambda: None
-            nursery.start_soon(self._http.serve, listener, routes.main, tls)
+            tls = (lambda: application.policy.tls) if host_of(listener) else lambda: None
+            nursery.start_soon(self._http.serve, listener, application.main, tls)
             self._log.info("serving", url=url, version=__version__, servers=list(self.servers.named))
 
     async def reload(self, settings: Settings) -> None:
         """On `ConfigError`, nothing has changed."""
         stored = settings.secret_file or self._first.state_dir
         secrets = load_secrets(settings.secret_file, self._first.state_dir) if stored else None
-        policy = Policy(settings, self._listeners, self._shared.sealer, self.routes.policy)
+        policy = Policy(settings, self._listeners, self._process.sealer, self.application.policy)
         changes = await self.servers.apply(settings.servers)
-        self.routes.policy = policy
+        self.application.policy = policy
         if secrets:
-            self._shared.sealer.use(secrets)
-        self.routes.end_forbidden_streams()
+            self._process.sealer.use(secrets)
+        self.application.end_forbidden_streams()
         if keys := [key for key in _FIXED_AT_START if getattr(settings, key) != getattr(self._first, key)]:
             self._log.warning("these keys take effect only at a restart", keys=keys)
         self._warn(settings)
@@ -151,7 +151,7 @@ class Daemon:
             self._log.warning("without fleet.directory, each replica has sessions of its own", servers=names)
 
     def _refuse_new_calls(self) -> None:
-        self.routes.draining = self._http.closing = True
+        self.application.draining = self._http.closing = True
         if self._router:
             self._router.end_streams()
 
@@ -159,15 +159,15 @@ class Daemon:
         """Take no new call, and wait for those in flight, for up to `drain_timeout`."""
         self._refuse_new_calls()
         self._log.info("draining", calls=self.calls)
-        with trio.move_on_after(self.routes.policy.settings.drain_timeout) as timeout:
+        with trio.move_on_after(self.application.policy.settings.drain_timeout) as timeout:
             await self.servers.drain(_STOPPING)
-            await self.routes.requests.emptied()
+            await self.application.requests.wait()
         if timeout.cancelled_caught and self.calls:
             self._log.warning("drain_timeout has passed", interrupted=self.calls)
 
     @property
     def calls(self) -> int:
-        return sum(server.host.work.count for server in self.servers.named.values())
+        return sum(server.fronts.work.count for server in self.servers.named.values())
 
 
 def _raise_descriptor_limit() -> None:

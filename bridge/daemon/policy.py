@@ -4,9 +4,9 @@ import ssl
 from urllib.parse import urlsplit, urlunsplit
 
 from bridge.auth.authenticator import Authenticator
-from bridge.auth.origin import Guard
+from bridge.auth.origin import OriginGuard
 from bridge.core import net
-from bridge.core.errors import Mistake
+from bridge.core.errors import ConfigError
 from bridge.core.net import is_loopback
 from bridge.core.settings import Settings
 from bridge.core.tokens import Sealer
@@ -37,7 +37,7 @@ class Policy:
             self.roots: tuple[str, ...] = (own_origins[0] + public.path.removesuffix("/"),)
         else:
             self.roots = tuple(alias for url in self.urls for alias in _aliases(url))
-        self.guard = Guard([*settings.allowed_hosts, *hosts], settings.allowed_origins, own_origins)
+        self.guard = OriginGuard([*settings.allowed_hosts, *hosts], settings.allowed_origins, own_origins)
 
 
 def _aliases(url: str) -> list[str]:
@@ -54,22 +54,24 @@ def _check_loops(settings: Settings, own_urls: list[str]) -> None:
         own = {f"{url}{prefix}/{leaf}" for url in own_urls for prefix in prefixes for leaf in ("mcp", "sse")}
         if any((side.url or "").removesuffix("/") in own for side in server.sides):
             text = "this is the bridge's own address for the server. Give the real server's url or command."
-            raise Mistake(("servers", server.name, "url"), text)
+            raise ConfigError(text, key=("servers", server.name, "url"))
 
 
 def check_exposure(settings: Settings, main_is_local: bool, admin_is_local: bool) -> None:
     auth = settings.auth
     guarded = auth.identifies or auth.anonymous or all(server.forward_auth for server in settings.servers)
     if not main_is_local and not guarded:
-        raise Mistake(
-            "listen",
+        raise ConfigError(
             "anyone who can reach this address could use the servers. Listen on loopback, or set up [auth]. "
             "If something else keeps others out, set anonymous = true there (--anonymous).",
+            key="listen",
         )
     if not main_is_local and auth.jwt and not (settings.public_url or auth.jwt.audience):
-        raise Mistake("public_url", "add this key. It is the audience of the JWTs that clients bring.")
+        raise ConfigError(
+            "add this key. It is the audience of the JWTs that clients bring.", key="public_url"
+        )
     if not admin_is_local and not auth.identifies:
-        raise Mistake("admin_listen", "off loopback this needs tokens, jwt or header under [auth].")
+        raise ConfigError("off loopback this needs tokens, jwt or header under [auth].", key="admin_listen")
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
@@ -83,5 +85,5 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
     except OSError as cause:
         files = f"{settings.tls_cert} and {settings.tls_key}"
         text = f"cannot load {files}: {cause.strerror}. Give a PEM certificate and its unencrypted key."
-        raise Mistake("tls_cert", text) from None
+        raise ConfigError(text, key="tls_cert") from None
     return context

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 import structlog
 import trio
 
-from bridge.core.concurrency import contained
+from bridge.core.concurrency import log_exceptions
 from bridge.core.errors import ConfigError
 from bridge.core.settings import Settings
 from bridge.daemon import systemd
@@ -47,14 +47,14 @@ class Service:
     async def _reload(self) -> None:
         systemd.notify(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
         complaint: str | None = "See the log."
-        with contained("a reload"):
+        with log_exceptions("a reload"):
             try:
                 await self._daemon.reload(await trio.to_thread.run_sync(self._load))
                 complaint = None
             except ConfigError as mistake:
                 complaint = str(mistake)
                 structlog.get_logger().error("refused the new configuration", why=complaint)
-        self._daemon.routes.refused_reload = complaint
+        self._daemon.application.refused_reload = complaint
         self._daemon.telemetry.metrics.reloads.labels("refused" if complaint else "ok").inc()
         systemd.notify(READY=1, STATUS=self._status())
 
@@ -65,7 +65,7 @@ class Service:
             await self._daemon.drain()
             nursery.cancel_scope.cancel()
 
-        allowed = self._daemon.routes.policy.settings.drain_timeout + _AFTER_DRAIN
+        allowed = self._daemon.application.policy.settings.drain_timeout + _AFTER_DRAIN
         systemd.notify(STOPPING=1, STATUS=self._draining(), EXTEND_TIMEOUT_USEC=round(allowed * 1e6))
         if number == signal.SIGTERM:
             async with trio.open_nursery() as nursery:
@@ -77,15 +77,15 @@ class Service:
     async def _report(self) -> None:
         while True:
             await trio.sleep(_STATUS_INTERVAL)
-            systemd.notify(STATUS=self._draining() if self._daemon.routes.draining else self._status())
+            systemd.notify(STATUS=self._draining() if self._daemon.application.draining else self._status())
 
     def _draining(self) -> str:
         return f"Draining. Calls in flight: {self._daemon.calls}."
 
     def _status(self) -> str:
         servers = self._daemon.servers.named
-        down = [name for name, server in servers.items() if server.switch.leading.health.status == "down"]
+        down = [name for name, server in servers.items() if server.rollout.leading.health.status == "down"]
         status = f"Servers: {len(servers)}. Calls in flight: {self._daemon.calls}."
         status += f" Down: {', '.join(down)}." if down else ""
-        complaint = self._daemon.routes.refused_reload
+        complaint = self._daemon.application.refused_reload
         return status + (f" The latest reload was refused: {complaint}" if complaint else "")

@@ -15,12 +15,12 @@ from coredis.exceptions import AuthenticationError, AuthorizationError, RedisErr
 from coredis.retry import NoRetryPolicy
 
 from bridge.core import limits
-from bridge.core.concurrency import contained
+from bridge.core.concurrency import log_exceptions
 from bridge.core.tokens import Node, Sealer
-from bridge.fleet.locks import Claim, DirectoryError
+from bridge.fleet.locks import DirectoryError, Lock
 
 _PURPOSE = "directory"
-_CLAIM, _ENDED, _SINCE = (f"mcp-bridge:1:{name}" for name in ("claim:", "ended:", "since"))
+_LOCK, _ENDED, _SINCE = (f"mcp-bridge:1:{name}" for name in ("claim:", "ended:", "since"))
 _TTL = 5  # seconds. It outlasts the children of a holder that is killed.
 _RENEW_EVERY = 1
 _TIMEOUT = 1
@@ -56,14 +56,14 @@ class Directory:
         self._sealer = sealer
         self._own = node.run.hex() + " "
         self._client: coredis.Redis[str] | None = None
-        self._claims: dict[str, Claim] = {}
+        self._locks: dict[str, Lock] = {}
         self._failed_at = -math.inf
         self._trouble = _UNREACHABLE
         self._log = structlog.get_logger()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         while True:
-            with contained("keeping the directory"):
+            with log_exceptions("keeping the directory"):
                 options: dict[str, Any] = {"retry_policy": NoRetryPolicy(), "max_connections": 16}
                 async with coredis.Redis.from_url(
                     self._url, decode_responses=True, **options
@@ -97,27 +97,27 @@ class Directory:
     async def _settle(self, keys: Sequence[str], ttl: int, new: bool = False) -> list[str]:
         arguments = [self._own, self._sealer.seal(_PURPOSE, self._node), str(ttl), "new" if new else "held"]
         values: list[str] = await self._ask(
-            lambda client: client.eval(_SETTLE, [_SINCE, *(_CLAIM + key for key in keys)], arguments)
+            lambda client: client.eval(_SETTLE, [_SINCE, *(_LOCK + key for key in keys)], arguments)
         )
         return values
 
-    async def claim(self, key: str, claim: Claim, take: bool, optional: bool = False) -> Claim | Node | None:
+    async def acquire(self, key: str, lock: Lock, take: bool, optional: bool = False) -> Lock | Node | None:
         """Ours, or else its holder. A free one is taken only if `take`. `optional` ones get half the room."""
         now = trio.current_time()
-        if (held := self._claims.get(key)) and now < held.valid_until:
+        if (held := self._locks.get(key)) and now < held.valid_until:
             held.used_at = now
             return held
-        if take and len(self._claims) >= limits.DIRECTORY_LOCKS // (2 if optional else 1):
+        if take and len(self._locks) >= limits.DIRECTORY_LOCKS // (2 if optional else 1):
             raise DirectoryError("This replica holds too many claims in the directory.")
         [value] = (
             await self._settle([key], _TTL, new=held is None and not optional)
             if take
-            else [await self._ask(lambda client: client.get(_CLAIM + key))]
+            else [await self._ask(lambda client: client.get(_LOCK + key))]
         )
         if not value:
             return None
         if value.startswith(self._own):
-            held = self._claims.setdefault(key, claim)
+            held = self._locks.setdefault(key, lock)
             held.used_at, held.valid_until = now, now + _TTL if take else held.valid_until
             return held
         self._lose(key)
@@ -127,31 +127,31 @@ class Directory:
         return holder
 
     def holds(self, key: str) -> bool:
-        return key in self._claims and trio.current_time() < self._claims[key].valid_until
+        return key in self._locks and trio.current_time() < self._locks[key].valid_until
 
     def _lose(self, key: str) -> None:
-        if claim := self._claims.pop(key, None):
+        if lock := self._locks.pop(key, None):
             self._log.warning("another replica has taken over a claim", key=key)
-            claim.lose()
+            lock.lose()
 
     async def _renew(self) -> None:
         now = trio.current_time()
         # One that is no longer needed just expires.
-        self._claims = {key: claim for key, claim in self._claims.items() if claim.is_needed(now)}
-        claims = dict(self._claims)
+        self._locks = {key: lock for key, lock in self._locks.items() if lock.is_needed(now)}
+        locks = dict(self._locks)
         try:
-            values = await self._settle(list(claims), _TTL)  # with none, it shows that the directory answers
+            values = await self._settle(list(locks), _TTL)  # with none, it shows that the directory answers
         except DirectoryError:
             return
-        for (key, claim), value in zip(claims.items(), values, strict=True):
+        for (key, lock), value in zip(locks.items(), values, strict=True):
             if value.startswith(self._own):
-                claim.valid_until = now + _TTL
+                lock.valid_until = now + _TTL
             else:
                 self._lose(key)
 
     async def release(self) -> None:
         """Let go of every claim, so that the next holder need not wait."""
-        keys, self._claims = list(self._claims), {}
+        keys, self._locks = list(self._locks), {}
         if keys:
             await self._settle(keys, 0)
 

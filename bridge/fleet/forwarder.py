@@ -10,7 +10,7 @@ import h11
 import trio
 
 from bridge.core import limits
-from bridge.core.concurrency import Flights
+from bridge.core.concurrency import SingleFlight
 from bridge.fleet import forwarded_header
 from bridge.front.legacy.streamable_http import SESSION_HEADER
 from bridge.http.connection import REUSE_WITHIN
@@ -22,7 +22,7 @@ _CONNECT_TIMEOUT = 1
 _WRITE_TIMEOUT = 30
 
 
-class Link:
+class ReplicaConnection:
     def __init__(self, plain: trio.SocketStream, stream: trio.abc.Stream) -> None:
         self._socket = plain.socket
         self._stream = stream
@@ -30,7 +30,7 @@ class Link:
         self._idle_since = 0.0
 
     @classmethod
-    async def open(cls, address: str, tls: ssl.SSLContext) -> "Link":
+    async def open(cls, address: str, tls: ssl.SSLContext) -> "ReplicaConnection":
         url = urlsplit(address)
         with trio.fail_after(_CONNECT_TIMEOUT):
             if url.scheme == "unix":
@@ -99,58 +99,58 @@ class Broken(Exception):
 class Forwarder:
     def __init__(self, ca_file: str | None) -> None:
         self._tls = ssl.create_default_context(cafile=ca_file)
-        self._idle: list[tuple[str, Link]] = []  # oldest first
+        self._idle: list[tuple[str, ReplicaConnection]] = []  # oldest first
         self._shunned: dict[str, float] = {}
         self._alive: dict[str, float] = {}  # until when that is taken for granted
-        self._probes: Flights[bool] = Flights()
+        self._probes: SingleFlight[bool] = SingleFlight()
 
     async def forward(self, exchange: Exchange, address: str, voucher: bytes) -> None:
         """Cancelling this closes the connection, which is how the owner learns that the client has gone."""
         if trio.current_time() < self._shunned.get(address, 0):
             raise Unreached
-        link = self._reuse(address) or await self._connect(address)
+        connection = self._reuse(address) or await self._connect(address)
         target = quote(exchange.path).encode() + (b"?" + exchange.query if exchange.query else b"")
         headers = {b"host": b"replica"} | exchange.headers | {forwarded_header.HEADER: voucher}
         try:
-            await link.send(
+            await connection.send(
                 exchange.method,
                 target,
                 (h for h in headers.items() if h[0] not in _OWN_HEADERS),
                 exchange.body,
             )
-            await self._relay(exchange, link, address)
+            await self._relay(exchange, connection, address)
         except FAILURES:
             raise Broken from None
         finally:
-            if link.rest():
-                self._idle.append((address, link))
+            if connection.rest():
+                self._idle.append((address, connection))
             else:
-                link.close()
+                connection.close()
             if len(self._idle) > limits.IDLE_REPLICA_CONNECTIONS:
                 self._idle.pop(0)[1].close()
 
-    def _reuse(self, address: str) -> Link | None:
+    def _reuse(self, address: str) -> ReplicaConnection | None:
         for index in reversed(range(len(self._idle))):
             if self._idle[index][0] == address:
-                if (link := self._idle.pop(index)[1]).is_fresh:
-                    return link
-                link.close()
+                if (connection := self._idle.pop(index)[1]).is_fresh:
+                    return connection
+                connection.close()
         return None
 
-    async def _connect(self, address: str) -> Link:
+    async def _connect(self, address: str) -> ReplicaConnection:
         self._shunned = {each: until for each, until in self._shunned.items() if trio.current_time() < until}
         try:
-            return await Link.open(address, self._tls)
+            return await ReplicaConnection.open(address, self._tls)
         except FAILURES as cause:
             if isinstance(cause, trio.TooSlowError):
                 self._shunned[address] = trio.current_time() + _SHUNNED_FOR
             raise Unreached from None
 
-    async def _receive(self, link: Link, address: str) -> h11.Event:
+    async def _receive(self, connection: ReplicaConnection, address: str) -> h11.Event:
         """A call may be silent for any time, as long as its replica is not."""
         while True:
             with suppress(trio.TooSlowError):
-                return await link.receive(_SILENCE)
+                return await connection.receive(_SILENCE)
             self._alive = {each: until for each, until in self._alive.items() if trio.current_time() < until}
             if address in self._alive:
                 continue
@@ -159,15 +159,15 @@ class Forwarder:
                 raise Broken
 
     async def _is_alive(self, address: str) -> bool:
-        with suppress(*FAILURES), closing(await Link.open(address, self._tls)) as link:
-            await link.send("GET", b"/healthz", [(b"host", b"replica")], b"")
-            await link.receive(_SILENCE)
+        with suppress(*FAILURES), closing(await ReplicaConnection.open(address, self._tls)) as connection:
+            await connection.send("GET", b"/healthz", [(b"host", b"replica")], b"")
+            await connection.receive(_SILENCE)
             self._alive[address] = trio.current_time() + _SILENCE
             return True
         return False
 
-    async def _relay(self, exchange: Exchange, link: Link, address: str) -> None:
-        if not isinstance(response := await self._receive(link, address), h11.Response):
+    async def _relay(self, exchange: Exchange, connection: ReplicaConnection, address: str) -> None:
+        if not isinstance(response := await self._receive(connection, address), h11.Response):
             raise Broken
         headers = {name: value for name, value in response.headers if name not in _OWN_HEADERS}
         if headers.pop(forwarded_header.HEADER, None) is None:
@@ -176,7 +176,7 @@ class Forwarder:
         streaming, pending = headers.get(b"content-type") == b"text/event-stream", bytearray()
         if streaming and SESSION_HEADER in headers:
             exchange.extra_headers.append((SESSION_HEADER, headers[SESSION_HEADER]))
-        while isinstance(event := await self._receive(link, address), h11.Data):
+        while isinstance(event := await self._receive(connection, address), h11.Data):
             searched = max(len(pending) - 1, 0)
             pending += event.data
             # Only whole events are passed on, so that an error can follow if the stream breaks.

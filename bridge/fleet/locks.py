@@ -11,14 +11,14 @@ from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
 from bridge.routing.server import Server
 from bridge.upstream.pool.key import PoolKey
-from bridge.upstream.session import Session
+from bridge.upstream.session import UpstreamSession
 
 
 class DirectoryError(Exception):
     pass
 
 
-class Claim:
+class Lock:
     def __init__(self, linger: float, has_state: Callable[[], bool], give_up: Callable[[], None]) -> None:
         self.used_at = self.valid_until = 0.0
         self._linger = linger
@@ -58,22 +58,26 @@ def _key(server: str, caller: Caller | None) -> str:
     return f"{server}:{'single' if caller is None else hashlib.sha256(caller.name.encode()).hexdigest()[:32]}"
 
 
-def claim_to(server: Server, caller: Caller | None) -> tuple[str, Claim]:
+def lock_for(server: Server, caller: Caller | None) -> tuple[str, Lock]:
     """To a caller's `sticky` sessions or, with none, to the `single` one."""
 
-    def sessions() -> list[Session]:
-        every = (each for old in server.switch.generations for each in old.upstream.pools.sessions)
-        return [each for each in every if caller is None or (each.key.caller == caller and not each.resident)]
+    def sessions() -> list[UpstreamSession]:
+        every = (each for old in server.rollout.generations for each in old.upstream.pools.sessions)
+        return [
+            each
+            for each in every
+            if caller is None or (each.key.caller == caller and not each.client_session)
+        ]
 
     def give_up() -> None:
         for session in sessions():
             session.close("Another replica has taken over the session.")
 
-    return _key(server.name, caller), Claim(_LINGER, lambda: bool(sessions()), give_up)
+    return _key(server.name, caller), Lock(_LINGER, lambda: bool(sessions()), give_up)
 
 
 def may_open(directory: "Directory", settings: ServerSettings, pool: PoolKey) -> bool:
     """Requests come with a claim. This stops whatever else would open a session: a listener, a probe."""
-    if settings.sessions not in ("sticky", "single") or pool.resident:
+    if settings.sessions not in ("sticky", "single") or pool.client_session:
         return True
     return any(directory.holds(_key(settings.name, caller)) for caller in (None, pool.caller))

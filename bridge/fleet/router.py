@@ -14,11 +14,11 @@ from bridge.core.settings import ServerSettings
 from bridge.core.tokens import Node
 from bridge.fleet import forwarded_header
 from bridge.fleet.forwarder import Broken, Forwarder, Unreached
-from bridge.fleet.locks import Claim, DirectoryError, claim_to
+from bridge.fleet.locks import DirectoryError, Lock, lock_for
 from bridge.front.legacy.session_ids import LIFETIME, SessionId
 from bridge.front.legacy.session_store import SESSION_GONE
 from bridge.front.modern.listen import closing
-from bridge.front.whereabouts import Whereabouts
+from bridge.front.whereabouts import Affinity
 from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Response
@@ -45,11 +45,11 @@ class Router:
     async def serve(
         self, exchange: Exchange, server: Server, caller: Caller, locally: Callable[[], Awaitable[None]]
     ) -> None:
-        where = await server.whereabouts(exchange, caller)
-        await _Journey(self, exchange, server, caller, where, locally).make()
+        affinity = await server.affinity(exchange, caller)
+        await _RoutedRequest(self, exchange, server, caller, affinity, locally).serve()
 
 
-class _Journey:
+class _RoutedRequest:
     """One request's."""
 
     def __init__(
@@ -58,52 +58,56 @@ class _Journey:
         exchange: Exchange,
         server: Server,
         caller: Caller,
-        where: Whereabouts,
+        affinity: Affinity,
         locally: Callable[[], Awaitable[None]],
     ) -> None:
         self._router = router
         self._directory = router.directory
         self._exchange = exchange
         self._server = server
-        self._host = server.host
+        self._context = server.fronts
         self._caller = caller
-        self._where = where
+        self._affinity = affinity
         self._locally = locally
 
-    async def make(self) -> None:
-        where, settings = self._where, self._host.settings
-        modes = {side.settings.sessions: side.settings for side in self._server.switch.sides}
-        if (refusal := self._host.refusal) and not where.follows_up:
-            if where.endless and where.session and where.session.home.address == self._host.node.address:
+    async def serve(self) -> None:
+        affinity, settings = self._affinity, self._context.settings
+        modes = {side.settings.sessions: side.settings for side in self._server.rollout.sides}
+        if (refusal := self._context.refusal) and not affinity.follows_up:
+            if (
+                affinity.endless
+                and affinity.session
+                and affinity.session.home.address == self._context.node.address
+            ):
                 return await self._locally()  # a call that is still running here may need this stream
             raise self._refusal(refusal)
-        if where.owner and await self._forward(where.owner):
+        if affinity.owner and await self._forward(affinity.owner):
             return None
-        if where.owner and where.only_there:
+        if affinity.owner and affinity.only_there:
             return await self._locally()  # which serves it, or says that its owner is gone
-        if where.session and self._directory:
-            self._locally = partial(self._unless_ended, self._directory, where.session, self._locally)
+        if affinity.session and self._directory:
+            self._locally = partial(self._unless_ended, self._directory, affinity.session, self._locally)
         if self._directory and "single" in modes:
-            return await self._by_claim(self._directory, claim_to(self._server, None), modes["single"])
-        if self._directory and "sticky" in modes and not (where.session and where.session.stateful):
+            return await self._by_lock(self._directory, lock_for(self._server, None), modes["single"])
+        if self._directory and "sticky" in modes and not (affinity.session and affinity.session.stateful):
             # Also a legacy client, since it shares its caller's process if the server is modern.
             caller = self._caller if settings.isolate_callers else ANONYMOUS
-            return await self._by_claim(self._directory, claim_to(self._server, caller), modes["sticky"])
-        return await (self._to_session(where.session) if where.session else self._locally())
+            return await self._by_lock(self._directory, lock_for(self._server, caller), modes["sticky"])
+        return await (self._to_session(affinity.session) if affinity.session else self._locally())
 
     async def _to_session(self, session: SessionId) -> None:
         """Its home, if that answers. Otherwise one replica takes over, or with no directory any."""
-        if session.home.address in ("", self._host.node.address) or self._exchange.forwarded:
+        if session.home.address in ("", self._context.node.address) or self._exchange.forwarded:
             return await self._locally()
         if await self._forward(session.home):
             return None
         if self._directory and not session.stateful:
-            claim = Claim(self._host.settings.longest_idle_timeout, lambda: False, lambda: None)
+            lock = Lock(self._context.settings.longest_idle_timeout, lambda: False, lambda: None)
             with suppress(DirectoryError):
-                holder = await self._directory.claim(
-                    session.nonce.hex(), claim, not self._host.draining, optional=True
+                holder = await self._directory.acquire(
+                    session.nonce.hex(), lock, not self._context.draining, optional=True
                 )
-                if isinstance(holder, Claim):
+                if isinstance(holder, Lock):
                     return await self._under(holder)
                 if holder and await self._forward(holder):
                     return None
@@ -114,57 +118,57 @@ class _Journey:
     ) -> None:
         """Only its own caller could use a deleted id, so no request fails for want of the directory."""
         with suppress(DirectoryError):
-            if session.home != self._host.node and await directory.has_ended(session.nonce):
+            if session.home != self._context.node and await directory.has_ended(session.nonce):
                 raise HttpError(404, SESSION_GONE)
             if self._exchange.method == "DELETE":
                 await directory.end_session(session.nonce, session.issued + LIFETIME - time.time())
         await serve()
 
-    async def _by_claim(
-        self, directory: "Directory", wanted: tuple[str, Claim], settings: ServerSettings
+    async def _by_lock(
+        self, directory: "Directory", wanted: tuple[str, Lock], settings: ServerSettings
     ) -> None:
         deadline = trio.current_time() + settings.queue_timeout
         while True:
             try:
-                holder = await directory.claim(*wanted, take=not self._host.draining)
+                holder = await directory.acquire(*wanted, take=not self._context.draining)
             except DirectoryError as cause:
                 text = f"{cause} It alone knows where this server's session is."
-                raise self._refusal(settings.error("directory", "not_run", text)) from None
-            if isinstance(holder, Claim):
+                raise self._refusal(settings.error("directory", text, may_have_run=False)) from None
+            if isinstance(holder, Lock):
                 return await self._under(holder)
             if holder and await self._forward(holder):
                 return None
-            if self._exchange.forwarded or self._host.draining:
+            if self._exchange.forwarded or self._context.draining:
                 raise self._refusal(
-                    settings.error("draining", "not_run", "This replica does not hold the session.")
+                    settings.error("draining", "This replica does not hold the session.", may_have_run=False)
                 )
             if trio.current_time() > deadline:
                 text = "The replica that holds the session is stopping, or cannot be reached."
-                raise self._refusal(settings.error("busy", "not_run", text))
+                raise self._refusal(settings.error("busy", text, may_have_run=False))
             await trio.sleep(_WAIT)
 
-    async def _under(self, claim: Claim) -> None:
-        with claim.use(self._where.endless) as scope:
+    async def _under(self, lock: Lock) -> None:
+        with lock.use(self._affinity.endless) as scope:
             await self._locally()
         if scope.cancelled_caught:
             await self._conclude(gracefully=True)
 
     def _refusal(self, cause: BridgeError) -> HttpError:
-        cause.id = self._where.requests[0].id if self._where.requests else None
+        cause.id = self._affinity.requests[0].id if self._affinity.requests else None
         return HttpError(503, cause)
 
     async def _forward(self, node: Node) -> bool:
         """Returns whether the request has been answered. If not, nothing has run."""
-        exchange, host, where, router = self._exchange, self._host, self._where, self._router
-        if exchange.forwarded or node.address in ("", host.node.address):
+        exchange, context, affinity, router = self._exchange, self._context, self._affinity, self._router
+        if exchange.forwarded or node.address in ("", context.node.address):
             return False
         outcome = "ok"
-        with trio.CancelScope() as scope, nullcontext() if where.endless else host.work:
-            if where.endless:
+        with trio.CancelScope() as scope, nullcontext() if affinity.endless else context.work:
+            if affinity.endless:
                 router.streams.add(scope)
             try:
                 await router.forwarder.forward(
-                    exchange, node.address, forwarded_header.seal(host.sealer, exchange, self._caller)
+                    exchange, node.address, forwarded_header.seal(context.sealer, exchange, self._caller)
                 )
             except Unreached:
                 outcome = "unreached"
@@ -173,7 +177,9 @@ class _Journey:
             finally:
                 router.streams.discard(scope)
                 router.metrics.forwards.labels(self._server.name, outcome).inc()
-        if outcome == "unreached" or (outcome == "broken" and not where.requests and not exchange.streaming):
+        if outcome == "unreached" or (
+            outcome == "broken" and not affinity.requests and not exchange.streaming
+        ):
             return False
         if outcome == "broken" or scope.cancelled_caught:
             await self._conclude(gracefully=scope.cancelled_caught)
@@ -181,9 +187,9 @@ class _Journey:
 
     async def _conclude(self, gracefully: bool) -> None:
         """End a response that its owner did not."""
-        exchange, requests = self._exchange, self._where.requests
+        exchange, requests = self._exchange, self._affinity.requests
         text = "The replica that had the call stopped answering. It was not run again."
-        lost = self._host.settings.error("interrupted", "unknown", text).reply
+        lost = self._context.settings.error("interrupted", text, may_have_run=True).reply
         responses = [Response(each.id, closing(each.id) if gracefully else lost) for each in requests]
         if len(responses) == 1:
             await exchange.respond(200, responses[0])

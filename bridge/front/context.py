@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import trio
 
-from bridge.core.concurrency import Alarms, Tally
+from bridge.core.concurrency import CoarseTimers, WaitGroup
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller, Client, Upstream
 from bridge.core.limits import Budget
 from bridge.core.settings import FrontSettings
 from bridge.core.tokens import Node, Sealer
-from bridge.front.task_store import Tasks
+from bridge.front.task_store import TaskStore
 
 
-class Host:
+class FrontContext:
     def __init__(
         self,
         settings: FrontSettings,
@@ -29,13 +29,13 @@ class Host:
         self.sealer = sealer
         self.node = node
         self.nursery = nursery  # owns the calls, which may outlive their requests
-        self.work = Tally()  # what a drain waits for
+        self.work = WaitGroup()  # what a drain waits for
         self.large_requests = large_requests
         self.draining: str | None = None  # why no new call is taken
         self.note_presence: Callable[[Client], None] = lambda _: None  # of a legacy client between calls
-        self.tasks = Tasks(self)
-        self.alarms = Alarms()
-        nursery.start_soon(self.alarms.run)
+        self.tasks = TaskStore(self)
+        self.timers = CoarseTimers()
+        nursery.start_soon(self.timers.run)
 
     def new_id(self) -> str:
         """An unguessable id, from which another replica can tell that it is this one's."""
@@ -50,9 +50,9 @@ class Host:
 
     @property
     def refusal(self) -> BridgeError | None:
-        return self.settings.error("draining", "not_run", self.draining) if self.draining else None
+        return self.settings.error("draining", self.draining, may_have_run=False) if self.draining else None
 
     def admit(self) -> None:
         """Raises `BridgeError` unless a new call may begin."""
         if self.draining:
-            raise self.settings.error("draining", "not_run", self.draining)
+            raise self.settings.error("draining", self.draining, may_have_run=False)

@@ -3,11 +3,11 @@
 from msgspec import Raw
 
 from bridge.core.interface import Caller
-from bridge.front.context import Host
-from bridge.front.legacy.streamable_http import SESSION_HEADER, LegacyHttp
+from bridge.front.context import FrontContext
+from bridge.front.legacy.streamable_http import SESSION_HEADER, StreamableHttp
 from bridge.front.modern.handler import ModernFront
-from bridge.front.modern.response import Final
-from bridge.front.whereabouts import Whereabouts
+from bridge.front.modern.response import ModernResponse
+from bridge.front.whereabouts import Affinity
 from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import is_modern
@@ -26,13 +26,13 @@ _STATUSES = {
 _DRAINING = raw("draining")
 
 
-def _status(final: Final) -> int:
-    code = final.reply.code
+def _status(response: ModernResponse) -> int:
+    code = response.reply.code
     if code is None:
         return 200
-    if final.refused and member(final.reply.body, "data").get("reason") == _DRAINING:
+    if response.refused and member(response.reply.body, "data").get("reason") == _DRAINING:
         return 503  # so that a load balancer may try another replica
-    return _STATUSES.get(code, 400 if final.refused and code != jsonrpc.INTERNAL_ERROR else 200)
+    return _STATUSES.get(code, 400 if response.refused and code != jsonrpc.INTERNAL_ERROR else 200)
 
 
 def _is_opening(request: Request) -> bool:
@@ -50,22 +50,22 @@ def _is_legacy(headers: Headers, body: Message | list[Raw]) -> bool:
 
 
 class Endpoint:
-    def __init__(self, host: Host, modern: ModernFront, legacy: LegacyHttp) -> None:
-        self._host = host
+    def __init__(self, context: FrontContext, modern: ModernFront, legacy: StreamableHttp) -> None:
+        self._context = context
         self._modern = modern
         self._legacy = legacy
 
-    async def whereabouts(self, exchange: Exchange, caller: Caller) -> Whereabouts:
+    async def affinity(self, exchange: Exchange, caller: Caller) -> Affinity:
         if exchange.method != "POST":
             if SESSION_HEADER in exchange.headers:
-                return self._legacy.whereabouts(exchange, None, caller)
-            return Whereabouts(self._host.node, only_there=True)
-        body = await exchange.read_message(self._host.settings)
+                return self._legacy.affinity(exchange, None, caller)
+            return Affinity(self._context.node, only_there=True)
+        body = await exchange.read_message(self._context.settings)
         if isinstance(body, Request) and _is_opening(body):
-            return Whereabouts(requests=[body])
+            return Affinity(requests=[body])
         if _is_legacy(exchange.headers, body):
-            return self._legacy.whereabouts(exchange, body, caller)
-        return self._modern.whereabouts(body, caller) if isinstance(body, Request) else Whereabouts()
+            return self._legacy.affinity(exchange, body, caller)
+        return self._modern.affinity(body, caller) if isinstance(body, Request) else Affinity()
 
     async def serve(self, exchange: Exchange, caller: Caller) -> None:
         """Raises `HttpError` for a request that is refused before it is understood."""
@@ -82,7 +82,7 @@ class Endpoint:
     async def _post(self, exchange: Exchange, caller: Caller) -> None:
         if not exchange.accepts_json and not exchange.accepts_stream:
             raise HttpError(406, "Accept must allow application/json or text/event-stream.")
-        body = await exchange.read_message(self._host.settings)
+        body = await exchange.read_message(self._context.settings)
         if isinstance(body, Request) and _is_opening(body):
             await self._legacy.initialize(exchange, body, caller)
         elif _is_legacy(exchange.headers, body):
@@ -91,8 +91,8 @@ class Endpoint:
             if body.method == "subscriptions/listen" and not exchange.accepts_stream:
                 text = "subscriptions/listen needs Accept: text/event-stream."
                 raise HttpError(406, ProtocolError(jsonrpc.INVALID_REQUEST, text, id=body.id))
-            final = await self._modern.serve(body, caller, exchange.headers, exchange)
-            await exchange.respond(_status(final), Response(body.id, final.reply))
+            response = await self._modern.serve(body, caller, exchange.headers, exchange)
+            await exchange.respond(_status(response), Response(body.id, response.reply))
         elif isinstance(body, Notification):
             try:
                 await self._modern.accept(body, caller)

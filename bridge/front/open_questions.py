@@ -48,7 +48,7 @@ class OpenQuestions:
         for key, answer in answers.items():
             if fault := fault_in_answer(self._open[key].question, answer):
                 text = f"inputResponses.{key} is malformed: {fault}. The question is still open."
-                raise self._settings.error("invalid_answer", "unknown", text)
+                raise self._settings.error("invalid_answer", text, may_have_run=True)
         for key, answer in answers.items():
             asked = self._open.pop(key)
             asked.answer = Reply(as_object(answer) or {})

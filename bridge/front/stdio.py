@@ -5,8 +5,8 @@ from contextlib import suppress
 import trio
 
 from bridge.core.interface import ANONYMOUS
-from bridge.front.context import Host
-from bridge.front.legacy.channel import Conversation
+from bridge.front.context import FrontContext
+from bridge.front.legacy.channel import ChannelSession
 from bridge.front.modern.handler import ModernFront
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import is_modern
@@ -21,10 +21,10 @@ _READ_BYTES = 2**16
 class StdioFront:
     _nursery: trio.Nursery
 
-    def __init__(self, host: Host, modern: ModernFront) -> None:
-        self._settings = host.settings
+    def __init__(self, context: FrontContext, modern: ModernFront) -> None:
+        self._settings = context.settings
         self._modern = modern
-        self._legacy = Conversation(host, ANONYMOUS)
+        self._legacy = ChannelSession(context, ANONYMOUS)
         self._stream = self._legacy.stream
         self._running: dict[Id, trio.CancelScope] = {}
         self._reading = trio.CancelScope()
@@ -109,9 +109,9 @@ class StdioFront:
 
     async def _answer(self, request: Request, scope: trio.CancelScope) -> None:
         with scope:
-            final = await self._modern.serve(request, ANONYMOUS, None, self)
-            self._stream.put(Response(request.id, final.reply))
-            if request.method == "subscriptions/listen" and not final.reply.failed:
+            response = await self._modern.serve(request, ANONYMOUS, None, self)
+            self._stream.put(Response(request.id, response.reply))
+            if request.method == "subscriptions/listen" and not response.reply.failed:
                 # How a server on stdio says that it has ended a subscription (patterns/cancellation).
                 self._stream.put(Notification("notifications/cancelled", fields(requestId=request.id)))
         if self._running.get(request.id) is scope:

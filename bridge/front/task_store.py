@@ -11,7 +11,7 @@ import trio
 from msgspec import Struct
 
 from bridge.core import limits
-from bridge.core.cache import Keep
+from bridge.core.cache import ExpiringCache
 from bridge.core.errors import BridgeError, Reason
 from bridge.core.interface import Caller, Origin
 from bridge.core.tokens import Node
@@ -141,7 +141,7 @@ class Task:
 
 
 if TYPE_CHECKING:
-    from bridge.front.context import Host
+    from bridge.front.context import FrontContext
 
 _COLLECTION = 5  # seconds, besides two polls, for which a drain waits for an outcome to be collected
 
@@ -156,13 +156,13 @@ class TaskId(Struct, array_like=True, frozen=True):
     handle: bytes = b""
 
 
-class Tasks:
-    def __init__(self, host: "Host") -> None:
-        self._host = host
+class TaskStore:
+    def __init__(self, context: "FrontContext") -> None:
+        self._context = context
         self._numbers = itertools.count(1)
         self._running: dict[int, Task] = {}
         self._numbered: dict[Task, tuple[int, Caller]] = {}
-        self._finished: Keep[Task] = Keep(limits.TASK_OUTCOME_BYTES)
+        self._finished: ExpiringCache[Task] = ExpiringCache(limits.TASK_OUTCOME_BYTES)
 
     def __len__(self) -> int:
         return len(self._running)
@@ -171,25 +171,25 @@ class Tasks:
         self._finished.sweep()
 
     def seal(self, caller: Caller, claims: TaskId) -> str:
-        return self._host.sealer.seal(self._host.purpose("taskId", caller), claims)
+        return self._context.sealer.seal(self._context.purpose("taskId", caller), claims)
 
     def open(self, caller: Caller, id: str) -> TaskId | None:
-        return self._host.sealer.open(self._host.purpose("taskId", caller), id, TaskId)
+        return self._context.sealer.open(self._context.purpose("taskId", caller), id, TaskId)
 
     def refusal(self, reason: Reason, text: str) -> BridgeError:
         """Both eras want -32602 for a task that cannot be found, whatever the reason."""
-        return self._host.settings.error(reason, "unknown", text).with_code(INVALID_PARAMS)
+        return self._context.settings.error(reason, text, may_have_run=True).with_code(INVALID_PARAMS)
 
     def unknown(self, id: str) -> BridgeError:
-        return self.refusal("invalid_state", f"The task id {self._host.sealer.why_unopened(id)}")
+        return self.refusal("invalid_state", f"The task id {self._context.sealer.why_unopened(id)}")
 
     def begin(
         self, caller: Caller, scope: trio.CancelScope, state: TaskState, questions: OpenQuestions | None
     ) -> Task:
         if len(self._running) >= limits.RUNNING_TASKS:
-            raise self._host.settings.error("busy", "unknown", "Too many tasks are running.")
+            raise self._context.settings.error("busy", "Too many tasks are running.", may_have_run=True)
         number = next(self._numbers)
-        task = Task(self.seal(caller, TaskId(self._host.node, number)), scope, state, questions)
+        task = Task(self.seal(caller, TaskId(self._context.node, number)), scope, state, questions)
         self._running[number], self._numbered[task] = task, (number, caller)
         return task
 
@@ -205,7 +205,7 @@ class Tasks:
 
     def find(self, claims: TaskId) -> Task:
         """Raises `BridgeError`."""
-        if claims.node != self._host.node:
+        if claims.node != self._context.node:
             raise self.refusal(
                 "interrupted", "The bridge that ran this task has stopped. It was not run again."
             )

@@ -7,7 +7,7 @@ from bridge.front.legacy.session_ids import SessionId
 from bridge.protocol.jsonrpc import Request
 
 
-class Whereabouts(Struct):
+class Affinity(Struct):
     owner: Node | None = None  # by a token that verifies
     only_there: bool = False  # no other replica could serve it, if its owner is gone
     session: SessionId | None = None

@@ -7,21 +7,21 @@ from contextlib import suppress
 import trio
 
 from bridge.core import limits
-from bridge.core.concurrency import Alarms
-from bridge.http.connection import BROKEN, CHUNK, LINGER, App, Connection, refusal
+from bridge.core.concurrency import CoarseTimers
+from bridge.http.connection import BROKEN, CHUNK, LINGER, App, HttpConnection, refusal
 from bridge.http.listeners import Listener
 
 Tls = Callable[[], ssl.SSLContext | None]  # asked for each connection, since a reload may change it
 
 
-class HttpServer:
+class Acceptor:
     def __init__(self, max_connections: Callable[[], int]) -> None:
         self._max_connections = max_connections
-        self._unsent: dict[Connection, int] = {}  # longest waiting first
+        self._unsent: dict[HttpConnection, int] = {}  # longest waiting first
         self._refusing = 0
-        self.alarms = Alarms()  # its owner runs these
+        self.timers = CoarseTimers()  # its owner runs these
         self.closing = False  # each response is then the last on its connection
-        self._connections: dict[Connection, None] = {}  # oldest first
+        self._connections: dict[HttpConnection, None] = {}  # oldest first
         self._accepting: list[trio.CancelScope] = []
 
     async def serve(self, listener: Listener, app: App, tls: Tls) -> None:
@@ -31,7 +31,7 @@ class HttpServer:
             if len(self._connections) >= self._max_connections() and not self._drop_an_idle_one():
                 await self._refuse(stream)
                 return
-            self._connections[connection := Connection(self, stream, app)] = None
+            self._connections[connection := HttpConnection(self, stream, app)] = None
             try:
                 await connection.run()
             finally:
@@ -65,7 +65,7 @@ class HttpServer:
             self._refusing -= 1
             await trio.aclose_forcefully(stream)
 
-    def hold_unsent(self, connection: Connection, change: int) -> None:
+    def hold_unsent(self, connection: HttpConnection, change: int) -> None:
         if size := self._unsent.get(connection, 0) + change:
             self._unsent[connection] = size
         else:

@@ -32,12 +32,12 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.utils import parse_socket_addr
 
 from bridge.core import net
-from bridge.core.concurrency import Bell, contained
+from bridge.core.concurrency import Wakeup, log_exceptions
 from bridge.http.exchange import WHOLE_RESPONSE, Receive, Scope, Send
 from bridge.protocol import jsonrpc
 
 if TYPE_CHECKING:
-    from bridge.http.acceptor import HttpServer
+    from bridge.http.acceptor import Acceptor
 
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
@@ -151,7 +151,7 @@ class _Protocol(H11Protocol):
 class _Pause:
     """What the protocol waits on when bytes follow a request. It goes on watching for a disconnect."""
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: "HttpConnection") -> None:
         self._connection = connection
         self._scope: trio.CancelScope | None = None
 
@@ -174,10 +174,10 @@ class _Pause:
                 parser.receive_data(data)
 
 
-class Connection:
+class HttpConnection:
     protocol: _Protocol
 
-    def __init__(self, server: "HttpServer", stream: trio.abc.Stream, app: App) -> None:
+    def __init__(self, server: "Acceptor", stream: trio.abc.Stream, app: App) -> None:
         self.server = server
         self._app = app
         self._stream = stream
@@ -189,7 +189,7 @@ class Connection:
         self._writing = trio.StrictFIFOLock()
         self._writers = 0
         self._waiting: deque[_Request] = deque()
-        self._arrived = Bell()
+        self._arrived = Wakeup()
         self._requests = 0
         self._active_at = trio.current_time()
 
@@ -215,14 +215,14 @@ class Connection:
 
     async def run(self) -> None:
         try:
-            with contained("an HTTP connection"), self._life:
+            with log_exceptions("an HTTP connection"), self._life:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._handle_requests)
                     with suppress(*BROKEN):
                         await self._converse()
                     self._life.cancel()
         finally:
-            self.server.alarms.clear(self._end)
+            self.server.timers.clear(self._end)
             await trio.aclose_forcefully(self._stream)
 
     async def _converse(self) -> None:
@@ -243,7 +243,7 @@ class Connection:
             server,
             self._on_event,
         )
-        self.server.alarms.set(self._end, IDLE_TIMEOUT)
+        self.server.timers.set(self._end, IDLE_TIMEOUT)
         self.protocol.start_afresh()
         self.protocol.can_read = cast(Any, _Pause(self))
         with self._reading:
@@ -270,9 +270,9 @@ class Connection:
         if self._requests and self.protocol.connection.their_state is h11.SEND_BODY:
             now = trio.current_time()
             self._body_due = min(self._body_due + received / _SLOWEST_BODY, now + STALL_TIMEOUT)
-            self.server.alarms.set(self._end, self._body_due - now)
+            self.server.timers.set(self._end, self._body_due - now)
         elif self._requests:
-            self.server.alarms.clear(self._end)
+            self.server.timers.clear(self._end)
 
     async def read(self) -> bytes:
         data = await (net.read(self._socket.fileno()) if self._socket else self._stream.receive_some(CHUNK))
@@ -324,7 +324,7 @@ class Connection:
         self._waiting.append(request := _Request(self, scope, send))
         self._requests += 1
         self._body_due = trio.current_time() + STALL_TIMEOUT
-        self._arrived.ring()
+        self._arrived.wake()
         return request.put
 
     async def _handle_requests(self) -> None:
@@ -333,11 +333,11 @@ class Connection:
             while self._waiting:
                 await self._handle(self._waiting.popleft())
             if not self._reading.cancel_called:
-                self.server.alarms.set(self._end, IDLE_TIMEOUT)
+                self.server.timers.set(self._end, IDLE_TIMEOUT)
 
     async def _handle(self, request: "_Request") -> None:
         try:
-            with contained("an HTTP request"):
+            with log_exceptions("an HTTP request"):
                 await self._app(request.scope, request.receive, request.send)
             await request.send_to_protocol(None)
         finally:
@@ -348,23 +348,25 @@ class Connection:
 class _Request:
     """The ASGI channels of one request."""
 
-    def __init__(self, connection: Connection, scope: Scope, send: Callable[[Any], Awaitable[None]]) -> None:
+    def __init__(
+        self, connection: HttpConnection, scope: Scope, send: Callable[[Any], Awaitable[None]]
+    ) -> None:
         self.scope = scope
         self.send_to_protocol = send
         self._connection = connection
         self._events: deque[dict[str, Any]] = deque()
-        self._arrived, self._taken = Bell(), Bell()
+        self._arrived, self._taken = Wakeup(), Wakeup()
 
     async def put(self, event: dict[str, Any]) -> None:
         self._events.append(event)
-        self._arrived.ring()
+        self._arrived.wake()
         while len(self._events) > _MAX_UNREAD and event.get("more_body"):
             await self._taken.wait()
 
     async def receive(self) -> dict[str, Any]:
         while not self._events:
             await self._arrived.wait()
-        self._taken.ring()
+        self._taken.wake()
         return self._events.popleft()
 
     async def send(self, event: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from bridge.core.errors import Mistake
+from bridge.core.errors import ConfigError
 from bridge.core.net import is_loopback
 from bridge.core.settings import Settings
 from bridge.daemon import systemd
@@ -87,7 +87,9 @@ def _bind(key: str, address: str) -> Listener:
         sock.listen(_BACKLOG)
     except (OSError, UnicodeError) as cause:
         why = getattr(cause, "strerror", None) or cause
-        raise Mistake(key, f"cannot listen on {address}: {why}. Free it, or give another address.") from None
+        raise ConfigError(
+            f"cannot listen on {address}: {why}. Free it, or give another address.", key=key
+        ) from None
     return Listener(sock, inherited=address.startswith("fd://"))
 
 

@@ -60,7 +60,7 @@ def offer(profile: Profile) -> dict[str, object]:
 _NOT_OFFERED = (Raw(b"null"), Raw(b"false"))
 
 
-class Identity(Struct, frozen=True):
+class ServerDescription(Struct, frozen=True):
     revision: str
     info: Raw
     capabilities: Fields
@@ -77,15 +77,17 @@ class Identity(Struct, frozen=True):
         return read(member(self.capabilities, capability), flag, bool) is True
 
 
-def from_initialize(result: Fields, name: str) -> Identity:
-    return _identity(read(result, "protocolVersion", str) or "", member(result, "serverInfo"), result, name)
+def from_initialize(result: Fields, name: str) -> ServerDescription:
+    return _description(
+        read(result, "protocolVersion", str) or "", member(result, "serverInfo"), result, name
+    )
 
 
-def from_discover(result: Fields, name: str) -> Identity:
-    return _identity(MODERN, member(member(result, "_meta"), SERVER_INFO), result, name)
+def from_discover(result: Fields, name: str) -> ServerDescription:
+    return _description(MODERN, member(member(result, "_meta"), SERVER_INFO), result, name)
 
 
-def _identity(revision: str, info: Fields, result: Fields, name: str) -> Identity:
+def _description(revision: str, info: Fields, result: Fields, name: str) -> ServerDescription:
     """Sloppy fields are put right, since strict clients would drop the whole result."""
     for key, default in fields(name=name, version="unknown").items():
         if read(info, key, str) is None:
@@ -98,4 +100,4 @@ def _identity(revision: str, info: Fields, result: Fields, name: str) -> Identit
     extra = without(result, "protocolVersion", "supportedVersions", "serverInfo", "capabilities")
     if read(extra, "instructions", str) is None:
         extra.pop("instructions", None)
-    return Identity(revision, raw(info), capabilities, extra)
+    return ServerDescription(revision, raw(info), capabilities, extra)

@@ -11,7 +11,7 @@ from bridge.protocol.revisions import MODERN, NAMED_BY
 
 Headers = Mapping[bytes, bytes]  # names in lower case
 # A tool's `x-mcp-header` annotations: each header's name, and the path of the argument that it mirrors.
-Mirrors = dict[str, tuple[str, ...]]
+ParamHeaders = dict[str, tuple[str, ...]]
 
 _PLAIN = re.compile(rb"[\x20-\x7e\t]*")
 _ENCODED = re.compile(rb"=\?base64\?(.*)\?=")
@@ -51,9 +51,9 @@ def routing_headers(request: Request | Notification) -> dict[str, str]:
     return headers
 
 
-def param_headers(mirrors: Mirrors, params: Fields) -> dict[str, str]:
+def param_headers(annotations: ParamHeaders, params: Fields) -> dict[str, str]:
     headers = {}
-    for name, path in mirrors.items():
+    for name, path in annotations.items():
         if (value := _argument(params, path)) is not None:
             whole = int(value) if isinstance(value, float) and value.is_integer() else value
             headers[f"mcp-param-{name}".lower()] = encode_value(_spelling(whole))
@@ -118,8 +118,8 @@ def check_routing(headers: Headers, request: Request) -> None:
         raise _mismatch("Mcp-Name", f"does not match params.{key}")
 
 
-def check_params(headers: Headers, mirrors: Mirrors, params: Fields) -> None:
-    for name, path in mirrors.items():
+def check_params(headers: Headers, annotations: ParamHeaders, params: Fields) -> None:
+    for name, path in annotations.items():
         header, value = f"Mcp-Param-{name}", _argument(params, path)
         if value is None:
             if header.lower().encode() in headers:
@@ -144,15 +144,15 @@ def annotated(tool: Fields, headers: Mapping[str, str]) -> Fields:
             raise ValueError(f"the tool has no argument {argument!r}")
         properties |= fields(**{argument: member(properties, argument) | fields(**{"x-mcp-header": header})})
     tool = tool | fields(inputSchema=schema | fields(properties=properties))
-    mirrors_of(tool)
+    param_headers_of(tool)
     return tool
 
 
-def mirrors_of(tool: Fields) -> Mirrors:
+def param_headers_of(tool: Fields) -> ParamHeaders:
     """A tool's annotations. Raises ValueError if they break a rule of "Schema Extension"."""
     if b"x-mcp-header" not in bytes(tool.get("inputSchema", b"")):
         return {}
-    mirrors: Mirrors = {}
+    annotations: ParamHeaders = {}
     # The path is None once the walk has left the chain of `properties`.
     unvisited: list[tuple[object, tuple[str, ...] | None]] = [(value_of(tool["inputSchema"]), ())]
     while unvisited:
@@ -169,12 +169,12 @@ def mirrors_of(tool: Fields) -> Mirrors:
                     raise ValueError("x-mcp-header is not a valid header name")
                 if schema.get("type") not in _PRIMITIVES:
                     raise ValueError("x-mcp-header is not on a string, integer or boolean")
-                if value.lower() in map(str.lower, mirrors):
+                if value.lower() in map(str.lower, annotations):
                     raise ValueError("x-mcp-header names one header twice")
-                mirrors[value] = path
+                annotations[value] = path
             elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
                 chain = path if keyword == "properties" else None
                 unvisited += [(item, None if chain is None else (*chain, key)) for key, item in value.items()]
             elif keyword not in _DATA_KEYWORDS:
                 unvisited.append((value, None))
-    return mirrors
+    return annotations

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from bridge.protocol.capabilities import Identity
+from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification
 from bridge.protocol.raw_json import read
 
@@ -25,7 +25,7 @@ class Filter(Struct, frozen=True, rename="camel", omit_defaults=True):
     resources_list_changed: bool = False
     resource_subscriptions: tuple[str, ...] = ()
 
-    def supported_by(self, server: Identity) -> "Filter":
+    def supported_by(self, server: ServerDescription) -> "Filter":
         lists = [server.offers(kind, "listChanged") for kind in ("tools", "prompts", "resources")]
         uris = self.resource_subscriptions if server.offers("resources", "subscribe") else ()
         return self.within(Filter(lists[0], lists[1], lists[2], uris))

@@ -2,7 +2,7 @@
 
 from msgspec import Raw, Struct
 
-from bridge.protocol.capabilities import Identity
+from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import MISSING_CAPABILITY, ProtocolError, Reply
 from bridge.protocol.raw_json import Fields, fields, member, raw, read, with_meta, without
 from bridge.protocol.revisions import MODERN, RELATED_TASK, SINCE_TASKS, TASKS_EXTENSION
@@ -39,7 +39,7 @@ def is_task(reply: Reply) -> bool:
     return not reply.failed and read(reply.body, "resultType", str) == "task"
 
 
-def runs_tasks(server: Identity) -> bool:
+def runs_tasks(server: ServerDescription) -> bool:
     if server.revision == MODERN:
         return TASKS_EXTENSION in member(server.capabilities, "extensions")
     return "call" in member(member(member(server.capabilities, "tasks"), "requests"), "tools")
@@ -59,7 +59,7 @@ def with_extension(capabilities: Fields, wanted: bool) -> Fields:
     return rest | fields(extensions=extensions) if extensions else rest
 
 
-def legacy_capabilities(server: Identity, client: str) -> Fields:
+def legacy_capabilities(server: ServerDescription, client: str) -> Fields:
     """The server's, for a legacy client whose tasks the bridge will host."""
     capabilities = with_extension(server.capabilities, False)
     return (

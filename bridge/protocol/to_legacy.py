@@ -5,7 +5,7 @@ import re
 from msgspec import Raw
 
 from bridge.protocol import jsonrpc, tasks
-from bridge.protocol.capabilities import Identity
+from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.questions import SAMPLE, Question
 from bridge.protocol.raw_json import (
@@ -36,7 +36,7 @@ _LOCAL_REFERENCE = re.compile(rb'(?<!\\)("\$ref"\s*:\s*"#)(?="|\\?/)')
 _BOOLEAN_SCHEMAS = {b"true": Raw(b"{}"), b"false": Raw(b'{"not":{}}')}
 
 
-def initialize(server: Identity, revision: str) -> Reply:
+def initialize(server: ServerDescription, revision: str) -> Reply:
     capabilities, extra = server.capabilities, server.extra
     if server.revision == MODERN or server.shared:
         capabilities = tasks.legacy_capabilities(server, revision)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec import Raw
 
 from bridge.protocol import jsonrpc, tasks
-from bridge.protocol.capabilities import Identity, capabilities_for
+from bridge.protocol.capabilities import ServerDescription, capabilities_for
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import NULL, Fields, as_object, fields, member, raw, read, without
 from bridge.protocol.revisions import LISTS, MODERN, MODERN_CODES, RELATED_TASK, REQUIRED_ARRAY, SERVER_INFO
@@ -14,7 +14,7 @@ _COMPLETE = Raw(b'"complete"')
 _OPTIONAL = ("nextCursor", "isError", "description")  # protocol fields that may be absent, but not null
 
 
-def reply(method: str, params: Fields, legacy: Reply, server: Identity, list_ttl: float) -> Reply:
+def reply(method: str, params: Fields, legacy: Reply, server: ServerDescription, list_ttl: float) -> Reply:
     if server.revision == MODERN and (legacy.failed or "resultType" in legacy.body):
         return legacy
     if legacy.failed:
@@ -33,7 +33,7 @@ def reply(method: str, params: Fields, legacy: Reply, server: Identity, list_ttl
     return Reply(body)
 
 
-def discover(server: Identity) -> Reply:
+def discover(server: ServerDescription) -> Reply:
     capabilities = server.capabilities
     if server.revision != MODERN:
         capabilities = tasks.with_extension(capabilities, tasks.runs_tasks(server))

@@ -14,10 +14,10 @@ from bridge.protocol.raw_json import member, read
 from bridge.protocol.revisions import MODERN
 
 
-class Sequels:
+class FollowUps:
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
-        self._tickets = itertools.count(1)
+        self._ids = itertools.count(1)
         self._due: dict[Hashable, float] = {}  # by ticket, or by a legacy client's session and task id
 
     @property
@@ -25,7 +25,7 @@ class Sequels:
         return trio.current_time() < max(self._due.values(), default=0)
 
     @property
-    def residents(self) -> set[bytes]:
+    def client_sessions(self) -> set[bytes]:
         """The legacy sessions with a task on a session of their own."""
         now = trio.current_time()
         return {key[0] for key, until in self._due.items() if isinstance(key, tuple) and now < until}
@@ -45,27 +45,27 @@ class Sequels:
     def _expect_poll(self, key: Hashable, state: tasks.TaskState) -> None:
         self._expect(key, min(state.ttl or 0, self._settings.idle_timeout))
 
-    def note(self, call: Call, outcome: Outcome, ticket: int) -> int:
+    def note(self, call: Call, outcome: Outcome, follow_up_id: int) -> int:
         """`ticket` is of the outcome that `call` follows up. Returns this one's, or 0 if it has no sequel."""
         reply = outcome.reply
         if outcome.server.revision != MODERN:
-            if call.client.resident:
+            if call.client.client_session:
                 self._note_legacy(call, outcome)
         elif (
             call.method == "tasks/get"
             and not reply.failed
             and (state := tasks.state_of(reply.body)).status not in tasks.TERMINAL
         ):
-            if ticket:
-                self._expect_poll(ticket, state)
+            if follow_up_id:
+                self._expect_poll(follow_up_id, state)
         elif call.method != "tasks/update":
-            self.discard(ticket)
+            self.discard(follow_up_id)
             if is_input_required(reply):
-                self._expect(ticket := next(self._tickets), self._settings.answer_timeout)
-                return ticket
+                self._expect(follow_up_id := next(self._ids), self._settings.answer_timeout)
+                return follow_up_id
             if tasks.is_task(reply):
-                self._expect_poll(ticket := next(self._tickets), tasks.state_of(reply.body))
-                return ticket
+                self._expect_poll(follow_up_id := next(self._ids), tasks.state_of(reply.body))
+                return follow_up_id
         return 0
 
     def _note_legacy(self, call: Call, outcome: Outcome) -> None:
@@ -84,4 +84,4 @@ class Sequels:
 
 
 def _own_task(client: Client, id: str | None) -> Hashable:
-    return (client.resident.nonce, id) if client.resident else None
+    return (client.client_session.nonce, id) if client.client_session else None

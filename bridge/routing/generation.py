@@ -11,26 +11,26 @@ from typing import TYPE_CHECKING, Literal
 import trio
 from msgspec import Struct, field, structs
 
-from bridge.core.concurrency import Tally
+from bridge.core.concurrency import WaitGroup
 from bridge.core.interface import ANONYMOUS, Call, Caller, Client, Origin, Outcome
 from bridge.core.limits import Budget
 from bridge.core.settings import ServerSettings
-from bridge.core.state_dir import Memory, target_of
+from bridge.core.state_dir import LearnedFacts, target_of
 from bridge.core.tokens import Node, Sealer
 from bridge.protocol.capabilities import profile_of
 from bridge.protocol.jsonrpc import ProtocolError
 from bridge.protocol.raw_json import encode, raw
 from bridge.protocol.revisions import MODERN
-from bridge.routing.follow_ups import Sequels
-from bridge.telemetry.usage import Ledger
+from bridge.routing.follow_ups import FollowUps
+from bridge.telemetry.usage import UsageStore
 from bridge.upstream.connection import Tap
-from bridge.upstream.context import ServerContext
+from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.key import PoolKey
-from bridge.upstream.pooled import ServerUpstream
-from bridge.upstream.server_log import Chatter
+from bridge.upstream.pooled import PooledUpstream
+from bridge.upstream.server_log import ServerLog
 from bridge.upstream.transports.base import Dialect, Transport
 from bridge.upstream.transports.reaper import Reaper
-from bridge.upstream.transports.stdio import ProcessTransport, why_unlaunchable
+from bridge.upstream.transports.stdio import StdioTransport, why_unlaunchable
 
 if TYPE_CHECKING:
     from bridge.upstream.transports.http_client import HttpClient
@@ -39,7 +39,7 @@ _HEALTH_INTERVAL = 1  # seconds, however often health is asked for
 _NOBODY = Client(ANONYMOUS, profile_of({}), MODERN, raw({}))
 
 
-class Shared(Struct, frozen=True):
+class ProcessContext(Struct, frozen=True):
     """What all the servers of a process have in common."""
 
     state_dir: str | None
@@ -63,25 +63,27 @@ def digest_of(settings: ServerSettings) -> bytes:
 
 
 class Generation:
-    def __init__(self, settings: ServerSettings, shared: Shared, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, settings: ServerSettings, process: ProcessContext, usage_store: UsageStore) -> None:
+        self.usage_store = usage_store
         self.side: Literal["current", "next"] = "current"
         self.settings = settings
         self.digest = digest_of(settings)
         self.key = self.digest[:6].hex()
         self.origin = Origin(target_of(settings)[:4], self.digest[:3], secrets.token_bytes(3))
-        self.work = Tally()
+        self.work = WaitGroup()
         self.comes_after: list[Generation] = []  # which must have stopped before it starts
         self.stopped = trio.Event()
-        self._reaper = shared.reaper
-        self._chatter = Chatter(settings)
+        self._reaper = process.reaper
+        self._server_log = ServerLog(settings)
         self._http: HttpClient | None = None
-        self._memory = memory = Memory(shared.state_dir, settings)
-        self.context = ServerContext(settings, self._new_transport, self._chatter, memory, ledger, shared.tap)
-        if shared.may_open:
-            self.context.may_open = partial(shared.may_open, settings)
-        self.upstream = ServerUpstream(self.context)
-        self.sequels = Sequels(settings)
+        self._facts = facts = LearnedFacts(process.state_dir, settings)
+        self.context = UpstreamContext(
+            settings, self._new_transport, self._server_log, facts, usage_store, process.tap
+        )
+        if process.may_open:
+            self.context.may_open = partial(process.may_open, settings)
+        self.upstream = PooledUpstream(self.context)
+        self.follow_ups = FollowUps(settings)
         self._looked_at = float("-inf")
         self._listening = True
 
@@ -90,7 +92,7 @@ class Generation:
         context = self.context
         known = (
             context.has_opened
-            or self._memory.dialect
+            or self._facts.dialect
             or "modern" not in context.dialects
             or len(context.dialects) == 1
         )
@@ -106,15 +108,15 @@ class Generation:
 
     def _new_transport(self, dialect: Dialect, caller: Caller) -> Transport:
         if self.settings.url is None:
-            return ProcessTransport(self.settings, self._reaper, self._chatter)
-        from bridge.upstream.transports.legacy_http import StreamableTransport
-        from bridge.upstream.transports.modern_http import StatelessTransport
+            return StdioTransport(self.settings, self._reaper, self._server_log)
+        from bridge.upstream.transports.legacy_http import LegacyHttpTransport
+        from bridge.upstream.transports.modern_http import ModernHttpTransport
         from bridge.upstream.transports.sse import SseTransport
 
         kinds: dict[Dialect, Callable[..., Transport]] = {
             "sse": SseTransport,
-            "modern": StatelessTransport,
-            "legacy": StreamableTransport,
+            "modern": ModernHttpTransport,
+            "legacy": LegacyHttpTransport,
         }
         return kinds[dialect](self.settings, self.http, caller)
 
@@ -132,20 +134,22 @@ class Generation:
         """Take note of an outcome, and give it its origin."""
         self._listening = True
         own = call.origin and call.origin.generation == self.origin.generation
-        ticket = self.sequels.note(call, outcome, call.origin.ticket if call.origin and own else 0)
+        follow_up_id = self.follow_ups.note(
+            call, outcome, call.origin.follow_up_id if call.origin and own else 0
+        )
         origin = self.origin
-        if ticket or in_rollout:
+        if follow_up_id or in_rollout:
             origin = structs.replace(
                 origin,
-                session=outcome.origin.session if ticket else b"",
-                ticket=ticket,
+                session=outcome.origin.session if follow_up_id else b"",
+                follow_up_id=follow_up_id,
                 in_rollout=in_rollout,
             )
         return structs.replace(outcome, origin=origin)
 
     async def finish(self) -> None:
         """Wait until no call is running, and no client is likely to come back for one."""
-        while self.work.count or self.sequels.expected:  # noqa: ASYNC110 (sequels expire by themselves)
+        while self.work.count or self.follow_ups.expected:  # noqa: ASYNC110 (sequels expire by themselves)
             await trio.sleep(0.1)
 
     @property

@@ -8,7 +8,7 @@ import trio
 from bridge.config.validate_server import missing_root
 from bridge.core import limits
 from bridge.core.settings import ServerSettings
-from bridge.routing.generation import Shared
+from bridge.routing.generation import ProcessContext
 from bridge.routing.server import Server
 from bridge.telemetry.recorder import Telemetry
 from bridge.upstream.transports.stdio import why_unlaunchable
@@ -16,19 +16,21 @@ from bridge.upstream.transports.stdio import why_unlaunchable
 _REMOVED = "The server has been removed from the bridge."
 
 
-class Servers:
-    def __init__(self, shared: Shared, telemetry: Telemetry, nursery: trio.Nursery) -> None:
+class Registry:
+    def __init__(self, process: ProcessContext, telemetry: Telemetry, nursery: trio.Nursery) -> None:
         self.named: dict[str, Server] = {}  # removed ones too, until their calls have ended
         self.by_prefix: dict[str, Server] = {}  # of their routes
-        self.node = shared.node
-        self._shared = shared
+        self.node = process.node
+        self._process = process
         self._telemetry = telemetry
         self._nursery = nursery
         self._leaving: dict[str, trio.CancelScope] = {}
 
     async def apply(self, wanted: Sequence[ServerSettings]) -> dict[str, list[str]]:
         """Returns the names that were added, changed and removed. On `ConfigError`, nothing has changed."""
-        added = {s.name: Server(s, self._shared, self._telemetry) for s in wanted if s.name not in self.named}
+        added = {
+            s.name: Server(s, self._process, self._telemetry) for s in wanted if s.name not in self.named
+        }
         removed = sorted(self.named.keys() - self._leaving.keys() - {settings.name for settings in wanted})
         changed = []
         # These first, since one that has just finished leaving must not be found half gone.
@@ -43,11 +45,11 @@ class Servers:
             for why in filter(None, map(why_unusable, settings.sides)):
                 structlog.get_logger().error("the server cannot work as it is", server=settings.name, why=why)
         for name in removed:
-            self.named[name].host.draining = _REMOVED
+            self.named[name].fronts.draining = _REMOVED
             self._leaving[name] = scope = trio.CancelScope()
             self._nursery.start_soon(self._see_out, self.named[name], scope)
         largest = max(server.large_requests.limit for server in self.named.values())
-        self._shared.large_requests.limit = limits.LARGE_REQUESTS_IN_ALL * largest
+        self._process.large_requests.limit = limits.LARGE_REQUESTS_IN_ALL * largest
         self.by_prefix = {f"/servers/{name}": server for name, server in self.named.items()}
         if len(wanted) == 1:
             self.by_prefix[""] = self.named[wanted[0].name]
@@ -55,8 +57,8 @@ class Servers:
 
     async def _see_out(self, server: Server, reprieve: trio.CancelScope) -> None:
         with reprieve:
-            await server.host.work.emptied()
-            for generation in list(server.switch.generations):
+            await server.fronts.work.wait()
+            for generation in list(server.rollout.generations):
                 await generation.finish()
         if not reprieve.cancel_called:
             del self.named[server.name], self._leaving[server.name]
@@ -70,11 +72,11 @@ class Servers:
     async def drain(self, why: str) -> None:
         for server in self.named.values():
             server.drain(why)
-        while busy := [server for server in self.named.values() if server.host.work.count]:
-            await busy[0].host.work.emptied()
+        while busy := [server for server in self.named.values() if server.fronts.work.count]:
+            await busy[0].fronts.work.wait()
         # A child process takes its rounds and tasks with it. Those of a server at a URL go on without us.
-        for generation in [each for server in self.named.values() for each in server.switch.generations]:
-            if generation.settings.command or generation.sequels.residents:
+        for generation in [each for server in self.named.values() for each in server.rollout.generations]:
+            if generation.settings.command or generation.follow_ups.client_sessions:
                 await generation.finish()
 
     async def stop(self, why: str) -> None:

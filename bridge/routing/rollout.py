@@ -8,30 +8,30 @@ from contextlib import asynccontextmanager, suppress
 import trio
 from msgspec import Struct, structs
 
-from bridge.core.concurrency import Backoff, contained
+from bridge.core.concurrency import Backoff, log_exceptions
 from bridge.core.interface import Call, CallPeer, Client, Origin, Outcome, Sink
-from bridge.core.settings import Rollout, ServerSettings
+from bridge.core.settings import RolloutSettings, ServerSettings
 from bridge.core.tokens import Sealer
-from bridge.protocol.capabilities import Identity
+from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.notifications import LIST_CHANGES, Filter
 from bridge.protocol.raw_json import fields, read
 from bridge.protocol.revisions import LISTS
-from bridge.routing.generation import Generation, Shared, digest_of
+from bridge.routing.generation import Generation, ProcessContext, digest_of
 from bridge.telemetry.recorder import Telemetry
-from bridge.telemetry.usage import Ledger
+from bridge.telemetry.usage import UsageStore
 
 
-class Switch:
+class Rollout:
     current: Generation
 
-    def __init__(self, shared: Shared, ledger: Ledger, nursery: trio.Nursery) -> None:
+    def __init__(self, process: ProcessContext, usage_store: UsageStore, nursery: trio.Nursery) -> None:
         self.generations: list[Generation] = []  # oldest first, with those that are finishing their calls
         self.next: Generation | None = None
-        self.rollout: Rollout | None = None
-        self.switched = trio.Event()
-        self._shared = shared
-        self._ledger = ledger
+        self.share: RolloutSettings | None = None
+        self.changed = trio.Event()
+        self._process = process
+        self._usage_store = usage_store
         self._nursery = nursery
 
     @property
@@ -41,11 +41,11 @@ class Switch:
     @property
     def leading(self) -> Generation:
         """The side that stands for the server."""
-        return self.next if self.next and self.rollout and self.rollout.percent == 100 else self.current
+        return self.next if self.next and self.share and self.share.percent == 100 else self.current
 
     async def apply(self, settings: ServerSettings) -> bool:
         """Returns whether anything changed. A side keeps its sessions, also if it changes places."""
-        before, rollout = self.sides if self.generations else [], settings.next
+        before, share = self.sides if self.generations else [], settings.next
         spare = list(before)
 
         async def generation_for(wanted: ServerSettings) -> Generation:
@@ -53,38 +53,38 @@ class Switch:
                 spare.remove(kept)
                 kept.upstream.lists.drop()
                 return kept
-            new = Generation(wanted, self._shared, self._ledger)
+            new = Generation(wanted, self._process, self._usage_store)
             await self._nursery.start(new.run)
             return new
 
         sides = [await generation_for(wanted) for wanted in settings.sides]
-        if (sides, rollout) == (before, self.rollout):
+        if (sides, share) == (before, self.share):
             return False
         leaving = [old for old in self.generations if old not in sides]
         for new in [side for side in sides if side not in before]:
             self.generations.append(new)
             if new.settings.sessions == "single":  # which cannot run beside its old self
                 new.comes_after = leaving
-        self.current, self.next, self.rollout = sides[0], sides[1] if rollout else None, rollout
+        self.current, self.next, self.share = sides[0], sides[1] if share else None, share
         for side in sides:
             side.side = "current" if side is self.current else "next"
         for old in before:
             self._evict_strangers(old)
         for old in spare:
             self._nursery.start_soon(self._retire, old)
-        self.switched.set()
-        self.switched = trio.Event()
+        self.changed.set()
+        self.changed = trio.Event()
         return True
 
     def _evict_strangers(self, generation: Generation) -> None:
         """Legacy clients who now belong elsewhere finish their calls and tasks, and lose their sessions."""
-        with_tasks = generation.sequels.residents
+        with_tasks = generation.follow_ups.client_sessions
         for session in generation.upstream.pools.sessions:
-            resident = session.resident
+            client_session = session.client_session
             if (
-                resident
-                and resident.nonce not in with_tasks
-                and self.side_of(resident.client) is not generation
+                client_session
+                and client_session.nonce not in with_tasks
+                and self.side_of(client_session.client) is not generation
             ):
                 session.retire()
 
@@ -102,16 +102,16 @@ class Switch:
 
     def side_of(self, client: Client, lot: float | None = None) -> Generation:
         """An anonymous modern client goes by its `lot`, from 0 to 1. Without one, each call draws its own."""
-        if self.next is None or self.rollout is None:
+        if self.next is None or self.share is None:
             return self.current
-        if client.caller.name in self.rollout.callers:
+        if client.caller.name in self.share.callers:
             return self.next
-        if who := client.caller.name.encode() or (client.resident and client.resident.nonce):
+        if who := client.caller.name.encode() or (client.client_session and client.client_session.nonce):
             digest = hashlib.sha256(self.current.settings.name.encode() + b" " + who).digest()
             lot = int.from_bytes(digest[:4]) / 2**32
         return (
             self.next
-            if 100 * (random.random() if lot is None else lot) < self.rollout.percent
+            if 100 * (random.random() if lot is None else lot) < self.share.percent
             else self.current
         )
 
@@ -125,7 +125,7 @@ class Switch:
             side.comes_after = []
             return await self.for_new_work(client, lot)
         text = "The server is being replaced, and its old process still has calls to finish."
-        raise side.settings.error("busy", "not_run", text)
+        raise side.settings.error("busy", text, may_have_run=False)
 
     def source(self, origin: Origin) -> Generation | None:
         """The one that gave an outcome, or else the nearest to it that has the same command or URL."""
@@ -148,45 +148,45 @@ class _Cursor(Struct, array_like=True, frozen=True):
     inner: str
 
 
-class Dispatch:
-    def __init__(self, switch: Switch, telemetry: Telemetry, sealer: Sealer, nursery: trio.Nursery) -> None:
-        self._switch = switch
+class RolloutUpstream:
+    def __init__(self, rollout: Rollout, telemetry: Telemetry, sealer: Sealer, nursery: trio.Nursery) -> None:
+        self._rollout = rollout
         self._telemetry = telemetry
         self._sealer = sealer
         self._nursery = nursery
 
-    async def describe(self, client: Client) -> Identity:
-        generation = await self._switch.for_new_work(client)
-        method = "initialize" if client.resident else "server/discover"
-        with generation.work, self._telemetry.watch(generation, Call(client, method, {})):
+    async def describe(self, client: Client) -> ServerDescription:
+        generation = await self._rollout.for_new_work(client)
+        method = "initialize" if client.client_session else "server/discover"
+        with generation.work, self._telemetry.record(generation, Call(client, method, {})):
             return await generation.upstream.describe(client)
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         if call.method in LISTS:
             call = self._with_own_cursor(call)
         generation = await self._generation_for(call)
-        with generation.work, self._telemetry.watch(generation, call, peer) as watch:
-            watch.outcome = outcome = await generation.upstream.call(watch.call, watch)
-        outcome = generation.stamp(call, outcome, self._switch.next is not None)
-        return self._with_sealed_cursor(outcome) if self._switch.next and call.method in LISTS else outcome
+        with generation.work, self._telemetry.record(generation, call, peer) as recorder:
+            recorder.outcome = outcome = await generation.upstream.call(recorder.call, recorder)
+        outcome = generation.stamp(call, outcome, self._rollout.next is not None)
+        return self._with_sealed_cursor(outcome) if self._rollout.next and call.method in LISTS else outcome
 
     async def _generation_for(self, call: Call) -> Generation:
-        switch = self._switch
+        rollout = self._rollout
         if call.origin is None:
             if call.method.startswith("tasks/"):
-                for generation in switch.generations:
-                    if generation.sequels.has_task(call) and not generation.upstream.pools.stopped:
+                for generation in rollout.generations:
+                    if generation.follow_ups.has_task(call) and not generation.upstream.pools.stopped:
                         return generation
-            return await switch.for_new_work(call.client)
-        found = switch.source(call.origin)
-        if call.handle and not call.resumes and found not in switch.sides:
-            raise switch.current.upstream.pools.no_handle()
+            return await rollout.for_new_work(call.client)
+        found = rollout.source(call.origin)
+        if call.handle and not call.resumes and found not in rollout.sides:
+            raise rollout.current.upstream.pools.no_handle()
         if found is None and call.method in LISTS:
             text = "The server that issued this cursor has been replaced. List from the start."
-            raise switch.current.settings.error("invalid_state", "not_run", text)
+            raise rollout.current.settings.error("invalid_state", text, may_have_run=False)
         if found is None:
             text = "The server that began this call has been replaced or stopped."
-            raise switch.current.settings.error("interrupted", "unknown", text)
+            raise rollout.current.settings.error("interrupted", text, may_have_run=True)
         return found
 
     def _with_sealed_cursor(self, outcome: Outcome) -> Outcome:
@@ -205,25 +205,25 @@ class Dispatch:
                 call, params=call.params | fields(cursor=sealed.inner), origin=sealed.origin
             )
         # It is from before the rollout.
-        return structs.replace(call, origin=self._switch.current.origin) if self._switch.next else call
+        return structs.replace(call, origin=self._rollout.current.origin) if self._rollout.next else call
 
     async def tell(self, client: Client, notification: Notification) -> None:
-        await (await self._switch.for_new_work(client)).upstream.tell(client, notification)
+        await (await self._rollout.for_new_work(client)).upstream.tell(client, notification)
 
     def abandon(self, origin: Origin) -> None:
-        for generation in self._switch.generations:
+        for generation in self._rollout.generations:
             if generation.origin.generation == origin.generation:
-                generation.sequels.discard(origin.ticket)
+                generation.follow_ups.discard(origin.follow_up_id)
 
     def forget(self, client: Client) -> None:
-        for generation in self._switch.generations:
+        for generation in self._rollout.generations:
             generation.upstream.forget(client)
 
     @asynccontextmanager
     async def listen(self, client: Client, wanted: Filter, sink: Sink) -> AsyncIterator[Filter]:
         scope = trio.CancelScope()
         try:
-            yield await self._nursery.start(_Feed(self._switch, client, sink).run, wanted, scope)
+            yield await self._nursery.start(_Feed(self._rollout, client, sink).run, wanted, scope)
         finally:
             scope.cancel()
 
@@ -231,8 +231,8 @@ class Dispatch:
 class _Feed:
     """One listener's, from whichever generation is its client's."""
 
-    def __init__(self, switch: Switch, client: Client, sink: Sink) -> None:
-        self._switch = switch
+    def __init__(self, rollout: Rollout, client: Client, sink: Sink) -> None:
+        self._rollout = rollout
         self._client = client
         self._sink = sink
         self._lot = random.random()
@@ -241,18 +241,18 @@ class _Feed:
         self, wanted: Filter, scope: trio.CancelScope, task_status: trio.TaskStatus[Filter]
     ) -> None:
         with scope:
-            generation = await self._switch.for_new_work(self._client, self._lot)
+            generation = await self._rollout.for_new_work(self._client, self._lot)
             async with generation.upstream.listen(self._client, wanted, self._sink) as honoured:
                 task_status.started(honoured)
                 await self._left(generation)
-            with contained("moving a listener"):
-                await self._follow(wanted if self._client.resident else honoured)
+            with log_exceptions("moving a listener"):
+                await self._follow(wanted if self._client.client_session else honoured)
 
     async def _follow(self, wanted: Filter) -> None:
         backoff = Backoff()
         while True:
             with suppress(ProtocolError):
-                generation = await self._switch.for_new_work(self._client, self._lot)
+                generation = await self._rollout.for_new_work(self._client, self._lot)
                 async with generation.upstream.listen(self._client, wanted, self._sink):
                     server = await generation.upstream.describe(self._client)
                     for method, capability in LIST_CHANGES.items():
@@ -261,8 +261,8 @@ class _Feed:
                     await self._left(generation)
                 continue
             with trio.move_on_after(backoff.fail()):
-                await self._switch.switched.wait()
+                await self._rollout.changed.wait()
 
     async def _left(self, generation: Generation) -> None:
-        while self._switch.side_of(self._client, self._lot) is generation:
-            await self._switch.switched.wait()
+        while self._rollout.side_of(self._client, self._lot) is generation:
+            await self._rollout.changed.wait()

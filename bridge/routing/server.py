@@ -7,18 +7,18 @@ from bridge.core.interface import Caller, Client
 from bridge.core.limits import Budget
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import server_file
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.endpoint import Endpoint
-from bridge.front.legacy.session_ids import EndedSessions, SessionIds
+from bridge.front.legacy.session_ids import RevokedSessions, SessionIdSealer
 from bridge.front.legacy.sse import SseEndpoint
-from bridge.front.legacy.streamable_http import LegacyHttp
+from bridge.front.legacy.streamable_http import StreamableHttp
 from bridge.front.modern.handler import ModernFront
-from bridge.front.whereabouts import Whereabouts
+from bridge.front.whereabouts import Affinity
 from bridge.http.exchange import Exchange
-from bridge.routing.generation import Shared
-from bridge.routing.rollout import Dispatch, Switch
+from bridge.routing.generation import ProcessContext
+from bridge.routing.rollout import Rollout, RolloutUpstream
 from bridge.telemetry.recorder import Telemetry
-from bridge.telemetry.usage import Ledger
+from bridge.telemetry.usage import UsageStore
 
 _SWEEP_INTERVAL = 10
 LAST_RESPONSES = 2  # seconds for clients to read their last responses
@@ -34,77 +34,75 @@ def _room_for_large_requests(settings: ServerSettings) -> int:
 
 class Server:
     # These exist once it runs.
-    switch: Switch
-    host: Host
+    rollout: Rollout
+    fronts: FrontContext
     modern: ModernFront
     endpoint: Endpoint
     sse: SseEndpoint
-    _legacy: LegacyHttp
+    _legacy: StreamableHttp
 
-    def __init__(self, settings: ServerSettings, shared: Shared, telemetry: Telemetry) -> None:
+    def __init__(self, settings: ServerSettings, process: ProcessContext, telemetry: Telemetry) -> None:
         """Raises `ConfigError`."""
         self.name = settings.name
         self._first_settings = settings
-        self._shared = shared
+        self._process = process
         self._telemetry = telemetry
-        self._ended = EndedSessions(server_file(shared.state_dir, settings.name, ".ended"))
-        self.ledger = Ledger(
-            server_file(shared.state_dir, settings.name, ".usage") if shared.keeps_usage else None
+        self._ended = RevokedSessions(server_file(process.state_dir, settings.name, ".ended"))
+        self.usage_store = UsageStore(
+            server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
         )
-        self.large_requests = Budget(_room_for_large_requests(settings), "server", shared.large_requests)
+        self.large_requests = Budget(_room_for_large_requests(settings), "server", process.large_requests)
         self._life = trio.CancelScope()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until cancelled, or until a little after `stop`."""
         with self._life:
             async with trio.open_nursery() as nursery:
-                self.switch = Switch(self._shared, self.ledger, nursery)
-                await self.switch.apply(self._first_settings)
-                upstream = Dispatch(self.switch, self._telemetry, self._shared.sealer, nursery)
-                self.host = host = Host(
+                self.rollout = Rollout(self._process, self.usage_store, nursery)
+                await self.rollout.apply(self._first_settings)
+                upstream = RolloutUpstream(self.rollout, self._telemetry, self._process.sealer, nursery)
+                self.fronts = fronts = FrontContext(
                     self._first_settings.front,
                     upstream,
-                    self._shared.sealer,
-                    self._shared.node,
+                    self._process.sealer,
+                    self._process.node,
                     self.large_requests,
                     nursery,
                 )
-                host.note_presence = self._note_presence
-                self.modern = ModernFront(host)
-                self._legacy = LegacyHttp(host, SessionIds(host, self._ended))
-                self.endpoint = Endpoint(host, self.modern, self._legacy)
-                self.sse = SseEndpoint(host, self.ledger.count_use)
+                fronts.note_presence = self._note_presence
+                self.modern = ModernFront(fronts)
+                self._legacy = StreamableHttp(fronts, SessionIdSealer(fronts, self._ended))
+                self.endpoint = Endpoint(fronts, self.modern, self._legacy)
+                self.sse = SseEndpoint(fronts, self.usage_store.count_use)
                 task_status.started()
                 while True:
                     await trio.sleep(_SWEEP_INTERVAL)
                     self.modern.sweep()
-                    host.tasks.sweep()
+                    fronts.tasks.sweep()
                     self._legacy.sweep()
                     self.sse.sweep()
-                    await self.ledger.save()
+                    await self.usage_store.save()
 
     def _note_presence(self, client: Client) -> None:
-        self.ledger.note_presence(self._telemetry.program_of(bytes(client.info or b""), client.revision))
+        self.usage_store.note_presence(self._telemetry.program_of(bytes(client.info or b""), client.revision))
 
     async def serve(self, exchange: Exchange, caller: Caller) -> None:
         await (self.sse if is_sse(exchange) else self.endpoint).serve(exchange, caller)
 
-    async def whereabouts(self, exchange: Exchange, caller: Caller) -> Whereabouts:
+    async def affinity(self, exchange: Exchange, caller: Caller) -> Affinity:
         return await (
-            self.sse.whereabouts(exchange)
-            if is_sse(exchange)
-            else self.endpoint.whereabouts(exchange, caller)
+            self.sse.affinity(exchange) if is_sse(exchange) else self.endpoint.affinity(exchange, caller)
         )
 
     async def apply(self, settings: ServerSettings) -> bool:
         """Returns whether any calls now go elsewhere."""
-        self.host.settings, self.host.draining = settings.front, None
+        self.fronts.settings, self.fronts.draining = settings.front, None
         self.large_requests.limit = _room_for_large_requests(settings)
-        return await self.switch.apply(settings)
+        return await self.rollout.apply(settings)
 
     def drain(self, why: str) -> None:
         """Take no new call, and end the streams that no call needs, so that their clients go elsewhere."""
-        self.host.draining = why
+        self.fronts.draining = why
         self.modern.end_streams()
         self._legacy.end_idle_streams()
         self.sse.end_idle_streams()
@@ -114,6 +112,6 @@ class Server:
         self.drain(why)
         self._legacy.stop()
         self.sse.stop()
-        await self.switch.stop(why)
-        await self.ledger.save()
+        await self.rollout.stop(why)
+        await self.usage_store.save()
         self._life.relative_deadline = LAST_RESPONSES

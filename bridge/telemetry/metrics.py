@@ -70,16 +70,18 @@ class ServerStates(Collector):
         restarts = family("restarts_total", "Times that the server exited, or lost a session.")
         failures = family("start_failures_total", "Times that a session could not be opened.")
         for server in self._servers():
-            name, switch = [server.name], server.switch
-            pools = [generation.upstream.pools for generation in switch.generations]
-            for side in switch.sides:
+            name, rollout = [server.name], server.rollout
+            pools = [generation.upstream.pools for generation in rollout.generations]
+            for side in rollout.sides:
                 up.add_metric([*name, side.side], side.health.status != "down")
-            share.add_metric(name, switch.rollout.percent if switch.rollout else 0)
+            share.add_metric(name, rollout.share.percent if rollout.share else 0)
             sessions.add_metric(name, sum(len(each.sessions) for each in pools))
             queued.add_metric(name, sum(each.queued for each in pools))
             parked.add_metric(name, len(server.modern.parking.waiting))
-            refused.add_metric([*name, "undeclared"], server.ledger.mishaps["question_undeclared"])
-            refused.add_metric([*name, "unowned"], server.ledger.mishaps["question_unowned"])
-            restarts.add_metric(name, server.ledger.mishaps["restart"])
-            failures.add_metric(name, server.ledger.mishaps["start_failure"])
+            refused.add_metric(
+                [*name, "undeclared"], server.usage_store.failure_counts["question_undeclared"]
+            )
+            refused.add_metric([*name, "unowned"], server.usage_store.failure_counts["question_unowned"])
+            restarts.add_metric(name, server.usage_store.failure_counts["restart"])
+            failures.add_metric(name, server.usage_store.failure_counts["start_failure"])
         yield from (up, share, sessions, queued, parked, refused, restarts, failures)

@@ -44,11 +44,11 @@ class Telemetry:
     def program_of(self, info: bytes, revision: str) -> Program:
         return (self._known_program if len(info) <= _CACHED_INFO_BYTES else _program)(info, revision)
 
-    def watch(self, generation: Generation, call: Call, peer: CallPeer = SILENT) -> "Watch":
-        return Watch(self, generation, call, peer)
+    def record(self, generation: Generation, call: Call, peer: CallPeer = SILENT) -> "CallRecorder":
+        return CallRecorder(self, generation, call, peer)
 
 
-class Watch:
+class CallRecorder:
     """Around one call, and its peer meanwhile."""
 
     def __init__(self, telemetry: Telemetry, generation: Generation, call: Call, peer: CallPeer) -> None:
@@ -91,7 +91,7 @@ class Watch:
     def show_task(self, state: TaskState) -> None:
         self._peer.show_task(state)
 
-    def __enter__(self) -> "Watch":
+    def __enter__(self) -> "CallRecorder":
         self._began = time.monotonic()
         return self
 
@@ -100,11 +100,11 @@ class Watch:
         seconds = time.monotonic() - self._began - self._waited
         client, generation, outcome = self.call.client, self._generation, self._ending(cause)
         relayed = read(self.call.meta, CLIENT_REVISION, str)
-        revision = relayed if relayed in LEGACY and not client.resident else client.revision
+        revision = relayed if relayed in LEGACY and not client.client_session else client.revision
         server, era = generation.settings.name, "modern" if revision == MODERN else "legacy"
         self._telemetry.metrics.count_call(server, generation.side, self._method, era, outcome, seconds)
         program = self._telemetry.program_of(bytes(client.info or b""), revision)
-        generation.ledger.count_call(
+        generation.usage_store.count_call(
             program,
             era == "legacy",
             generation.key,
@@ -113,7 +113,7 @@ class Watch:
             generation.era not in (era, None),
         )
         if generation.context.dialect == "sse":
-            generation.ledger.count_use("HTTP+SSE")
+            generation.usage_store.count_use("HTTP+SSE")
         line: dict[str, object] = {"server": server, "method": self.call.method[:_SHOWN]}
         if self._name:
             line["name"] = self._name

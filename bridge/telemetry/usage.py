@@ -16,7 +16,7 @@ from msgspec import Struct, field
 from bridge.core import limits
 from bridge.core.interface import Feature
 from bridge.core.state_dir import write_file
-from bridge.upstream.context import Mishap
+from bridge.upstream.context import Failure
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -162,9 +162,9 @@ _BREAK = 3600
 _SAVE_ANYWAY = 600  # seconds, so that a quiet time is not taken for a break
 
 
-class Ledger:
+class UsageStore:
     def __init__(self, path: Path | None) -> None:
-        self.mishaps: Counter[Mishap] = Counter()  # since the bridge started
+        self.failure_counts: Counter[Failure] = Counter()  # since the bridge started
         self._path = path
         self._log = structlog.get_logger().bind(path=str(path))
         self._saving = trio.Lock()

@@ -18,7 +18,7 @@ from bridge.upstream.transports.base import SessionGone, Transport
 Tap = Callable[[Message, bool], None]
 
 
-class Pending:
+class PendingRequest:
     """A request that has been sent."""
 
     def __init__(self, id: int) -> None:
@@ -36,9 +36,9 @@ class Pending:
 
 
 class Handler(Protocol):
-    def on_message(self, message: Request | Notification, carrier: int | None) -> None: ...
+    def on_message(self, message: Request | Notification, via_request: int | None) -> None: ...
 
-    def on_settled(self, pending: Pending) -> None: ...
+    def on_settled(self, pending: PendingRequest) -> None: ...
 
     def on_expired(self) -> None: ...
 
@@ -54,7 +54,7 @@ class Connection:
         self._handler = handler
         self._tap = tap
         self._ids = itertools.count(1)
-        self._pending: dict[int, Pending] = {}
+        self._pending: dict[int, PendingRequest] = {}
 
     def send(self, message: Message, about: int | None = None, headers: Mapping[str, str] = {}) -> None:
         if self.closed is None:
@@ -70,10 +70,10 @@ class Connection:
     def respond(self, id: Id, reply: Reply, about: int | None = None) -> None:
         self.send(Response(id, reply), about)
 
-    def start(self, method: str, params: Fields, headers: Mapping[str, str] = {}) -> Pending:
+    def start(self, method: str, params: Fields, headers: Mapping[str, str] = {}) -> PendingRequest:
         if self.closed is not None:
             raise SessionGone(self._settings.name, str(self.closed))
-        pending = Pending(next(self._ids))
+        pending = PendingRequest(next(self._ids))
         self._pending[pending.id] = pending
         self.send(Request(pending.id, method, params), pending.id, headers)
         return pending
@@ -96,10 +96,10 @@ class Connection:
             return None
         return None if reply.failed else reply
 
-    def cancel(self, pending: Pending) -> None:
+    def cancel(self, pending: PendingRequest) -> None:
         self.send(Notification("notifications/cancelled", fields(requestId=pending.id)))
 
-    def forget(self, pending: Pending) -> None:
+    def forget(self, pending: PendingRequest) -> None:
         if self._pending.pop(pending.id, None):
             self.transport.abandon(pending.id)
 
@@ -113,32 +113,32 @@ class Connection:
 
     # The transport's side
 
-    def receive(self, data: bytes | Oversized, carrier: int | None = None) -> bool:
+    def receive(self, data: bytes | Oversized, via_request: int | None = None) -> bool:
         if isinstance(data, Oversized):
-            return self._refuse(data, carrier, self._settings.too_large())
+            return self._refuse(data, via_request, self._settings.too_large())
         messages = jsonrpc.from_server(data)
         for message in messages:
             if self._tap:
                 self._tap(message, False)
             if isinstance(message, Response):
                 stray = message.id is None or (message.reply.failed and not str(message.id).isdecimal())
-                self._settle(carrier or self.takes_stray_errors if stray else message.id, message.reply)
+                self._settle(via_request or self.takes_stray_errors if stray else message.id, message.reply)
             elif self.closed is None:
-                self._handler.on_message(message, carrier)
+                self._handler.on_message(message, via_request)
         if messages:
             return True
-        cause = self._settings.error("bad_response", "unknown", "The server sent invalid JSON-RPC.")
+        cause = self._settings.error("bad_response", "The server sent invalid JSON-RPC.", may_have_run=True)
         return self._refuse(Oversized(data[:EDGE], data[-EDGE:]), None, cause)
 
-    def _refuse(self, ends: Oversized, carrier: int | None, cause: BridgeError) -> bool:
+    def _refuse(self, ends: Oversized, via_request: int | None, cause: BridgeError) -> bool:
         """Fail whichever side waits on a message that cannot be read."""
         match jsonrpc.identify(ends.head, ends.tail):
             case ("response", id):
                 self._settle(id, cause, answered=True)
             case ("request", id):
                 self.respond(id, cause.reply)
-            case _ if carrier is not None:
-                self._settle(carrier, cause)
+            case _ if via_request is not None:
+                self._settle(via_request, cause)
             case _:
                 return False
         return True

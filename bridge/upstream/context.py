@@ -10,24 +10,24 @@ from msgspec import structs
 
 from bridge.core.interface import Caller, Feature
 from bridge.core.settings import ServerSettings
-from bridge.protocol.capabilities import Identity
+from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.questions import LIST_ROOTS, SAMPLE
 from bridge.protocol.revisions import MODERN
 from bridge.upstream.connection import Tap
 from bridge.upstream.pool.key import Offers, PoolKey
-from bridge.upstream.server_log import Chatter
+from bridge.upstream.server_log import ServerLog
 from bridge.upstream.transports.base import Dialect, Transport
 
-Mishap = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
+Failure = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
 
 
-class Ledger(Protocol):
-    mishaps: Counter[Mishap]
+class UsageCounter(Protocol):
+    failure_counts: Counter[Failure]
 
     def count_use(self, feature: Feature) -> None: ...
 
 
-class Memory(Protocol):
+class KnownFacts(Protocol):
     """What is known of a server from earlier runs."""
 
     @property
@@ -41,39 +41,39 @@ class Memory(Protocol):
     def remember_dialect(self, dialect: Dialect) -> None: ...
 
 
-class ServerContext:
+class UpstreamContext:
     def __init__(
         self,
         settings: ServerSettings,
         new_transport: Callable[[Dialect, Caller], Transport],
-        chatter: Chatter,
-        memory: Memory,
-        ledger: Ledger,
+        server_log: ServerLog,
+        facts: KnownFacts,
+        usage_store: UsageCounter,
         tap: Tap | None = None,
     ) -> None:
         self.settings = settings
         self.new_transport = new_transport
-        self.chatter = chatter
-        self.mishaps, self.count_use = ledger.mishaps, ledger.count_use
+        self.server_log = server_log
+        self.failure_counts, self.count_use = usage_store.failure_counts, usage_store.count_use
         self.tap = tap
         self.may_open: Callable[[PoolKey], bool] = lambda _: True
         self.log = structlog.get_logger().bind(server=settings.name)
         self.offers = Offers(settings)
-        self.interactive = memory.has_asked if settings.interactive == "auto" else settings.interactive
+        self.interactive = facts.has_asked if settings.interactive == "auto" else settings.interactive
         self.dialects = _possible_dialects(settings)
         # The best guess, until a session opens. Each new session tries this one first.
-        self.dialect = memory.dialect if memory.dialect in self.dialects else self.dialects[0]
+        self.dialect = facts.dialect if facts.dialect in self.dialects else self.dialects[0]
         self.era_changed = trio.Event()
         self.has_opened = False  # a session, so that `dialect` is more than a guess
         self.list_changes: Counter[str] = Counter()  # by capability
-        self._memory = memory
+        self._facts = facts
         self._warned: set[str] = set()
 
     @property
     def modern(self) -> bool:
         return self.dialect == "modern"
 
-    def with_settings(self, server: Identity) -> Identity:
+    def with_settings(self, server: ServerDescription) -> ServerDescription:
         """Add to a server's own description what a front must know of this generation's settings."""
         settings = self.settings
         return structs.replace(
@@ -86,9 +86,9 @@ class ServerContext:
 
     def note_dialect(self, dialect: Dialect) -> None:
         was_modern, self.dialect, self.has_opened = self.modern, dialect, True
-        if self._memory.dialect != dialect and len(self.dialects) > 1:
-            self.log.info("found the server's era", dialect=dialect, was=self._memory.dialect)
-            self._memory.remember_dialect(dialect)
+        if self._facts.dialect != dialect and len(self.dialects) > 1:
+            self.log.info("found the server's era", dialect=dialect, was=self._facts.dialect)
+            self._facts.remember_dialect(dialect)
         if self.modern != was_modern:
             self.era_changed.set()
             self.era_changed = trio.Event()
@@ -102,7 +102,7 @@ class ServerContext:
         if not self.interactive:
             self.interactive = True
             self.log.info("the server asks questions, so each askable call now leases a session")
-            self._memory.remember_asking()
+            self._facts.remember_asking()
 
     def warn_once(self, event: str, advice: str) -> None:
         if event not in self._warned:

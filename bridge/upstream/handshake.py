@@ -11,7 +11,7 @@ import trio
 from bridge import __version__
 from bridge.core.errors import BridgeError
 from bridge.protocol import jsonrpc
-from bridge.protocol.capabilities import Identity, from_discover, from_initialize
+from bridge.protocol.capabilities import ServerDescription, from_discover, from_initialize
 from bridge.protocol.era_detection import listed_versions
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.raw_json import Fields, fields, raw, read
@@ -23,9 +23,9 @@ from bridge.protocol.revisions import (
     MODERN_CODES,
     PROTOCOL_VERSION,
 )
-from bridge.upstream.connection import Connection, Pending
-from bridge.upstream.context import ServerContext
-from bridge.upstream.transports.base import Dialect, GreetingRefused, Rejected
+from bridge.upstream.connection import Connection, PendingRequest
+from bridge.upstream.context import UpstreamContext
+from bridge.upstream.transports.base import Dialect, InitializeRefused, Rejected
 
 BRIDGE_INFO = raw({"name": "mcp-bridge", "version": __version__})
 # The `_meta` of a modern request that the bridge makes for no client in particular.
@@ -36,18 +36,18 @@ Dial = Callable[[Dialect], Awaitable[Connection]]
 
 
 class Handshake:
-    def __init__(self, server: ServerContext, dial: Dial, initialize: Fields) -> None:
+    def __init__(self, context: UpstreamContext, dial: Dial, initialize: Fields) -> None:
         """`dial` ends the session's connection, if it has one, and makes another."""
-        self._server = server
-        self._settings = server.settings
+        self._context = context
+        self._settings = context.settings
         self._dial = dial
         self._initialize_params = initialize
         self._connection: Connection | None = None
-        self._silent_probe: Pending | None = None
+        self._silent_probe: PendingRequest | None = None
 
-    async def run(self) -> tuple[Dialect, Identity]:
+    async def run(self) -> tuple[Dialect, ServerDescription]:
         refusals: dict[Dialect, BridgeError] = {}
-        for dialect in sorted(self._server.dialects, key=lambda dialect: dialect != self._server.dialect):
+        for dialect in sorted(self._context.dialects, key=lambda dialect: dialect != self._context.dialect):
             try:
                 return dialect, await (self._probe() if dialect == "modern" else self._legacy(dialect))
             except Rejected as refusal:
@@ -69,9 +69,9 @@ class Handshake:
         return self._settings.redact(read(reply.body, "message", str) or "it lists no modern revision.")[:200]
 
     def _rejected(self, text: str) -> Rejected:
-        return Rejected(self._settings.name, "start_failed", "not_run", text)
+        return Rejected(self._settings.name, "start_failed", text, may_have_run=False)
 
-    async def _first_reply(self, connection: Connection, pending: Pending) -> Reply:
+    async def _first_reply(self, connection: Connection, pending: PendingRequest) -> Reply:
         connection.takes_stray_errors = pending.id
         try:
             return await pending.reply()
@@ -82,17 +82,17 @@ class Handshake:
         finally:
             connection.takes_stray_errors = None
 
-    async def _probe(self) -> Identity:
+    async def _probe(self) -> ServerDescription:
         connection = await self._connect("modern")
         pending = connection.start("server/discover", fields(_meta=OWN_META))
         # Once `initialize` has been refused, or if it may not be sent, there is nothing else to try.
-        may_give_up = self._settings.command and self._server.modern and "legacy" in self._server.dialects
+        may_give_up = self._settings.command and self._context.modern and "legacy" in self._context.dialects
         with trio.move_on_after(_PROBE_WAIT if may_give_up else self._settings.start_timeout):
             return await self._judge(connection, await self._first_reply(connection, pending))
         self._silent_probe = pending
         raise self._rejected("The server did not answer server/discover.")
 
-    async def _judge(self, connection: Connection, reply: Reply) -> Identity:
+    async def _judge(self, connection: Connection, reply: Reply) -> ServerDescription:
         if reply.failed and MODERN in listed_versions(reply):
             reply = await connection.request("server/discover", fields(_meta=OWN_META))
         versions = listed_versions(reply)
@@ -100,13 +100,13 @@ class Handshake:
             return from_discover(reply.body, self._settings.name)
         if versions and not set(versions) & {MODERN, *LEGACY}:
             text = f"The server speaks only {', '.join(versions)[:200]}, which the bridge does not."
-            raise self._settings.error("start_failed", "not_run", text)
+            raise self._settings.error("start_failed", text, may_have_run=False)
         text = f"The server refused server/discover: {self._message(reply)}"
         if reply.code in (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY):
-            raise self._settings.error("start_failed", "not_run", text)
+            raise self._settings.error("start_failed", text, may_have_run=False)
         raise self._rejected(text)
 
-    async def _legacy(self, dialect: Dialect) -> Identity:
+    async def _legacy(self, dialect: Dialect) -> ServerDescription:
         earlier = self._connection
         connection = await self._connect(dialect)
         try:
@@ -117,18 +117,20 @@ class Handshake:
         # The probe killed it, only not at once.
         return await self._initialize(await self._connect(dialect))
 
-    async def _initialize(self, connection: Connection) -> Identity:
+    async def _initialize(self, connection: Connection) -> ServerDescription:
         pending = connection.start("initialize", self._initialize_params)
         # A stray error may be the late reply to a probe.
         reply = await (pending.reply() if self._silent_probe else self._first_reply(connection, pending))
         if reply.failed:
             wrong_era = reply.code in (jsonrpc.METHOD_NOT_FOUND, *MODERN_CODES)
             text = f"The server refused initialize: {self._message(reply)}"
-            raise (Rejected if wrong_era else GreetingRefused)(
-                self._settings.name, "start_failed", "not_run", text
+            raise (Rejected if wrong_era else InitializeRefused)(
+                self._settings.name, "start_failed", text, may_have_run=False
             )
-        identity = from_initialize(reply.body, self._settings.name)
-        if identity.revision not in LEGACY:
-            raise self._rejected(f"The server answered initialize with revision {identity.revision[:40]!r}.")
-        await connection.begin(identity.revision, Notification("notifications/initialized"))
-        return identity
+        description = from_initialize(reply.body, self._settings.name)
+        if description.revision not in LEGACY:
+            raise self._rejected(
+                f"The server answered initialize with revision {description.revision[:40]!r}."
+            )
+        await connection.begin(description.revision, Notification("notifications/initialized"))
+        return description

@@ -7,15 +7,15 @@ import trio
 from msgspec import Raw, Struct, structs
 
 from bridge.core import limits
-from bridge.core.concurrency import Flights
+from bridge.core.concurrency import SingleFlight
 from bridge.core.interface import Call, Outcome
 from bridge.protocol.jsonrpc import ProtocolError, Reply
 from bridge.protocol.notifications import LIST_CHANGES, Filter
 from bridge.protocol.raw_json import as_object, canonical, fields, read, without
 from bridge.protocol.revisions import LISTS, TRACE_CONTEXT
-from bridge.upstream.context import ServerContext
-from bridge.upstream.session import Session
-from bridge.upstream.subscriptions import Listener
+from bridge.upstream.context import UpstreamContext
+from bridge.upstream.session import UpstreamSession
+from bridge.upstream.subscriptions import Subscriber
 
 _OVERHEAD = 1024
 _FEED_WAIT = 1  # for a modern server to agree to announce changes; without that, its `ttlMs` alone decides
@@ -23,8 +23,8 @@ _FEED_WAIT = 1  # for a modern server to agree to announce changes; without that
 
 class _Page(Struct, frozen=True):
     outcome: Outcome
-    session: Session
-    feed: Listener | None
+    session: UpstreamSession
+    feed: Subscriber | None
     version: int
     asked_at: float
     ttl: float
@@ -32,33 +32,33 @@ class _Page(Struct, frozen=True):
 
 
 class ListCache:
-    def __init__(self, server: ServerContext) -> None:
-        self._server = server
+    def __init__(self, context: UpstreamContext) -> None:
+        self._context = context
         self._pages: dict[Hashable, _Page] = {}  # oldest first
         self._size = 0
-        self._flights: Flights[Outcome] = Flights()
+        self._in_flight: SingleFlight[Outcome] = SingleFlight()
         self._orders: dict[int, dict[int, int]] = {}
 
     def drop(self) -> None:
-        self._server.list_changes.update(LIST_CHANGES.values())
+        self._context.list_changes.update(LIST_CHANGES.values())
 
     def _version(self, call: Call) -> int:
-        return self._server.list_changes[call.method.partition("/")[0]]
+        return self._context.list_changes[call.method.partition("/")[0]]
 
     def _keys(self, call: Call) -> tuple[Hashable, Hashable]:
         """The caller's own, and the one that all callers share."""
-        offers = self._server.offers
+        offers = self._context.offers
         request = call.method, canonical([call.params, without(call.meta, *TRACE_CONTEXT)])
-        if not self._server.modern:
+        if not self._context.modern:
             return (request, offers.legacy_key(call.client)), None
         capabilities = canonical(offers.declared_to_modern(call.client))
         return (request, capabilities, call.client.caller), (request, capabilities)
 
     def applies(self, call: Call) -> bool:
-        server = self._server
-        if call.method not in LISTS or not server.settings.list_ttl or server.settings.forward_auth:
+        context = self._context
+        if call.method not in LISTS or not context.settings.list_ttl or context.settings.forward_auth:
             return False
-        return server.modern or not server.offers.has_own_session(call.client)
+        return context.modern or not context.offers.has_own_session(call.client)
 
     async def serve(self, call: Call, fetch: Callable[[], Awaitable[Outcome]]) -> Outcome:
         keys, version = self._keys(call), self._version(call)
@@ -69,10 +69,16 @@ class ListCache:
                 left = fields(ttlMs=int((page.ttl - age) * 1000)) if page.session.modern else {}
                 return structs.replace(page.outcome, reply=Reply(page.outcome.reply.body | left), age=age)
         # Until the era is known, a legacy client may turn out to have a session, and so a list, of its own.
-        alone = call.client.resident.nonce if call.client.resident and not self._server.has_opened else None
-        return await self._flights.share((keys[0], version, alone, call.client.caller), fetch)
+        alone = (
+            call.client.client_session.nonce
+            if call.client.client_session and not self._context.has_opened
+            else None
+        )
+        return await self._in_flight.share((keys[0], version, alone, call.client.caller), fetch)
 
-    async def fill(self, session: Session, call: Call, run: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    async def fill(
+        self, session: UpstreamSession, call: Call, run: Callable[[], Awaitable[Outcome]]
+    ) -> Outcome:
         """Ask on `session`, and keep the page if nothing changes meanwhile."""
         if session.modern and session.lists_last:
             await self._hear_changes(session)
@@ -88,9 +94,9 @@ class ListCache:
             if not session.lists_last:
                 _stop_hearing(session)
         else:
-            ttl = self._server.settings.list_ttl
+            ttl = self._context.settings.list_ttl
             outcome = structs.replace(outcome, reply=self._in_stable_order(key, call.method, outcome.reply))
-        if ttl > 0 and session.modern == self._server.modern:
+        if ttl > 0 and session.modern == self._context.modern:
             size = _OVERHEAD + sum(
                 map(
                     len,
@@ -112,13 +118,13 @@ class ListCache:
                 break
             self._size -= self._pages.pop(key).size
 
-    async def _hear_changes(self, session: Session) -> None:
+    async def _hear_changes(self, session: UpstreamSession) -> None:
         """A modern server announces changes only to a listener."""
-        wanted = Filter(True, True, True).supported_by(session.identity)
+        wanted = Filter(True, True, True).supported_by(session.description)
         if wanted == Filter() or (session.list_feed and not session.list_feed.cut_off.is_set()):
             return
         _stop_hearing(session)
-        session.list_feed = feed = Listener(wanted, lambda _: None, passive=True)
+        session.list_feed = feed = Subscriber(wanted, lambda _: None, passive=True)
         try:
             with suppress(ProtocolError), trio.move_on_after(_FEED_WAIT):
                 await session.subscriptions.add(feed)
@@ -144,7 +150,7 @@ class ListCache:
         return Reply(page.body | fields(**{LISTS[method]: [items[index] for index in order]}))
 
 
-def _stop_hearing(session: Session) -> None:
+def _stop_hearing(session: UpstreamSession) -> None:
     if session.list_feed:
         session.list_feed.cut_off.set()
         session.subscriptions.remove(session.list_feed)

@@ -5,13 +5,13 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from bridge.core.concurrency import Backoff, contained
+from bridge.core.concurrency import Backoff, log_exceptions
 from bridge.core.interface import Client, Sink
 from bridge.protocol.jsonrpc import Notification, ProtocolError
 from bridge.protocol.notifications import LIST_CHANGES, Filter
-from bridge.upstream.context import ServerContext
-from bridge.upstream.session import Session
-from bridge.upstream.subscriptions import Listener
+from bridge.upstream.context import UpstreamContext
+from bridge.upstream.session import UpstreamSession
+from bridge.upstream.subscriptions import Subscriber
 from bridge.upstream.transports.base import SessionGone
 
 _SETTLED = 30  # seconds that a feed must last for the back-off to start afresh
@@ -19,13 +19,17 @@ _SETTLED = 30  # seconds that a feed must last for the back-off to start afresh
 
 class Listening:
     def __init__(
-        self, server: ServerContext, find: Callable[[], Awaitable[Session]], client: Client, sink: Sink
+        self,
+        context: UpstreamContext,
+        find: Callable[[], Awaitable[UpstreamSession]],
+        client: Client,
+        sink: Sink,
     ) -> None:
-        self._server = server
+        self._context = context
         self._find = find
         self._client = client
         self._sink = sink
-        self._fed: tuple[Session, Listener] | None = None
+        self._fed: tuple[UpstreamSession, Subscriber] | None = None
 
     @asynccontextmanager
     async def to(self, wanted: Filter, nursery: trio.Nursery) -> AsyncIterator[Filter]:
@@ -37,7 +41,7 @@ class Listening:
                 honoured = await self._attach(wanted)
             # A legacy client was promised nothing, so it gets what a later server can give.
             if not nursery.cancel_scope.cancel_called:
-                nursery.start_soon(self._keep, wanted if self._client.resident else honoured, keeper)
+                nursery.start_soon(self._keep, wanted if self._client.client_session else honoured, keeper)
             yield honoured
         finally:
             keeper.cancel()
@@ -45,49 +49,53 @@ class Listening:
 
     def _needs_no_feed(self, wanted: Filter) -> bool:
         """A legacy client hears its own session, which only its subscriptions need to keep open."""
-        own = self._server.offers.has_own_session(self._client)
-        return own and not self._server.modern and not wanted.resource_subscriptions
+        own = self._context.offers.has_own_session(self._client)
+        return own and not self._context.modern and not wanted.resource_subscriptions
 
     async def _attach(self, wanted: Filter) -> Filter:
         self._detach()
         if self._needs_no_feed(wanted):
             return wanted
         session = await self._find()
-        if session.resident:
-            listener = Listener(Filter(resource_subscriptions=wanted.resource_subscriptions), lambda _: None)
+        if session.client_session:
+            subscriber = Subscriber(
+                Filter(resource_subscriptions=wanted.resource_subscriptions), lambda _: None
+            )
         else:
-            listener = Listener(wanted.supported_by(session.identity), self._sink)
-        self._fed = (session, listener)
-        await session.subscriptions.add(listener)
-        return listener.wanted
+            subscriber = Subscriber(wanted.supported_by(session.description), self._sink)
+        self._fed = (session, subscriber)
+        await session.subscriptions.add(subscriber)
+        return subscriber.wanted
 
     def _detach(self) -> None:
         if self._fed:
-            session, listener = self._fed
-            session.subscriptions.remove(listener)
+            session, subscriber = self._fed
+            session.subscriptions.remove(subscriber)
             session.last_used = trio.current_time()
             self._fed = None
 
     async def _keep(self, wanted: Filter, scope: trio.CancelScope) -> None:
         backoff = Backoff()
-        with contained("restoring a subscription"), scope:
+        with log_exceptions("restoring a subscription"), scope:
             while True:
                 began = trio.current_time()
                 if self._fed:
                     await self._fed[1].cut_off.wait()
                 elif self._needs_no_feed(wanted):
-                    await self._server.era_changed.wait()
+                    await self._context.era_changed.wait()
                 if trio.current_time() > began + _SETTLED:
                     backoff = Backoff()
                 while not await self._try_again(wanted, backoff):
                     pass
                 for change in filter(wanted.admits, map(Notification, LIST_CHANGES)):
-                    if self._fed and self._fed[0].identity.offers(LIST_CHANGES[change.method], "listChanged"):
+                    if self._fed and self._fed[0].description.offers(
+                        LIST_CHANGES[change.method], "listChanged"
+                    ):
                         self._sink(change)  # the lists may have changed in the gap
 
     async def _try_again(self, wanted: Filter, backoff: Backoff) -> bool:
         with trio.move_on_after(backoff.remaining):
-            await self._server.era_changed.wait()
+            await self._context.era_changed.wait()
         try:
             await self._attach(wanted)
         except ProtocolError:

@@ -8,11 +8,11 @@ import trio
 from msgspec import structs
 
 from bridge.core import limits
-from bridge.core.concurrency import Flights
+from bridge.core.concurrency import SingleFlight
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, CallPeer, Client, Origin, Outcome, Sink
 from bridge.protocol import jsonrpc
-from bridge.protocol.capabilities import Identity, from_discover
+from bridge.protocol.capabilities import ServerDescription, from_discover
 from bridge.protocol.headers import is_sendable
 from bridge.protocol.jsonrpc import Notification
 from bridge.protocol.notifications import Filter
@@ -20,7 +20,7 @@ from bridge.protocol.questions import LIST_ROOTS, Question
 from bridge.protocol.raw_json import canonical, fields, member, with_meta
 from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS, SESSION_REQUESTS
 from bridge.protocol.tasks import runs_tasks
-from bridge.upstream.context import ServerContext
+from bridge.upstream.context import UpstreamContext
 from bridge.upstream.handshake import OWN_META
 from bridge.upstream.legacy.session import run_on_own_session, run_on_shared_session
 from bridge.upstream.list_cache import ListCache
@@ -28,24 +28,24 @@ from bridge.upstream.listening import Listening
 from bridge.upstream.modern.call import ModernCall, request_meta
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.pool.supervisor import PROBE, Pools
-from bridge.upstream.session import Session
+from bridge.upstream.pool.supervisor import PROBE, PoolSupervisor
+from bridge.upstream.session import UpstreamSession
 from bridge.upstream.transports.base import SessionGone
 
 _DESCRIBE = "server/discover"
 
 
-class ServerUpstream:
-    def __init__(self, server: ServerContext) -> None:
-        self._server = server
-        self._settings = server.settings
-        self._offers = server.offers
-        self.pools = Pools(server)
-        self.lists = ListCache(server)
+class PooledUpstream:
+    def __init__(self, context: UpstreamContext) -> None:
+        self._context = context
+        self._settings = context.settings
+        self._offers = context.offers
+        self.pools = PoolSupervisor(context)
+        self.lists = ListCache(context)
         self._unreachable: BridgeError | None = None
         # What a legacy server told earlier clients, so that `initialize` alone starts no process.
-        self._identities: dict[object, Identity] = {}
-        self._describing: Flights[Identity] = Flights()
+        self._descriptions: dict[object, ServerDescription] = {}
+        self._describing: SingleFlight[ServerDescription] = SingleFlight()
 
     @property
     def trouble(self) -> BridgeError | None:
@@ -64,33 +64,33 @@ class ServerUpstream:
             if not session.has_served and not session.subscriptions.in_use:
                 session.retire()  # it would take a place from a real caller
 
-    async def describe(self, client: Client) -> Identity:
+    async def describe(self, client: Client) -> ServerDescription:
         # With `forward_auth`, only the server knows whether a token is still good.
         if not self._offers.has_own_session(client) or self._settings.forward_auth:
             return await self._describe(client)
-        known = None if self._server.modern else self._identities.get(_kind_of(client))
+        known = None if self._context.modern else self._descriptions.get(_kind_of(client))
         return known or await self._describing.share(_kind_of(client), partial(self._describe, client))
 
-    async def _describe(self, client: Client) -> Identity:
+    async def _describe(self, client: Client) -> ServerDescription:
         outcome = await self._call(Call(client, _DESCRIBE, {}), None)
         if outcome.reply.body and not outcome.reply.failed:
-            return self._server.with_settings(from_discover(outcome.reply.body, self._settings.name))
+            return self._context.with_settings(from_discover(outcome.reply.body, self._settings.name))
         return outcome.server
 
     async def tell(self, client: Client, notification: Notification) -> None:
-        if self._offers.has_own_session(client) and not self._server.modern:
+        if self._offers.has_own_session(client) and not self._context.modern:
             for session in self.pools.open_sessions(self._offers.legacy_key(client)):
                 session.connection.send(notification)
         elif notification.method not in SESSION_NOTIFICATIONS and is_sendable(notification.method):
             session = await self._any_session(client)
             if session.modern:
-                meta = member(notification.params, "_meta") | request_meta(self._server, client)
+                meta = member(notification.params, "_meta") | request_meta(self._context, client)
                 notification = Notification(notification.method, with_meta(notification.params, meta))
             session.connection.send(notification)
 
     def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
         listening = Listening(
-            self._server, partial(self._any_session, client, "subscriptions/listen"), client, sink
+            self._context, partial(self._any_session, client, "subscriptions/listen"), client, sink
         )
         return listening.to(wanted, self.pools.helpers)
 
@@ -103,14 +103,18 @@ class ServerUpstream:
         if self.lists.applies(call):
             return await self.lists.serve(call, partial(self._call, call, peer))
         roots, client = b"", call.client
-        upfront = call.method in ASKING and client.resident is None and self._offers.asks_upfront(client)
+        upfront = (
+            call.method in ASKING and client.client_session is None and self._offers.asks_upfront(client)
+        )
         upfront &= not call.handle or call.action == "open"  # a handle's session already has its roots
-        if upfront and self._server.modern:
+        if upfront and self._context.modern:
             await self._any_session(client)  # the era is only a guess until a session has opened
-        if upfront and not self._server.modern and not call.resumes:
+        if upfront and not self._context.modern and not call.resumes:
             answer = await peer.ask(Question(LIST_ROOTS))
             if answer.failed:
-                raise self._settings.error("expired", "not_run", "The client did not give its roots.")
+                raise self._settings.error(
+                    "expired", "The client did not give its roots.", may_have_run=False
+                )
             roots = canonical({"roots": answer.body["roots"]})
         return await self._call(call, peer, roots)
 
@@ -122,15 +126,15 @@ class ServerUpstream:
                 return await self._attempt(session, lease, call)
             except SessionGone:
                 # A restart loses every session at once, so only a newer one's refusal is final.
-                resident = call.client.resident
-                if session.opened_at >= first_refusal or (resident and resident.ended):
+                client_session = call.client.client_session
+                if session.opened_at >= first_refusal or (client_session and client_session.ended):
                     raise
                 first_refusal = min(first_refusal, trio.current_time())
                 session.retire()
             finally:
                 session.release(lease)
 
-    async def _any_session(self, client: Client, purpose: str = "") -> Session:
+    async def _any_session(self, client: Client, purpose: str = "") -> UpstreamSession:
         session, lease = await self._place(Call(client, purpose, {}), None, b"")
         session.release(lease)
         return session
@@ -143,12 +147,12 @@ class ServerUpstream:
         key = self._offers.legacy_key(call.client, roots)
         return structs.replace(key, handle=call.handle) if call.handle else key
 
-    async def _place(self, call: Call, peer: CallPeer | None, roots: bytes) -> tuple[Session, Lease]:
+    async def _place(self, call: Call, peer: CallPeer | None, roots: bytes) -> tuple[UpstreamSession, Lease]:
         """The caller must release the lease."""
         lease = Lease(call, peer, self._settings.call_timeout)
         return await self.pools.place(self._key(call, roots), call, lease), lease
 
-    async def _attempt(self, session: Session, lease: Lease, call: Call) -> Outcome:
+    async def _attempt(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
         try:
             with lease.start_clock():
                 if self.lists.applies(call):
@@ -165,40 +169,40 @@ class ServerUpstream:
                 self._unreachable = cause
             raise
         text = f"The server did not answer within call_timeout ({self._settings.call_timeout:g} s)."
-        raise self._settings.error("timeout", "not_run" if lease.pending is None else "unknown", text)
+        raise self._settings.error("timeout", text, may_have_run=lease.pending is not None)
 
-    async def _run(self, session: Session, lease: Lease, call: Call) -> Outcome:
-        identity = session.identity
+    async def _run(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
+        description = session.description
         if call.action:
             if call.action == "close":
                 session.close("The session's handle was closed.")
-            return Outcome(jsonrpc.result(), identity)
+            return Outcome(jsonrpc.result(), description)
         if call.method.startswith("tasks/") and not (
-            session.resident or (session.modern and not call.client.resident)
+            session.client_session or (session.modern and not call.client.client_session)
         ):
-            return Outcome(self._no_such_task(call, identity), identity)
-        if call.method in SESSION_REQUESTS and not session.resident:
+            return Outcome(self._no_such_task(call, description), description)
+        if call.method in SESSION_REQUESTS and not session.client_session:
             # The front keeps this state, since the session is not the client's own.
-            if not identity.offers(*SESSION_REQUESTS[call.method]) and call.method != "logging/setLevel":
+            if not description.offers(*SESSION_REQUESTS[call.method]) and call.method != "logging/setLevel":
                 raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
-            return Outcome(jsonrpc.result(), identity)
+            return Outcome(jsonrpc.result(), description)
         if session.modern:
             self._check_process(session, call)
-            outcome = await ModernCall(self._server, session, lease, call).run()
+            outcome = await ModernCall(self._context, session, lease, call).run()
             return structs.replace(outcome, origin=Origin(session=session.nonce))
         if call.resumes:
             text = "The server went back to the legacy era while the call waited for this answer."
-            raise self._settings.error("interrupted", "unknown", text)
-        if session.resident and not session.has_served:
-            self._remember(call.client, identity)
+            raise self._settings.error("interrupted", text, may_have_run=True)
+        if session.client_session and not session.has_served:
+            self._remember(call.client, description)
         if call.method == _DESCRIBE:
-            return Outcome(jsonrpc.result(), identity)
+            return Outcome(jsonrpc.result(), description)
         await session.let_roots_settle()
-        if session.resident:
-            return Outcome(await run_on_own_session(self._server, session, lease, call), identity)
-        return Outcome(await run_on_shared_session(self._server, session, lease, call), identity)
+        if session.client_session:
+            return Outcome(await run_on_own_session(self._context, session, lease, call), description)
+        return Outcome(await run_on_shared_session(self._context, session, lease, call), description)
 
-    def _check_process(self, session: Session, call: Call) -> None:
+    def _check_process(self, session: UpstreamSession, call: Call) -> None:
         """A new process may give a task's id to another caller's task."""
         settings = self._settings
         shared = settings.command and (settings.sessions == "single" or not settings.isolate_callers)
@@ -209,20 +213,22 @@ class ServerUpstream:
             and call.origin.session != session.nonce
         ):
             text = "The process that ran this task has ended. It was not run again."
-            raise self._settings.error("interrupted", "unknown", text).with_code(jsonrpc.INVALID_PARAMS)
+            raise self._settings.error("interrupted", text, may_have_run=True).with_code(
+                jsonrpc.INVALID_PARAMS
+            )
 
-    def _no_such_task(self, call: Call, server: Identity) -> jsonrpc.Reply:
+    def _no_such_task(self, call: Call, server: ServerDescription) -> jsonrpc.Reply:
         """The front has looked already. The server is not asked, since it would show other clients' tasks."""
         if not runs_tasks(server) and not call.resumes:
             raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
         if call.method == "tasks/list" and "cursor" not in call.params:
             return jsonrpc.result(tasks=[])
-        raise self._settings.error("invalid_state", "unknown", "This caller has no such task.")
+        raise self._settings.error("invalid_state", "This caller has no such task.", may_have_run=True)
 
-    def _remember(self, client: Client, identity: Identity) -> None:
-        self._identities[_kind_of(client)] = identity
-        if len(self._identities) > limits.KNOWN_DESCRIPTIONS:
-            del self._identities[next(iter(self._identities))]
+    def _remember(self, client: Client, description: ServerDescription) -> None:
+        self._descriptions[_kind_of(client)] = description
+        if len(self._descriptions) > limits.KNOWN_DESCRIPTIONS:
+            del self._descriptions[next(iter(self._descriptions))]
 
 
 def _kind_of(client: Client) -> object:

@@ -10,7 +10,7 @@ _LINES_PER_SECOND = 20
 _BURST = 200
 
 
-class Chatter:
+class ServerLog:
     """Logs one server's text, cut short and rate-limited so that it cannot drown the rest."""
 
     def __init__(self, settings: ServerSettings) -> None:

@@ -11,22 +11,22 @@ from typing import Literal, Protocol
 import trio
 
 from bridge.core import limits
-from bridge.core.concurrency import Bell
+from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Client, Resident
-from bridge.protocol.capabilities import Identity, offer
+from bridge.core.interface import Client, ClientSessionPeer
+from bridge.protocol.capabilities import ServerDescription, offer
 from bridge.protocol.jsonrpc import Notification, Reply, Request
 from bridge.protocol.raw_json import Fields, fields, raw
 from bridge.protocol.revisions import LEGACY, is_logged
 from bridge.upstream import inbox
-from bridge.upstream.connection import Connection, Pending
-from bridge.upstream.context import ServerContext
+from bridge.upstream.connection import Connection, PendingRequest
+from bridge.upstream.context import UpstreamContext
 from bridge.upstream.handshake import BRIDGE_INFO, Handshake
-from bridge.upstream.legacy.question_router import Questions
+from bridge.upstream.legacy.question_router import QuestionRouter
 from bridge.upstream.pool.key import PoolKey
-from bridge.upstream.pool.lease import Lease, Leases
-from bridge.upstream.subscriptions import LegacySubscriptions, Listener, ModernSubscriptions, Subscriptions
-from bridge.upstream.tool_catalog import Catalog
+from bridge.upstream.pool.lease import Lease, LeaseTable
+from bridge.upstream.subscriptions import LegacySubscriptions, ModernSubscriptions, Subscriber, Subscriptions
+from bridge.upstream.tool_catalog import ToolCatalog
 from bridge.upstream.transports.base import Dialect
 
 # Seconds that a cancelled call may keep its lease. Then a sticky session is used again, since its state
@@ -43,52 +43,56 @@ class Observer(Protocol):
     def on_free(self) -> None:
         """A session may now take a call that it could not before."""
 
-    def on_retired(self, session: "Session") -> None: ...
+    def on_retired(self, session: "UpstreamSession") -> None: ...
 
     def on_change(self, change: Notification) -> None: ...
 
-    def on_page(self, session: "Session", page: Reply) -> None: ...
+    def on_page(self, session: "UpstreamSession", page: Reply) -> None: ...
 
 
-class Session:
+class UpstreamSession:
     # These exist from the first attempt to connect.
     connection: Connection
-    questions: Questions
-    catalog: Catalog
+    questions: QuestionRouter
+    catalog: ToolCatalog
     subscriptions: Subscriptions
-    identity: Identity
+    description: ServerDescription
     opened_at: float
 
-    def __init__(self, server: ServerContext, key: PoolKey, client: Client, observer: Observer) -> None:
+    def __init__(self, context: UpstreamContext, key: PoolKey, client: Client, observer: Observer) -> None:
         """`key` is the session's if the server turns out to be legacy. `client` is the one it is for."""
         self.key = key
         self.nonce = secrets.token_bytes(4)
         self.observer = observer
         self.state: State = "starting"
-        self.resident: Resident | None = client.resident if key.resident else None
-        self.askable = bool(key.profile.abilities & server.offers.relayed)
-        self.leases = Leases()
+        self.client_session: ClientSessionPeer | None = client.client_session if key.client_session else None
+        self.askable = bool(key.profile.abilities & context.offers.relayed)
+        self.leases = LeaseTable()
         self.last_used = trio.current_time()
         self.has_served = False
         self.kept_until = 0.0
         self.lists_last = True  # as far as is known, a modern server's are worth caching
-        self.list_feed: Listener | None = None
+        self.list_feed: Subscriber | None = None
         self.log_level: str | None = None
         self.completions: dict[str, trio.Event] = {}  # URL elicitations that a call waits on, by id
-        self._server = server
-        self._settings = server.settings
-        if self.resident:
-            revision, capabilities = client.revision, raw(server.offers.declared(client))
+        self._context = context
+        self._settings = context.settings
+        if self.client_session:
+            revision, capabilities = client.revision, raw(context.offers.declared(client))
         else:
             revision, capabilities = LEGACY[0], raw(offer(key.profile))
-        info = client.info if self.resident and client.info else BRIDGE_INFO
-        self._greeting = fields(protocolVersion=revision, capabilities=capabilities, clientInfo=info)
-        self._awaits_roots = bool(key.profile.roots or (self.resident and server.offers.asks_upfront(client)))
+        info = client.info if self.client_session and client.info else BRIDGE_INFO
+        self._initialize_params = fields(protocolVersion=revision, capabilities=capabilities, clientInfo=info)
+        self._awaits_roots = bool(
+            key.profile.roots or (self.client_session and context.offers.asks_upfront(client))
+        )
         self._settling = trio.Lock()
-        self._carrier: tuple[trio.CancelScope, trio.Event] | None = None  # the task that runs the transport
+        self._transport_task: tuple[trio.CancelScope, trio.Event] | None = (
+            None  # the task that runs the transport
+        )
         self._stopped: BridgeError | None = None
         self._expires_at: float | None = None
-        self._review = Bell()
+        self._review = Wakeup()
 
     @property
     def modern(self) -> bool:
@@ -98,7 +102,7 @@ class Session:
 
     @property
     def leasing(self) -> bool:
-        return self.askable and self._server.interactive
+        return self.askable and self._context.interactive
 
     @property
     def available(self) -> bool:
@@ -123,39 +127,41 @@ class Session:
     async def open(self, nursery: trio.Nursery) -> Dialect:
         """Start a transport in `nursery` and shake hands. Raises `BridgeError`."""
         with trio.move_on_after(self._settings.start_timeout) as timeout:
-            handshake = Handshake(self._server, partial(self._dial, nursery), self._greeting)
-            dialect, identity = await handshake.run()
-            self.identity = self._server.with_settings(identity)
+            handshake = Handshake(self._context, partial(self._dial, nursery), self._initialize_params)
+            dialect, description = await handshake.run()
+            self.description = self._context.with_settings(description)
         if timeout.cancelled_caught:
             text = f"The server did not start within start_timeout ({self._settings.start_timeout:g} s)."
-            raise self._settings.error("start_failed", "not_run", text)
+            raise self._settings.error("start_failed", text, may_have_run=False)
         if self.connection.closed:
             raise self.connection.closed
         if dialect == "modern":
-            self.key, self.resident, self.askable = self.key.as_modern(), None, False
+            self.key, self.client_session, self.askable = self.key.as_modern(), None, False
             self.subscriptions = ModernSubscriptions(self._settings, self.connection, nursery)
-        elif self.resident:
-            self.resident.moved_in(self.identity)
+        elif self.client_session:
+            self.client_session.on_upstream_opened(self.description)
         self.questions.session_began()
         self.state = "open"
         self.opened_at = self.last_used = trio.current_time()
         return dialect
 
     async def _dial(self, nursery: trio.Nursery, dialect: Dialect) -> Connection:
-        server = self._server
-        if self._carrier:
-            self.connection.close(self._settings.error("interrupted", "not_run", "Another dialect is next."))
-            self._carrier[0].cancel()
-            await self._carrier[1].wait()
+        context = self._context
+        if self._transport_task:
+            self.connection.close(
+                self._settings.error("interrupted", "Another dialect is next.", may_have_run=False)
+            )
+            self._transport_task[0].cancel()
+            await self._transport_task[1].wait()
         self.connection = connection = Connection(
-            self._settings, server.new_transport(dialect, self.key.caller), self, server.tap
+            self._settings, context.new_transport(dialect, self.key.caller), self, context.tap
         )
-        self.questions = Questions(
-            server, self.key.profile, self.resident, connection, nursery, self._roots_given
+        self.questions = QuestionRouter(
+            context, self.key.profile, self.client_session, connection, nursery, self._roots_given
         )
-        self.catalog = Catalog(connection, server)
+        self.catalog = ToolCatalog(connection, context)
         self.subscriptions = LegacySubscriptions(self._settings, connection, nursery)
-        self._carrier = scope, ended = trio.CancelScope(), trio.Event()
+        self._transport_task = scope, ended = trio.CancelScope(), trio.Event()
 
         async def carry(task_status: trio.TaskStatus[None]) -> None:
             try:
@@ -219,40 +225,42 @@ class Session:
             self.close("The session was closed.")
         return min(deadlines)
 
-    def last_words(self) -> str:
-        return self.connection.transport.last_words() if self._carrier else ""
+    def stderr_tail(self) -> str:
+        return self.connection.transport.stderr_tail() if self._transport_task else ""
 
     def review(self) -> None:
-        self._review.ring()
+        self._review.wake()
 
     def retire(self) -> None:
         if self.state == "open":
             self.state = "retiring"
             self.observer.on_retired(self)
             self.subscriptions.close()
-            if self.resident:
-                self.resident.moved_out(self.identity)
+            if self.client_session:
+                self.client_session.on_upstream_closed(self.description)
             self.review()
 
     def close(self, why: str) -> None:
-        self._stopped = self._settings.error("interrupted", "unknown", why)
-        if self._carrier:
+        self._stopped = self._settings.error("interrupted", why, may_have_run=True)
+        if self._transport_task:
             if self.state != "starting":
                 self.questions.close()
             self.connection.close(self._stopped)
 
     def _roots_given(self) -> None:
-        if self._settings.sessions == "pooled" and not self.resident:
+        if self._settings.sessions == "pooled" and not self.client_session:
             self.retire()  # or the next client would get this one's directories
 
     # Calls
 
-    def send(self, lease: Lease, method: str, params: Fields, headers: Mapping[str, str] = {}) -> Pending:
+    def send(
+        self, lease: Lease, method: str, params: Fields, headers: Mapping[str, str] = {}
+    ) -> PendingRequest:
         lease.pending = self.connection.start(method, params, headers)
         lease.sent_at = lease.sent_at or trio.current_time()
         return lease.pending
 
-    async def reply_to(self, pending: Pending) -> Reply:
+    async def reply_to(self, pending: PendingRequest) -> Reply:
         reply = await pending.reply()
         self.has_served = True
         return reply
@@ -272,7 +280,7 @@ class Session:
 
     async def lower_log_level(self, level: str) -> None:
         """Have the server send at least this much. Each call's own level is applied on the way back."""
-        if self.identity.offers("logging") and not is_logged(level, self.log_level):
+        if self.description.offers("logging") and not is_logged(level, self.log_level):
             with trio.move_on_after(5):
                 await self.connection.try_request("logging/setLevel", fields(level=level))
             if not is_logged(level, self.log_level):
@@ -284,13 +292,13 @@ class Session:
         self.leases.remove(lease)
         if lease.pending and not self.connection.closed and (lease.running or _was_lost(lease.pending)):
             self._cancel(lease, lease.pending)
-        if not self.resident:  # whose questions may outlive the call that they seemed to be from
+        if not self.client_session:  # whose questions may outlive the call that they seemed to be from
             self.questions.close(lease)  # after the cancel, so that the tool does not go on with this answer
         if self.state != "open":
             self.review()
         self.observer.on_free()
 
-    def _cancel(self, lease: Lease, pending: Pending) -> None:
+    def _cancel(self, lease: Lease, pending: PendingRequest) -> None:
         if lease.task_id is None:
             self.connection.cancel(pending)
         else:
@@ -320,7 +328,7 @@ class Session:
 
     # What the connection reports
 
-    def on_settled(self, pending: Pending) -> None:
+    def on_settled(self, pending: PendingRequest) -> None:
         if isinstance(self.subscriptions, ModernSubscriptions):
             self.subscriptions.on_ended(pending.id)
         if lease := self.leases.cancelled.get(pending.id):
@@ -333,8 +341,8 @@ class Session:
         if self.modern:
             self.retire()  # its requests stand alone, so those that are running go on
         elif self._expires_at is None:
-            self._server.log.info("the server lost a session")
-            self._server.mishaps["restart"] += 1
+            self._context.log.info("the server lost a session")
+            self._context.failure_counts["restart"] += 1
             self._expires_at = trio.current_time() + _EXPIRY_GRACE
             self.retire()
 
@@ -344,18 +352,18 @@ class Session:
         self.retire()
         self.state = "closed"
         if cause.reason == "server_exited":
-            self._server.mishaps["restart"] += 1
-            self._server.log.warning("the server exited", why=str(cause), stderr=self.last_words())
+            self._context.failure_counts["restart"] += 1
+            self._context.log.warning("the server exited", why=str(cause), stderr=self.stderr_tail())
         self.review()
 
-    def on_message(self, message: Request | Notification, carrier: int | None) -> None:
+    def on_message(self, message: Request | Notification, via_request: int | None) -> None:
         if isinstance(message, Request):
-            inbox.take_request(self, message, carrier)
+            inbox.take_request(self, message, via_request)
         else:
-            inbox.take_notification(self, message, carrier, self._server)
+            inbox.take_notification(self, message, via_request, self._context)
 
 
-def _was_lost(pending: Pending) -> bool:
+def _was_lost(pending: PendingRequest) -> bool:
     """Whether a request failed on its way, so that the server may be working on it still."""
     cause = pending.outcome
-    return isinstance(cause, BridgeError) and cause.outcome == "unknown" and not pending.answered
+    return isinstance(cause, BridgeError) and cause.may_have_run and not pending.answered

@@ -15,13 +15,13 @@ from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.notifications import Filter, union
 from bridge.protocol.raw_json import fields, member, read
 from bridge.protocol.revisions import SUBSCRIPTION_ID
-from bridge.upstream.connection import Connection, Pending
+from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.handshake import OWN_META
 
 _TIMEOUT = 10
 
 
-class Listener:
+class Subscriber:
     def __init__(self, wanted: Filter, sink: Sink, passive: bool = False) -> None:
         self.passive = passive  # the bridge's own, which is no reason to keep a session
         self.wanted = wanted
@@ -32,7 +32,7 @@ class Listener:
 
 class Subscriptions(ABC):
     def __init__(self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery) -> None:
-        self.listeners: set[Listener] = set()
+        self.subscribers: set[Subscriber] = set()
         self._settings = settings
         self._connection = connection
         self._nursery = nursery
@@ -46,26 +46,26 @@ class Subscriptions(ABC):
 
     @property
     def in_use(self) -> bool:
-        return any(not listener.passive for listener in self.listeners)
+        return any(not subscriber.passive for subscriber in self.subscribers)
 
     def _wants(self) -> list[Filter]:
-        return [each.wanted for each in self.listeners if each.joined]
+        return [each.wanted for each in self.subscribers if each.joined]
 
-    async def add(self, listener: Listener) -> None:
+    async def add(self, subscriber: Subscriber) -> None:
         """Narrows the listener's filter to what it will get. Call `remove` whatever happens."""
-        self.listeners.add(listener)
-        await self._join(listener)
+        self.subscribers.add(subscriber)
+        await self._join(subscriber)
         if self._closed:
-            listener.cut_off.set()
+            subscriber.cut_off.set()
 
-    async def _join(self, listener: Listener) -> None:
+    async def _join(self, subscriber: Subscriber) -> None:
         async with self._syncing:
-            granted = await self._subscribe(union([listener.wanted, *self._wants()]))
-            listener.joined = True
-        listener.wanted = listener.wanted.within(granted)
+            granted = await self._subscribe(union([subscriber.wanted, *self._wants()]))
+            subscriber.joined = True
+        subscriber.wanted = subscriber.wanted.within(granted)
 
-    def remove(self, listener: Listener) -> None:
-        self.listeners.discard(listener)
+    def remove(self, subscriber: Subscriber) -> None:
+        self.subscribers.discard(subscriber)
         if not self._closed and not self._trim_due:
             self._trim_due = True
             self._nursery.start_soon(self._trim)
@@ -77,13 +77,13 @@ class Subscriptions(ABC):
                 await self._subscribe(union(self._wants()))
 
     def publish(self, change: Notification) -> None:
-        for listener in self.listeners:
-            if listener.wanted.admits(change):
-                listener.sink(change)
+        for subscriber in self.subscribers:
+            if subscriber.wanted.admits(change):
+                subscriber.sink(change)
 
     def cut_off(self) -> None:
-        for listener in self.listeners:
-            listener.cut_off.set()
+        for subscriber in self.subscribers:
+            subscriber.cut_off.set()
 
     def close(self) -> None:
         self._closed = True
@@ -97,17 +97,17 @@ class LegacySubscriptions(Subscriptions):
         super().__init__(settings, connection, nursery)
         self.uris: set[str] = set()
 
-    async def _join(self, listener: Listener) -> None:
-        if listener.wanted.resource_subscriptions:
-            await super()._join(listener)
-        listener.joined = True
+    async def _join(self, subscriber: Subscriber) -> None:
+        if subscriber.wanted.resource_subscriptions:
+            await super()._join(subscriber)
+        subscriber.joined = True
 
     def unsubscribed(self, uri: str) -> None:
         """The session's own client has done so itself."""
         self.uris.discard(uri)
-        for listener in self.listeners:
-            rest = tuple(each for each in listener.wanted.resource_subscriptions if each != uri)
-            listener.wanted = structs.replace(listener.wanted, resource_subscriptions=rest)
+        for subscriber in self.subscribers:
+            rest = tuple(each for each in subscriber.wanted.resource_subscriptions if each != uri)
+            subscriber.wanted = structs.replace(subscriber.wanted, resource_subscriptions=rest)
 
     async def _subscribe(self, wanted: Filter) -> Filter:
         # Others wait meanwhile, so each loop ends at the first request that the server ignores.
@@ -134,9 +134,9 @@ class ModernSubscriptions(Subscriptions):
 
     def __init__(self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery) -> None:
         super().__init__(settings, connection, nursery)
-        self._stream: Pending | None = None
+        self._stream: PendingRequest | None = None
         self._asked = self._granted = Filter()
-        self._opening: tuple[Pending, trio.CancelScope] | None = None
+        self._opening: tuple[PendingRequest, trio.CancelScope] | None = None
         self._acknowledged: Filter | None = None
         self._refusal: ProtocolError | None = None
         self._refused = Filter()
@@ -150,7 +150,7 @@ class ModernSubscriptions(Subscriptions):
             self._end(old)
         return self._granted
 
-    async def _open(self, wanted: Filter) -> tuple[Pending, Filter]:
+    async def _open(self, wanted: Filter) -> tuple[PendingRequest, Filter]:
         if self._refusal and self._backoff.remaining and wanted == self._refused:
             raise self._refusal.with_traceback(None)
         stream = self._connection.start("subscriptions/listen", fields(notifications=wanted, _meta=OWN_META))
@@ -173,18 +173,18 @@ class ModernSubscriptions(Subscriptions):
         else:
             said = read(stream.outcome.body, "message", str) if isinstance(stream.outcome, Reply) else None
             text = f"The server refused subscriptions/listen: {(said or 'no acknowledgement came.')[:200]}"
-            self._refusal = self._settings.error("upstream_error", "not_run", text)
+            self._refusal = self._settings.error("upstream_error", text, may_have_run=False)
         self._refused = wanted
         self._backoff.fail()
         raise self._refusal
 
-    def _end(self, stream: Pending | None) -> None:
+    def _end(self, stream: PendingRequest | None) -> None:
         if stream and stream.outcome is None:
             self._connection.cancel(stream)
             self._connection.forget(stream)
 
-    def on_acknowledged(self, message: Notification, carrier: int | None) -> None:
-        id = carrier or read(member(message.params, "_meta"), SUBSCRIPTION_ID, int)
+    def on_acknowledged(self, message: Notification, via_request: int | None) -> None:
+        id = via_request or read(member(message.params, "_meta"), SUBSCRIPTION_ID, int)
         if self._opening and self._opening[0].id == id:
             self._acknowledged = read(message.params, "notifications", Filter) or Filter()
             self._opening[1].cancel()

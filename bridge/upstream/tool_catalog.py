@@ -5,31 +5,31 @@ from msgspec import Struct
 
 from bridge.core import limits
 from bridge.protocol import tasks
-from bridge.protocol.headers import Mirrors, annotated, mirrors_of
+from bridge.protocol.headers import ParamHeaders, annotated, param_headers_of
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import Fields, fields, read
 from bridge.protocol.to_legacy import wraps_output
 from bridge.upstream.connection import Connection
-from bridge.upstream.context import ServerContext
+from bridge.upstream.context import UpstreamContext
 
 _TIMEOUT = 10
 _LONGEST_PAUSE = 600
 
 
-class Traits(Struct, frozen=True):
+class ToolTraits(Struct, frozen=True):
     task_support: str | None = None
     wraps_output: bool = False
-    mirrors: Mirrors = {}
+    annotations: ParamHeaders = {}
 
 
-PLAIN = Traits()
+PLAIN = ToolTraits()
 
 
-class Catalog:
-    def __init__(self, connection: Connection, server: ServerContext) -> None:
-        self._server = server
+class ToolCatalog:
+    def __init__(self, connection: Connection, context: UpstreamContext) -> None:
+        self._context = context
         self._connection = connection
-        self._special: dict[str, Traits] = {}  # tools that are not plain
+        self._special: dict[str, ToolTraits] = {}  # tools that are not plain
         self._changes = 1
         self._listed_after = 0
         self._listing = trio.Lock()
@@ -42,14 +42,14 @@ class Catalog:
 
     def annotate(self, page: Reply) -> Reply:
         """A page of a legacy server's `tools/list`, with `header_params` applied."""
-        wanted = self._server.settings.header_params
+        wanted = self._context.settings.header_params
         tools = read(page.body, "tools", list[Fields]) if wanted else None
         for index, tool in enumerate(tools or ()):
             if tools and (name := read(tool, "name", str)) in wanted:
                 try:
                     tools[index] = annotated(tool, wanted[name])
                 except ValueError as why:
-                    self._server.warn_once(f"ignored header_params.{name}", str(why))
+                    self._context.warn_once(f"ignored header_params.{name}", str(why))
         return Reply(page.body | fields(tools=tools)) if tools else page
 
     def learn(self, page: Reply) -> dict[str, str]:
@@ -63,20 +63,22 @@ class Catalog:
         for tool in read(page.body, "tools", list[Fields]) or []:
             name = read(tool, "name", str) or ""
             try:
-                mirrors = mirrors_of(tool)
+                annotations = param_headers_of(tool)
             except ValueError as why:
-                mirrors, invalid[name] = {}, str(why)
+                annotations, invalid[name] = {}, str(why)
             support = tasks.support_of(tool)
             self._special.pop(name, None)
             if (
-                traits := Traits(None if support == "forbidden" else support, wraps_output(tool), mirrors)
+                traits := ToolTraits(
+                    None if support == "forbidden" else support, wraps_output(tool), annotations
+                )
             ) != PLAIN:
                 self._special[name] = traits
                 if len(self._special) > limits.CATALOG_TOOLS:
                     del self._special[next(iter(self._special))]
         return invalid
 
-    async def traits(self, name: str, list_params: Fields) -> Traits:
+    async def traits(self, name: str, list_params: Fields) -> ToolTraits:
         if self._listed_after != self._changes:
             async with self._listing:
                 changes = self._changes
@@ -95,7 +97,7 @@ class Catalog:
             page = await self._connection.try_request("tools/list", params)
             if page is None:
                 return False
-            self.learn(page if self._server.modern else self.annotate(page))
+            self.learn(page if self._context.modern else self.annotate(page))
             if (cursor := read(page.body, "nextCursor", str)) is None:
                 break
             params = params | fields(cursor=cursor)

@@ -15,7 +15,7 @@ from unittest import mock
 
 from msgspec import Struct
 
-from bridge.auth.origin import Guard
+from bridge.auth.origin import OriginGuard
 from bridge.cli.diff.schemas import schema_changes
 from bridge.config.load import load
 from bridge.core.errors import ConfigError
@@ -163,7 +163,7 @@ def header_values(data):
     assert headers.decode_value(headers.encode_value(text).encode()) == text
     params = as_object(b'{"arguments":%s}' % arguments.decode(errors="replace").encode()) or {}
     try:
-        mirrors = headers.mirrors_of(as_object(tool.decode(errors="replace").encode()) or {})
+        mirrors = headers.param_headers_of(as_object(tool.decode(errors="replace").encode()) or {})
     except ValueError as reason:
         assert "x-mcp-header" in str(reason)
         return
@@ -207,7 +207,7 @@ def host_and_origin(data):
     """Lines: Host, and Origin. Only a name of this machine, or an allowed one, gets through."""
     given = dict(zip((b"host", b"origin"), data.split(b"\n"), strict=False))
     try:
-        Guard(["mcp.example"], ["https://mcp.example"], []).check(_exchange(given))
+        OriginGuard(["mcp.example"], ["https://mcp.example"], []).check(_exchange(given))
     except HttpError as refusal:
         assert refusal.status == 403
         return

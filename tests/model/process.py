@@ -38,7 +38,7 @@ class Process:
         self.failed = bool(fault)
         self._inspector.started()
         if fault == "launch":
-            raise self.settings.error("start_failed", "not_run", "The command failed.")
+            raise self.settings.error("start_failed", "The command failed.", may_have_run=False)
         self.alive = True
         try:
             task_status.started()
@@ -50,7 +50,7 @@ class Process:
                         await self._serve()
                 self._to_stdout.close()
             await trio.sleep(self.rng.choice([0, 0.2]))
-            receiver.close(self.settings.error("server_exited", "unknown", "The server exited."))
+            receiver.close(self.settings.error("server_exited", "The server exited.", may_have_run=True))
         finally:
             self._inspector.stopped()
             with trio.CancelScope(shield=True):
@@ -68,7 +68,7 @@ class Process:
     def abandon(self, id):
         pass
 
-    def last_words(self):
+    def stderr_tail(self):
         return ""
 
     async def _deliver(self, receiver):

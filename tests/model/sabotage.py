@@ -1,6 +1,6 @@
 """Ways to break one rule of the bridge, which the model must notice."""
 
-from bridge.upstream.pool.lease import Leases
+from bridge.upstream.pool.lease import LeaseTable
 
 
 class _Forgetful(dict):
@@ -10,8 +10,8 @@ class _Forgetful(dict):
 
 def _fix(monkeypatch, attribute, value):
     """Every session's `Leases` has this value, whatever the bridge assigns."""
-    assert hasattr(Leases(), attribute)
-    monkeypatch.setattr(Leases, attribute, property(lambda _: value, lambda *_: None), raising=False)
+    assert hasattr(LeaseTable(), attribute)
+    monkeypatch.setattr(LeaseTable, attribute, property(lambda _: value, lambda *_: None), raising=False)
 
 
 def share_leased_sessions(monkeypatch):
@@ -26,4 +26,4 @@ def guess_owners(monkeypatch):
     def oldest(leases, params, carrier):
         return next((lease for lease in leases if lease.may_ask and lease.running), None)
 
-    monkeypatch.setattr(Leases, "owner", oldest)
+    monkeypatch.setattr(LeaseTable, "owner", oldest)

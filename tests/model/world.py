@@ -8,7 +8,7 @@ from msgspec import structs
 
 from bridge.core.settings import ServerSettings
 from bridge.core.tokens import Sealer
-from bridge.routing.generation import Generation, Shared
+from bridge.routing.generation import Generation, ProcessContext
 from bridge.routing.server import Server
 from bridge.telemetry.recorder import Telemetry
 from bridge.upstream.transports.reaper import Reaper
@@ -45,7 +45,7 @@ class World:
             return Process(self._history, self._rng, generation.settings, self._mishaps)
 
         self._change_settings()
-        server = Server(self._settings, Shared(None, Sealer([bytes(32)]), Reaper()), Telemetry())
+        server = Server(self._settings, ProcessContext(None, Sealer([bytes(32)]), Reaper()), Telemetry())
         with patch.object(Generation, "_new_transport", new_process):
             async with trio.open_nursery() as nursery:
                 await nursery.start(server.run)
@@ -90,14 +90,14 @@ class World:
             clients.start_soon(Client(history, rng, server, self._settings, self._fickleness, *who).run)
 
     def _check_rest(self, server, tasks):
-        history, pools = self._history, server.switch.current.upstream.pools
+        history, pools = self._history, server.rollout.current.upstream.pools
         left = {
             "processes": sum(process.alive for process in history.processes),
             "sessions": len(pools.sessions),
             "queued calls": pools.queued,
             "parked calls": len(server.modern.parking.waiting),
-            "running calls": server.host.work.count,
-            "old generations": len(server.switch.generations) - 1,
+            "running calls": server.fronts.work.count,
+            "old generations": len(server.rollout.generations) - 1,
             "tasks": tasks,
         }
         history.require(not any(left.values()), Promise.BOUNDED, "something is left after quiet", left)

@@ -11,7 +11,7 @@ from bridge.core.tokens import Sealer
 from bridge.protocol import jsonrpc, to_modern
 from bridge.protocol.capabilities import from_initialize, offer, profile_of
 from bridge.protocol.framing import EDGE, EventReader, LineReader, Oversized
-from bridge.protocol.headers import decode_value, mirrors_of
+from bridge.protocol.headers import decode_value, param_headers_of
 from bridge.protocol.raw_json import as_object, canonical, encode
 
 scalars = (
@@ -120,7 +120,7 @@ def test_any_text_can_be_sent_in_a_header(text):
 @given(json_objects("properties", "x-mcp-header", "type", "items", "a"))
 def test_any_schema_gives_reachable_annotations_or_a_reason(schema):
     try:
-        mirrors = mirrors_of(as_object(encode({"inputSchema": schema})))
+        mirrors = param_headers_of(as_object(encode({"inputSchema": schema})))
     except ValueError as reason:
         assert "x-mcp-header" in str(reason)
         return

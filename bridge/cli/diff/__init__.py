@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bridge.cli import terminal
 from bridge.cli.diff.listings import KINDS, Difference, Offer, differences
-from bridge.cli.probe import survey_all
+from bridge.cli.probe import probe_all
 from bridge.config.load import load
 from bridge.core.errors import ConfigError
 
@@ -32,11 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"{arguments.config}: there is no server {name!r}. It has {', '.join(servers)}.")
     if len(sides := servers[name].sides) < 2:
         raise ConfigError(f"{arguments.config}: add a [servers.{name}.next] table, to compare {name} with.")
-    surveys = survey_all(dict(zip(("current", "next"), sides, strict=True)), KINDS)
+    results = probe_all(dict(zip(("current", "next"), sides, strict=True)), KINDS)
     offers = []
-    for side, found in surveys.items():
-        if found.identity and not found.failure and not found.wants_token:
-            offers.append(Offer(found.identity, found.lists))
+    for side, found in results.items():
+        if found.description and not found.failure and not found.wants_token:
+            offers.append(Offer(found.description, found.lists))
         else:
             terminal.progress(
                 terminal.failure(side, found.failure or "It wants a client's own token.", found.stderr)
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     if len(offers) < 2:
         return 1
     changes = differences(*offers)
-    revisions = {side: offer.identity.revision for side, offer in zip(surveys, offers, strict=True)}
+    revisions = {side: offer.description.revision for side, offer in zip(results, offers, strict=True)}
     groups = {
         "breaking": [each for each in changes if each.breaking],
         "compatible": [each for each in changes if not each.breaking],

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from bridge.cli.diff.schemas import Change, schema_changes
 from bridge.protocol import tasks
-from bridge.protocol.capabilities import Identity
+from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.raw_json import Fields, canonical, encode, value_of
 
 # For each list: what its entries are called, and the field that names one.
@@ -19,7 +19,7 @@ _HINTS = {"readOnlyHint": False, "destructiveHint": True, "idempotentHint": Fals
 
 
 class Offer(NamedTuple):
-    identity: Identity
+    description: ServerDescription
     lists: Mapping[str, list[Fields]]
 
 
@@ -32,8 +32,10 @@ class Difference(NamedTuple):
 
 def differences(old: Offer, new: Offer) -> list[Difference]:
     """The bridge hides a change of era, so that is not one of them."""
-    found = list(_capabilities(old.identity, new.identity))
-    if value_of(old.identity.extra.get("instructions")) != value_of(new.identity.extra.get("instructions")):
+    found = list(_capabilities(old.description, new.description))
+    if value_of(old.description.extra.get("instructions")) != value_of(
+        new.description.extra.get("instructions")
+    ):
         found.append(Difference(False, "server", "instructions", "changed"))
     for method, (kind, key) in KINDS.items():
         before, after = (
@@ -49,8 +51,8 @@ def differences(old: Offer, new: Offer) -> list[Difference]:
     return found
 
 
-def _capabilities(old: Identity, new: Identity) -> Iterator[Difference]:
-    def names(server: Identity) -> set[str]:
+def _capabilities(old: ServerDescription, new: ServerDescription) -> Iterator[Difference]:
+    def names(server: ServerDescription) -> set[str]:
         found = {"tasks"} if tasks.runs_tasks(server) else set()
         for name, value in tasks.with_extension(server.capabilities, False).items():
             parts = {

@@ -15,7 +15,7 @@ from bridge.core.interface import Call, Origin, Outcome, Sink, Upstream
 from bridge.core.settings import FrontSettings
 from bridge.front.task_store import Task
 from bridge.protocol import jsonrpc, tasks, to_legacy
-from bridge.protocol.capabilities import URL, Identity
+from bridge.protocol.capabilities import URL, ServerDescription
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, fault_in_answer, input_requests, is_input_required, unanswered
 from bridge.protocol.raw_json import NULL, Fields, as_object, fields, member, raw, read
@@ -37,7 +37,7 @@ class LegacyCall:
         send: Sink,
         begin_task: Callable[[tasks.TaskState], Task],
     ) -> None:
-        self.server: Identity | None = None  # the one that answered
+        self.server: ServerDescription | None = None  # the one that answered
         self._settings = settings
         self._upstream = upstream
         self._call = call
@@ -115,13 +115,13 @@ class LegacyCall:
             try:
                 outcome = await self._upstream.call(call, self)
             except BridgeError as cause:
-                raise cause.with_outcome("unknown") if call.resumes else cause from None
+                raise cause.as_maybe_run() if call.resumes else cause from None
             if outcome.server.revision != MODERN or outcome.reply.failed:
                 return outcome
             if not is_input_required(outcome.reply):
                 if (kind := read(outcome.reply.body, "resultType", str)) not in (None, "complete"):
                     text = f"The server's result is of a type, {kind[:40]!r}, that this client cannot take."
-                    raise self._settings.error("bad_response", "unknown", text)
+                    raise self._settings.error("bad_response", text, may_have_run=True)
                 for id in self._visited:
                     self._send(Notification("notifications/elicitation/complete", fields(elicitationId=id)))
                 return outcome
@@ -139,7 +139,7 @@ class LegacyCall:
     async def _ask_all(self, questions: dict[str, Question]) -> Fields:
         if len(questions) > limits.QUESTIONS_IN_A_ROUND:
             text = f"The server asked over {limits.QUESTIONS_IN_A_ROUND} questions at once."
-            raise self._settings.error("bad_response", "unknown", text)
+            raise self._settings.error("bad_response", text, may_have_run=True)
         answers: Fields = {}
         failures: list[ProtocolError] = []
 
@@ -163,14 +163,14 @@ class LegacyCall:
         if reply is None:
             seconds = self._settings.answer_timeout
             text = f"The client did not answer {question.method} within answer_timeout ({seconds:g} s)."
-            return self._settings.error("expired", "unknown", text)
+            return self._settings.error("expired", text, may_have_run=True)
         if reply.failed:
             said = (read(reply.body, "message", str) or "")[:200]
             text = f"The server needs an answer to {question.method}, and the client refused it: {said}"
-            return self._settings.error("unanswerable", "unknown", text)
+            return self._settings.error("unanswerable", text, may_have_run=True)
         if fault := fault_in_answer(question, raw(reply.body)):
             text = f"The client's answer to {question.method} is malformed: {fault}."
-            return self._settings.error("invalid_answer", "unknown", text)
+            return self._settings.error("invalid_answer", text, may_have_run=True)
         return None
 
     def _explained(self, reply: Reply) -> Reply:
@@ -181,7 +181,7 @@ class LegacyCall:
         names = [" ".join([name, *(f"({part})" for part in member(required, name))]) for name in required]
         wanted = " and ".join(names)[:200] or "a capability"
         text = f"This call needs {wanted}, which this client lacks. Turn it on, or use one that does."
-        error = self._settings.error("unanswerable", "unknown", text).reply
+        error = self._settings.error("unanswerable", text, may_have_run=True).reply
         return Reply(
             error.body | fields(data=member(error.body, "data") | fields(requiredCapabilities=required)), True
         )

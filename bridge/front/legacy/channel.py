@@ -8,21 +8,21 @@ from msgspec import Raw
 
 from bridge.core.interface import Caller
 from bridge.core.limits import Reservation
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
-from bridge.front.legacy.session import Greeting, LegacySession
+from bridge.front.legacy.session import ClientSession, InitializeParams
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Message, ProtocolError, Request, Response
 
 Body = Message | list[Raw]
 
 
-class Conversation:
-    def __init__(self, host: Host, caller: Caller) -> None:
+class ChannelSession:
+    def __init__(self, context: FrontContext, caller: Caller) -> None:
         self.caller = caller
         self.stream = EventStream()
-        self.session: LegacySession | None = None
-        self._host = host
+        self.session: ClientSession | None = None
+        self._context = context
         # Whatever follows `initialize` waits here for it, however slowly the server starts.
         self.inbox, self._received = trio.open_memory_channel[tuple[Body, Reservation | None]](16)
 
@@ -81,8 +81,8 @@ class Conversation:
             self.session.receive(body, self.stream, room)
 
     async def _initialize(self, request: Request) -> None:
-        session = LegacySession(
-            self._host, self.caller, Greeting.of(request), secrets.token_bytes(12), EventStream()
+        session = ClientSession(
+            self._context, self.caller, InitializeParams.of(request), secrets.token_bytes(12), EventStream()
         )
         try:
             reply, _ = await session.initialize()
@@ -91,5 +91,5 @@ class Conversation:
             raise
         self.session, session.standalone = session, self.stream
         with trio.move_on_after(2):
-            await session.watch.renew(session.client)
+            await session.subscription.renew(session.client)
         self.stream.put(Response(request.id, reply))

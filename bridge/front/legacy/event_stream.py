@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from bridge.core import limits
-from bridge.core.concurrency import Bell
+from bridge.core.concurrency import Wakeup
 from bridge.front.modern.outbox import KEEP_ALIVE_INTERVAL
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import HttpResponse, Message, Notification, Response
@@ -30,7 +30,7 @@ class EventStream:
         self._last = 0  # the number of the newest line
         self._sent = 0
         self.unsent_size = 0
-        self._reader: Bell | None = None
+        self._reader: Wakeup | None = None
         self._writers = trio.lowlevel.ParkingLot()
 
     @property
@@ -64,7 +64,7 @@ class EventStream:
         self.size += len(line)
         self.unsent_size += len(line)
         if self._reader:
-            self._reader.ring()
+            self._reader.wake()
 
     async def wait_for_room(self) -> None:
         while self.unsent_size > limits.UNREAD_NOTIFICATION_BYTES:
@@ -73,27 +73,27 @@ class EventStream:
     def close(self) -> None:
         self.owed = 0
         if self._reader:
-            self._reader.ring()
+            self._reader.wake()
 
     async def decide_form(self) -> bool:
         """Wait until it is known whether the responses can go out as plain JSON."""
-        self._reader = bell = Bell()
+        self._reader = wakeup = Wakeup()
         try:
             with trio.move_on_after(KEEP_ALIVE_INTERVAL if self.takes_messages else float("inf")):
                 while self.responses_only and not self.finished:
-                    await bell.wait()
+                    await wakeup.wait()
         finally:
             self._reader = None
         return self.responses_only and self.finished
 
-    def attach(self) -> Bell:
+    def attach(self) -> Wakeup:
         """Become the reader. Any earlier one ends."""
         if self._reader:
-            self._reader.ring()
-        self._reader = Bell()
+            self._reader.wake()
+        self._reader = Wakeup()
         return self._reader
 
-    def detach(self, reader: Bell) -> None:
+    def detach(self, reader: Wakeup) -> None:
         if self._reader is reader:
             self._reader = None
 
@@ -102,7 +102,7 @@ class EventStream:
         oldest = self._last - len(self._lines)
         return self._sent if after is None else min(max(after, oldest), self._sent)
 
-    async def deliver(self, reader: Bell, write: Write, position: int) -> None:
+    async def deliver(self, reader: Wakeup, write: Write, position: int) -> None:
         while self._reader is reader:
             if position < self._last:
                 lines = list(itertools.islice(reversed(self._lines), self._last - position))[::-1]

@@ -8,17 +8,17 @@ import trio
 from msgspec import Raw, Struct, structs
 
 from bridge.core import limits
-from bridge.core.concurrency import contained
+from bridge.core.concurrency import log_exceptions
 from bridge.core.interface import Call, Caller, Client
 from bridge.core.limits import OverBudget, Reservation
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.legacy.call import LegacyCall
 from bridge.front.legacy.event_stream import EventStream
-from bridge.front.legacy.subscription import Watch
-from bridge.front.legacy.task_methods import LegacyTasks
+from bridge.front.legacy.subscription import ChangeSubscription
+from bridge.front.legacy.task_methods import LegacyTaskMethods
 from bridge.front.task_store import Task
 from bridge.protocol import jsonrpc, to_legacy
-from bridge.protocol.capabilities import Identity, profile_of
+from bridge.protocol.capabilities import ServerDescription, profile_of
 from bridge.protocol.jsonrpc import Id, Message, Notification, ProtocolError, Reply, Request, Response
 from bridge.protocol.questions import Question, unanswered
 from bridge.protocol.raw_json import as_object, fields, member, raw, read, size_of, value_of, without
@@ -26,7 +26,7 @@ from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS, LOG_LEVELS, 
 from bridge.protocol.tasks import TaskState, state_of
 
 
-class Greeting(Struct, array_like=True, frozen=True):
+class InitializeParams(Struct, array_like=True, frozen=True):
     """What a client said of itself in `initialize`, with the revision that was agreed."""
 
     revision: str
@@ -34,7 +34,7 @@ class Greeting(Struct, array_like=True, frozen=True):
     info: bytes
 
     @classmethod
-    def of(cls, initialize: Request) -> "Greeting":
+    def of(cls, initialize: Request) -> "InitializeParams":
         params = initialize.params
         if (revision := read(params, "protocolVersion", str)) is None:
             raise ProtocolError(jsonrpc.INVALID_PARAMS, "initialize needs params.protocolVersion, a string.")
@@ -50,29 +50,34 @@ class _Asked:
         self.reply: Reply | None = None
 
 
-class LegacySession:
+class ClientSession:
     def __init__(
-        self, host: Host, caller: Caller, greeting: Greeting, nonce: bytes, standalone: EventStream
+        self,
+        context: FrontContext,
+        caller: Caller,
+        params: InitializeParams,
+        nonce: bytes,
+        standalone: EventStream,
     ) -> None:
         self.nonce = nonce
         self.standalone = standalone  # for what belongs to no request
         self.ready = False  # the client has had its `initialize` result, and may be sent more
         self.ended = False
         self.kept_until = 0.0  # for the sake of a task on its own upstream session
-        self.idle_timeout = host.settings.longest_idle_timeout  # until its own side of a rollout is known
+        self.idle_timeout = context.settings.longest_idle_timeout  # until its own side of a rollout is known
         self.has_cancelled = False  # so an upstream session may be starting that no call waits for
         self._upstream_sessions = 0  # two, while a reload replaces the server
         self.on_state_lost: Callable[[], None] | None = None
         self.log_level: str | None = None
-        self.watch = Watch(host.upstream, self.notify, host.nursery)
-        self.tasks = LegacyTasks(host, caller, self.notify)
-        capabilities = Raw(greeting.capabilities)
-        profile, info = profile_of(as_object(capabilities) or {}), Raw(greeting.info) or None
-        self.client = Client(caller, profile, greeting.revision, capabilities, info, self)
-        self._host = host
+        self.subscription = ChangeSubscription(context.upstream, self.notify, context.nursery)
+        self.tasks = LegacyTaskMethods(context, caller, self.notify)
+        capabilities = Raw(params.capabilities)
+        profile, info = profile_of(as_object(capabilities) or {}), Raw(params.info) or None
+        self.client = Client(caller, profile, params.revision, capabilities, info, self)
+        self._context = context
         self._running: dict[trio.CancelScope, tuple[Id, EventStream]] = {}
         self._asked: dict[Id, _Asked] = {}
-        self._held: list[tuple[EventStream | None, Message]] = []  # with no stream to go on yet
+        self._waiting: list[tuple[EventStream | None, Message]] = []  # with no stream to go on yet
 
     @property
     def working(self) -> bool:
@@ -85,11 +90,11 @@ class LegacySession:
     def has_upstream(self) -> bool:
         return bool(self._upstream_sessions)
 
-    async def initialize(self) -> tuple[Reply, Identity]:
+    async def initialize(self) -> tuple[Reply, ServerDescription]:
         """The result of `initialize`, and the server that it describes. Raises `ProtocolError`."""
-        self._host.admit()
-        with self._host.work:
-            server = await self._host.upstream.describe(self.client)
+        self._context.admit()
+        with self._context.work:
+            server = await self._context.upstream.describe(self.client)
         self.client = structs.replace(self.client, revision=min(self.client.revision, server.revision))
         self.idle_timeout = server.idle_timeout
         return to_legacy.initialize(server, self.client.revision), server
@@ -101,14 +106,14 @@ class LegacySession:
         for task in self.tasks.running.values():
             task.cancel()
         self.give_up_asking()
-        self.watch.stop()
+        self.subscription.stop()
         self.standalone.close()
         # In a task, so that the calls' cancellations reach the server first.
-        self._host.nursery.start_soon(self._forget)
+        self._context.nursery.start_soon(self._forget)
 
     async def _forget(self) -> None:
         await self.finish_requests(1)
-        self._host.upstream.forget(self.client)
+        self._context.upstream.forget(self.client)
 
     def give_up_asking(self) -> None:
         for asked in self._asked.values():
@@ -137,27 +142,27 @@ class LegacySession:
             if len(scopes) == 1:  # with two requests under one id, either may be the wrong one
                 scopes[0].cancel()
         elif message.method != "notifications/initialized":
-            self._host.nursery.start_soon(self._tell, message)
+            self._context.nursery.start_soon(self._tell, message)
         self.ready = True
-        self.release_held()
+        self.send_waiting()
 
     def _start(self, request: Request, stream: EventStream, body: Reservation | None) -> None:
-        settings = self._host.settings
+        settings = self._context.settings
         if request.method == "ping":
             stream.put(Response(request.id, jsonrpc.result()))
-        elif request.method not in LEGACY_TASK_REQUESTS and (refusal := self._host.refusal):
+        elif request.method not in LEGACY_TASK_REQUESTS and (refusal := self._context.refusal):
             stream.put(Response(request.id, refusal.reply))
         elif len(self._running) >= limits.RUNNING_REQUESTS:
-            busy = settings.error("busy", "not_run", "This session has too many requests running.")
+            busy = settings.error("busy", "This session has too many requests running.", may_have_run=False)
             stream.put(Response(request.id, busy.reply))
         elif (room := body.hold() if body else self._reserve(request)) is None:
             stream.put(Response(request.id, settings.too_many_large_requests().reply))
         else:
             self._running[scope := trio.CancelScope()] = (request.id, stream)
-            self._host.nursery.start_soon(self._answer, request, stream, scope, room)
+            self._context.nursery.start_soon(self._answer, request, stream, scope, room)
 
     def _reserve(self, request: Request) -> Reservation | None:
-        room = Reservation(self._host.large_requests, self.client.caller)
+        room = Reservation(self._context.large_requests, self.client.caller)
         try:
             room.grow_to(size_of(request.params))
         except OverBudget:
@@ -165,15 +170,15 @@ class LegacySession:
         return room
 
     async def _tell(self, notification: Notification) -> None:
-        with contained("a notification"), suppress(ProtocolError), trio.move_on_after(5):
-            await self._host.upstream.tell(self.client, notification)
+        with log_exceptions("a notification"), suppress(ProtocolError), trio.move_on_after(5):
+            await self._context.upstream.tell(self.client, notification)
 
     async def _answer(
         self, request: Request, stream: EventStream, scope: trio.CancelScope, room: Reservation
     ) -> None:
-        settings, reply = self._host.settings, None
-        with self._host.work:
-            with contained("a call"), scope:
+        settings, reply = self._context.settings, None
+        with self._context.work:
+            with log_exceptions("a call"), scope:
                 try:
                     reply = await self._serve(request, stream, scope)
                 except ProtocolError as cause:
@@ -187,13 +192,17 @@ class LegacySession:
             if stream is self.standalone:
                 return
             # No response is wanted, but a POST that ends without one looks like a stream to resume.
-            reply = settings.error("interrupted", "unknown", "The client cancelled the request.").reply
+            reply = settings.error(
+                "interrupted", "The client cancelled the request.", may_have_run=True
+            ).reply
         elif (
             reply
             and stream.unsent_size > limits.UNREAD_RESPONSE_BYTES
             and size_of(reply.body) > limits.SMALL_MESSAGE_BYTES
         ):
-            reply = settings.error("busy", "unknown", "The client is not reading its responses.").reply
+            reply = settings.error(
+                "busy", "The client is not reading its responses.", may_have_run=True
+            ).reply
         stream.put(Response(request.id, reply or settings.internal_error().reply))
 
     async def _serve(self, request: Request, stream: EventStream, scope: trio.CancelScope) -> Reply:
@@ -210,7 +219,7 @@ class LegacySession:
                 jsonrpc.INVALID_PARAMS, f"params.level must be one of {', '.join(LOG_LEVELS)}."
             )
         if method == "resources/subscribe" and (
-            uri is None or len(self.watch.uris) >= limits.RESOURCE_SUBSCRIPTIONS
+            uri is None or len(self.subscription.uris) >= limits.RESOURCE_SUBSCRIPTIONS
         ):
             most = limits.RESOURCE_SUBSCRIPTIONS
             text = f"This needs params.uri, and a session takes at most {most} subscriptions."
@@ -231,7 +240,7 @@ class LegacySession:
             return task
 
         ask, send = partial(self._ask, stream), partial(self._send, stream)
-        running = LegacyCall(self._host.settings, self._host.upstream, call, ask, send, begin_task)
+        running = LegacyCall(self._context.settings, self._context.upstream, call, ask, send, begin_task)
         reply = await running.run()
         if running.server:
             self.idle_timeout = running.server.idle_timeout
@@ -242,29 +251,33 @@ class LegacySession:
                 self.log_level = level
             elif method == "resources/subscribe" and uri is not None:
                 await self._subscribe(uri)
-            elif method == "resources/unsubscribe" and uri in self.watch.uris:
-                self.watch.uris.remove(uri)
-                await self.watch.renew(self.client)
+            elif method == "resources/unsubscribe" and uri in self.subscription.uris:
+                self.subscription.uris.remove(uri)
+                await self.subscription.renew(self.client)
         return reply
 
     async def _subscribe(self, uri: str) -> None:
-        self.watch.uris.add(uri)
-        honoured = await self.watch.renew(self.client)
-        if honoured is not None and uri not in honoured.resource_subscriptions and uri in self.watch.uris:
-            self.watch.uris.discard(uri)
-            await self.watch.renew(self.client)
+        self.subscription.uris.add(uri)
+        honoured = await self.subscription.renew(self.client)
+        if (
+            honoured is not None
+            and uri not in honoured.resource_subscriptions
+            and uri in self.subscription.uris
+        ):
+            self.subscription.uris.discard(uri)
+            await self.subscription.renew(self.client)
             text = "The server does not report changes to this resource."
             raise ProtocolError(jsonrpc.RESOURCE_NOT_FOUND, text, {"uri": uri})
 
     # To the client
 
     def _send(self, stream: EventStream | None, message: Message) -> None:
-        if (carrier := self._carrier(stream, message)) and self.ready:
-            carrier.put(message)
-        elif isinstance(message, Request) or len(self._held) < limits.WAITING_NOTIFICATIONS:
-            self._held.append((stream, message))
+        if (chosen := self._stream_for(stream, message)) and self.ready:
+            chosen.put(message)
+        elif isinstance(message, Request) or len(self._waiting) < limits.WAITING_NOTIFICATIONS:
+            self._waiting.append((stream, message))
 
-    def _carrier(self, own: EventStream | None, message: Message) -> EventStream | None:
+    def _stream_for(self, own: EventStream | None, message: Message) -> EventStream | None:
         if own and not own.finished and own.takes_messages:
             return own
         if not isinstance(message, Request) or self.standalone.attached:
@@ -274,25 +287,25 @@ class LegacySession:
         # Not every client opens a GET stream, and a question that is no request's cannot just be dropped.
         return next((stream for _, stream in self._running.values() if stream.takes_messages), None)
 
-    def release_held(self) -> None:
-        held, self._held = self._held, []
-        for stream, message in held:
+    def send_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for stream, message in waiting:
             self._send(stream, message)
 
     async def _ask(self, stream: EventStream | None, question: Question) -> Reply | None:
-        id = self._host.new_id()  # random, so that an old dialog cannot answer a new question
+        id = self._context.new_id()  # random, so that an old dialog cannot answer a new question
         question = to_legacy.question(question, self.client.revision)
         request = Request(id, question.method, question.params)
         self._asked[id] = asked = _Asked()
-        asked.wait.relative_deadline = self._host.settings.answer_timeout
+        asked.wait.relative_deadline = self._context.settings.answer_timeout
         self._send(stream, request)
         try:
             with asked.wait:
                 await trio.sleep_forever()
         finally:
             if self._asked.pop(id, None):
-                if (stream, request) in self._held:
-                    self._held.remove((stream, request))
+                if (stream, request) in self._waiting:
+                    self._waiting.remove((stream, request))
                 else:
                     self._send(stream, Notification("notifications/cancelled", fields(requestId=id)))
         return asked.reply
@@ -305,13 +318,13 @@ class LegacySession:
     def notify(self, notification: Notification) -> None:
         self._send(None, notification)
 
-    def moved_in(self, server: Identity) -> None:
+    def on_upstream_opened(self, server: ServerDescription) -> None:
         self.idle_timeout = server.idle_timeout
         self._upstream_sessions += 1
         if self.ended:
-            self._host.nursery.start_soon(self._forget)
+            self._context.nursery.start_soon(self._forget)
 
-    def moved_out(self, server: Identity) -> None:
+    def on_upstream_closed(self, server: ServerDescription) -> None:
         self._upstream_sessions -= 1
         if server.stateful and self.on_state_lost:
             self.on_state_lost()

@@ -14,8 +14,8 @@ from bridge.core.errors import ConfigError
 from bridge.core.interface import Caller
 from bridge.core.state_dir import write_file
 from bridge.core.tokens import Node
-from bridge.front.context import Host
-from bridge.front.legacy.session import Greeting
+from bridge.front.context import FrontContext
+from bridge.front.legacy.session import InitializeParams
 from bridge.protocol.capabilities import Profile, offer, profile_of
 from bridge.protocol.raw_json import as_object, canonical, encode, read
 
@@ -32,12 +32,12 @@ class SessionId(Struct, array_like=True, frozen=True):
     nonce: bytes
     binding: bytes  # a digest of the server's name and the caller
     issued: int
-    greeting: Greeting
+    initialize_params: InitializeParams
     home: Node
     stateful: bool  # it cannot do without what its home holds
 
 
-class Ended(Protocol):
+class Revoked(Protocol):
     """The sessions that must get 404."""
 
     def add(self, nonce: bytes, issued: int) -> None: ...
@@ -45,21 +45,26 @@ class Ended(Protocol):
     def covers(self, nonce: bytes, issued: int) -> bool: ...
 
 
-class SessionIds:
-    def __init__(self, host: Host, ended: Ended) -> None:
-        self._server = host.settings.name
-        self._sealer = host.sealer
-        self._ended = ended
-        self._node = host.node
+class SessionIdSealer:
+    def __init__(self, context: FrontContext, ended: Revoked) -> None:
+        self._server = context.settings.name
+        self._sealer = context.sealer
+        self._revoked = ended
+        self._node = context.node
 
     def _binding(self, caller: Caller) -> bytes:
         return hashlib.sha256(canonical([self._server, caller.name])).digest()[:16]
 
     def issue(
-        self, nonce: bytes, caller: Caller, greeting: Greeting, stateful: bool
+        self, nonce: bytes, caller: Caller, initialize_params: InitializeParams, stateful: bool
     ) -> tuple[SessionId, str]:
         claims = SessionId(
-            nonce, self._binding(caller), int(time.time()), _shortened(greeting), self._node, stateful
+            nonce,
+            self._binding(caller),
+            int(time.time()),
+            _shortened(initialize_params),
+            self._node,
+            stateful,
         )
         return claims, self._sealer.seal(_PURPOSE, claims)
 
@@ -70,16 +75,16 @@ class SessionIds:
         return claims if time.time() < claims.issued + LIFETIME else None
 
     def has_ended(self, claims: SessionId) -> bool:
-        return (claims.stateful and claims.home != self._node) or self._ended.covers(
+        return (claims.stateful and claims.home != self._node) or self._revoked.covers(
             claims.nonce, claims.issued
         )
 
     def end(self, claims: SessionId) -> None:
-        self._ended.add(claims.nonce, claims.issued)
+        self._revoked.add(claims.nonce, claims.issued)
 
 
-def _shortened(greeting: Greeting) -> Greeting:
-    capabilities, info = greeting.capabilities, greeting.info
+def _shortened(initialize_params: InitializeParams) -> InitializeParams:
+    capabilities, info = initialize_params.capabilities, initialize_params.info
     if len(capabilities) > _MAX_CAPABILITIES:
         profile = profile_of(as_object(capabilities) or {})
         short = len(profile.extensions) < _MAX_CAPABILITIES
@@ -88,13 +93,13 @@ def _shortened(greeting: Greeting) -> Greeting:
         info = encode(
             {key: (read(as_object(info) or {}, key, str) or "")[:64] for key in ("name", "version")}
         )
-    return Greeting(greeting.revision, capabilities, info)
+    return InitializeParams(initialize_params.revision, capabilities, info)
 
 
 _HEADER = "mcp-bridge ended sessions, format 1"
 
 
-class EndedSessions:
+class RevokedSessions:
     """The file is the header, then a line for each session: its nonce in hex and when it was issued.
 
     Past the bound the earliest are forgotten, and every id issued no later counts as ended: the line

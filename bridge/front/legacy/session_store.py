@@ -9,10 +9,10 @@ import trio
 
 from bridge.core import limits
 from bridge.core.interface import Caller
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
-from bridge.front.legacy.session import Greeting, LegacySession
-from bridge.front.legacy.session_ids import SessionId, SessionIds
+from bridge.front.legacy.session import ClientSession, InitializeParams
+from bridge.front.legacy.session_ids import SessionId, SessionIdSealer
 from bridge.http.exchange import HttpError
 from bridge.protocol.jsonrpc import Reply, Request
 
@@ -20,10 +20,10 @@ SESSION_GONE = "This session has ended, or never existed. Send initialize for a 
 _WATCH_AFTER_GET = 60  # seconds of changes collected for a client that may reconnect
 
 
-class Held:
+class SessionEntry:
     """A session's soft state."""
 
-    def __init__(self, claims: SessionId, session: LegacySession) -> None:
+    def __init__(self, claims: SessionId, session: ClientSession) -> None:
         self.claims = claims
         self.session = session
         self.streams: dict[str, EventStream] = {}  # unfinished ones that can be resumed
@@ -42,7 +42,7 @@ class Held:
             self.busy
             or upstream
             or bool(session.tasks.ids)
-            or session.watch.running
+            or session.subscription.running
             or session.log_level is not None
         )
 
@@ -51,106 +51,112 @@ def new_standalone() -> EventStream:
     return EventStream("g" + secrets.token_urlsafe(6))
 
 
-class LegacySessions:
-    def __init__(self, host: Host, ids: SessionIds) -> None:
-        self._host = host
+class ClientSessionStore:
+    def __init__(self, context: FrontContext, ids: SessionIdSealer) -> None:
+        self._context = context
         self._ids = ids
-        self._held: dict[bytes, Held] = {}  # least recently used first
+        self._entries: dict[bytes, SessionEntry] = {}  # least recently used first
         self._stopping = False
 
     async def initialize(self, request: Request, caller: Caller) -> tuple[Reply, str]:
         """The result, and the session's id. Raises `ProtocolError`."""
-        greeting, nonce = Greeting.of(request), secrets.token_bytes(12)
-        session = LegacySession(self._host, caller, greeting, nonce, new_standalone())
+        initialize_params, nonce = InitializeParams.of(request), secrets.token_bytes(12)
+        session = ClientSession(self._context, caller, initialize_params, nonce, new_standalone())
         try:
             reply, server = await session.initialize()
         except BaseException:
             session.end()
             raise
-        agreed = Greeting(session.client.revision, greeting.capabilities, greeting.info)
+        agreed = InitializeParams(
+            session.client.revision, initialize_params.capabilities, initialize_params.info
+        )
         claims, token = self._ids.issue(nonce, caller, agreed, server.stateful)
         if session.has_upstream:
-            self._hold(claims, session)
+            self._add(claims, session)
         return reply, token
 
-    def find(self, token: bytes, caller: Caller) -> tuple[SessionId | None, Held | None]:
+    def find(self, token: bytes, caller: Caller) -> tuple[SessionId | None, SessionEntry | None]:
         claims = self._ids.verify(token.decode("latin-1"), caller)
-        return claims, self._held.get(claims.nonce) if claims else None
+        return claims, self._entries.get(claims.nonce) if claims else None
 
     @contextmanager
-    def use(self, token: bytes, caller: Caller, to_finish: bool = False) -> Iterator[Held]:
+    def use(self, token: bytes, caller: Caller, to_finish: bool = False) -> Iterator[SessionEntry]:
         """`to_finish` is for what starts nothing, and so is still taken when a session's state is gone."""
-        claims, held = self.find(token, caller)
-        if held:
-            self._held[held.claims.nonce] = self._held.pop(held.claims.nonce)
+        claims, entry = self.find(token, caller)
+        if entry:
+            self._entries[entry.claims.nonce] = self._entries.pop(entry.claims.nonce)
         elif claims and not self._ids.has_ended(claims):
-            held = self._hold(
-                claims, LegacySession(self._host, caller, claims.greeting, claims.nonce, new_standalone())
+            entry = self._add(
+                claims,
+                ClientSession(
+                    self._context, caller, claims.initialize_params, claims.nonce, new_standalone()
+                ),
             )
-            held.session.ready = True
-        if held is None or (held.session.ended and not to_finish):
-            doubt = "" if claims else f" Its id {self._host.sealer.why_unopened(token.decode('latin-1'))}"
+            entry.session.ready = True
+        if entry is None or (entry.session.ended and not to_finish):
+            doubt = "" if claims else f" Its id {self._context.sealer.why_unopened(token.decode('latin-1'))}"
             raise HttpError(404, SESSION_GONE + doubt)
-        self._host.note_presence(held.session.client)
-        held.users += 1
+        self._context.note_presence(entry.session.client)
+        entry.users += 1
         try:
-            yield held
+            yield entry
         finally:
-            held.users -= 1
-            held.last_used = trio.current_time()
-            if not held.worth_keeping:
-                self._held.pop(held.claims.nonce, None)
+            entry.users -= 1
+            entry.last_used = trio.current_time()
+            if not entry.worth_keeping:
+                self._entries.pop(entry.claims.nonce, None)
 
-    def _hold(self, claims: SessionId, session: LegacySession) -> Held:
-        if len(self._held) >= limits.LIVE_CLIENT_SESSIONS:
-            spare = next((held for held in self._held.values() if not held.busy), None)
+    def _add(self, claims: SessionId, session: ClientSession) -> SessionEntry:
+        if len(self._entries) >= limits.LIVE_CLIENT_SESSIONS:
+            spare = next((entry for entry in self._entries.values() if not entry.busy), None)
             if spare is None:
                 raise HttpError(
-                    503, self._host.settings.error("busy", "not_run", "Too many sessions are active.")
+                    503,
+                    self._context.settings.error("busy", "Too many sessions are active.", may_have_run=False),
                 )
             self._drop(spare)
-        self._held[claims.nonce] = held = Held(claims, session)
-        session.on_state_lost = partial(self._lose, held)
-        return held
+        self._entries[claims.nonce] = entry = SessionEntry(claims, session)
+        session.on_state_lost = partial(self._lose, entry)
+        return entry
 
-    def delete(self, held: Held) -> None:
-        self._ids.end(held.claims)
-        self._drop(held)
+    def delete(self, entry: SessionEntry) -> None:
+        self._ids.end(entry.claims)
+        self._drop(entry)
 
-    def _lose(self, held: Held) -> None:
+    def _lose(self, entry: SessionEntry) -> None:
         """A sticky session's state is gone, which its client must learn. Its calls end by themselves."""
-        if not (self._stopping and held.claims.stateful):  # such an id ends with this process anyway
-            self._ids.end(held.claims)
-        held.session.ended = True
-        held.session.watch.stop()
-        held.session.standalone.close()
+        if not (self._stopping and entry.claims.stateful):  # such an id ends with this process anyway
+            self._ids.end(entry.claims)
+        entry.session.ended = True
+        entry.session.subscription.stop()
+        entry.session.standalone.close()
 
-    def _drop(self, held: Held) -> None:
-        self._held.pop(held.claims.nonce, None)
-        held.session.end()
+    def _drop(self, entry: SessionEntry) -> None:
+        self._entries.pop(entry.claims.nonce, None)
+        entry.session.end()
 
     def sweep(self) -> None:
         now = trio.current_time()
-        for held in self._held.values():
-            if held.users:
-                self._host.note_presence(held.session.client)
-        for held in [held for held in self._held.values() if not held.busy]:
-            if now > held.last_used + _WATCH_AFTER_GET and not held.session.watch.uris:
-                held.session.watch.stop()
+        for entry in self._entries.values():
+            if entry.users:
+                self._context.note_presence(entry.session.client)
+        for entry in [entry for entry in self._entries.values() if not entry.busy]:
+            if now > entry.last_used + _WATCH_AFTER_GET and not entry.session.subscription.uris:
+                entry.session.subscription.stop()
             if (
-                now > max(held.last_used + held.session.idle_timeout, held.session.kept_until)
-                or not held.worth_keeping
+                now > max(entry.last_used + entry.session.idle_timeout, entry.session.kept_until)
+                or not entry.worth_keeping
             ):
-                self._drop(held)
+                self._drop(entry)
 
     def end_idle_streams(self) -> None:
         """A session with a call running may need its GET stream for a question."""
-        for held in self._held.values():
-            if not held.session.working:
-                held.session.standalone.close()
+        for entry in self._entries.values():
+            if not entry.session.working:
+                entry.session.standalone.close()
 
     def stop(self) -> None:
         self._stopping = True
-        for held in self._held.values():
-            held.session.give_up_asking()
-            held.session.standalone.close()
+        for entry in self._entries.values():
+            entry.session.give_up_asking()
+            entry.session.standalone.close()

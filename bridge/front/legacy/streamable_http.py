@@ -10,13 +10,13 @@ import trio
 from msgspec import Raw
 
 from bridge.core import limits
-from bridge.core.cache import Keep
+from bridge.core.cache import ExpiringCache
 from bridge.core.interface import Caller
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
-from bridge.front.legacy.session_ids import SessionIds
-from bridge.front.legacy.session_store import Held, LegacySessions
-from bridge.front.whereabouts import Whereabouts
+from bridge.front.legacy.session_ids import SessionIdSealer
+from bridge.front.legacy.session_store import ClientSessionStore, SessionEntry
+from bridge.front.whereabouts import Affinity
 from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
@@ -30,11 +30,11 @@ _RESUMABLE_FOR = 300  # seconds after a stream's last response
 _EVENT_ID = re.compile(r"([gp][\w-]+(?:\.([\w-]+))?):([0-9]{1,18})", re.ASCII)
 
 
-class LegacyHttp:
-    def __init__(self, host: Host, ids: SessionIds) -> None:
-        self._host = host
-        self._sessions = LegacySessions(host, ids)
-        self._finished: Keep[EventStream] = Keep(limits.FINISHED_STREAM_BYTES)
+class StreamableHttp:
+    def __init__(self, context: FrontContext, ids: SessionIdSealer) -> None:
+        self._context = context
+        self._sessions = ClientSessionStore(context, ids)
+        self._finished: ExpiringCache[EventStream] = ExpiringCache(limits.FINISHED_STREAM_BYTES)
 
     def sweep(self) -> None:
         self._sessions.sweep()
@@ -57,7 +57,7 @@ class LegacyHttp:
             await exchange.respond(200, Response(request.id, reply))
 
     def _admit(self, request: object = None) -> None:
-        if refusal := self._host.refusal:
+        if refusal := self._context.refusal:
             refusal.id = request.id if isinstance(request, Request) else None
             raise HttpError(503, refusal)
 
@@ -69,43 +69,41 @@ class LegacyHttp:
             raise HttpError(400, f"In a session, MCP-Protocol-Version must be one of {', '.join(LEGACY)}.")
         return exchange.headers[SESSION_HEADER]
 
-    def whereabouts(
-        self, exchange: Exchange, body: Message | list[Raw] | None, caller: Caller
-    ) -> Whereabouts:
-        claims, held = self._sessions.find(self._token(exchange), caller)
+    def affinity(self, exchange: Exchange, body: Message | list[Raw] | None, caller: Caller) -> Affinity:
+        claims, entry = self._sessions.find(self._token(exchange), caller)
         if claims is None:
-            return Whereabouts(self._host.node, only_there=True)
+            return Affinity(self._context.node, only_there=True)
         owner, messages = None, []
         if body is not None:
             with suppress(ProtocolError):
-                messages = jsonrpc.unbatch(body, claims.greeting.revision)[0]
+                messages = jsonrpc.unbatch(body, claims.initialize_params.revision)[0]
         requests = [each for each in messages if isinstance(each, Request)]
         resumed = _resumed(exchange)
         if isinstance(body, Response):
-            owner = self._host.owner_of(body.id)
+            owner = self._context.owner_of(body.id)
         elif isinstance(body, Request) and body.method in LEGACY_TASK_REQUESTS:
-            task = self._host.tasks.open(caller, read(body.params, "taskId", str) or "")
+            task = self._context.tasks.open(caller, read(body.params, "taskId", str) or "")
             owner = task.node if task else None
         elif (
-            held
+            entry
             and isinstance(body, Notification)
-            and held.session.is_running(value_of(body.params.get("requestId")))
-        ) or (held and resumed and resumed[1] in held.streams):
-            owner = self._host.node
+            and entry.session.is_running(value_of(body.params.get("requestId")))
+        ) or (entry and resumed and resumed[1] in entry.streams):
+            owner = self._context.node
         endless = exchange.method == "GET" and not (resumed and resumed[1].startswith("p"))
         follows_up = not endless and all(each.method in LEGACY_TASK_REQUESTS for each in requests)
-        return Whereabouts(owner, True, claims, requests, follows_up, endless)
+        return Affinity(owner, True, claims, requests, follows_up, endless)
 
     async def delete(self, exchange: Exchange, caller: Caller) -> None:
-        with self._sessions.use(self._token(exchange), caller) as held:
-            self._sessions.delete(held)
+        with self._sessions.use(self._token(exchange), caller) as entry:
+            self._sessions.delete(entry)
         await exchange.finish(200)
 
     async def post(self, exchange: Exchange, body: Message | list[Raw], caller: Caller) -> None:
         to_finish = isinstance(body, Response | Notification)
-        with self._sessions.use(self._token(exchange), caller, to_finish) as held:
+        with self._sessions.use(self._token(exchange), caller, to_finish) as entry:
             try:
-                messages, refusals = jsonrpc.unbatch(body, held.session.client.revision)
+                messages, refusals = jsonrpc.unbatch(body, entry.session.client.revision)
             except ProtocolError as cause:
                 raise HttpError(400, cause) from None
             owed = len(refusals) + sum(isinstance(message, Request) for message in messages)
@@ -118,7 +116,7 @@ class LegacyHttp:
             for refusal in refusals:
                 stream.put(refusal)
             for message in messages:
-                held.session.receive(message, stream, exchange.reservation)
+                entry.session.receive(message, stream, exchange.reservation)
             if not owed:
                 await exchange.finish(202)
                 return
@@ -137,51 +135,51 @@ class LegacyHttp:
                     200, b"[%s]" % b",".join(lines) if isinstance(body, list) else lines[0]
                 )
                 return
-            self._make_resumable(held, stream, body)
-            await self._deliver(exchange, held, stream, None)
+            self._make_resumable(entry, stream, body)
+            await self._deliver(exchange, entry, stream, None)
 
-    def _make_resumable(self, held: Held, stream: EventStream, body: Message | list[Raw]) -> None:
+    def _make_resumable(self, entry: SessionEntry, stream: EventStream, body: Message | list[Raw]) -> None:
         def keep() -> None:
-            held.streams.pop(stream.name, None)
+            entry.streams.pop(stream.name, None)
             until = trio.current_time() + _RESUMABLE_FOR
             self._finished.put(
-                (nonce, stream.name), stream, held.session.client.caller.name, stream.size, until
+                (nonce, stream.name), stream, entry.session.client.caller.name, stream.size, until
             )
             stream.on_finished = None
 
-        nonce, stream.name = held.claims.nonce, "p" + secrets.token_urlsafe(6)
+        nonce, stream.name = entry.claims.nonce, "p" + secrets.token_urlsafe(6)
         if isinstance(body, Request) and len(id := encode(body.id)) <= 128:
             stream.name += "." + base64.urlsafe_b64encode(id).rstrip(b"=").decode()
-        held.streams[stream.name], stream.on_finished = stream, keep
+        entry.streams[stream.name], stream.on_finished = stream, keep
         if stream.finished:
             keep()
 
     async def get(self, exchange: Exchange, caller: Caller) -> None:
-        with self._sessions.use(self._token(exchange), caller) as held:
+        with self._sessions.use(self._token(exchange), caller) as entry:
             if not exchange.accepts_stream:
                 raise HttpError(406, "A GET needs Accept: text/event-stream.")
-            session = held.session
+            session = entry.session
             named = _resumed(exchange)
             if named and named[1].startswith("p"):
-                stream = held.streams.get(named[1]) or self._finished.get((session.nonce, named[1]))
+                stream = entry.streams.get(named[1]) or self._finished.get((session.nonce, named[1]))
                 if stream is None:
                     await exchange.respond_in_stream(self._lost(named[2]))
                 else:
-                    await self._deliver(exchange, held, stream, int(named[3]))
+                    await self._deliver(exchange, entry, stream, int(named[3]))
                 return
             if not session.working or session.standalone.finished:
                 self._admit()
-            if not session.watch.running:
+            if not session.subscription.running:
                 with trio.move_on_after(2):
-                    await session.watch.renew(session.client)
+                    await session.subscription.renew(session.client)
             resumes = named and named[1] == session.standalone.name
             await self._deliver(
-                exchange, held, session.standalone, int(named[3]) if named and resumes else None
+                exchange, entry, session.standalone, int(named[3]) if named and resumes else None
             )
 
     def _lost(self, encoded_id: str | None) -> Response:
         text = "The request's stream is no longer kept, or the bridge has restarted."
-        cause = self._host.settings.error("interrupted", "unknown", text)
+        cause = self._context.settings.error("interrupted", text, may_have_run=True)
         try:
             id = value_of(base64.urlsafe_b64decode((encoded_id or "") + "=="))
         except ValueError:
@@ -190,12 +188,14 @@ class LegacyHttp:
             raise HttpError(400, cause)
         return Response(id, cause.reply)
 
-    async def _deliver(self, exchange: Exchange, held: Held, stream: EventStream, after: int | None) -> None:
+    async def _deliver(
+        self, exchange: Exchange, entry: SessionEntry, stream: EventStream, after: int | None
+    ) -> None:
         reader, position = stream.attach(), stream.position(after)
         try:
-            held.session.release_held()
+            entry.session.send_waiting()
             # Earlier clients take an event with no data for a broken message.
-            primes = held.session.client.revision >= SINCE_PRIMING_EVENTS
+            primes = entry.session.client.revision >= SINCE_PRIMING_EVENTS
             await exchange.stream(
                 framing.event(b"", _event_id(stream, position)) if primes else framing.KEEP_ALIVE
             )

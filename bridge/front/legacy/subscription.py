@@ -2,7 +2,7 @@
 
 import trio
 
-from bridge.core.concurrency import Backoff, contained
+from bridge.core.concurrency import Backoff, log_exceptions
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Client, Sink, Upstream
 from bridge.protocol.jsonrpc import ProtocolError
@@ -16,7 +16,7 @@ class _Run:
         self.honoured: Filter | None = None
 
 
-class Watch:
+class ChangeSubscription:
     def __init__(self, upstream: Upstream, sink: Sink, nursery: trio.Nursery) -> None:
         self.uris: set[str] = set()
         self._upstream = upstream
@@ -49,7 +49,7 @@ class Watch:
                 old = None
 
         backoff = Backoff()
-        with contained("listening for a legacy client"), run.scope:
+        with log_exceptions("listening for a legacy client"), run.scope:
             while True:
                 try:
                     async with self._upstream.listen(client, wanted, self._sink) as run.honoured:

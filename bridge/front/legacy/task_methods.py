@@ -7,18 +7,18 @@ from msgspec import structs
 
 from bridge.core import limits
 from bridge.core.interface import Call, Caller, Sink
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.task_store import Task
 from bridge.protocol import jsonrpc, tasks
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
 from bridge.protocol.raw_json import member, read
 
 
-class LegacyTasks:
-    def __init__(self, host: Host, caller: Caller, send: Sink) -> None:
+class LegacyTaskMethods:
+    def __init__(self, context: FrontContext, caller: Caller, send: Sink) -> None:
         self.running: dict[trio.CancelScope, Task] = {}
         self.ids: list[str] = []  # of every task that may still be kept
-        self._tasks = host.tasks
+        self._tasks = context.tasks
         self._caller = caller
         self._send = send
 

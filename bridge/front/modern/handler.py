@@ -4,18 +4,18 @@ import functools
 
 from msgspec import Raw, structs
 
-from bridge.core.concurrency import contained
+from bridge.core.concurrency import log_exceptions
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Caller, Client, Outcome
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.modern.handles import Handles
-from bridge.front.modern.listen import Listeners
+from bridge.front.modern.listen import ListenStreams
 from bridge.front.modern.outbox import Outbox, Stream
 from bridge.front.modern.parked_call import ParkedCall
-from bridge.front.modern.parking import Parking, RequestState, RequestStates
-from bridge.front.modern.response import Final
-from bridge.front.modern.task_methods import ModernTasks
-from bridge.front.whereabouts import Whereabouts
+from bridge.front.modern.parking import Parking, RequestState, RequestStateSealer
+from bridge.front.modern.response import ModernResponse
+from bridge.front.modern.task_methods import ModernTaskMethods
+from bridge.front.whereabouts import Affinity
 from bridge.protocol import jsonrpc, to_modern
 from bridge.protocol.capabilities import Profile, profile_of
 from bridge.protocol.envelope import Envelope, open_envelope
@@ -39,45 +39,50 @@ _RETRY_KEYS = ("inputResponses", "requestState")
 
 
 class ModernFront:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._upstream = host.upstream
-        self._states = RequestStates(host)
-        self.parking = Parking(host, self._states)
-        self._tasks = ModernTasks(host)
-        self._handles = Handles(host)
-        self._listeners = Listeners(host, self._tasks)
+    def __init__(self, context: FrontContext) -> None:
+        self._context = context
+        self._upstream = context.upstream
+        self._states = RequestStateSealer(context)
+        self.parking = Parking(context, self._states)
+        self._tasks = ModernTaskMethods(context)
+        self._handles = Handles(context)
+        self._listen_streams = ListenStreams(context, self._tasks)
         self._cached_profile = functools.lru_cache(maxsize=256)(_profile)
 
     def sweep(self) -> None:
         self.parking.sweep()
 
     def end_streams(self) -> None:
-        self._listeners.stop()
+        self._listen_streams.stop()
 
-    async def serve(self, request: Request, caller: Caller, headers: Headers | None, stream: Stream) -> Final:
+    async def serve(
+        self, request: Request, caller: Caller, headers: Headers | None, stream: Stream
+    ) -> ModernResponse:
         """Answer one request. Cancel this when its client goes away."""
         try:
-            return await self._serve(request, caller, headers, Outbox(stream, self._host.alarms))
+            return await self._serve(request, caller, headers, Outbox(stream, self._context.timers))
         except ProtocolError as cause:
-            return Final.refusal(cause)
+            return ModernResponse.refusal(cause)
 
-    def whereabouts(self, request: Request, caller: Caller) -> Whereabouts:
-        method, params, where = request.method, request.params, Whereabouts(requests=[request])
+    def affinity(self, request: Request, caller: Caller) -> Affinity:
+        method, params, affinity = request.method, request.params, Affinity(requests=[request])
         # A modern server's own state is good anywhere, except that a child process may keep it to itself.
-        local = self._host.settings.has_command
-        where.endless = method == "subscriptions/listen"
-        ids = read(member(params, "notifications"), "taskIds", list[str]) if where.endless else None
+        local = self._context.settings.has_command
+        affinity.endless = method == "subscriptions/listen"
+        ids = read(member(params, "notifications"), "taskIds", list[str]) if affinity.endless else None
         task_id = read(params, "taskId", str) if method in MODERN_TASK_REQUESTS else ids and ids[0]
-        if task_id and (task := self._host.tasks.open(caller, task_id)):
-            where.follows_up, where.only_there = not where.endless, task.inner is None or bool(task.handle)
-            where.owner = task.node if where.only_there or local else None
+        if task_id and (task := self._context.tasks.open(caller, task_id)):
+            affinity.follows_up, affinity.only_there = (
+                not affinity.endless,
+                task.inner is None or bool(task.handle),
+            )
+            affinity.owner = task.node if affinity.only_there or local else None
         elif method in ASKING and (state := self._states.open(read(params, "requestState", str) or "")):
-            where.follows_up, where.only_there = True, state.era == "legacy"
-            where.owner = state.node if where.only_there or local else None
+            affinity.follows_up, affinity.only_there = True, state.era == "legacy"
+            affinity.owner = state.node if affinity.only_there or local else None
         if method == "tools/call" and (holder := self._handles.owner(params, caller)):
-            where.owner, where.only_there = holder, True
-        return where
+            affinity.owner, affinity.only_there = holder, True
+        return affinity
 
     async def accept(self, notification: Notification, caller: Caller) -> None:
         if notification.method not in SESSION_NOTIFICATIONS:
@@ -93,20 +98,20 @@ class ModernFront:
 
     async def _serve(
         self, request: Request, caller: Caller, headers: Headers | None, outbox: Outbox
-    ) -> Final:
+    ) -> ModernResponse:
         envelope = open_envelope(request, headers)
         method = request.method
         client = self._client(caller, envelope.capabilities, envelope.info)
         if method in REMOVED or method.startswith("notifications/"):
             raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found in revision 2026-07-28.")
         if method == "server/discover":
-            self._host.admit()
-            with self._host.work:
+            self._context.admit()
+            with self._context.work:
                 server = await self._upstream.describe(client)
-            return Final(to_modern.discover(server))
+            return ModernResponse(to_modern.discover(server))
         if method == "subscriptions/listen":
-            self._host.admit()
-            return Final(await self._listeners.serve(request, client, outbox))
+            self._context.admit()
+            return ModernResponse(await self._listen_streams.serve(request, client, outbox))
         retry = {
             key: request.params[key] for key in _RETRY_KEYS if method in ASKING and key in request.params
         }
@@ -116,7 +121,7 @@ class ModernFront:
             client, method, params, envelope.meta, envelope.progress_token, envelope.log_level, headers, retry
         )
         if method in MODERN_TASK_REQUESTS:
-            return Final(await self._tasks.serve(call))
+            return ModernResponse(await self._tasks.serve(call))
         if state != NULL:
             claims = self._states.verify(read(request.params, "requestState", str) or "", call)
             if claims.era == "legacy":
@@ -124,47 +129,53 @@ class ModernFront:
             inner = {} if claims.inner is None else fields(requestState=claims.inner)
             call = structs.replace(call, retry=retry | inner, resumes=True, origin=claims.origin)
         if isinstance(routed := self._handles.route(call), Reply):
-            return Final(routed)
+            return ModernResponse(routed)
         if not call.resumes:
-            self._host.admit()
-        running = ParkedCall(call, self._host.settings, self.parking)
-        self._host.nursery.start_soon(self._run, running, routed, name="a call")
+            self._context.admit()
+        running = ParkedCall(call, self._context.settings, self.parking)
+        self._context.nursery.start_soon(self._run, running, routed, name="a call")
         return await running.attend(outbox, envelope)
 
-    async def _resume(self, state: RequestState, call: Call, outbox: Outbox, envelope: Envelope) -> Final:
+    async def _resume(
+        self, state: RequestState, call: Call, outbox: Outbox, envelope: Envelope
+    ) -> ModernResponse:
         answers = as_object(call.retry.get("inputResponses", b"{}"))
         if answers is None:
-            raise self._host.settings.error("invalid_answer", "unknown", "inputResponses must be an object.")
-        final = await self.parking.retry(state, answers, outbox, envelope)
-        if lacking := final.needs - call.client.profile.abilities:
+            raise self._context.settings.error(
+                "invalid_answer", "inputResponses must be an object.", may_have_run=True
+            )
+        response = await self.parking.retry(state, answers, outbox, envelope)
+        if lacking := response.needs - call.client.profile.abilities:
             raise to_modern.missing_capability(lacking)
-        return final
+        return response
 
     async def _run(self, running: ParkedCall, call: Call) -> None:
         """`call` is as it goes upstream, and `running.call` as the client sent it."""
-        final, failure = None, self._host.settings.internal_error
-        with self._host.work:
-            with contained("a call"), running.scope:
+        response, failure = None, self._context.settings.internal_error
+        with self._context.work:
+            with log_exceptions("a call"), running.scope:
                 try:
                     outcome = self._handles.finish(call, await self._upstream.call(call, running))
-                    final = self._translate(running.call, call, outcome)
+                    response = self._translate(running.call, call, outcome)
                 except ProtocolError as cause:
                     advice = self._handles.explain(call, cause) if isinstance(cause, BridgeError) else None
-                    final = Final(advice) if advice else Final.refusal(cause)
-            if final is not None or not running.scope.cancel_called:
-                running.finish(final or Final.refusal(failure()))
+                    response = ModernResponse(advice) if advice else ModernResponse.refusal(cause)
+            if response is not None or not running.scope.cancel_called:
+                running.finish(response or ModernResponse.refusal(failure()))
             self.parking.leave(running)
             if running.task:
-                await self._host.tasks.end(running.task, final.reply if final else failure().reply)
+                await self._context.tasks.end(running.task, response.reply if response else failure().reply)
 
-    def _translate(self, sent: Call, call: Call, outcome: Outcome) -> Final:
+    def _translate(self, sent: Call, call: Call, outcome: Outcome) -> ModernResponse:
         reply = outcome.reply
         if outcome.server.revision == MODERN and call.method in ASKING and is_input_required(reply):
             state = self._states.wrap(sent, read(reply.body, "requestState", str), outcome.origin)
-            return Final(Reply(reply.body | fields(requestState=state)))
+            return ModernResponse(Reply(reply.body | fields(requestState=state)))
         if outcome.server.revision == MODERN and is_task(reply):
-            return Final(self._tasks.wrap(call, outcome))
-        return Final(to_modern.reply(call.method, call.params, reply, outcome.server, outcome.list_ttl))
+            return ModernResponse(self._tasks.wrap(call, outcome))
+        return ModernResponse(
+            to_modern.reply(call.method, call.params, reply, outcome.server, outcome.list_ttl)
+        )
 
 
 def _profile(capabilities: bytes) -> Profile:

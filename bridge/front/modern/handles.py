@@ -9,7 +9,7 @@ from bridge.core import limits
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Caller, Origin, Outcome
 from bridge.core.tokens import Node
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.protocol import handles, jsonrpc
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import Fields, encode, fields, member, read, without
@@ -30,27 +30,27 @@ def _result(text: str, **members: object) -> Reply:
 
 
 class Handles:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, context: FrontContext) -> None:
+        self._context = context
         self._reported: set[str] = set()
 
     @property
     def _names(self) -> handles.Names:
-        assert self._host.settings.handles
-        return self._host.settings.handles
+        assert self._context.settings.handles
+        return self._context.settings.handles
 
     def _open(self, token: str, caller: Caller) -> _Handle | None:
-        return self._host.sealer.open(self._host.purpose(_PURPOSE, caller), token.strip(), _Handle)
+        return self._context.sealer.open(self._context.purpose(_PURPOSE, caller), token.strip(), _Handle)
 
     def owner(self, params: Fields, caller: Caller) -> Node | None:
-        if not self._host.settings.handles:
+        if not self._context.settings.handles:
             return None
         claims = self._open(read(member(params, "arguments"), self._names.argument, str) or "", caller)
         return claims.node if claims else None
 
     def route(self, call: Call) -> Call | Reply:
         """The call as it goes upstream, or the tool error for a bad handle."""
-        if not self._host.settings.handles or call.method != "tools/call":
+        if not self._context.settings.handles or call.method != "tools/call":
             return call
         names, name = self._names, read(call.params, "name", str)
         if name == names.open:
@@ -61,7 +61,7 @@ class Handles:
         claims = self._open(token, call.client.caller)
         if claims is None:
             return self._refusal("This handle is not known. It must be given exactly as it was returned.")
-        if claims.node != self._host.node:
+        if claims.node != self._context.node:
             return self._refusal("This session has ended, and its state is gone.")
         return structs.replace(
             call,
@@ -83,27 +83,27 @@ class Handles:
                 f"Too many sessions are open. Use one of yours, or end one with {self._names.close}.",
                 isError=True,
             )
-        if call.handle and cause.reason == "expired" and cause.outcome == "not_run":
+        if call.handle and cause.reason == "expired" and not cause.may_have_run:
             return self._refusal("This session has ended, and its state is gone.")
         return None
 
     def finish(self, call: Call, outcome: Outcome) -> Outcome:
         reply = outcome.reply
         if call.action == "open":
-            claims = _Handle(self._host.node, call.handle, outcome.origin)
-            token = self._host.sealer.seal(self._host.purpose(_PURPOSE, call.client.caller), claims)
+            claims = _Handle(self._context.node, call.handle, outcome.origin)
+            token = self._context.sealer.seal(self._context.purpose(_PURPOSE, call.client.caller), claims)
             opened = {self._names.argument: token}
             reply = _result(encode(opened).decode(), structuredContent=opened)
         elif call.action == "close":
             reply = _result("The session has ended.")
-        elif call.method == "tools/list" and self._host.settings.handles and not reply.failed:
+        elif call.method == "tools/list" and self._context.settings.handles and not reply.failed:
             reply = Reply(reply.body | fields(tools=self._listed(call, reply, outcome.server.idle_timeout)))
         else:
             return outcome
         return structs.replace(outcome, reply=reply)
 
     def _listed(self, call: Call, page: Reply, idle_timeout: float) -> list[Fields]:
-        names, settings = self._names, self._host.settings
+        names, settings = self._names, self._context.settings
         tools = [] if read(call.params, "cursor", str) else handles.own_tools(names, idle_timeout)
         for tool in read(page.body, "tools", list[Fields]) or []:
             if (key := handles.clash(tool, names)) is None:

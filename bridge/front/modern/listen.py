@@ -4,9 +4,9 @@ import msgspec
 
 from bridge.core import limits
 from bridge.core.interface import Client
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.modern.outbox import Outbox
-from bridge.front.modern.task_methods import ModernTasks
+from bridge.front.modern.task_methods import ModernTaskMethods
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Id, Notification, ProtocolError, Reply, Request
 from bridge.protocol.notifications import Filter
@@ -15,10 +15,10 @@ from bridge.protocol.revisions import SUBSCRIPTION_ID
 from bridge.protocol.tasks import missing_extension
 
 
-class Listeners:
-    def __init__(self, host: Host, tasks: ModernTasks) -> None:
+class ListenStreams:
+    def __init__(self, context: FrontContext, tasks: ModernTaskMethods) -> None:
         self._tasks = tasks
-        self._host = host
+        self._context = context
         self._outboxes: set[Outbox] = set()
         self._stopping = False
 
@@ -42,7 +42,7 @@ class Listeners:
                 early.append(change)
 
         wanted, task_ids = _filter(request), _task_ids(request, client)
-        async with self._host.upstream.listen(client, wanted, deliver) as honoured:
+        async with self._context.upstream.listen(client, wanted, deliver) as honoured:
             held, early = list(filter(honoured.admits, early or [])), []
             with self._tasks.watch(client, task_ids, deliver) as watched:
                 held, early = held + early, None
@@ -54,8 +54,8 @@ class Listeners:
                     deliver(change)
                 await self._stay(outbox)
         if outbox.overflowed:
-            raise self._host.settings.error(
-                "busy", "unknown", "The client fell too far behind, and missed changes."
+            raise self._context.settings.error(
+                "busy", "The client fell too far behind, and missed changes.", may_have_run=True
             )
         await outbox.flush()
         return closing(request.id)

@@ -6,7 +6,7 @@ from typing import Protocol
 import trio
 
 from bridge.core import limits
-from bridge.core.concurrency import Alarms, Bell
+from bridge.core.concurrency import CoarseTimers, Wakeup
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Message
 
@@ -21,13 +21,13 @@ class Stream(Protocol):
 
 
 class Outbox:
-    def __init__(self, stream: Stream, alarms: Alarms) -> None:
-        self._alarms = alarms
+    def __init__(self, stream: Stream, timers: CoarseTimers) -> None:
+        self._timers = timers
         self.overflowed = False
         self._stream = stream
         self._lines: list[bytes] = []
         self._size = 0
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._quiet = False  # for so long that a keep-alive is due
 
     def put(self, message: Message) -> None:
@@ -37,10 +37,10 @@ class Outbox:
         else:
             self._lines.append(jsonrpc.dump(message))
             self._size += len(self._lines[-1])
-        self._bell.ring()
+        self._wakeup.wake()
 
     def wake(self) -> None:
-        self._bell.ring()
+        self._wakeup.wake()
 
     async def flush(self) -> None:
         if self._lines:
@@ -48,21 +48,21 @@ class Outbox:
 
     async def pump(self, deadline: float = math.inf) -> None:
         """Wait for a message, a `wake` or the deadline, and write whatever is due."""
-        self._alarms.set(self._call_for_keep_alive, KEEP_ALIVE_INTERVAL)
+        self._timers.set(self._call_for_keep_alive, KEEP_ALIVE_INTERVAL)
         try:
             if deadline == math.inf:
-                await self._bell.wait()
+                await self._wakeup.wait()
             else:
                 with trio.move_on_at(deadline):
-                    await self._bell.wait()
+                    await self._wakeup.wait()
         finally:
-            self._alarms.clear(self._call_for_keep_alive)
+            self._timers.clear(self._call_for_keep_alive)
         if self._lines or self._quiet:
             await self._write()
 
     def _call_for_keep_alive(self) -> None:
         self._quiet = True
-        self._bell.ring()
+        self._wakeup.wake()
 
     async def _write(self) -> None:
         lines, self._lines, self._size, self._quiet = self._lines, [], 0, False

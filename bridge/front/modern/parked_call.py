@@ -20,7 +20,7 @@ from msgspec import Raw
 from bridge.core.interface import Call
 from bridge.core.settings import FrontSettings
 from bridge.front.modern.outbox import Outbox
-from bridge.front.modern.response import Final
+from bridge.front.modern.response import ModernResponse
 from bridge.front.open_questions import OpenQuestions
 from bridge.front.task_store import Task
 from bridge.protocol import jsonrpc
@@ -40,7 +40,7 @@ class Keeper(Protocol):
     def park(self, call: "ParkedCall", round: int) -> str:
         """Make the call findable, and return the round's `requestState`. Raises if there is no room."""
 
-    def keep(self, call: "ParkedCall", round: int, final: Final, until: float) -> None: ...
+    def keep(self, call: "ParkedCall", round: int, response: ModernResponse, until: float) -> None: ...
 
     def host_task(self, call: "ParkedCall", state: TaskState) -> Task: ...
 
@@ -52,7 +52,7 @@ class _Round:
         self.expires = expires  # infinite while attended
         self.shown: set[str] = set()  # the keys that the client has seen
         self.requests: dict[Outbox, Envelope] = {}
-        self.final: Final | None = None
+        self.response: ModernResponse | None = None
 
 
 class ParkedCall:
@@ -97,29 +97,29 @@ class ParkedCall:
             self.task.update(state)
         elif self.parked:
             self._task_due = state
-        elif self._round.final is None:
+        elif self._round.response is None:
             try:
                 self.task = self._keeper.host_task(self, state)
             except ProtocolError as cause:
                 self._abort(cause)
             else:
                 self.questions.expire_at(trio.current_time() + self._settings.answer_timeout)
-                self._end_round(Final(self.task.created()))
+                self._end_round(ModernResponse(self.task.created()))
 
     def notify(self, notification: Notification) -> None:
         for outbox, envelope in self._round.requests.items():
             if message := _addressed(notification, envelope):
                 outbox.put(message)
 
-    def finish(self, final: Final) -> None:
+    def finish(self, response: ModernResponse) -> None:
         """The call is over. If the server gave up asking, the outcome waits for the retry."""
         self.questions.clear()
-        if self._round.final is None and not self.expired:
-            self._end_round(final)
+        if self._round.response is None and not self.expired:
+            self._end_round(response)
 
     # The client's side
 
-    def take_answers(self, responses: Fields) -> Final | None:
+    def take_answers(self, responses: Fields) -> ModernResponse | None:
         """Apply a retry of the parked round. If it answers nothing, return the questions again."""
         if not self.questions.answer(responses, self._round.shown) and self.questions:
             return self._questions()
@@ -129,22 +129,22 @@ class ParkedCall:
         self._gather()
         return None
 
-    async def attend(self, outbox: Outbox, envelope: Envelope) -> Final:
+    async def attend(self, outbox: Outbox, envelope: Envelope) -> ModernResponse:
         """Wait on the attended round. The call is cancelled if every request that does so is."""
         round = self._round
         round.requests[outbox] = envelope
         try:
-            while round.final is None:
+            while round.response is None:
                 await outbox.pump(self._gathered_at)
-                if round.final is None and trio.current_time() >= self._gathered_at:
+                if round.response is None and trio.current_time() >= self._gathered_at:
                     self._park()
         finally:
             del round.requests[outbox]
-            if round.final is None and not round.requests:
+            if round.response is None and not round.requests:
                 text = "The call was cancelled, because the request that waited on it disconnected."
-                self._abort(self._settings.error("interrupted", "unknown", text))
+                self._abort(self._settings.error("interrupted", text, may_have_run=True))
         await outbox.flush()
-        return round.final
+        return round.response
 
     def _gather(self) -> None:
         if self.questions and not self.parked and self._gathered_at == math.inf:
@@ -165,11 +165,11 @@ class ParkedCall:
         self._round, self.parked_at = following, trio.current_time()
         self._set_expiry(trio.current_time() + self._settings.answer_timeout)
 
-    def _questions(self, round: _Round | None = None) -> Final:
+    def _questions(self, round: _Round | None = None) -> ModernResponse:
         round = round or self._round
         round.shown.update(requests := self.questions.requests)
         reply = jsonrpc.result(resultType="input_required", inputRequests=requests, requestState=round.state)
-        return Final(reply, needs=frozenset(question.needs for question in requests.values()))
+        return ModernResponse(reply, needs=frozenset(question.needs for question in requests.values()))
 
     def _set_expiry(self, when: float) -> None:
         self._round.expires = when
@@ -178,14 +178,14 @@ class ParkedCall:
 
     def _abort(self, cause: ProtocolError) -> None:
         self.scope.cancel()
-        self._end_round(Final.refusal(cause))
+        self._end_round(ModernResponse.refusal(cause))
 
-    def _end_round(self, final: Final) -> None:
+    def _end_round(self, response: ModernResponse) -> None:
         round = self._round
-        round.final = final
+        round.response = response
         if round.number:
             until = round.expires if self.parked else trio.current_time() + _REPEATS
-            self._keeper.keep(self, round.number, final, until)
+            self._keeper.keep(self, round.number, response, until)
         for outbox in round.requests:
             outbox.wake()
 

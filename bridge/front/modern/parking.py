@@ -7,14 +7,14 @@ import time
 from msgspec import Struct
 
 from bridge.core import limits
-from bridge.core.cache import Keep
+from bridge.core.cache import ExpiringCache
 from bridge.core.interface import Call, Origin
 from bridge.core.limits import Budget, OverBudget
 from bridge.core.tokens import Node
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.modern.outbox import Outbox
 from bridge.front.modern.parked_call import ParkedCall
-from bridge.front.modern.response import Final
+from bridge.front.modern.response import ModernResponse
 from bridge.front.task_store import Task
 from bridge.protocol.envelope import Envelope
 from bridge.protocol.raw_json import Fields, canonical, size_of
@@ -36,27 +36,27 @@ class RequestState(Struct, array_like=True, frozen=True):
     origin: Origin | None = None
 
 
-class RequestStates:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._sealer = host.sealer
+class RequestStateSealer:
+    def __init__(self, context: FrontContext) -> None:
+        self._context = context
+        self._sealer = context.sealer
 
     def binding(self, call: Call) -> bytes:
-        bound = [self._host.settings.name, call.client.caller.name, call.method, call.params]
+        bound = [self._context.settings.name, call.client.caller.name, call.method, call.params]
         return hashlib.sha256(canonical(bound)).digest()
 
     def issue(self, binding: bytes, call: int, round: int) -> str:
-        expires = time.time() + self._host.settings.answer_timeout
+        expires = time.time() + self._context.settings.answer_timeout
         return self._sealer.seal(
-            _PURPOSE, RequestState(self._host.node, call, round, "legacy", binding, expires)
+            _PURPOSE, RequestState(self._context.node, call, round, "legacy", binding, expires)
         )
 
     def wrap(self, call: Call, inner: str | None, origin: Origin) -> str:
         """A modern server's state, bound to the caller as a server behind shared credentials cannot."""
-        expires = time.time() + self._host.settings.answer_timeout
+        expires = time.time() + self._context.settings.answer_timeout
         return self._sealer.seal(
             _PURPOSE,
-            RequestState(self._host.node, 0, 0, "modern", self.binding(call), expires, inner, origin),
+            RequestState(self._context.node, 0, 0, "modern", self.binding(call), expires, inner, origin),
         )
 
     def open(self, token: str) -> RequestState | None:
@@ -69,11 +69,11 @@ class RequestStates:
         elif state.binding != self.binding(call):
             text = "The requestState belongs to another caller, tool or arguments."
         elif state.era == "modern" and time.time() >= state.expires:
-            text = f"The answer came after answer_timeout ({self._host.settings.answer_timeout:g} s)."
-            raise self._host.settings.error("expired", "unknown", text)
+            text = f"The answer came after answer_timeout ({self._context.settings.answer_timeout:g} s)."
+            raise self._context.settings.error("expired", text, may_have_run=True)
         else:
             return state
-        raise self._host.settings.error("invalid_state", "unknown", text)
+        raise self._context.settings.error("invalid_state", text, may_have_run=True)
 
 
 _OVERHEAD = 16 * 2**10
@@ -85,15 +85,15 @@ class _Ticket(Struct, frozen=True):
 
 
 class Parking:
-    def __init__(self, host: Host, states: RequestStates) -> None:
-        self._host = host
+    def __init__(self, context: FrontContext, states: RequestStateSealer) -> None:
+        self._context = context
         self._states = states
         self._numbers = itertools.count(1)
         self._tickets: dict[ParkedCall, _Ticket] = {}
         self._calls: dict[int, ParkedCall] = {}
         self._weights: dict[ParkedCall, int] = {}
         self._room = Budget(limits.PARKED_REQUEST_BYTES, "server")
-        self._responses: Keep[Final] = Keep(limits.REPEATABLE_RESPONSE_BYTES)
+        self._responses: ExpiringCache[ModernResponse] = ExpiringCache(limits.REPEATABLE_RESPONSE_BYTES)
 
     @property
     def waiting(self) -> list[ParkedCall]:
@@ -119,18 +119,18 @@ class Parking:
                 self._room.take(call.call.client.caller, weight)
             except OverBudget:
                 text = "Too many calls are waiting for answers."
-                raise self._host.settings.error("busy", "unknown", text) from None
+                raise self._context.settings.error("busy", text, may_have_run=True) from None
             self._weights[call] = weight
 
-    def keep(self, call: ParkedCall, round: int, final: Final, until: float) -> None:
-        size = size_of(final.reply.body)
+    def keep(self, call: ParkedCall, round: int, response: ModernResponse, until: float) -> None:
+        size = size_of(response.reply.body)
         self._responses.put(
-            (self._tickets[call].number, round), final, call.call.client.caller.name, size, until
+            (self._tickets[call].number, round), response, call.call.client.caller.name, size, until
         )
 
     def host_task(self, call: ParkedCall, state: TaskState) -> Task:
         self._make_room(call)
-        return self._host.tasks.begin(call.call.client.caller, call.scope, state, call.questions)
+        return self._context.tasks.begin(call.call.client.caller, call.scope, state, call.questions)
 
     def leave(self, call: ParkedCall) -> None:
         if ticket := self._tickets.pop(call, None):
@@ -138,8 +138,10 @@ class Parking:
         if weight := self._weights.pop(call, None):
             self._room.give_back(call.call.client.caller, weight)
 
-    async def retry(self, state: RequestState, answers: Fields, outbox: Outbox, envelope: Envelope) -> Final:
-        if state.node == self._host.node:
+    async def retry(
+        self, state: RequestState, answers: Fields, outbox: Outbox, envelope: Envelope
+    ) -> ModernResponse:
+        if state.node == self._context.node:
             if kept := self._responses.get((state.call, state.round)):
                 return kept
             call = self._calls.get(state.call)
@@ -151,9 +153,11 @@ class Parking:
             text = (
                 "The bridge restarted or stopped while the call waited for this answer. It was not run again."
             )
-            raise self._host.settings.error("interrupted", "unknown", text)
+            raise self._context.settings.error("interrupted", text, may_have_run=True)
         if time.time() >= state.expires:
-            text = f"The answer came after answer_timeout ({self._host.settings.answer_timeout:g} s)."
+            text = f"The answer came after answer_timeout ({self._context.settings.answer_timeout:g} s)."
         else:
             text = "This round is over, and its response is no longer kept."
-        raise self._host.settings.error("expired", "unknown", f"{text} The call was not run again.")
+        raise self._context.settings.error(
+            "expired", f"{text} The call was not run again.", may_have_run=True
+        )

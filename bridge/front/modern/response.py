@@ -5,11 +5,11 @@ from msgspec import Struct
 from bridge.protocol.jsonrpc import ProtocolError, Reply
 
 
-class Final(Struct, frozen=True):
+class ModernResponse(Struct, frozen=True):
     reply: Reply
     refused: bool = False  # the error is the bridge's own, not the server's
     needs: frozenset[str] = frozenset()  # the abilities that its `inputRequests` rely on
 
     @classmethod
-    def refusal(cls, cause: ProtocolError) -> "Final":
+    def refusal(cls, cause: ProtocolError) -> "ModernResponse":
         return cls(cause.reply, refused=True)

@@ -8,9 +8,9 @@ import trio
 from msgspec import structs
 
 from bridge.core import limits
-from bridge.core.concurrency import contained
+from bridge.core.concurrency import log_exceptions
 from bridge.core.interface import SILENT, Call, Client, Outcome
-from bridge.front.context import Host
+from bridge.front.context import FrontContext
 from bridge.front.task_store import Task, TaskId
 from bridge.protocol import jsonrpc, tasks
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
@@ -19,15 +19,15 @@ from bridge.protocol.raw_json import Fields, as_object, canonical, fields, read,
 _MAX_POLL_FAILURES = 30
 
 
-class ModernTasks:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._tasks = host.tasks
+class ModernTaskMethods:
+    def __init__(self, context: FrontContext) -> None:
+        self._context = context
+        self._tasks = context.tasks
 
     def wrap(self, call: Call, outcome: Outcome) -> Reply:
         """A modern server's `CreateTaskResult`."""
         inner = read(outcome.reply.body, "taskId", str) or ""
-        claims = TaskId(self._host.node, 0, inner, outcome.origin, call.handle)
+        claims = TaskId(self._context.node, 0, inner, outcome.origin, call.handle)
         return Reply(outcome.reply.body | fields(taskId=self._tasks.seal(call.client.caller, claims)))
 
     async def serve(self, call: Call) -> Reply:
@@ -37,7 +37,7 @@ class ModernTasks:
         if (claims := self._tasks.open(call.client.caller, id)) is None:
             raise self._tasks.unknown(id)
         if claims.inner is not None:
-            with self._host.work:
+            with self._context.work:
                 return await self._relay(call, claims)
         task = self._own(claims)
         if call.method == "tasks/get":
@@ -45,7 +45,9 @@ class ModernTasks:
         if call.method == "tasks/cancel":
             task.cancel()
         elif (answers := as_object(call.params.get("inputResponses"))) is None:
-            raise self._host.settings.error("invalid_answer", "unknown", "inputResponses must be an object.")
+            raise self._context.settings.error(
+                "invalid_answer", "inputResponses must be an object.", may_have_run=True
+            )
         elif task.questions:
             task.questions.answer(answers, task.shown)
         return jsonrpc.result(resultType="complete")
@@ -59,7 +61,7 @@ class ModernTasks:
     async def _relay(self, call: Call, claims: TaskId) -> Reply:
         params = call.params | fields(taskId=claims.inner)
         inner = structs.replace(call, params=params, resumes=True, origin=claims.origin, handle=claims.handle)
-        reply = (await self._host.upstream.call(inner, SILENT)).reply
+        reply = (await self._context.upstream.call(inner, SILENT)).reply
         if reply.failed or "taskId" not in reply.body:
             return reply
         return Reply(reply.body | {"taskId": call.params["taskId"]})
@@ -80,7 +82,7 @@ class ModernTasks:
                     continue
                 if claims.inner is not None:
                     stack.callback((scope := trio.CancelScope()).cancel)
-                    self._host.nursery.start_soon(self._poll, client, id, claims, send, scope)
+                    self._context.nursery.start_soon(self._poll, client, id, claims, send, scope)
                 else:
                     try:
                         task = self._own(claims)
@@ -102,7 +104,7 @@ class ModernTasks:
     ) -> None:
         """Polling finds the server that has the task, and works whether or not that sends notifications."""
         call, seen, failures = Call(client, "tasks/get", fields(taskId=id)), b"", 0
-        with contained("watching a task"), scope:
+        with log_exceptions("watching a task"), scope:
             while failures < _MAX_POLL_FAILURES:
                 task: Fields = {}
                 try:

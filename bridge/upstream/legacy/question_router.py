@@ -6,15 +6,15 @@ import trio
 from msgspec import Struct
 
 from bridge.core import limits
-from bridge.core.concurrency import contained
-from bridge.core.interface import Resident
+from bridge.core.concurrency import log_exceptions
+from bridge.core.interface import ClientSessionPeer
 from bridge.protocol import jsonrpc
 from bridge.protocol.capabilities import ROOTS, Profile
 from bridge.protocol.jsonrpc import Id, Reply, Request
 from bridge.protocol.questions import ANSWERS, Question, unanswered
 from bridge.protocol.raw_json import as_object
 from bridge.upstream.connection import Connection
-from bridge.upstream.context import ServerContext
+from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.lease import Lease
 
 _START_UP = 1.0  # seconds in which a `roots/list` is taken to be part of starting
@@ -27,12 +27,12 @@ class _Open(Struct):
     asked: trio.Event
 
 
-class Questions:
+class QuestionRouter:
     def __init__(
         self,
-        server: ServerContext,
+        context: UpstreamContext,
         profile: Profile,
-        resident: Resident | None,
+        client_session: ClientSessionPeer | None,
         connection: Connection,
         nursery: trio.Nursery,
         on_roots_given: Callable[[], None],
@@ -40,9 +40,9 @@ class Questions:
         self.roots_asked = trio.Event()
         self.roots_answered = trio.Event()
         self.start_up_ends = float("inf")
-        self._server = server
+        self._context = context
         self._profile = profile
-        self._resident = resident
+        self._client_session = client_session
         self._connection = connection
         self._nursery = nursery
         self._on_roots_given = on_roots_given
@@ -60,7 +60,7 @@ class Questions:
         question = Question(request.method, request.params)
         reply = self._own_answer(question, owner)
         if reply is None or not reply.failed:
-            self._server.note_answerable(question.method)
+            self._context.note_answerable(question.method)
         if reply is not None:
             self._connection.respond(request.id, reply)
         else:
@@ -70,37 +70,37 @@ class Questions:
 
     def _own_answer(self, question: Question, owner: Lease | None) -> Reply | None:
         """The bridge's reply to a question that is not to reach a client."""
-        server, needs = self._server, question.needs
+        context, needs = self._context, question.needs
         if needs == ROOTS:
             self.roots_asked.set()
         if needs == ROOTS and self._profile.roots:
             self.roots_answered.set()
             return Reply(as_object(self._profile.roots) or {})
-        if needs == ROOTS and server.settings.roots == "none":
-            server.warn_once("refused roots/list", 'roots is "none"; set it to directories or "upfront"')
+        if needs == ROOTS and context.settings.roots == "none":
+            context.warn_once("refused roots/list", 'roots is "none"; set it to directories or "upfront"')
         if len(self._open) >= limits.OPEN_QUESTIONS:
             return jsonrpc.error(
                 jsonrpc.INTERNAL_ERROR, f"{limits.OPEN_QUESTIONS} requests are already unanswered."
             )
-        if self._resident:
-            withheld = question.method in ANSWERS and needs not in server.offers.allowed
+        if self._client_session:
+            withheld = question.method in ANSWERS and needs not in context.offers.allowed
             return _unsupported(needs) if withheld else None
-        was_interactive = server.interactive
-        offered = needs in self._profile.abilities and needs in server.offers.relayed
+        was_interactive = context.interactive
+        offered = needs in self._profile.abilities and needs in context.offers.relayed
         if offered and (needs != ROOTS or trio.current_time() > self.start_up_ends):
-            server.note_question()
-        if owner and needs in server.offers.relayed and needs not in owner.abilities:
+            context.note_question()
+        if owner and needs in context.offers.relayed and needs not in owner.abilities:
             owner.lacking.add(needs)
         if not offered or (owner and needs not in owner.abilities):
-            server.mishaps["question_undeclared"] += 1
-            server.chatter.log("refused a question that the client cannot answer", needs.encode())
+            context.failure_counts["question_undeclared"] += 1
+            context.server_log.log("refused a question that the client cannot answer", needs.encode())
             return _unsupported(needs)
         if owner is None or owner.peer is None:
-            if server.interactive and not was_interactive:
+            if context.interactive and not was_interactive:
                 advice = "interactive = true leases from the start"
-                server.warn_once("refused the server's first question, whose owner was not certain", advice)
-            server.mishaps["question_unowned"] += 1
-            server.chatter.log("refused a question that no running call owns", needs.encode())
+                context.warn_once("refused the server's first question, whose owner was not certain", advice)
+            context.failure_counts["question_unowned"] += 1
+            context.server_log.log("refused a question that no running call owns", needs.encode())
             return jsonrpc.error(jsonrpc.INTERNAL_ERROR, "No running call is certain to own this request.")
         return None
 
@@ -109,8 +109,8 @@ class Questions:
             await before.asked.wait()  # Trio starts tasks in any order, and a user should see the server's
         entry.asked.set()
         reply = None
-        with contained("a question"), entry.scope:
-            asker = entry.owner if entry.owner and entry.owner.peer else self._resident
+        with log_exceptions("a question"), entry.scope:
+            asker = entry.owner if entry.owner and entry.owner.peer else self._client_session
             reply = await asker.ask(entry.question) if asker else None
         if self._open.get(id) is entry:
             del self._open[id]

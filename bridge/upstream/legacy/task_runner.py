@@ -8,14 +8,14 @@ from bridge.core.errors import BridgeError
 from bridge.protocol import tasks
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import Fields, fields, member
-from bridge.upstream.connection import Pending
+from bridge.upstream.connection import PendingRequest
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.session import Session
+from bridge.upstream.session import UpstreamSession
 
 _POLL_TIMEOUT = 5
 
 
-async def run(session: Session, lease: Lease, params: Fields, shown: bool) -> Reply:
+async def run(session: UpstreamSession, lease: Lease, params: Fields, shown: bool) -> Reply:
     """If `shown`, the client is given the task. Otherwise it just waits for the result."""
     lease.creation = session.send(lease, "tools/call", params | fields(task=member(params, "task")))
     reply = await session.reply_to(lease.creation)
@@ -29,12 +29,12 @@ async def run(session: Session, lease: Lease, params: Fields, shown: bool) -> Re
                 await _follow(session, lease, result, state.poll)
             reply = await session.reply_to(result)
         except BridgeError as cause:
-            raise cause.with_outcome("unknown") from None  # the task had started
+            raise cause.as_maybe_run() from None  # the task had started
     lease.creation = None
     return reply if reply.failed else Reply(tasks.related(reply.body, None))
 
 
-async def _follow(session: Session, lease: Lease, result: Pending, interval: float) -> None:
+async def _follow(session: UpstreamSession, lease: Lease, result: PendingRequest, interval: float) -> None:
     """Poll until the result is in, since a server need not announce a change of status."""
     while result.outcome is None:
         with trio.move_on_after(interval):

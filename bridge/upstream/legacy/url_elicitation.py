@@ -14,14 +14,14 @@ from bridge.protocol.jsonrpc import URL_ELICITATION_REQUIRED, Reply
 from bridge.protocol.questions import Question, required_elicitations
 from bridge.protocol.raw_json import read
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.session import Session
+from bridge.upstream.session import UpstreamSession
 
 _COMPLETION_WAIT = 20
 _MAX_ROUNDS = 3
 
 
 async def resolve(
-    session: Session, lease: Lease, method: str, refusal: Reply, send: Callable[[], Awaitable[Reply]]
+    session: UpstreamSession, lease: Lease, method: str, refusal: Reply, send: Callable[[], Awaitable[Reply]]
 ) -> Reply:
     watched: list[str] = []
 

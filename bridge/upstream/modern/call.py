@@ -19,10 +19,10 @@ from bridge.protocol.revisions import (
     MODERN,
     PROTOCOL_VERSION,
 )
-from bridge.upstream.context import ServerContext
-from bridge.upstream.modern.task_runner import ModernTask
+from bridge.upstream.context import UpstreamContext
+from bridge.upstream.modern.task_runner import TaskRunner
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.session import Session
+from bridge.upstream.session import UpstreamSession
 from bridge.upstream.tool_catalog import PLAIN
 
 _VERSION = raw(MODERN)
@@ -36,10 +36,10 @@ class _Held(Struct):
     keys: list[str]
 
 
-def request_meta(server: ServerContext, client: Client, takes_tasks: bool = False) -> Fields:
-    capabilities = server.offers.declared_to_modern(client, takes_tasks)
+def request_meta(context: UpstreamContext, client: Client, takes_tasks: bool = False) -> Fields:
+    capabilities = context.offers.declared_to_modern(client, takes_tasks)
     meta = {PROTOCOL_VERSION: _VERSION, CLIENT_CAPABILITIES: raw(capabilities)}
-    if client.resident and server.settings.url:
+    if client.client_session and context.settings.url:
         meta[CLIENT_REVISION] = raw(client.revision)
     if client.info is not None:
         meta[CLIENT_INFO] = client.info
@@ -47,15 +47,15 @@ def request_meta(server: ServerContext, client: Client, takes_tasks: bool = Fals
 
 
 class ModernCall:
-    def __init__(self, server: ServerContext, session: Session, lease: Lease, call: Call) -> None:
-        self._server = server
-        self._settings = server.settings
+    def __init__(self, context: UpstreamContext, session: UpstreamSession, lease: Lease, call: Call) -> None:
+        self._context = context
+        self._settings = context.settings
         self._session = session
         self._lease = lease
         self._call = call
         # The bridge follows a task itself for a legacy client, whether or not that knows of tasks.
-        self._follows_tasks = bool(call.client.resident) and tasks.runs_tasks(session.identity)
-        self._meta = request_meta(server, call.client, self._follows_tasks)
+        self._follows_tasks = bool(call.client.client_session) and tasks.runs_tasks(session.description)
+        self._meta = request_meta(context, call.client, self._follows_tasks)
         self._traits = PLAIN
 
     async def run(self) -> Outcome:
@@ -63,21 +63,21 @@ class ModernCall:
         if not is_sendable(call.method):
             raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
         if call.takes_task and self._follows_tasks and not call.resumes:
-            self._server.count_use("experimental tasks")
+            self._context.count_use("experimental tasks")
             self._lease.show_task(tasks.TaskState())  # it must get one, even if the server makes none
         retry = self._with_held_answers(call.retry)
         for _ in range(MAX_ROUNDS):
             reply = await self._send(retry)
             if tasks.is_task(reply) and self._follows_tasks:
-                task = ModernTask(
+                task = TaskRunner(
                     self._settings, self._session.connection, self._lease, self._meta, self._screen
                 )
-                return Outcome(await task.follow(reply), self._session.identity, self._traits.wraps_output)
+                return Outcome(await task.follow(reply), self._session.description, self._traits.wraps_output)
             if not is_input_required(reply):
-                return Outcome(self._final(reply), self._session.identity, self._traits.wraps_output)
+                return Outcome(self._final(reply), self._session.description, self._traits.wraps_output)
             reply = self._hold_roots(reply)
             if member(reply.body, "inputRequests") or _held_in(reply.body) is None:
-                return Outcome(reply, self._session.identity)
+                return Outcome(reply, self._session.description)
             retry = self._with_held_answers({"requestState": reply.body["requestState"]})
         raise self._settings.too_many_rounds()
 
@@ -88,7 +88,9 @@ class ModernCall:
             meta[LOG_LEVEL] = raw(call.log_level)
         if call.progress_token is not None:
             meta["progressToken"] = raw(self._lease.number)
-        params = without(call.params, "task") if call.client.resident and call.takes_task else call.params
+        params = (
+            without(call.params, "task") if call.client.client_session and call.takes_task else call.params
+        )
         if call.method == "tasks/update":
             params = self._with_held_answers(params)
         params = with_meta(params | retry, meta)
@@ -102,13 +104,13 @@ class ModernCall:
         call = self._call
         if call.headers is not None and self._settings.url:
             return forwarded_params(call.headers)  # the server checks them itself
-        if call.method == "tools/call" and self._session.identity.offers("tools"):
+        if call.method == "tools/call" and self._session.description.offers("tools"):
             name = read(call.params, "name", str) or ""
             self._traits = await self._session.catalog.traits(name, fields(_meta=self._meta))
             await trio.lowlevel.checkpoint_if_cancelled()
         if call.headers is not None:
-            check_params(call.headers, self._traits.mirrors, call.params)
-        return param_headers(self._traits.mirrors, call.params)
+            check_params(call.headers, self._traits.annotations, call.params)
+        return param_headers(self._traits.annotations, call.params)
 
     def _final(self, reply: Reply) -> Reply:
         if (
@@ -127,13 +129,13 @@ class ModernCall:
         if not invalid or not self._settings.url:
             return reply
         for name, why in invalid.items():
-            self._server.chatter.log("dropped a tool", why.encode(), tool=name[:200])
+            self._context.server_log.log("dropped a tool", why.encode(), tool=name[:200])
         tools = read(reply.body, "tools", list[Fields]) or []
         return Reply(reply.body | fields(tools=[t for t in tools if read(t, "name", str) not in invalid]))
 
     def _answer_for_task(self, task: Reply) -> Reply:
         """Take out of a task's questions those that the bridge answers, and answer them."""
-        roots, requests = self._server.offers.configured_roots, member(task.body, "inputRequests")
+        roots, requests = self._context.offers.configured_roots, member(task.body, "inputRequests")
         held = [key for key in requests if roots and read(member(requests, key), "method", str) == LIST_ROOTS]
         if not held:
             return task
@@ -145,19 +147,19 @@ class ModernCall:
 
     def _screen(self, reply: Reply) -> dict[str, tuple[Question, Reply | None]]:
         """Check the questions in a reply, and pair each with the bridge's own answer if it has one."""
-        offers = self._server.offers
+        offers = self._context.offers
         try:
             questions = input_requests(reply)
         except ValueError:
             text = "The server's inputRequests holds something that is not a question."
-            raise self._settings.error("bad_response", "unknown", text) from None
+            raise self._settings.error("bad_response", text, may_have_run=True) from None
         held = [
             key for key, question in questions.items() if question.needs == ROOTS and offers.configured_roots
         ]
         needs = {question.needs for key, question in questions.items() if key not in held}
         if withheld := needs - offers.allowed:
             text = f"The server asked for {min(withheld)[:40]}, which roots or interactive withholds."
-            raise self._settings.error("unanswerable", "unknown", text)
+            raise self._settings.error("unanswerable", text, may_have_run=True)
         if lacking := needs - self._call.client.profile.abilities:
             raise to_modern.missing_capability(lacking)
         own = Reply(as_object(offers.configured_roots) or {})
@@ -167,7 +169,7 @@ class ModernCall:
         """Take out of a round the questions that the bridge answers."""
         questions = self._screen(reply)
         for question, _ in questions.values():
-            self._server.note_answerable(question.method)
+            self._context.note_answerable(question.method)
         held = [key for key, (_, answer) in questions.items() if answer]
         if not held:
             return reply
@@ -176,7 +178,7 @@ class ModernCall:
         return Reply(reply.body | fields(inputRequests=requests, requestState=state))
 
     def _with_held_answers(self, retry: Fields) -> Fields:
-        roots = self._server.offers.configured_roots
+        roots = self._context.offers.configured_roots
         if self._settings.roots not in ("client", "upfront") and "inputResponses" in retry:
             # A client could otherwise hand a server roots that it never asked this client for.
             answers = member(retry, "inputResponses")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import trio
 
 from bridge.core import limits
-from bridge.core.concurrency import Bell
+from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
 from bridge.core.settings import ServerSettings
 from bridge.protocol import tasks
@@ -21,7 +21,7 @@ _MAX_FAILURES = 5  # of polls in a row
 Screen = Callable[[Reply], dict[str, tuple[Question, Reply | None]]]
 
 
-class ModernTask:
+class TaskRunner:
     def __init__(
         self, settings: ServerSettings, connection: Connection, lease: Lease, meta: Fields, screen: Screen
     ) -> None:
@@ -31,7 +31,7 @@ class ModernTask:
         self._meta = meta
         self._screen = screen
         self._questions: dict[str, trio.CancelScope] = {}
-        self._answered = Bell()
+        self._answered = Wakeup()
         self._ended = False
         self._outcome: Reply | ProtocolError | None = None
 
@@ -49,7 +49,7 @@ class ModernTask:
             if not self._ended and not self._connection.closed:
                 self._connection.start("tasks/cancel", self._params)
         if isinstance(self._outcome, BridgeError):
-            raise self._outcome.with_outcome("unknown")  # and so is never taken for a call to send again
+            raise self._outcome.as_maybe_run()  # and so is never taken for a call to send again
         if isinstance(self._outcome, ProtocolError):
             raise self._outcome
         assert self._outcome
@@ -89,11 +89,11 @@ class ModernTask:
 
     def _final(self, task: Fields, status: str) -> Reply:
         if status == "cancelled":
-            raise self._settings.error("interrupted", "unknown", "The server cancelled the task.")
+            raise self._settings.error("interrupted", "The server cancelled the task.", may_have_run=True)
         body = member(task, "error" if status == "failed" else "result")
         if status == "failed" and (read(body, "code", int) is None or read(body, "message", str) is None):
             raise self._settings.error(
-                "bad_response", "unknown", "The task failed, and the server gave no error."
+                "bad_response", "The task failed, and the server gave no error.", may_have_run=True
             )
         return Reply(body, failed=status == "failed")
 
@@ -116,11 +116,11 @@ class ModernTask:
         try:
             if answer.failed or fault_in_answer(question, raw(answer.body)):
                 text = f"The task needs an answer to {question.method}, and the client did not give one."
-                raise self._settings.error("unanswerable", "unknown", text)
+                raise self._settings.error("unanswerable", text, may_have_run=True)
             taken = await self._request("tasks/update", fields(inputResponses={key: answer.body}), 1)
         except ProtocolError as cause:
             self._settle(cause)
             return
         if taken.failed:
             self._settle(taken)
-        self._answered.ring()
+        self._answered.wake()

@@ -18,7 +18,7 @@ class PoolKey(Struct, frozen=True):
 
     caller: Caller
     profile: Profile = Profile()
-    resident: bytes = b""  # the legacy client that has the session to itself
+    client_session: bytes = b""  # the legacy client that has the session to itself
     modern: bool = False  # a modern server is told the capabilities with each request
     handle: bytes = b""
 
@@ -45,15 +45,15 @@ class Offers:
 
     def has_own_session(self, client: Client) -> bool:
         """Whether `client` gets a session to itself, if the server is legacy."""
-        return client.resident is not None and not self._single
+        return client.client_session is not None and not self._single
 
     def asks_upfront(self, client: Client) -> bool:
         return self._settings.roots == "upfront" and ROOTS in client.profile.abilities
 
     def legacy_key(self, client: Client, upfront_roots: bytes = b"") -> PoolKey:
         caller = client.caller if self._settings.isolate_callers and not self._single else ANONYMOUS
-        if client.resident is not None and not self._single:
-            return PoolKey(caller, Profile(roots=self.configured_roots), client.resident.nonce)
+        if client.client_session is not None and not self._single:
+            return PoolKey(caller, Profile(roots=self.configured_roots), client.client_session.nonce)
         abilities = self.relayed if self._single else client.profile.abilities & self.relayed
         if self.configured_roots or self.asks_upfront(client):
             abilities |= {ROOTS}
@@ -71,7 +71,7 @@ class Offers:
     def declared_to_modern(self, client: Client, tasks: bool = False) -> Fields:
         """With `tasks`, the bridge takes them on a legacy client's behalf."""
         declared = self.declared(client)
-        if client.resident is None:
+        if client.client_session is None:
             return declared
         if ROOTS in declared:
             declared[ROOTS] = Raw(b"{}")

@@ -12,7 +12,7 @@ from bridge.protocol.questions import Question, unanswered
 from bridge.protocol.raw_json import Fields, member, read
 from bridge.protocol.revisions import ASKING, KNOWN_REQUESTS, RELATED_TASK
 from bridge.protocol.tasks import TaskState
-from bridge.upstream.connection import Pending
+from bridge.upstream.connection import PendingRequest
 
 
 class Lease:
@@ -26,11 +26,11 @@ class Lease:
         self.is_unknown = call.method not in KNOWN_REQUESTS  # and so may ask too, for all we know
         self.abilities = call.client.profile.abilities
         self.log_level = call.log_level
-        self.hears_all_logs = call.client.resident is not None  # until it sets a level
+        self.hears_all_logs = call.client.client_session is not None  # until it sets a level
         self.progress_token = call.progress_token and call.progress_token.copy()  # the client's
         self.number = 0  # the progress token that stands for it on a shared session
-        self.pending: Pending | None = None  # its latest request
-        self.creation: Pending | None = None  # the request that made it a task, until that is over
+        self.pending: PendingRequest | None = None  # its latest request
+        self.creation: PendingRequest | None = None  # the request that made it a task, until that is over
         self.lacking: set[str] = set()  # abilities that the server wanted and the client did not declare
         self.sent_at: float | None = None
         self.parked_at: float | None = None
@@ -85,7 +85,7 @@ class Lease:
                 self.start_clock()
 
 
-class Leases:
+class LeaseTable:
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
         self.live: dict[int, Lease] = {}  # by number
@@ -110,13 +110,13 @@ class Leases:
     def by_task(self, id: str | None) -> Lease | None:
         return next((lease for lease in self if id is not None and lease.task_id == id), None)
 
-    def owner(self, params: Fields, carrier: int | None) -> Lease | None:
+    def owner(self, params: Fields, via_request: int | None) -> Lease | None:
         """The call that a question or log message belongs to, if that is certain."""
         task = read(member(member(params, "_meta"), RELATED_TASK), "taskId", str)
         if task is not None:
             return self.by_task(task)
-        if carrier is not None:
-            lease = self.by_request(carrier)
+        if via_request is not None:
+            lease = self.by_request(via_request)
             return lease if lease and lease.running else None
         running = (
             lease for lease in self.live.values() if (lease.may_ask or lease.is_unknown) and lease.running

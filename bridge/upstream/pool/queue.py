@@ -3,17 +3,17 @@
 import trio
 
 from bridge.core import limits
-from bridge.core.concurrency import Bell
+from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.raw_json import read
 from bridge.protocol.revisions import LISTS
-from bridge.upstream.context import ServerContext
+from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.interactivity import Candidate, Trials
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.session import Session
+from bridge.upstream.session import UpstreamSession
 
 _GROW_AFTER = 0.075  # seconds; a burst of quick calls is over before this, and starts nothing
 
@@ -28,24 +28,24 @@ class Waiter:
         self.candidate: Candidate | None = None
         self.cursor = read(call.params, "cursor", str) if call.method in LISTS else None
         self.since = trio.current_time()
-        self.outcome: Session | BridgeError | None = None
-        self.decided = Bell()
+        self.outcome: UpstreamSession | BridgeError | None = None
+        self.decided = Wakeup()
 
 
 class Pool:
-    def __init__(self, server: ServerContext, key: PoolKey) -> None:
+    def __init__(self, context: UpstreamContext, key: PoolKey) -> None:
         self.key = key
-        self.sessions: list[Session] = []  # open ones, oldest first
+        self.sessions: list[UpstreamSession] = []  # open ones, oldest first
         self.starting = 0
         self.waiting: dict[Waiter, None] = {}  # oldest first
-        self._server = server
-        self._askable = bool(key.profile.abilities & server.offers.relayed)
+        self._context = context
+        self._askable = bool(key.profile.abilities & context.offers.relayed)
         self._trials = Trials()
-        self._cursors: dict[int, Session] = {}
+        self._cursors: dict[int, UpstreamSession] = {}
 
     def join(self, waiter: Waiter) -> None:
         """Place a call at once, or queue it."""
-        interactive = self._server.interactive
+        interactive = self._context.interactive
         waiter.pool = self
         waiter.askable = self._askable and waiter.lease.may_ask
         waiter.candidate = Candidate(waiter.call) if waiter.askable and not interactive else None
@@ -54,12 +54,12 @@ class Pool:
             self.waiting[waiter] = None
             if len(self.waiting) > limits.QUEUED_CALLS:
                 text = "Too many calls wait for a session."
-                self.fail([waiter], self._server.settings.error("busy", "not_run", text))
+                self.fail([waiter], self._context.settings.error("busy", text, may_have_run=False))
 
     def _place(self, waiter: Waiter) -> bool:
         if waiter.askable:
             session = next((session for session in self.sessions if session.available), None)
-            if session and waiter.candidate and not self._server.interactive:
+            if session and waiter.candidate and not self._context.interactive:
                 if self._trials.hold(waiter.candidate):
                     return False
                 self._trials.admit(waiter.candidate, waiter.lease)
@@ -69,26 +69,26 @@ class Pool:
             return False
         session.leases.add(waiter.lease)
         waiter.outcome = session
-        waiter.decided.ring()
+        waiter.decided.wake()
         return True
 
-    def _least_hindered(self) -> Session | None:
+    def _least_hindered(self) -> UpstreamSession | None:
         # A server that serves one request at a time would keep a list waiting behind its question.
         if len(self.sessions) > 1:
             return min(self.sessions, key=lambda session: session.stalled)
         return self.sessions[0] if self.sessions else None
 
-    def _maker_of(self, cursor: str | None) -> Session | None:
+    def _maker_of(self, cursor: str | None) -> UpstreamSession | None:
         return None if cursor is None else self._cursors.get(hash(cursor))
 
-    def on_page(self, session: Session, page: Reply) -> None:
+    def on_page(self, session: UpstreamSession, page: Reply) -> None:
         if (cursor := read(page.body, "nextCursor", str)) is not None:
             self._cursors.pop(hash(cursor), None)
             self._cursors[hash(cursor)] = session
             if len(self._cursors) > limits.KNOWN_CURSORS:
                 del self._cursors[next(iter(self._cursors))]
 
-    def add(self, session: Session) -> None:
+    def add(self, session: UpstreamSession) -> None:
         self.sessions.append(session)
         self._restart_waits()
         for waiter in [waiter for waiter in self.waiting if self._place(waiter)]:
@@ -97,8 +97,8 @@ class Pool:
     def fail(self, waiters: list[Waiter], cause: BridgeError) -> None:
         for waiter in waiters:
             del self.waiting[waiter]
-            waiter.outcome = cause.with_outcome("not_run")
-            waiter.decided.ring()
+            waiter.outcome = cause.as_not_run()
+            waiter.decided.wake()
 
     def _restart_waits(self) -> None:
         now = trio.current_time()
@@ -114,7 +114,7 @@ class Pool:
         if any(session.available for session in self.sessions):
             self._restart_waits()  # they wait for a trial, which has deadlines of its own
             return 0
-        if self._server.settings.sessions != "pooled" or not self._askable:
+        if self._context.settings.sessions != "pooled" or not self._askable:
             return 0
         if all(session.stalled for session in self.sessions):
             calls = len(self.waiting)
@@ -131,12 +131,12 @@ class Pool:
         for waiter in self.waiting:
             if self._place(waiter):
                 placed.append(waiter)
-            elif self._server.interactive:
+            elif self._context.interactive:
                 break
         for waiter in placed:
             del self.waiting[waiter]
 
-    def on_retired(self, session: Session) -> None:
+    def on_retired(self, session: UpstreamSession) -> None:
         self.sessions.remove(session)
         self._cursors = {key: maker for key, maker in self._cursors.items() if maker is not session}
 

@@ -5,15 +5,15 @@ from collections import Counter
 import trio
 
 from bridge.core import limits
-from bridge.core.concurrency import Backoff, Bell, contained
+from bridge.core.concurrency import Backoff, Wakeup, log_exceptions
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call
-from bridge.upstream.context import ServerContext
+from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease
 from bridge.upstream.pool.queue import Pool, Waiter
-from bridge.upstream.session import Session
-from bridge.upstream.transports.base import Dialect, GreetingRefused
+from bridge.upstream.session import UpstreamSession
+from bridge.upstream.transports.base import Dialect, InitializeRefused
 
 PROBE = "health"  # the purpose of a session that is opened only to see that it can be
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
@@ -21,23 +21,23 @@ _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fail
 _RECLAIM_PARKED_AFTER = 60.0
 
 
-class Pools:
+class PoolSupervisor:
     helpers: trio.Nursery  # for tasks that end when the pools stop
     _nursery: trio.Nursery
 
-    def __init__(self, server: ServerContext) -> None:
+    def __init__(self, context: UpstreamContext) -> None:
         self.start_failure: BridgeError | None = None  # of the latest start
-        self.last_words = ""  # of the server that failed to
-        self._server = server
-        self._settings = server.settings
-        self._limit = 1 if server.settings.sessions == "single" else server.settings.max_sessions
+        self.stderr_tail = ""  # of the server that failed to
+        self._context = context
+        self._settings = context.settings
+        self._limit = 1 if context.settings.sessions == "single" else context.settings.max_sessions
         self._pools: dict[PoolKey, Pool] = {}
-        self._sessions: dict[Session, Pool] = {}  # from the start until nothing is left of it
-        self._unproven: set[Session] = set()  # starting, or failed to and not yet reaped
+        self._sessions: dict[UpstreamSession, Pool] = {}  # from the start until nothing is left of it
+        self._unproven: set[UpstreamSession] = set()  # starting, or failed to and not yet reaped
         self.handles: dict[bytes, PoolKey] = {}  # of the sessions that have one
         self._backoff = Backoff()
         self._queues: dict[Pool, None] = {}
-        self._queued = Bell()
+        self._queued = Wakeup()
         self.stopped: BridgeError | None = None
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -48,51 +48,51 @@ class Pools:
                 await self._queued.wait()
                 while self._queues:
                     await trio.sleep(_TICK)
-                    with contained("tending the pools"):
+                    with log_exceptions("tending the pools"):
                         # The pool with the fewest sessions has first call on any room.
                         for pool in sorted(self._queues, key=lambda pool: len(pool.sessions)):
                             self._tend(pool)
             self.helpers.cancel_scope.cancel()
 
     def stop(self, why: str) -> None:
-        self.stopped = self._settings.error("interrupted", "not_run", why)
+        self.stopped = self._settings.error("interrupted", why, may_have_run=False)
         for pool in self._pools.values():
             pool.fail(list(pool.waiting), self.stopped)
         for session in list(self._sessions):
             session.close(why)
-        self._queued.ring()
+        self._queued.wake()
 
     @property
-    def sessions(self) -> list[Session]:
+    def sessions(self) -> list[UpstreamSession]:
         return [session for session in self._sessions if session.state != "closed"]
 
     @property
     def queued(self) -> int:
         return sum(len(pool.waiting) for pool in self._queues)
 
-    def open_sessions(self, key: PoolKey) -> list[Session]:
+    def open_sessions(self, key: PoolKey) -> list[UpstreamSession]:
         return list(self._pools[key].sessions) if key in self._pools else []
 
     def _pool(self, key: PoolKey) -> Pool:
         if key not in self._pools:
-            self._pools[key] = Pool(self._server, key)
+            self._pools[key] = Pool(self._context, key)
         return self._pools[key]
 
     def _drop_if_unused(self, pool: Pool) -> None:
         if not (pool.waiting or pool.sessions or pool.starting) and self._pools.get(pool.key) is pool:
             del self._pools[pool.key]
 
-    async def place(self, legacy_key: PoolKey, call: Call, lease: Lease) -> Session:
+    async def place(self, legacy_key: PoolKey, call: Call, lease: Lease) -> UpstreamSession:
         """Wait until `lease` is on a session, of whichever era. The caller must release it."""
         if self.stopped:
-            raise self.stopped.with_outcome("not_run")
+            raise self.stopped.as_not_run()
         waiter = Waiter(legacy_key, call, lease)
         self._enqueue(waiter)
         if waiter.outcome is None:
             try:
                 await waiter.decided.wait()
             except BaseException:
-                if isinstance(waiter.outcome, Session):
+                if isinstance(waiter.outcome, UpstreamSession):
                     waiter.outcome.release(lease)
                 elif waiter.pool:
                     waiter.pool.waiting.pop(waiter, None)
@@ -103,15 +103,15 @@ class Pools:
         return waiter.outcome
 
     def _enqueue(self, waiter: Waiter) -> None:
-        pool = self._pool(waiter.legacy_key.as_modern() if self._server.modern else waiter.legacy_key)
+        pool = self._pool(waiter.legacy_key.as_modern() if self._context.modern else waiter.legacy_key)
         pool.join(waiter)
         if pool.waiting and pool not in self._queues:
             self._queues[pool] = None
-            self._queued.ring()
+            self._queued.wake()
             self._tend(pool)
 
     def no_handle(self) -> BridgeError:
-        return self._settings.error("expired", "not_run", "The handle's session has ended.")
+        return self._settings.error("expired", "The handle's session has ended.", may_have_run=False)
 
     def _tend(self, pool: Pool) -> None:
         pool.on_free()
@@ -128,10 +128,12 @@ class Pools:
         if self._backoff.remaining:
             if self.start_failure and self._backoff.remaining > _WAIT_OUT_BACKOFF:
                 self._give_up(pool, self.start_failure)
-        elif wanted > 0 and not self._server.may_open(pool.key):
+        elif wanted > 0 and not self._context.may_open(pool.key):
             self._give_up(
                 pool,
-                self._settings.error("directory", "not_run", "This replica has no claim to the session."),
+                self._settings.error(
+                    "directory", "This replica has no claim to the session.", may_have_run=False
+                ),
             )
         elif wanted > 0:
             self._grow(pool, wanted)
@@ -139,7 +141,7 @@ class Pools:
             self._time_out(pool)
 
     def _grow(self, pool: Pool, wanted: int) -> None:
-        at_once = limits.STARTING_SESSIONS if self._server.has_opened and not self.start_failure else 1
+        at_once = limits.STARTING_SESSIONS if self._context.has_opened and not self.start_failure else 1
         while (
             wanted
             and len(self._unproven) < at_once
@@ -147,7 +149,7 @@ class Pools:
             and self._has_room(pool)
         ):
             first = next(iter(pool.waiting))
-            session = Session(self._server, first.legacy_key, first.call.client, pool)
+            session = UpstreamSession(self._context, first.legacy_key, first.call.client, pool)
             self._sessions[session] = pool
             self._unproven.add(session)
             pool.starting += 1
@@ -176,7 +178,7 @@ class Pools:
         for session, pool in self._sessions.items():
             if only_listeners and session.state == "open" and session.subscriptions.in_use:
                 continue  # they would take each other's sessions for ever
-            holds_state = self._settings.keeps_state and (session.key.handle or session.resident)
+            holds_state = self._settings.keeps_state and (session.key.handle or session.client_session)
             if holds_state or session.kept_until > trio.current_time():
                 continue
             if session.state == "open" and not session.leases.live:
@@ -192,21 +194,21 @@ class Pools:
                     parked.append(((-held[pool.key.caller], False, since), session))
         if idle or parked:
             _, victim = min(idle or parked, key=lambda candidate: candidate[0])
-            self._server.log.info("reclaimed a session at max_sessions", parked=not idle)
+            self._context.log.info("reclaimed a session at max_sessions", parked=not idle)
             victim.close("The call waited over a minute for an answer, and its session was needed.")
 
     def _time_out(self, pool: Pool) -> None:
         cutoff = trio.current_time() - self._settings.queue_timeout
         if late := [waiter for waiter in pool.waiting if waiter.since <= cutoff]:
             text = f"No session became free within queue_timeout ({self._settings.queue_timeout:g} s)."
-            pool.fail(late, self._settings.error("busy", "not_run", text))
+            pool.fail(late, self._settings.error("busy", text, may_have_run=False))
 
     def _give_up(self, pool: Pool, cause: BridgeError) -> None:
         if not pool.sessions and not pool.starting:
             pool.fail(list(pool.waiting), cause)
 
-    async def _run_session(self, pool: Pool, session: Session, wanted_by: Call) -> None:
-        with contained("a session"):
+    async def _run_session(self, pool: Pool, session: UpstreamSession, wanted_by: Call) -> None:
+        with log_exceptions("a session"):
             async with trio.open_nursery() as nursery:
                 try:
                     if await self._open(pool, session, nursery):
@@ -222,14 +224,14 @@ class Pools:
         self._unproven.discard(session)
         self._drop_if_unused(pool)
 
-    async def _open(self, pool: Pool, session: Session, nursery: trio.Nursery) -> bool:
+    async def _open(self, pool: Pool, session: UpstreamSession, nursery: trio.Nursery) -> bool:
         failure = None
         try:
             dialect = await session.open(nursery)
         except BridgeError as cause:
             failure = cause
         except Exception:
-            self._server.log.exception("internal error", during="a start")
+            self._context.log.exception("internal error", during="a start")
             failure = self._settings.internal_error()
         finally:
             pool.starting -= 1
@@ -239,23 +241,25 @@ class Pools:
                 self._backoff.reset()
             self.start_failure = None
             self._admit(session, dialect)
-            self._server.log.info(
-                "session opened", revision=session.identity.revision, sessions=len(self._sessions)
+            self._context.log.info(
+                "session opened", revision=session.description.revision, sessions=len(self._sessions)
             )
         elif failure.reply.challenge or (
-            isinstance(failure, GreetingRefused) and (self._server.has_opened or session.resident)
+            isinstance(failure, InitializeRefused) and (self._context.has_opened or session.client_session)
         ):
             # One client's token or greeting says nothing of the server, and must hold back no other client.
             pool.fail(list(pool.waiting), failure)
         elif not self.stopped:
-            self._server.mishaps["start_failure"] += 1
-            self.last_words = session.last_words()
+            self._context.failure_counts["start_failure"] += 1
+            self.stderr_tail = session.stderr_tail()
             reason = failure.reason if failure.reason in ("unreachable", "upstream_auth") else "start_failed"
-            self.start_failure = self._settings.error(reason, "not_run", self._settings.redact(str(failure)))
-            self._server.log.error(
+            self.start_failure = self._settings.error(
+                reason, self._settings.redact(str(failure)), may_have_run=False
+            )
+            self._context.log.error(
                 "the server failed to start",
                 why=str(self.start_failure),
-                stderr=self.last_words,
+                stderr=self.stderr_tail,
                 next_attempt_after=self._backoff.fail(),
             )
             # Pools that queued behind this start would each wait out a start of their own.
@@ -263,9 +267,9 @@ class Pools:
                 self._give_up(queued, self.start_failure)
         return failure is None
 
-    def _admit(self, session: Session, dialect: Dialect) -> None:
+    def _admit(self, session: UpstreamSession, dialect: Dialect) -> None:
         """Put a new session in its pool, which is not the one that wanted it if the era was misjudged."""
-        self._server.note_dialect(dialect)
+        self._context.note_dialect(dialect)
         session.observer = self._sessions[session] = home = self._pool(session.key)
         if session.key.handle:
             self.handles[session.key.handle] = session.key
@@ -278,7 +282,7 @@ class Pools:
                 self._enqueue(waiter)
             self._drop_if_unused(pool)
 
-    def _note_end(self, session: Session) -> None:
+    def _note_end(self, session: UpstreamSession) -> None:
         cause = session.connection.closed
         if session.has_served:
             self._backoff.reset()

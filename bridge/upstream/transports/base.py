@@ -17,7 +17,7 @@ class Rejected(BridgeError):
     """An HTTP response that a server of another dialect might give."""
 
 
-class GreetingRefused(Rejected):
+class InitializeRefused(Rejected):
     """An error in reply to `initialize`, which may be about what one client said of itself."""
 
 
@@ -25,7 +25,7 @@ class SessionGone(BridgeError):
     """A request found its session gone, and certainly did not run. It may be sent on another."""
 
     def __init__(self, server: str, message: str) -> None:
-        super().__init__(server, "interrupted", "not_run", message)
+        super().__init__(server, "interrupted", message, may_have_run=False)
 
 
 def has_room(message: Message, backlog: int, limit: int) -> bool:
@@ -38,7 +38,7 @@ def ends_work(message: Message) -> bool:
 
 
 class Receiver(Protocol):
-    def receive(self, data: bytes | Oversized, carrier: int | None = None) -> bool:
+    def receive(self, data: bytes | Oversized, via_request: int | None = None) -> bool:
         """Take a line or event, and say whether it was JSON-RPC. `carrier`'s response stream held it."""
 
     def awaits(self, id: int) -> bool: ...
@@ -66,5 +66,5 @@ class Transport(Protocol):
     def abandon(self, id: int) -> None:
         """Stop listening for a request's reply."""
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """What may explain a failure to the operator. Never for a client."""

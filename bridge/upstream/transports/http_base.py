@@ -9,7 +9,7 @@ import httpx2
 import trio
 
 from bridge.core import limits
-from bridge.core.concurrency import Bell
+from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
@@ -43,7 +43,7 @@ class HttpTransport(ABC):
         self._requests: dict[int, trio.CancelScope] = {}
         self._one_way = 0  # bytes
         self._one_way_turns = trio.Semaphore(_ONE_WAY_AT_ONCE)
-        self._delivered = Bell()
+        self._delivered = Wakeup()
         self._expired = False
 
     @abstractmethod
@@ -95,7 +95,7 @@ class HttpTransport(ABC):
             self._nursery.start_soon(self._deliver, message, about, weight)
         elif about is not None:
             self._receiver.fail(
-                about, self._settings.error("busy", "unknown", "The server takes no answers.")
+                about, self._settings.error("busy", "The server takes no answers.", may_have_run=True)
             )
 
     def _start(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
@@ -114,7 +114,7 @@ class HttpTransport(ABC):
         if scope := self._requests.get(id):
             scope.cancel()
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         return ""
 
     async def _request(
@@ -130,17 +130,19 @@ class HttpTransport(ABC):
         del self._requests[id]
 
     async def _deliver(self, message: Message, about: int | None, weight: int) -> None:
-        cause = self._settings.error("timeout", "unknown", "The server did not take the client's answer.")
+        cause = self._settings.error(
+            "timeout", "The server did not take the client's answer.", may_have_run=True
+        )
         try:
             with trio.move_on_after(_ONE_WAY_TIMEOUT):
                 async with self._one_way_turns:
                     await self._post_one_way(message)
                 return
         except BridgeError as failure:
-            cause = failure.with_outcome("unknown")
+            cause = failure.as_maybe_run()
         finally:
             self._one_way -= weight
-            self._delivered.ring()
+            self._delivered.wake()
         if about is not None:
             self._receiver.fail(about, cause)
 
@@ -180,7 +182,9 @@ class HttpTransport(ABC):
         return SessionGone(self._settings.name, "The server no longer knows the session.")
 
     def _ended_early(self) -> BridgeError:
-        return self._settings.error("interrupted", "unknown", "The server's stream ended before the result.")
+        return self._settings.error(
+            "interrupted", "The server's stream ended before the result.", may_have_run=True
+        )
 
 
 def _is_reply_to(id: int, status: int, body: bytes) -> bool:

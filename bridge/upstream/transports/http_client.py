@@ -18,7 +18,7 @@ from bridge.core.settings import ServerSettings
 from bridge.protocol.framing import Accumulator, Event, EventReader
 from bridge.protocol.jsonrpc import HttpResponse
 from bridge.upstream.transports.base import Rejected
-from bridge.upstream.transports.oauth import Grant
+from bridge.upstream.transports.oauth import ClientCredentialsGrant
 
 _MAX_REDIRECTS = 5
 _RELAYED = (b"www-authenticate", b"content-type", b"cache-control", b"retry-after")
@@ -56,7 +56,9 @@ class HttpClient:
         try:
             self.url = url = httpx2.URL(address)
         except httpx2.InvalidURL:
-            raise settings.error("start_failed", "not_run", "The server's url is not a valid URL.") from None
+            raise settings.error(
+                "start_failed", "The server's url is not a valid URL.", may_have_run=False
+            ) from None
         self._headers = {"user-agent": f"mcp-bridge/{__version__}"}
         self._headers |= {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
@@ -65,9 +67,9 @@ class HttpClient:
             self._tls = trusting(settings.ca_file)
         except OSError as cause:
             text = f"Could not load ca_file or $SSL_CERT_FILE: {cause.strerror}."
-            raise settings.error("start_failed", "not_run", text) from None
+            raise settings.error("start_failed", text, may_have_run=False) from None
         self._proxy = proxy_for(url)
-        self._grant = settings.oauth and Grant(settings, settings.oauth, self._tls)
+        self._grant = settings.oauth and ClientCredentialsGrant(settings, settings.oauth, self._tls)
 
     def for_caller(self, caller: Caller) -> "HttpClient":
         """The same connections, with the caller's own credentials if it has any to pass on."""
@@ -83,7 +85,7 @@ class HttpClient:
             self._places.take(caller, 1)
         except OverBudget:
             text = "Too many requests to this server are running for the bridge's descriptor limit."
-            raise self._settings.error("busy", "not_run", text) from None
+            raise self._settings.error("busy", text, may_have_run=False) from None
 
     def leave_place(self, caller: Caller) -> None:
         self._places.give_back(caller, 1)
@@ -135,10 +137,10 @@ class HttpClient:
             yield response
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as cause:
             text = f"Could not connect to {self.shown(self.url)}: {str(cause) or 'timed out'}."
-            raise self._settings.error("unreachable", "not_run", text) from None
+            raise self._settings.error("unreachable", text, may_have_run=False) from None
         except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError) as cause:
             text = f"The connection to the server broke ({type(cause).__name__})."
-            raise self._settings.error("interrupted", "unknown", text) from None
+            raise self._settings.error("interrupted", text, may_have_run=True) from None
         finally:
             with trio.move_on_after(1, shield=True):
                 if response is not None:
@@ -159,7 +161,7 @@ class HttpClient:
             return target
         # Following it would hand the server's credentials to someone else, or lose the body.
         text = f"The server redirects to {self.shown(target)}. If that is right, make it the server's url."
-        raise self._settings.error("unreachable", "not_run", text)
+        raise self._settings.error("unreachable", text, may_have_run=False)
 
     def refusal(self, response: httpx2.Response, body: bytes = b"") -> BridgeError:
         """The error for a response that holds no reply."""
@@ -167,23 +169,27 @@ class HttpClient:
         if status in (401, 403) and self._settings.forward_auth:
             text = f"The server refused the client's credentials (HTTP {status})."
             return BridgeError(
-                self._settings.name, "upstream_auth", "not_run", text, _relayed(response, body)
+                self._settings.name,
+                "upstream_auth",
+                text,
+                may_have_run=False,
+                challenge=_relayed(response, body),
             )
         if status in (401, 403):
             key = "oauth" if self._grant else "headers"
             text = f"The server refused the bridge's credentials (HTTP {status}). Check its {key} setting."
             if not (self._grant or self._settings.headers):
                 text = f"The server wants credentials (HTTP {status}). Set its headers or oauth."
-            return self._settings.error("upstream_auth", "not_run", text)
+            return self._settings.error("upstream_auth", text, may_have_run=False)
         if response.is_success:
             text = f"The server answered HTTP {status} without a reply to the request."
-            return Rejected(self._settings.name, "bad_response", "unknown", text)
+            return Rejected(self._settings.name, "bad_response", text, may_have_run=True)
         text = f"The server answered HTTP {status}."
         if status in (404, 405):
             text += " Check the path of its url, which is often /mcp."
         if status < 500 and status not in (408, 429):
-            return Rejected(self._settings.name, "upstream_error", "not_run", text)
-        return self._settings.error("upstream_error", "not_run" if status < 500 else "unknown", text)
+            return Rejected(self._settings.name, "upstream_error", text, may_have_run=False)
+        return self._settings.error("upstream_error", text, may_have_run=status >= 500)
 
     async def fetch(self, path: str) -> HttpResponse:
         """A document at the server's origin."""

@@ -25,7 +25,7 @@ _RESUME_FAILURES = 3
 _HEADER_VALUE = re.compile(rb"[\x21-\x7e]([\x20-\x7e]*[\x21-\x7e])?")
 
 
-class StreamableTransport(HttpTransport):
+class LegacyHttpTransport(HttpTransport):
     def __init__(self, settings: ServerSettings, client: HttpClient, caller: Caller) -> None:
         super().__init__(settings, client, caller)
         self._headers: dict[str, str] = {}
@@ -69,7 +69,9 @@ class StreamableTransport(HttpTransport):
         async with self._client.exchange("POST", POST | self._headers, jsonrpc.dump(request)) as response:
             if request.method == "initialize" and (session := response.headers.get("mcp-session-id")):
                 if not _HEADER_VALUE.fullmatch(session.encode()):
-                    raise self._settings.error("bad_response", "not_run", "The session id is not ASCII.")
+                    raise self._settings.error(
+                        "bad_response", "The session id is not ASCII.", may_have_run=False
+                    )
                 self._headers["mcp-session-id"] = session
             if is_event_stream(response):
                 await self._read_stream(response, reader, id)

@@ -15,7 +15,7 @@ from bridge.upstream.transports.http_client import is_event_stream
 _CHECK = Request("check", "server/discover", fields(_meta=OWN_META))
 
 
-class StatelessTransport(HttpTransport):
+class ModernHttpTransport(HttpTransport):
     async def _exchange(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
         sent = {**POST, **routing_headers(request), **headers}
         async with self._client.exchange("POST", sent, jsonrpc.dump(request)) as response:

@@ -7,7 +7,7 @@ from urllib.parse import quote_plus
 import trio
 from msgspec import Meta, Struct
 
-from bridge.core.concurrency import Backoff, Flights
+from bridge.core.concurrency import Backoff, SingleFlight
 from bridge.core.errors import BridgeError
 from bridge.core.fetch import FetchError, fetch_json
 from bridge.core.settings import ClientCredentials, ServerSettings
@@ -21,14 +21,14 @@ class _Token(Struct):
     expires_in: float | None = None
 
 
-class Grant:
+class ClientCredentialsGrant:
     def __init__(self, settings: ServerSettings, client: ClientCredentials, tls: ssl.SSLContext) -> None:
         self._settings = settings
         self._client = client
         self._tls = tls
         self._header = ""
         self._renew_at = self._expires_at = 0.0
-        self._renewing: Flights[str] = Flights()
+        self._renewing: SingleFlight[str] = SingleFlight()
         self._backoff = Backoff()
         self._failure = ""
 
@@ -63,7 +63,7 @@ class Grant:
                 self._backoff.reset()
                 return self._header
         text = f"The bridge got no access token: oauth.token_url {self._settings.redact(self._failure)}."
-        raise self._settings.error("upstream_auth", "not_run", text)
+        raise self._settings.error("upstream_auth", text, may_have_run=False)
 
     async def _request(self) -> _Token:
         client = self._client

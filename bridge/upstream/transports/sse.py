@@ -29,7 +29,7 @@ class SseTransport(HttpTransport):
             await decided.wait()
         if self._endpoint is None:
             text = "The server's stream named no endpoint."
-            raise self._failure or Rejected(self._settings.name, "start_failed", "not_run", text)
+            raise self._failure or Rejected(self._settings.name, "start_failed", text, may_have_run=False)
 
     async def _listen(self, decided: trio.Event) -> None:
         def take(event: Event) -> None:
@@ -47,13 +47,15 @@ class SseTransport(HttpTransport):
         except BridgeError as cause:
             self._failure = cause
         decided.set()
-        self._receiver.close(self._settings.error("interrupted", "unknown", "The server's stream ended."))
+        self._receiver.close(
+            self._settings.error("interrupted", "The server's stream ended.", may_have_run=True)
+        )
 
     def _resolve(self, reference: str) -> httpx2.URL:
         endpoint = self._client.url.join(reference)
         if not same_origin(endpoint, self._client.url):
             text = f"The server wants messages sent to another origin, {self._client.shown(endpoint)}."
-            raise self._settings.error("unreachable", "not_run", text)
+            raise self._settings.error("unreachable", text, may_have_run=False)
         return endpoint
 
     async def _exchange(self, request: Request, id: int, headers: Mapping[str, str]) -> None:

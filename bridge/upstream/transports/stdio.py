@@ -11,12 +11,12 @@ from typing import cast
 import trio
 
 from bridge.core import limits, net
-from bridge.core.concurrency import Bell
+from bridge.core.concurrency import Wakeup
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import LineReader, Oversized
 from bridge.protocol.jsonrpc import Message, Request
-from bridge.upstream.server_log import LINE_BYTES, Chatter
+from bridge.upstream.server_log import LINE_BYTES, ServerLog
 from bridge.upstream.transports.base import Receiver, ends_work, has_room
 from bridge.upstream.transports.reaper import Reaper
 
@@ -54,18 +54,18 @@ def why_unlaunchable(settings: ServerSettings) -> str | None:
     return None
 
 
-class ProcessTransport:
+class StdioTransport:
     _process: trio.Process
     _receiver: Receiver
 
-    def __init__(self, settings: ServerSettings, reaper: Reaper, chatter: Chatter) -> None:
+    def __init__(self, settings: ServerSettings, reaper: Reaper, server_log: ServerLog) -> None:
         self._settings = settings
         self._reaper = reaper
-        self._chatter = chatter
+        self._server_log = server_log
         self._backlog: list[memoryview] = []
         self._backlog_bytes = 0
         self._unanswered = False  # nothing has been read since the last write
-        self._backlogged = Bell()
+        self._backlogged = Wakeup()
         self._stderr_tail = b""
         self._stdout_ended = trio.Event()
         self._stderr_ended = trio.Event()
@@ -105,7 +105,7 @@ class ProcessTransport:
             )
         except OSError as cause:
             text = why_unlaunchable(settings) or f"The command {settings.command!r} failed: {cause.strerror}."
-            raise settings.error("start_failed", "not_run", text) from None
+            raise settings.error("start_failed", text, may_have_run=False) from None
 
     async def _serve_pipes(self, scope: trio.CancelScope) -> None:
         process = self._process
@@ -126,10 +126,10 @@ class ProcessTransport:
             for line in lines.feed(chunk or b"\n"):
                 if isinstance(line, Oversized):
                     if not self._receiver.receive(line):
-                        self._chatter.log("skipped a line over max_message_bytes", b"")
+                        self._server_log.log("skipped a line over max_message_bytes", b"")
                 elif line.strip() and not self._receiver.receive(line):
                     # Something shaped like a message may hold arguments, which stay out of the log.
-                    self._chatter.log("skipped a line on stdout", b"" if b'"jsonrpc"' in line else line)
+                    self._server_log.log("skipped a line on stdout", b"" if b'"jsonrpc"' in line else line)
         self._stdout_ended.set()
         await self._report_end()
 
@@ -145,7 +145,7 @@ class ProcessTransport:
                     b"[a line of over %d bytes]" % (4 * LINE_BYTES) if isinstance(line, Oversized) else line
                 )
                 if text.strip():
-                    self._chatter.log("stderr", text, pid=self._process.pid)
+                    self._server_log.log("stderr", text, pid=self._process.pid)
         self._stderr_ended.set()
 
     async def _report_end(self) -> None:
@@ -157,7 +157,7 @@ class ProcessTransport:
             how = "closed its output"
         else:
             how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
-        self._receiver.close(self._settings.error("server_exited", "unknown", f"The server {how}."))
+        self._receiver.close(self._settings.error("server_exited", f"The server {how}.", may_have_run=True))
 
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         if not has_room(
@@ -165,11 +165,11 @@ class ProcessTransport:
             self._backlog_bytes,
             max(limits.UNSENT_TO_SERVER_BYTES, 2 * self._settings.max_message_bytes),
         ):
-            cause = self._settings.error("busy", "not_run", "The server is not reading its input.")
+            cause = self._settings.error("busy", "The server is not reading its input.", may_have_run=False)
             if isinstance(message, Request) and about is not None:
                 self._receiver.fail(about, cause)
             elif ends_work(message):
-                self._receiver.close(cause.with_outcome("unknown"))
+                self._receiver.close(cause.as_maybe_run())
             return
         line, stdin = jsonrpc.dump(message) + b"\n", cast(trio.lowlevel.FdStream, self._process.stdin)
         # While the server is busy, lines wait a turn of the event loop and go in one write.
@@ -180,7 +180,7 @@ class ProcessTransport:
         if data:
             self._backlog.append(data)
             self._backlog_bytes += len(data)
-            self._backlogged.ring()
+            self._backlogged.wake()
 
     async def _write_backlog(self, stream: trio.abc.SendStream) -> None:
         try:
@@ -200,7 +200,7 @@ class ProcessTransport:
     def abandon(self, id: int) -> None:
         """All replies share one pipe, so there is nothing to close."""
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         return self._settings.redact(self._stderr_tail.decode(errors="replace"))[-LINE_BYTES:].strip()
 
     async def _stop(self) -> None:
