@@ -1,7 +1,7 @@
 """The read-only routes of the admin listener, on Quart-Trio."""
 
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 from prometheus_client.exposition import choose_encoder
@@ -12,11 +12,11 @@ from bridge import __version__
 from bridge.admin import humanize
 from bridge.admin.report import Report, combined, report_of
 from bridge.admin.status import Status, status_of
+from bridge.core.settings import Settings
 from bridge.protocol.revisions import MODERN
+from bridge.routing.registry import Registry
+from bridge.telemetry.metrics import Metrics
 from bridge.telemetry.usage import Traffic, Usage, merged
-
-if TYPE_CHECKING:
-    from bridge.daemon.app import Application
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 _HEADERS = {
@@ -26,17 +26,29 @@ _HEADERS = {
 }
 
 
-def app_for(application: "Application") -> QuartTrio:
+class Observed(Protocol):
+    """What the admin routes read of the running daemon."""
+
+    servers: Registry
+    metrics: Metrics
+    draining: bool
+    refused_reload: str | None
+
+    @property
+    def settings(self) -> Settings: ...
+
+
+def app_for(daemon: Observed) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None, template_folder=".")
-    servers = application.servers.named
+    servers = daemon.servers.named
 
     def status() -> Status:
         each = [status_of(server) for server in servers.values()]
-        return Status(__version__, application.draining, each, application.refused_reload)
+        return Status(__version__, daemon.draining, each, daemon.refused_reload)
 
     def report() -> Report:
-        own = [report_of(server, application.policy.settings) for server in servers.values()]
-        return combined([Report([application.servers.node.run.hex()], time.time(), own)])
+        own = [report_of(server, daemon.settings) for server in servers.values()]
+        return combined([Report([daemon.servers.node.run.hex()], time.time(), own)])
 
     @app.get("/")
     async def page() -> str:
@@ -67,7 +79,7 @@ def app_for(application: "Application") -> QuartTrio:
     @app.get("/metrics")
     async def metrics() -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(application.metrics.registry), content_type=kind)
+        return Response(encode(daemon.metrics.registry), content_type=kind)
 
     @app.after_request
     async def confine(response: Response) -> Response:

@@ -1,17 +1,15 @@
 """What `/report` serves: each server's usage, and whether it still needs the bridge."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from msgspec import Struct, structs
 
 from bridge.admin.humanize import ago, day, duration, plural
 from bridge.core.settings import Settings
 from bridge.protocol.revisions import MODERN
+from bridge.routing.server import Server
 from bridge.telemetry.usage import OTHERS, ClientUse, SideUse, Usage, merged
-
-if TYPE_CHECKING:
-    from bridge.routing.server import Server
 
 QUIET_DAYS = 14.0
 
@@ -56,7 +54,7 @@ class Report(Struct):
     servers: list[ServerReport]
 
 
-def report_of(server: "Server", daemon: Settings) -> ServerReport:
+def report_of(server: Server, daemon: Settings) -> ServerReport:
     rollout, settings, share = server.rollout, server.fronts.settings, server.rollout.share
     sides = [
         Side("current", rollout.current.key, rollout.current.era, 100 - share.percent if share else 100, [])

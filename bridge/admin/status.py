@@ -1,15 +1,11 @@
 """What `/status` serves."""
 
-from typing import TYPE_CHECKING
-
 import trio
 from msgspec import Struct
 
 from bridge.core import limits
 from bridge.protocol.raw_json import read
-
-if TYPE_CHECKING:
-    from bridge.routing.server import Server
+from bridge.routing.server import Server
 
 
 class Parked(Struct):
@@ -47,7 +43,7 @@ class Status(Struct):
     refused_reload: str | None = None  # why, if the latest one was
 
 
-def status_of(server: "Server") -> ServerStatus:
+def status_of(server: Server) -> ServerStatus:
     rollout, waiting = server.rollout, sorted(server.modern.parking.waiting, key=lambda each: each.parked_at)
     pools, health = [generation.upstream.pools for generation in rollout.generations], rollout.leading.health
     queued = sum(each.queued for each in pools)

@@ -14,6 +14,7 @@ from msgspec import Struct
 from bridge.auth.resource_metadata import Resource
 from bridge.config import validate
 from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import SingleFlight
 from bridge.core.errors import ConfigError
 from bridge.core.fetch import FetchError, fetch_json, trusting
@@ -122,7 +123,8 @@ class JwtChecker:
     def __init__(self, settings: Jwt) -> None:
         self._settings = settings
         self._keys = KeySet(settings)
-        self._verified: dict[bytes, _Verified] = {}  # a signature takes as long to check as a call to serve
+        # a signature takes as long to check as a call to serve
+        self._verified: BoundedDict[bytes, _Verified] = BoundedDict(limits.VERIFIED_JWTS)
         self._verified_with = self._keys.keys
 
     async def check(self, token: bytes, resource: Resource) -> tuple[str, float]:
@@ -130,7 +132,8 @@ class JwtChecker:
         settings = self._settings
         await self._keys.keep_fresh()
         if self._verified_with is not self._keys.keys:
-            self._verified, self._verified_with = {}, self._keys.keys
+            self._verified.clear()
+            self._verified_with = self._keys.keys
         verified = self._verified.get(token)
         if verified is None or time.time() >= verified.expires:
             try:
@@ -138,8 +141,6 @@ class JwtChecker:
             except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as cause:
                 text = _FAULTS.get(type(cause), "The token is not one that the issuer signed.")
                 raise resource.challenge(settings, "invalid_token", text) from None
-            if len(self._verified) > limits.VERIFIED_JWTS:
-                del self._verified[next(iter(self._verified))]
         is_ours = resource.is_named_by if settings.audience is None else settings.audience.__eq__
         if not any(map(is_ours, verified.audiences)):
             raise resource.challenge(settings, "invalid_token", "The token is for another audience.")

@@ -16,10 +16,10 @@ from bridge.cli import options, terminal
 from bridge.cli.probe import ProbeResult, probe_all
 from bridge.config.validate import caller_lists
 from bridge.core.errors import ConfigError
+from bridge.core.net import seems_local
 from bridge.core.settings import ServerSettings, Settings
 from bridge.core.state_dir import load_secrets
 from bridge.daemon.policy import check_exposure, tls_context
-from bridge.http.listeners import seems_local
 from bridge.protocol import handles
 from bridge.protocol.headers import annotated
 from bridge.protocol.raw_json import Fields, read

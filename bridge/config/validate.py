@@ -12,9 +12,8 @@ from msgspec import structs
 
 from bridge.config.decode import decode
 from bridge.core.errors import ConfigError, Key, spelt
-from bridge.core.net import is_loopback
+from bridge.core.net import is_address, is_loopback
 from bridge.core.settings import Auth, Fleet, ServerSettings, Settings
-from bridge.http import listeners
 from bridge.protocol.headers import is_header_name
 
 
@@ -23,7 +22,7 @@ def daemon_settings(values: dict[str, Any], servers: list[ServerSettings]) -> Se
         values = values | {"listen": [str(values["listen"])]}
     settings = structs.replace(decode(values, Settings), servers=tuple(servers))
     for key, addresses in ("listen", settings.listen), ("admin_listen", [settings.admin_listen]):
-        if not all(listeners.is_address(address) for address in addresses if address is not None):
+        if not all(is_address(address) for address in addresses if address is not None):
             raise ConfigError("this must be HOST:PORT, unix:PATH or fd://N.", key=key)
     if settings.public_url is not None:
         parts = url("public_url", settings.public_url)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.core.errors import ConfigError, Key
-from bridge.upstream.transports.stdio import INHERITED
+from bridge.core.settings import INHERITED_VARIABLES
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)(?::-(.*))?", re.ASCII | re.DOTALL)
@@ -51,7 +51,7 @@ class Variables:
             raise ConfigError(
                 f"the variable {name} is not set. Set it, or write ${{{name}:-default}}.", key=key
             )
-        if name not in INHERITED and not name.endswith("_DIRECTORY"):
+        if name not in INHERITED_VARIABLES and not name.endswith("_DIRECTORY"):
             self.secrets.add(value)
         return value
 

@@ -1,16 +1,31 @@
-"""Values kept for a while, within a budget of bytes."""
+"""Tables that cannot grow without bound."""
 
 import heapq
 import itertools
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 import trio
 
+K = TypeVar("K")
 V = TypeVar("V")
 
 _OVERHEAD = 1024
+
+
+class BoundedDict(OrderedDict[K, V]):
+    """A dict of at most `limit` items. Past that, the item that was set longest ago is dropped."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
+
+    def __setitem__(self, key: K, value: V) -> None:
+        super().__setitem__(key, value)
+        self.move_to_end(key)
+        if len(self) > self._limit:
+            self.popitem(last=False)
 
 
 class _Entry(NamedTuple, Generic[V]):
@@ -20,7 +35,10 @@ class _Entry(NamedTuple, Generic[V]):
 
 
 class ExpiringCache(Generic[V]):
-    """Over the budget, the caller who holds most loses its oldest."""
+    """Keeps values until they expire, within `limit` bytes.
+
+    Past that, the owner who holds most loses its oldest.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

@@ -17,6 +17,8 @@ from bridge.protocol.tasks import TaskState
 Sink = Callable[[Notification], None]
 # What the specification is retiring, and a migration must do without in the end.
 Feature = Literal["sampling", "roots", "logging", "experimental tasks", "HTTP+SSE"]
+# What goes wrong with a server, as the metrics count it.
+Failure = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
 
 
 class Caller(Struct, frozen=True):

@@ -1,16 +1,18 @@
-"""Reads and writes on a non-blocking descriptor, with fewer task switches than Trio's streams make."""
+"""Addresses, and reads and writes on non-blocking descriptors with fewer task switches than Trio's."""
 
 import ipaddress
 import os
+import re
 import resource
+from urllib.parse import urlsplit
 
 import trio
 
 READ_BYTES = 2**16
 
 
-def limit() -> int:
-    """How many this process may have open."""
+def descriptor_limit() -> int:
+    """How many descriptors this process may have open."""
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return soft if soft > 0 else 2**31
 
@@ -39,3 +41,25 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower().removesuffix(".") == "localhost"
+
+
+def host_and_port(address: str) -> tuple[str, int] | None:
+    try:
+        parts = urlsplit(f"//127.0.0.1:{address}" if address.isdecimal() else f"//{address}")
+        return (
+            (parts.hostname, parts.port)
+            if parts.hostname and parts.port is not None and not parts.path
+            else None
+        )
+    except ValueError:
+        return None
+
+
+def is_address(address: str) -> bool:
+    return bool(re.fullmatch(r"unix:[^\0]+|fd://[0-9]{1,6}", address) or host_and_port(address))
+
+
+def seems_local(address: str | None) -> bool:
+    """As far as can be told without binding."""
+    found = host_and_port(address) if address and not address.startswith("unix:") else None
+    return found is None or is_loopback(found[0])

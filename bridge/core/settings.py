@@ -15,6 +15,16 @@ Count = Annotated[int, Meta(ge=1)]
 DEFAULT_LISTEN = "127.0.0.1:8750"
 MAX_MESSAGE_BYTES = 32 * 2**20
 
+# All that a child inherits, besides LC_*: the bridge's environment may hold other servers' secrets.
+INHERITED_VARIABLES = frozenset(
+    {
+        *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LANGUAGE"),
+        *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
+        *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
+        *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
+    }
+)
+
 
 class Table(Struct, frozen=True):
     """A table of the configuration file."""
@@ -69,6 +79,10 @@ class FrontSettings(_Named, frozen=True, kw_only=True):
     handles: Names | None  # None unless `sessions = "handles"`
     has_command: bool  # on either side
     longest_idle_timeout: float  # of either side
+
+    def purpose(self, kind: str, caller_name: str) -> str:
+        """What binds a token to this server and one caller. A server's name has no spaces."""
+        return f"{kind} {self.name} {caller_name}"
 
     def too_many_large_requests(self) -> BridgeError:
         return self.error(

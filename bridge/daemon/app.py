@@ -10,42 +10,31 @@ from typing import TYPE_CHECKING
 import trio
 
 from bridge.auth.authenticator import Admission
-from bridge.auth.resource_metadata import WELL_KNOWN, Resource
+from bridge.auth.resource_metadata import WELL_KNOWN
 from bridge.core import limits
 from bridge.core.concurrency import WaitGroup
 from bridge.core.interface import Caller
 from bridge.core.limits import Budget, OverBudget, Reservation
-from bridge.daemon.policy import Policy
+from bridge.daemon.context import DaemonContext
 from bridge.fleet import forwarded_header
 from bridge.http.connection import App
 from bridge.http.exchange import RETRY_SOON, Exchange, HttpError, Receive, Scope, Send
-from bridge.routing.registry import Registry
 from bridge.routing.server import Server, is_sse
-from bridge.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
     from bridge.fleet.router import Router
 
 
 class Application:
-    def __init__(self, servers: Registry, policy: Policy, metrics: Metrics, router: "Router | None") -> None:
-        self.router = router
-        self.servers = servers
-        self.policy = policy
-        self.metrics = metrics
-        self.draining = False
-        self.refused_reload: str | None = None  # why, if the latest one was
+    """The ASGI applications of the main and admin listeners. They admit a request and hand it on."""
+
+    def __init__(self, daemon: DaemonContext, router: "Router | None") -> None:
+        self._daemon = daemon
+        self._router = router
         self._stream_budget = Budget(0, "process")
         self.requests = WaitGroup()  # those that end by themselves
         self._apps: dict[str, App] = {}
         self._streams: dict[trio.CancelScope, tuple[Exchange, Server, Admission]] = {}
-
-    def server_at(self, path: str) -> Server | None:
-        prefix, _, leaf = path.removesuffix("/").rpartition("/")
-        return self.servers.by_prefix.get(prefix) if leaf in ("mcp", "sse") else None
-
-    def resource(self, server: Server, path: str, host: bytes) -> Resource:
-        return Resource(self.policy.roots, self.servers.prefixes_of(server), path.removesuffix("/"), host)
 
     async def main(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
@@ -58,19 +47,21 @@ class Application:
             # Probes come with any Host, and like metadata they learn nothing worth guarding.
             if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
                 await self._page("daemon.health", scope, receive, send)
-            elif forwarded_header.HEADER not in exchange.headers and self.policy.guard.check(exchange):
+            elif forwarded_header.HEADER not in exchange.headers and self._daemon.policy.guard.check(
+                exchange
+            ):
                 await exchange.finish(204)
-            elif server := self.server_at(path):
+            elif server := self._daemon.server_at(path):
                 await self._serve(exchange, server)
             else:
-                where = "/mcp" if "" in self.servers.by_prefix else "/servers/NAME/mcp"
+                where = "/mcp" if "" in self._daemon.servers.by_prefix else "/servers/NAME/mcp"
                 raise HttpError(404, f"There is nothing at this path. MCP is served at {where}.")
         except HttpError as error:
-            self.metrics.refusals.labels(error.status).inc()
+            self._daemon.metrics.refusals.labels(error.status).inc()
             await exchange.refuse(error)
 
     async def admin(self, is_local: bool, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, policy = Exchange(scope, receive, send), self.policy
+        exchange, policy = Exchange(scope, receive, send), self._daemon.policy
         try:
             policy.guard.check_host(exchange, allow_addresses=not is_local)
             if not is_local or policy.settings.admin_allow is not None:
@@ -84,15 +75,15 @@ class Application:
         if module not in self._apps:
             # Importing Quart would double the time to start, so it waits until one of its routes is wanted.
             pages = await trio.to_thread.run_sync(importlib.import_module, f"bridge.{module}")
-            self._apps.setdefault(module, pages.app_for(self))
+            self._apps.setdefault(module, pages.app_for(self._daemon))
         # Quart fails on a Host that it cannot read, and needs none.
         headers = [(b"host", b"localhost"), *(pair for pair in scope["headers"] if pair[0] != b"host")]
         host = dict(scope["headers"]).get(b"host", b"")
         await self._apps[module]({**scope, "headers": headers, "bridge.host": host}, receive, send)
 
     async def _admit(self, exchange: Exchange, server: Server) -> Admission:
-        resource = self.resource(server, exchange.path, exchange.headers.get(b"host", b""))
-        return await self.policy.authenticator.admit(exchange, server.fronts.settings, resource)
+        resource = self._daemon.resource(server, exchange.path, exchange.headers.get(b"host", b""))
+        return await self._daemon.policy.authenticator.admit(exchange, server.fronts.settings, resource)
 
     async def _serve(self, exchange: Exchange, server: Server) -> None:
         vouched = None
@@ -105,8 +96,8 @@ class Application:
         if vouched and vouched.caller != admission.caller.name:
             raise HttpError(403, "The replicas disagree on who the caller is. Give them the same [auth].")
         serve = partial(server.serve, exchange, admission.caller)
-        if self.router:
-            serve = partial(self.router.serve, exchange, server, admission.caller, serve)
+        if self._router:
+            serve = partial(self._router.serve, exchange, server, admission.caller, serve)
         exchange.reservation = room = Reservation(server.large_requests, admission.caller)
         try:
             if exchange.method == "GET" or exchange.headers.get(b"mcp-method") == b"subscriptions/listen":
@@ -137,7 +128,7 @@ class Application:
             await exchange.stream(b"", more=False)
 
     def _take_stream(self, server: Server, caller: Caller) -> None:
-        self._stream_budget.limit = most = int(self.policy.max_connections * limits.STREAM_SHARE)
+        self._stream_budget.limit = most = int(self._daemon.policy.max_connections * limits.STREAM_SHARE)
         try:
             self._stream_budget.take(caller, 1)
         except OverBudget as full:
@@ -151,5 +142,7 @@ class Application:
     def end_forbidden_streams(self) -> None:
         """After a reload, which may have withdrawn a token or a caller's access."""
         for scope, (exchange, server, admission) in self._streams.items():
-            if not self.policy.authenticator.still_admits(exchange, server.fronts.settings, admission):
+            if not self._daemon.policy.authenticator.still_admits(
+                exchange, server.fronts.settings, admission
+            ):
                 scope.cancel()

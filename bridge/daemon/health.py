@@ -1,7 +1,5 @@
 """The routes beside MCP on the main listener, on Quart-Trio."""
 
-from typing import TYPE_CHECKING
-
 import msgspec
 from quart import Response, request
 from quart.typing import ResponseReturnValue
@@ -10,14 +8,12 @@ from werkzeug.datastructures import Headers
 
 from bridge.auth.resource_metadata import WELL_KNOWN
 from bridge.core.errors import BridgeError
-
-if TYPE_CHECKING:
-    from bridge.daemon.app import Application
+from bridge.daemon.context import DaemonContext
 
 
-def app_for(application: "Application") -> QuartTrio:
+def app_for(daemon: DaemonContext) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None)
-    servers = application.servers
+    servers = daemon.servers
 
     @app.get("/healthz")
     async def alive() -> ResponseReturnValue:
@@ -25,7 +21,7 @@ def app_for(application: "Application") -> QuartTrio:
 
     @app.get("/readyz")
     async def ready() -> ResponseReturnValue:
-        return ({"status": "draining"}, 503) if application.draining else {"status": "ok"}
+        return ({"status": "draining"}, 503) if daemon.draining else {"status": "ok"}
 
     @app.get("/servers/<name>/healthz")
     async def server_health(name: str) -> ResponseReturnValue:
@@ -39,8 +35,8 @@ def app_for(application: "Application") -> QuartTrio:
     @app.get(WELL_KNOWN)
     @app.get(f"{WELL_KNOWN}/<path:_>")
     async def resource_metadata(_: str = "") -> ResponseReturnValue:
-        path, jwt = request.path.removeprefix(WELL_KNOWN), application.policy.settings.auth.jwt
-        server = application.server_at(path) if path else servers.by_prefix.get("")
+        path, jwt = request.path.removeprefix(WELL_KNOWN), daemon.settings.auth.jwt
+        server = daemon.server_at(path) if path else servers.by_prefix.get("")
         if server and server.fronts.settings.forward_auth:
             upstream = server.rollout.leading.http
             # The only server's URLs are the bridge's own. Of several, each is asked about its own path.
@@ -53,7 +49,7 @@ def app_for(application: "Application") -> QuartTrio:
             return Response(found.body, found.status, Headers(headers))
         if server is None or jwt is None:
             return {"error": "No OAuth resource is at this path."}, 404
-        return application.resource(server, path, request.scope["bridge.host"]).metadata(jwt)  # type: ignore[typeddict-item]
+        return daemon.resource(server, path, request.scope["bridge.host"]).metadata(jwt)  # type: ignore[typeddict-item]
 
     @app.after_request
     async def let_pages_read_metadata(response: Response) -> Response:

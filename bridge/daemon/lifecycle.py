@@ -14,7 +14,9 @@ from bridge import __version__
 from bridge.core.settings import Fleet, Settings
 from bridge.core.state_dir import load_secrets, lock_usage
 from bridge.core.tokens import Node, Sealer
+from bridge.daemon import systemd
 from bridge.daemon.app import Application
+from bridge.daemon.context import DaemonContext
 from bridge.daemon.policy import Policy
 from bridge.fleet.locks import DirectoryError
 from bridge.http.acceptor import Acceptor, Tls
@@ -38,13 +40,14 @@ _FIXED_AT_START = ("listen", "admin_listen", "state_dir", "log_level", "fleet", 
 class Daemon:
     # These exist while it serves.
     servers: Registry
+    context: DaemonContext
     application: Application
 
     def __init__(self, settings: Settings, tap: Tap | None = None) -> None:
         """Raises `ConfigError`."""
         _raise_descriptor_limit()
         self._first = settings
-        self._listeners = Listeners.bind(settings)
+        self._listeners = Listeners.bind(settings, *systemd.inherited_sockets())
         sealer = Sealer(load_secrets(settings.secret_file, settings.state_dir))
         self._first_policy = Policy(settings, self._listeners, sealer)
         self._process = ProcessContext(
@@ -62,7 +65,7 @@ class Daemon:
 
             self.telemetry.tracer = Tracer(settings.tracing)
         self._router = self._join(settings.fleet) if settings.fleet else None
-        self._http = Acceptor(lambda: self.application.policy.max_connections)
+        self._http = Acceptor(lambda: self.context.policy.max_connections)
         self._log = structlog.get_logger()
 
     def _join(self, fleet: Fleet) -> "Router":
@@ -76,13 +79,13 @@ class Daemon:
             from bridge.fleet.directory import Directory
 
             directory = Directory(fleet.directory, self._process.node, self._process.sealer)
-            self._process = structs.replace(self._process, may_open=partial(may_open, directory))
+            self._process = structs.replace(self._process, may_open=partial(may_open, directory.holds))
         return Router(Forwarder(fleet.ca_file), directory, self.telemetry.metrics)
 
     @property
     def urls(self) -> list[str]:
         route = "/mcp" if "" in self.servers.by_prefix else "/servers/NAME/mcp"
-        return [url + route for url in self.application.policy.urls]
+        return [url + route for url in self.context.policy.urls]
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -91,7 +94,8 @@ class Daemon:
         try:
             async with trio.open_nursery() as nursery:
                 self.servers = Registry(self._process, self.telemetry, nursery)
-                self.application = Application(self.servers, self._first_policy, metrics, self._router)
+                self.context = DaemonContext(self.servers, self._first_policy, metrics)
+                self.application = Application(self.context, self._router)
                 directory = self._router.directory if self._router else None
                 if directory:
                     await nursery.start(directory.run)
@@ -120,11 +124,11 @@ class Daemon:
         nursery.start_soon(self._http.timers.run)
         for listener in self._listeners.admin:
             local = is_local(listener)
-            tls: Tls = (lambda: None) if local else lambda: application.policy.tls
+            tls: Tls = (lambda: None) if local else lambda: self.context.policy.tls
             nursery.start_soon(self._http.serve, listener, partial(application.admin, local), tls)
             self._log.info("serving the admin pages", url=base_url(listener, tls=bool(tls())))
         for listener, url in zip(self._listeners.main, self.urls, strict=True):
-            tls = (lambda: application.policy.tls) if host_of(listener) else lambda: None
+            tls = (lambda: self.context.policy.tls) if host_of(listener) else lambda: None
             nursery.start_soon(self._http.serve, listener, application.main, tls)
             self._log.info("serving", url=url, version=__version__, servers=list(self.servers.named))
 
@@ -132,9 +136,9 @@ class Daemon:
         """On `ConfigError`, nothing has changed."""
         stored = settings.secret_file or self._first.state_dir
         secrets = load_secrets(settings.secret_file, self._first.state_dir) if stored else None
-        policy = Policy(settings, self._listeners, self._process.sealer, self.application.policy)
+        policy = Policy(settings, self._listeners, self._process.sealer, self.context.policy)
         changes = await self.servers.apply(settings.servers)
-        self.application.policy = policy
+        self.context.policy = policy
         if secrets:
             self._process.sealer.use(secrets)
         self.application.end_forbidden_streams()
@@ -151,7 +155,7 @@ class Daemon:
             self._log.warning("without fleet.directory, each replica has sessions of its own", servers=names)
 
     def _refuse_new_calls(self) -> None:
-        self.application.draining = self._http.closing = True
+        self.context.draining = self._http.closing = True
         if self._router:
             self._router.end_streams()
 
@@ -159,7 +163,7 @@ class Daemon:
         """Take no new call, and wait for those in flight, for up to `drain_timeout`."""
         self._refuse_new_calls()
         self._log.info("draining", calls=self.calls)
-        with trio.move_on_after(self.application.policy.settings.drain_timeout) as timeout:
+        with trio.move_on_after(self.context.policy.settings.drain_timeout) as timeout:
             await self.servers.drain(_STOPPING)
             await self.application.requests.wait()
         if timeout.cancelled_caught and self.calls:

@@ -23,7 +23,7 @@ class Policy:
         check_exposure(settings, all(map(is_local, listeners.main)), all(map(is_local, listeners.admin)))
         self.settings = settings
         # The rest are for sessions, files and other replicas.
-        self.max_connections = min(settings.max_connections, net.limit() * 3 // 4)
+        self.max_connections = min(settings.max_connections, net.descriptor_limit() * 3 // 4)
         self.tls = tls_context(settings)
         self.urls = [base_url(listener, tls=bool(self.tls)) for listener in listeners.main]
         _check_loops(settings, [alias for url in self.urls if url[:4] == "http" for alias in _aliases(url)])

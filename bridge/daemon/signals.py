@@ -54,7 +54,7 @@ class Service:
             except ConfigError as mistake:
                 complaint = str(mistake)
                 structlog.get_logger().error("refused the new configuration", why=complaint)
-        self._daemon.application.refused_reload = complaint
+        self._daemon.context.refused_reload = complaint
         self._daemon.telemetry.metrics.reloads.labels("refused" if complaint else "ok").inc()
         systemd.notify(READY=1, STATUS=self._status())
 
@@ -65,7 +65,7 @@ class Service:
             await self._daemon.drain()
             nursery.cancel_scope.cancel()
 
-        allowed = self._daemon.application.policy.settings.drain_timeout + _AFTER_DRAIN
+        allowed = self._daemon.context.policy.settings.drain_timeout + _AFTER_DRAIN
         systemd.notify(STOPPING=1, STATUS=self._draining(), EXTEND_TIMEOUT_USEC=round(allowed * 1e6))
         if number == signal.SIGTERM:
             async with trio.open_nursery() as nursery:
@@ -77,7 +77,7 @@ class Service:
     async def _report(self) -> None:
         while True:
             await trio.sleep(_STATUS_INTERVAL)
-            systemd.notify(STATUS=self._draining() if self._daemon.application.draining else self._status())
+            systemd.notify(STATUS=self._draining() if self._daemon.context.draining else self._status())
 
     def _draining(self) -> str:
         return f"Draining. Calls in flight: {self._daemon.calls}."
@@ -87,5 +87,5 @@ class Service:
         down = [name for name, server in servers.items() if server.rollout.leading.health.status == "down"]
         status = f"Servers: {len(servers)}. Calls in flight: {self._daemon.calls}."
         status += f" Down: {', '.join(down)}." if down else ""
-        complaint = self._daemon.application.refused_reload
+        complaint = self._daemon.context.refused_reload
         return status + (f" The latest reload was refused: {complaint}" if complaint else "")

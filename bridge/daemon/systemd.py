@@ -43,8 +43,3 @@ async def feed_watchdog() -> None:
         while int(microseconds):
             notify(WATCHDOG=1)
             await trio.sleep(int(microseconds) / 3e6)
-
-
-def is_journal(descriptor: int) -> bool:
-    status = os.fstat(descriptor)
-    return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"

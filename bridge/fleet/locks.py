@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -48,9 +47,6 @@ class Lock:
                 scope.cancel()
 
 
-if TYPE_CHECKING:
-    from bridge.fleet.directory import Directory
-
 _LINGER = 10  # seconds for which a claim is kept with no session under it
 
 
@@ -76,8 +72,8 @@ def lock_for(server: Server, caller: Caller | None) -> tuple[str, Lock]:
     return _key(server.name, caller), Lock(_LINGER, lambda: bool(sessions()), give_up)
 
 
-def may_open(directory: "Directory", settings: ServerSettings, pool: PoolKey) -> bool:
+def may_open(holds: Callable[[str], bool], settings: ServerSettings, pool: PoolKey) -> bool:
     """Requests come with a claim. This stops whatever else would open a session: a listener, a probe."""
     if settings.sessions not in ("sticky", "single") or pool.client_session:
         return True
-    return any(directory.holds(_key(settings.name, caller)) for caller in (None, pool.caller))
+    return any(holds(_key(settings.name, caller)) for caller in (None, pool.caller))

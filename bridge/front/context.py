@@ -7,7 +7,7 @@ import trio
 
 from bridge.core.concurrency import CoarseTimers, WaitGroup
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Caller, Client, Upstream
+from bridge.core.interface import Client, Upstream
 from bridge.core.limits import Budget
 from bridge.core.settings import FrontSettings
 from bridge.core.tokens import Node, Sealer
@@ -33,7 +33,7 @@ class FrontContext:
         self.large_requests = large_requests
         self.draining: str | None = None  # why no new call is taken
         self.note_presence: Callable[[Client], None] = lambda _: None  # of a legacy client between calls
-        self.tasks = TaskStore(self)
+        self.tasks = TaskStore(settings, sealer, node)
         self.timers = CoarseTimers()
         nursery.start_soon(self.timers.run)
 
@@ -43,10 +43,6 @@ class FrontContext:
 
     def owner_of(self, id: object) -> Node | None:
         return self.sealer.open("id", id, Node) if isinstance(id, str) else None
-
-    def purpose(self, kind: str, caller: Caller) -> str:
-        """What binds a token to this server and one caller. A server's name has no spaces."""
-        return f"{kind} {self.settings.name} {caller.name}"
 
     @property
     def refusal(self) -> BridgeError | None:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct
@@ -14,7 +13,8 @@ from bridge.core import limits
 from bridge.core.cache import ExpiringCache
 from bridge.core.errors import BridgeError, Reason
 from bridge.core.interface import Caller, Origin
-from bridge.core.tokens import Node
+from bridge.core.settings import FrontSettings
+from bridge.core.tokens import Node, Sealer
 from bridge.front.open_questions import OpenQuestions
 from bridge.protocol.jsonrpc import INVALID_PARAMS, Reply
 from bridge.protocol.raw_json import Fields, fields, read, size_of, with_meta
@@ -140,9 +140,6 @@ class Task:
         return task
 
 
-if TYPE_CHECKING:
-    from bridge.front.context import FrontContext
-
 _COLLECTION = 5  # seconds, besides two polls, for which a drain waits for an outcome to be collected
 
 
@@ -157,8 +154,10 @@ class TaskId(Struct, array_like=True, frozen=True):
 
 
 class TaskStore:
-    def __init__(self, context: "FrontContext") -> None:
-        self._context = context
+    def __init__(self, settings: FrontSettings, sealer: Sealer, node: Node) -> None:
+        self._settings = settings  # only for the server's name, which no reload changes
+        self._sealer = sealer
+        self._node = node
         self._numbers = itertools.count(1)
         self._running: dict[int, Task] = {}
         self._numbered: dict[Task, tuple[int, Caller]] = {}
@@ -171,25 +170,25 @@ class TaskStore:
         self._finished.sweep()
 
     def seal(self, caller: Caller, claims: TaskId) -> str:
-        return self._context.sealer.seal(self._context.purpose("taskId", caller), claims)
+        return self._sealer.seal(self._settings.purpose("taskId", caller.name), claims)
 
     def open(self, caller: Caller, id: str) -> TaskId | None:
-        return self._context.sealer.open(self._context.purpose("taskId", caller), id, TaskId)
+        return self._sealer.open(self._settings.purpose("taskId", caller.name), id, TaskId)
 
     def refusal(self, reason: Reason, text: str) -> BridgeError:
         """Both eras want -32602 for a task that cannot be found, whatever the reason."""
-        return self._context.settings.error(reason, text, may_have_run=True).with_code(INVALID_PARAMS)
+        return self._settings.error(reason, text, may_have_run=True).with_code(INVALID_PARAMS)
 
     def unknown(self, id: str) -> BridgeError:
-        return self.refusal("invalid_state", f"The task id {self._context.sealer.why_unopened(id)}")
+        return self.refusal("invalid_state", f"The task id {self._sealer.why_unopened(id)}")
 
     def begin(
         self, caller: Caller, scope: trio.CancelScope, state: TaskState, questions: OpenQuestions | None
     ) -> Task:
         if len(self._running) >= limits.RUNNING_TASKS:
-            raise self._context.settings.error("busy", "Too many tasks are running.", may_have_run=True)
+            raise self._settings.error("busy", "Too many tasks are running.", may_have_run=True)
         number = next(self._numbers)
-        task = Task(self.seal(caller, TaskId(self._context.node, number)), scope, state, questions)
+        task = Task(self.seal(caller, TaskId(self._node, number)), scope, state, questions)
         self._running[number], self._numbered[task] = task, (number, caller)
         return task
 
@@ -205,7 +204,7 @@ class TaskStore:
 
     def find(self, claims: TaskId) -> Task:
         """Raises `BridgeError`."""
-        if claims.node != self._context.node:
+        if claims.node != self._node:
             raise self.refusal(
                 "interrupted", "The bridge that ran this task has stopped. It was not run again."
             )

@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from email.utils import formatdate
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import h11
 import trio
@@ -32,12 +32,9 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.utils import parse_socket_addr
 
 from bridge.core import net
-from bridge.core.concurrency import Wakeup, log_exceptions
+from bridge.core.concurrency import CoarseTimers, Wakeup, log_exceptions
 from bridge.http.exchange import WHOLE_RESPONSE, Receive, Scope, Send
 from bridge.protocol import jsonrpc
-
-if TYPE_CHECKING:
-    from bridge.http.acceptor import Acceptor
 
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
@@ -60,6 +57,16 @@ def refusal(status: int, text: str) -> bytes:
         b"HTTP/1.1 %d \r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
     )
     return head % (status, len(body)) + body
+
+
+class ConnectionOwner(Protocol):
+    """What a connection needs of the acceptor that made it."""
+
+    timers: CoarseTimers
+    closing: bool
+
+    def hold_unsent(self, connection: "HttpConnection", change: int) -> None:
+        """Account for response bytes that the client has yet to read."""
 
 
 class _Config(Config):
@@ -177,7 +184,7 @@ class _Pause:
 class HttpConnection:
     protocol: _Protocol
 
-    def __init__(self, server: "Acceptor", stream: trio.abc.Stream, app: App) -> None:
+    def __init__(self, server: ConnectionOwner, stream: trio.abc.Stream, app: App) -> None:
         self.server = server
         self._app = app
         self._stream = stream

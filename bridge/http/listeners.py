@@ -1,19 +1,16 @@
 """Listening sockets: `HOST:PORT`, `unix:PATH`, or `fd://N` for one that is inherited."""
 
-import re
 import socket
 import stat
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 import trio
 
 from bridge.core.errors import ConfigError
-from bridge.core.net import is_loopback
+from bridge.core.net import host_and_port, is_loopback
 from bridge.core.settings import Settings
-from bridge.daemon import systemd
 
 _BACKLOG = 4096
 
@@ -44,35 +41,13 @@ class Listeners(NamedTuple):
     admin: list[Listener]
 
     @classmethod
-    def bind(cls, settings: Settings) -> "Listeners":
-        main, admin = systemd.inherited_sockets()
+    def bind(cls, settings: Settings, main: list[str], admin: list[str]) -> "Listeners":
+        """`main` and `admin` are the addresses of inherited sockets, which take the settings' place."""
         configured = [settings.admin_listen] if settings.admin_listen else []
         return cls(
             [_bind("listen", address) for address in main or settings.listen],
             [_bind("admin_listen", address) for address in admin or configured],
         )
-
-
-def _host_and_port(address: str) -> tuple[str, int] | None:
-    try:
-        parts = urlsplit(f"//127.0.0.1:{address}" if address.isdecimal() else f"//{address}")
-        return (
-            (parts.hostname, parts.port)
-            if parts.hostname and parts.port is not None and not parts.path
-            else None
-        )
-    except ValueError:
-        return None
-
-
-def is_address(address: str) -> bool:
-    return bool(re.fullmatch(r"unix:[^\0]+|fd://[0-9]{1,6}", address) or _host_and_port(address))
-
-
-def seems_local(address: str | None) -> bool:
-    """As far as can be told without binding."""
-    found = _host_and_port(address) if address and not address.startswith("unix:") else None
-    return found is None or is_loopback(found[0])
 
 
 def _bind(key: str, address: str) -> Listener:
@@ -94,7 +69,7 @@ def _bind(key: str, address: str) -> Listener:
 
 
 def _tcp(address: str) -> socket.socket:
-    place = _host_and_port(address)
+    place = host_and_port(address)
     assert place
     found = socket.getaddrinfo(*place, type=socket.SOCK_STREAM)
     family, kind, _, _, at = min(found, key=lambda entry: entry[0] != socket.AF_INET)

@@ -138,6 +138,7 @@ class EventReader:
 
 
 KEEP_ALIVE = b": keep-alive\n\n"
+KEEP_ALIVE_INTERVAL = 15  # seconds of silence on a stream, after which that is sent
 
 
 def event(line: bytes, id: bytes = b"", name: bytes = b"message") -> bytes:

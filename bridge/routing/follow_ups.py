@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import trio
 
 from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.interface import Call, Client, Outcome
 from bridge.core.settings import ServerSettings
 from bridge.protocol import tasks
@@ -18,7 +19,8 @@ class FollowUps:
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._ids = itertools.count(1)
-        self._due: dict[Hashable, float] = {}  # by ticket, or by a legacy client's session and task id
+        # by ticket, or by a legacy client's session and task id
+        self._due: BoundedDict[Hashable, float] = BoundedDict(limits.FOLLOW_UPS)
 
     @property
     def expected(self) -> bool:
@@ -37,10 +39,7 @@ class FollowUps:
         self._due.pop(key, None)
 
     def _expect(self, key: Hashable, seconds: float) -> None:
-        self.discard(key)
         self._due[key] = trio.current_time() + seconds
-        if len(self._due) > limits.FOLLOW_UPS:
-            del self._due[next(iter(self._due))]
 
     def _expect_poll(self, key: Hashable, state: tasks.TaskState) -> None:
         self._expect(key, min(state.ttl or 0, self._settings.idle_timeout))

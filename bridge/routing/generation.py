@@ -15,7 +15,6 @@ from bridge.core.concurrency import WaitGroup
 from bridge.core.interface import ANONYMOUS, Call, Caller, Client, Origin, Outcome
 from bridge.core.limits import Budget
 from bridge.core.settings import ServerSettings
-from bridge.core.state_dir import LearnedFacts, target_of
 from bridge.core.tokens import Node, Sealer
 from bridge.protocol.capabilities import profile_of
 from bridge.protocol.jsonrpc import ProtocolError
@@ -24,7 +23,7 @@ from bridge.protocol.revisions import MODERN
 from bridge.routing.follow_ups import FollowUps
 from bridge.telemetry.usage import UsageStore
 from bridge.upstream.connection import Tap
-from bridge.upstream.context import UpstreamContext
+from bridge.upstream.context import LearnedFacts, UpstreamContext, target_of
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pooled import PooledUpstream
 from bridge.upstream.server_log import ServerLog

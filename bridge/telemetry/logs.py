@@ -9,8 +9,6 @@ from contextlib import suppress
 import structlog
 from structlog.typing import EventDict, Processor
 
-from bridge.daemon import systemd
-
 LEVELS = ("debug", "info", "warning", "error")
 _encode = json.JSONEncoder(default=repr).encode
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}  # sd-daemon(3)
@@ -40,6 +38,11 @@ def _for_journal(logger: object, method: str, event: EventDict) -> str:
     return f"<{_PRIORITIES[event['level']]}>{_as_json(logger, method, event)}"
 
 
+def _is_journal(descriptor: int) -> bool:
+    status = os.fstat(descriptor)
+    return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+
+
 def configure(level: str = "info") -> None:
     processors: list[Processor] = [structlog.processors.add_log_level]
     if sys.stderr.isatty():
@@ -58,7 +61,7 @@ def configure(level: str = "info") -> None:
         processors += [
             structlog.processors.TimeStamper("iso"),
             structlog.processors.format_exc_info,
-            _for_journal if systemd.is_journal(2) else _as_json,
+            _for_journal if _is_journal(2) else _as_json,
         ]
     structlog.configure(
         processors,

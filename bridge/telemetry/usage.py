@@ -14,9 +14,8 @@ import trio
 from msgspec import Struct, field
 
 from bridge.core import limits
-from bridge.core.interface import Feature
+from bridge.core.interface import Failure, Feature
 from bridge.core.state_dir import write_file
-from bridge.upstream.context import Failure
 
 K = TypeVar("K")
 V = TypeVar("V")

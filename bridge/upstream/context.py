@@ -1,15 +1,18 @@
 """What all the sessions of one server share."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Protocol
 
+import msgspec
 import structlog
 import trio
 from msgspec import structs
 
-from bridge.core.interface import Caller, Feature
+from bridge.core.interface import Caller, Failure, Feature
 from bridge.core.settings import ServerSettings
+from bridge.core.state_dir import server_file, write_file
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.questions import LIST_ROOTS, SAMPLE
 from bridge.protocol.revisions import MODERN
@@ -18,8 +21,6 @@ from bridge.upstream.pool.key import Offers, PoolKey
 from bridge.upstream.server_log import ServerLog
 from bridge.upstream.transports.base import Dialect, Transport
 
-Failure = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
-
 
 class UsageCounter(Protocol):
     failure_counts: Counter[Failure]
@@ -27,18 +28,58 @@ class UsageCounter(Protocol):
     def count_use(self, feature: Feature) -> None: ...
 
 
-class KnownFacts(Protocol):
-    """What is known of a server from earlier runs."""
+def target_of(server: ServerSettings) -> bytes:
+    return hashlib.sha256(msgspec.json.encode([server.command, server.args, server.url])).digest()
+
+
+class _Record(msgspec.Struct):
+    version: int
+    target: str  # a digest of the command or URL, so that another server of this name starts afresh
+    interactive: bool = False
+    dialect: Dialect | None = None
+
+
+class LearnedFacts:
+    """What has been learned about one server. Losing it costs only learning it again."""
+
+    def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
+        target = target_of(server).hex()
+        self._log = structlog.get_logger().bind(server=server.name)
+        self._path = server_file(state_dir, server.name, f".{target[:8]}.json")
+        self._record = _Record(1, target)
+        if self._path:
+            try:
+                stored = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=_Record)
+            except FileNotFoundError:
+                return
+            except (OSError, ValueError) as cause:
+                self._log.warning("ignored an unreadable state file", path=str(self._path), why=str(cause))
+                return
+            if (stored.version, stored.target) == (1, target):
+                self._record = stored
 
     @property
-    def has_asked(self) -> bool: ...
+    def has_asked(self) -> bool:
+        return self._record.interactive
+
+    def remember_asking(self) -> None:
+        self._record.interactive = True
+        self._save()
 
     @property
-    def dialect(self) -> Dialect | None: ...
+    def dialect(self) -> Dialect | None:
+        return self._record.dialect
 
-    def remember_asking(self) -> None: ...
+    def remember_dialect(self, dialect: Dialect) -> None:
+        self._record.dialect = dialect
+        self._save()
 
-    def remember_dialect(self, dialect: Dialect) -> None: ...
+    def _save(self) -> None:
+        if self._path:
+            try:
+                write_file(self._path, msgspec.json.encode(self._record))
+            except OSError as cause:
+                self._log.warning("could not write a state file", path=str(self._path), why=cause.strerror)
 
 
 class UpstreamContext:
@@ -47,7 +88,7 @@ class UpstreamContext:
         settings: ServerSettings,
         new_transport: Callable[[Dialect, Caller], Transport],
         server_log: ServerLog,
-        facts: KnownFacts,
+        facts: LearnedFacts,
         usage_store: UsageCounter,
         tap: Tap | None = None,
     ) -> None:

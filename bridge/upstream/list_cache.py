@@ -7,6 +7,7 @@ import trio
 from msgspec import Raw, Struct, structs
 
 from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import SingleFlight
 from bridge.core.interface import Call, Outcome
 from bridge.protocol.jsonrpc import ProtocolError, Reply
@@ -37,7 +38,7 @@ class ListCache:
         self._pages: dict[Hashable, _Page] = {}  # oldest first
         self._size = 0
         self._in_flight: SingleFlight[Outcome] = SingleFlight()
-        self._orders: dict[int, dict[int, int]] = {}
+        self._orders: BoundedDict[int, dict[int, int]] = BoundedDict(limits.KNOWN_LIST_ORDERS)
 
     def drop(self) -> None:
         self._context.list_changes.update(LIST_CHANGES.values())
@@ -145,8 +146,6 @@ class ListCache:
         self._orders[hash(key)] = {
             name: rank for rank, name in enumerate(dict.fromkeys(names[i] for i in order))
         }
-        if len(self._orders) > limits.KNOWN_LIST_ORDERS:
-            del self._orders[next(iter(self._orders))]
         return Reply(page.body | fields(**{LISTS[method]: [items[index] for index in order]}))
 
 

@@ -8,6 +8,7 @@ import trio
 from msgspec import structs
 
 from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import SingleFlight
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, CallPeer, Client, Origin, Outcome, Sink
@@ -44,7 +45,7 @@ class PooledUpstream:
         self.lists = ListCache(context)
         self._unreachable: BridgeError | None = None
         # What a legacy server told earlier clients, so that `initialize` alone starts no process.
-        self._descriptions: dict[object, ServerDescription] = {}
+        self._descriptions: BoundedDict[object, ServerDescription] = BoundedDict(limits.KNOWN_DESCRIPTIONS)
         self._describing: SingleFlight[ServerDescription] = SingleFlight()
 
     @property
@@ -227,8 +228,6 @@ class PooledUpstream:
 
     def _remember(self, client: Client, description: ServerDescription) -> None:
         self._descriptions[_kind_of(client)] = description
-        if len(self._descriptions) > limits.KNOWN_DESCRIPTIONS:
-            del self._descriptions[next(iter(self._descriptions))]
 
 
 def _kind_of(client: Client) -> object:

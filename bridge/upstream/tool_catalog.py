@@ -4,6 +4,7 @@ import trio
 from msgspec import Struct
 
 from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.protocol import tasks
 from bridge.protocol.headers import ParamHeaders, annotated, param_headers_of
 from bridge.protocol.jsonrpc import Reply
@@ -29,7 +30,8 @@ class ToolCatalog:
     def __init__(self, connection: Connection, context: UpstreamContext) -> None:
         self._context = context
         self._connection = connection
-        self._special: dict[str, ToolTraits] = {}  # tools that are not plain
+        # tools that are not plain
+        self._special: BoundedDict[str, ToolTraits] = BoundedDict(limits.CATALOG_TOOLS)
         self._changes = 1
         self._listed_after = 0
         self._listing = trio.Lock()
@@ -74,8 +76,6 @@ class ToolCatalog:
                 )
             ) != PLAIN:
                 self._special[name] = traits
-                if len(self._special) > limits.CATALOG_TOOLS:
-                    del self._special[next(iter(self._special))]
         return invalid
 
     async def traits(self, name: str, list_params: Fields) -> ToolTraits:

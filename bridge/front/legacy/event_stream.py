@@ -8,8 +8,8 @@ import trio
 
 from bridge.core import limits
 from bridge.core.concurrency import Wakeup
-from bridge.front.modern.outbox import KEEP_ALIVE_INTERVAL
 from bridge.protocol import jsonrpc
+from bridge.protocol.framing import KEEP_ALIVE_INTERVAL
 from bridge.protocol.jsonrpc import HttpResponse, Message, Notification, Response
 
 # Takes the number of the first line, and the lines. No lines means a keep-alive.

@@ -40,7 +40,9 @@ class Handles:
         return self._context.settings.handles
 
     def _open(self, token: str, caller: Caller) -> _Handle | None:
-        return self._context.sealer.open(self._context.purpose(_PURPOSE, caller), token.strip(), _Handle)
+        return self._context.sealer.open(
+            self._context.settings.purpose(_PURPOSE, caller.name), token.strip(), _Handle
+        )
 
     def owner(self, params: Fields, caller: Caller) -> Node | None:
         if not self._context.settings.handles:
@@ -91,7 +93,9 @@ class Handles:
         reply = outcome.reply
         if call.action == "open":
             claims = _Handle(self._context.node, call.handle, outcome.origin)
-            token = self._context.sealer.seal(self._context.purpose(_PURPOSE, call.client.caller), claims)
+            token = self._context.sealer.seal(
+                self._context.settings.purpose(_PURPOSE, call.client.caller.name), claims
+            )
             opened = {self._names.argument: token}
             reply = _result(encode(opened).decode(), structuredContent=opened)
         elif call.action == "close":

@@ -8,9 +8,8 @@ import trio
 from bridge.core import limits
 from bridge.core.concurrency import CoarseTimers, Wakeup
 from bridge.protocol import jsonrpc
+from bridge.protocol.framing import KEEP_ALIVE_INTERVAL
 from bridge.protocol.jsonrpc import Message
-
-KEEP_ALIVE_INTERVAL = 15
 
 
 class Stream(Protocol):

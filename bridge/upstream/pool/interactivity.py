@@ -6,6 +6,7 @@ The first call of each tool or prompt runs with little beside it, so that a ques
 import trio
 
 from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.interface import Call
 from bridge.protocol.raw_json import read
 from bridge.upstream.pool.lease import Lease
@@ -25,7 +26,7 @@ class Candidate:
 
 class Trials:
     def __init__(self) -> None:
-        self._tried: dict[int, None] = {}
+        self._tried: BoundedDict[int, None] = BoundedDict(limits.TRIED_TOOLS)
         self._running: dict[int, Lease] = {}
 
     def hold(self, call: Candidate) -> bool:
@@ -55,5 +56,3 @@ class Trials:
     def _conclude(self, key: int, tried: bool) -> None:
         if self._running.pop(key).sent_at is not None and tried:
             self._tried[key] = None
-            if len(self._tried) > limits.TRIED_TOOLS:
-                del self._tried[next(iter(self._tried))]

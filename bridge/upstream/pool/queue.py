@@ -3,6 +3,7 @@
 import trio
 
 from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call
@@ -41,7 +42,7 @@ class Pool:
         self._context = context
         self._askable = bool(key.profile.abilities & context.offers.relayed)
         self._trials = Trials()
-        self._cursors: dict[int, UpstreamSession] = {}
+        self._cursors: BoundedDict[int, UpstreamSession] = BoundedDict(limits.KNOWN_CURSORS)
 
     def join(self, waiter: Waiter) -> None:
         """Place a call at once, or queue it."""
@@ -83,10 +84,7 @@ class Pool:
 
     def on_page(self, session: UpstreamSession, page: Reply) -> None:
         if (cursor := read(page.body, "nextCursor", str)) is not None:
-            self._cursors.pop(hash(cursor), None)
             self._cursors[hash(cursor)] = session
-            if len(self._cursors) > limits.KNOWN_CURSORS:
-                del self._cursors[next(iter(self._cursors))]
 
     def add(self, session: UpstreamSession) -> None:
         self.sessions.append(session)
@@ -138,7 +136,8 @@ class Pool:
 
     def on_retired(self, session: UpstreamSession) -> None:
         self.sessions.remove(session)
-        self._cursors = {key: maker for key, maker in self._cursors.items() if maker is not session}
+        for cursor in [cursor for cursor, maker in self._cursors.items() if maker is session]:
+            del self._cursors[cursor]
 
     def on_change(self, change: Notification) -> None:
         for session in self.sessions:

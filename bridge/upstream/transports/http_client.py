@@ -62,7 +62,7 @@ class HttpClient:
         self._headers = {"user-agent": f"mcp-bridge/{__version__}"}
         self._headers |= {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
-        self._places = Budget(net.limit() // 4, "server")  # what the listeners leave
+        self._places = Budget(net.descriptor_limit() // 4, "server")  # what the listeners leave
         try:
             self._tls = trusting(settings.ca_file)
         except OSError as cause:

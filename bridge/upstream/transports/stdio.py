@@ -12,7 +12,7 @@ import trio
 
 from bridge.core import limits, net
 from bridge.core.concurrency import Wakeup
-from bridge.core.settings import ServerSettings
+from bridge.core.settings import INHERITED_VARIABLES, ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import LineReader, Oversized
 from bridge.protocol.jsonrpc import Message, Request
@@ -20,20 +20,13 @@ from bridge.upstream.server_log import LINE_BYTES, ServerLog
 from bridge.upstream.transports.base import Receiver, ends_work, has_room
 from bridge.upstream.transports.reaper import Reaper
 
-# All that a child inherits, besides LC_*: the bridge's environment may hold other servers' secrets.
-INHERITED = frozenset(
-    {
-        *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LANGUAGE"),
-        *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
-        *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
-        *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
-    }
-)
 _GRACE = 1.5  # seconds after closing stdin, and again after SIGTERM
 
 
 def environment(settings: ServerSettings) -> dict[str, str]:
-    inherited = {key: value for key, value in os.environ.items() if key in INHERITED or key[:3] == "LC_"}
+    inherited = {
+        key: value for key, value in os.environ.items() if key in INHERITED_VARIABLES or key[:3] == "LC_"
+    }
     return inherited | settings.env
 
 

@@ -1,0 +1,30 @@
+"""What the daemon's routes share."""
+
+from bridge.auth.resource_metadata import Resource
+from bridge.core.settings import Settings
+from bridge.daemon.policy import Policy
+from bridge.routing.registry import Registry
+from bridge.routing.server import Server
+from bridge.telemetry.metrics import Metrics
+
+
+class DaemonContext:
+    """The state of a running daemon. Its life cycle changes this, and its routes read it."""
+
+    def __init__(self, servers: Registry, policy: Policy, metrics: Metrics) -> None:
+        self.servers = servers
+        self.policy = policy
+        self.metrics = metrics
+        self.draining = False
+        self.refused_reload: str | None = None  # why, if the latest one was
+
+    @property
+    def settings(self) -> Settings:
+        return self.policy.settings
+
+    def server_at(self, path: str) -> Server | None:
+        prefix, _, leaf = path.removesuffix("/").rpartition("/")
+        return self.servers.by_prefix.get(prefix) if leaf in ("mcp", "sse") else None
+
+    def resource(self, server: Server, path: str, host: bytes) -> Resource:
+        return Resource(self.policy.roots, self.servers.prefixes_of(server), path.removesuffix("/"), host)
