@@ -1,6 +1,6 @@
-"""Where fronts and upstreams meet."""
+"""Where fronts and upstreams meet: a front calls `await upstream.call(call, peer)`."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Protocol
 
@@ -22,6 +22,8 @@ Failure = Literal["restart", "start_failure", "question_undeclared", "question_u
 
 
 class Caller(Struct, frozen=True):
+    """An authenticated identity. Without authentication there is only one, `ANONYMOUS`."""
+
     name: str
     authorization: str | None = None  # its own header, for a server with `forward_auth`
 
@@ -39,20 +41,37 @@ class Peer(Protocol):
         """Pass on a notification about the call. The front puts in the client's progress token."""
 
 
+class GenerationLabels(Struct, frozen=True):
+    """Which generation took a call, as the logs, metrics and usage counts name it."""
+
+    side: Literal["current", "next"]
+    key: str  # a digest of its settings
+    era: str | None  # None until the server has been reached
+    over_sse: bool  # it is reached by HTTP+SSE
+
+
 class CallPeer(Peer, Protocol):
+    """A peer, with what else an upstream tells whoever made the call."""
+
     def show_task(self, state: TaskState) -> None:
         """The call goes on as a task, or that task has changed. Raises `BridgeError` if it cannot be one."""
 
+    def served_by(self, generation: GenerationLabels) -> None:
+        """The call has ended on this generation, with or without a result. Only middleware cares."""
+        return
 
-class _Silent:
+
+class _Silent(CallPeer):
+    """The peer of a call that has no client."""
+
     async def ask(self, question: Question) -> Reply:
         return unanswered(question, "There is no client to ask.")
 
     def notify(self, notification: Notification) -> None:
-        """There is no client to tell."""
+        """Do nothing: there is no client."""
 
     def show_task(self, state: TaskState) -> None:
-        """Nor to show."""
+        """Do nothing: there is no client."""
 
 
 SILENT: CallPeer = _Silent()
@@ -73,12 +92,15 @@ class ClientSessionPeer(Peer, Protocol):
 
 
 class Client(Struct, frozen=True):
+    """Who makes a call, and what that client can do."""
+
     caller: Caller
     profile: Profile
     revision: str
     capabilities: Raw  # as declared
     info: Raw | None = None
     client_session: ClientSessionPeer | None = None  # of a legacy client
+    handle: bytes = b""  # of a modern client under `sessions = "handles"`: it names an upstream session
 
 
 class Origin(Struct, array_like=True, frozen=True):
@@ -105,8 +127,6 @@ class Call(Struct, frozen=True):
     retry: Fields = {}  # `inputResponses` and `requestState`, which only a modern server is given
     resumes: bool = False  # it answers a modern server's `input_required`, so no other may take it
     origin: Origin | None = None  # of the outcome which it follows up
-    handle: bytes = b""  # names its session, under `sessions = "handles"`
-    action: Literal["open", "close"] | None = None  # on that session, in place of a request
 
     @property
     def takes_task(self) -> bool:
@@ -133,12 +153,20 @@ class Outcome(Struct, frozen=True):
 class Upstream(Protocol):
     """One server. Failures are raised as `ProtocolError`, most of them as `BridgeError`."""
 
-    async def describe(self, client: Client) -> ServerDescription: ...
+    async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
+        """What the server says of itself to this client, for `initialize` or `server/discover`."""
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         """Run a call, at most once. Cancel this to cancel the call."""
 
-    async def tell(self, client: Client, notification: Notification) -> None: ...
+    async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
+        """Open the upstream session that `call.client.handle` is to name. `call` asks, and is not sent."""
+
+    async def close_handle(self, call: Call, peer: CallPeer) -> Outcome:
+        """Close the upstream session that `call.client.handle` names. `call` asks, and is not sent."""
+
+    async def tell(self, client: Client, notification: Notification) -> None:
+        """Pass on a client's notification."""
 
     def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
         """Send changes to `sink` while inside. Yields the part of `wanted` that is honoured."""
@@ -148,3 +176,38 @@ class Upstream(Protocol):
 
     def forget(self, client: Client) -> None:
         """A legacy client's session has ended."""
+
+
+Run = Callable[[Call, CallPeer], Awaitable[Outcome]]  # `call`, `open_handle` or `close_handle`
+Middleware = Callable[[Upstream], Upstream]
+
+
+class Wrapper(Upstream):
+    """An upstream that passes everything on to another. A middleware overrides only what it changes."""
+
+    def __init__(self, inner: Upstream) -> None:
+        self.inner = inner
+
+    async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
+        return await self.inner.describe(client, peer)
+
+    async def call(self, call: Call, peer: CallPeer) -> Outcome:
+        return await self.inner.call(call, peer)
+
+    async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
+        return await self.inner.open_handle(call, peer)
+
+    async def close_handle(self, call: Call, peer: CallPeer) -> Outcome:
+        return await self.inner.close_handle(call, peer)
+
+    async def tell(self, client: Client, notification: Notification) -> None:
+        await self.inner.tell(client, notification)
+
+    def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
+        return self.inner.listen(client, wanted, sink)
+
+    def abandon(self, origin: Origin) -> None:
+        self.inner.abandon(origin)
+
+    def forget(self, client: Client) -> None:
+        self.inner.forget(client)

@@ -61,6 +61,9 @@ class _Named(Struct, frozen=True, kw_only=True):
             "too_many_rounds", f"The server still wanted input after {MAX_ROUNDS} rounds.", may_have_run=True
         )
 
+    def no_such_handle(self) -> BridgeError:
+        return self.error("expired", "The handle's session has ended.", may_have_run=False)
+
     def internal_error(self) -> BridgeError:
         return self.error("internal", "The bridge failed. See its log.", may_have_run=True)
 

@@ -12,7 +12,7 @@ import trio
 from msgspec import Struct, field, structs
 
 from bridge.core.concurrency import WaitGroup
-from bridge.core.interface import ANONYMOUS, Call, Caller, Client, Origin, Outcome
+from bridge.core.interface import ANONYMOUS, Call, Caller, Client, GenerationLabels, Origin, Outcome
 from bridge.core.limits import Budget
 from bridge.core.settings import ServerSettings
 from bridge.core.tokens import Node, Sealer
@@ -63,7 +63,6 @@ def digest_of(settings: ServerSettings) -> bytes:
 
 class Generation:
     def __init__(self, settings: ServerSettings, process: ProcessContext, usage_store: UsageStore) -> None:
-        self.usage_store = usage_store
         self.side: Literal["current", "next"] = "current"
         self.settings = settings
         self.digest = digest_of(settings)
@@ -96,6 +95,10 @@ class Generation:
             or len(context.dialects) == 1
         )
         return ("modern" if context.modern else "legacy") if known else None
+
+    @property
+    def labels(self) -> GenerationLabels:
+        return GenerationLabels(self.side, self.key, self.era, self.context.dialect == "sse")
 
     @property
     def http(self) -> "HttpClient":

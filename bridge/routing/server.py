@@ -1,9 +1,11 @@
 """One configured server: the fronts, which last as long as its name does, and the switch behind them."""
 
+from functools import partial
+
 import trio
 
 from bridge.core import limits
-from bridge.core.interface import Caller, Client
+from bridge.core.interface import Caller, Client, Middleware, Upstream
 from bridge.core.limits import Budget
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import server_file
@@ -15,9 +17,10 @@ from bridge.front.legacy.streamable_http import StreamableHttp
 from bridge.front.modern.handler import ModernFront
 from bridge.front.whereabouts import Affinity
 from bridge.http.exchange import Exchange
+from bridge.routing.dispatch import Dispatcher
 from bridge.routing.generation import ProcessContext
-from bridge.routing.rollout import Rollout, RolloutUpstream
-from bridge.telemetry.recorder import Telemetry
+from bridge.routing.rollout import Rollout
+from bridge.telemetry.recorder import Recorder, Telemetry
 from bridge.telemetry.usage import UsageStore
 
 _SWEEP_INTERVAL = 10
@@ -54,13 +57,19 @@ class Server:
         self.large_requests = Budget(_room_for_large_requests(settings), "server", process.large_requests)
         self._life = trio.CancelScope()
 
+    def middleware(self) -> list[Middleware]:
+        """What every call passes through between its front and the rollout, outermost first."""
+        return [partial(Recorder, server=self.name, telemetry=self._telemetry, usage=self.usage_store)]
+
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until cancelled, or until a little after `stop`."""
         with self._life:
             async with trio.open_nursery() as nursery:
                 self.rollout = Rollout(self._process, self.usage_store, nursery)
                 await self.rollout.apply(self._first_settings)
-                upstream = RolloutUpstream(self.rollout, self._telemetry, self._process.sealer, nursery)
+                upstream: Upstream = Dispatcher(self.rollout, self._process.sealer, nursery)
+                for wrap in reversed(self.middleware()):
+                    upstream = wrap(upstream)
                 self.fronts = fronts = FrontContext(
                     self._first_settings.front,
                     upstream,

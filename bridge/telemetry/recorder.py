@@ -1,4 +1,4 @@
-"""What is recorded of each call: a log line, metrics and a span. Never its arguments or answers."""
+"""The middleware that records each call: a log line, metrics, usage and a span. Never its arguments."""
 
 import functools
 import random
@@ -10,15 +10,25 @@ from typing import TYPE_CHECKING
 import structlog
 
 from bridge.core.errors import BridgeError
-from bridge.core.interface import SILENT, Call, CallPeer, Outcome
+from bridge.core.interface import (
+    SILENT,
+    Call,
+    CallPeer,
+    Client,
+    GenerationLabels,
+    Outcome,
+    Run,
+    Upstream,
+    Wrapper,
+)
+from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, is_input_required
 from bridge.protocol.raw_json import as_object, read
 from bridge.protocol.revisions import CLIENT_REVISION, KNOWN_REQUESTS, LEGACY, MODERN
 from bridge.protocol.tasks import TaskState, is_task
-from bridge.routing.generation import Generation
 from bridge.telemetry.metrics import Metrics
-from bridge.telemetry.usage import Program
+from bridge.telemetry.usage import Program, UsageStore
 
 if TYPE_CHECKING:
     from bridge.telemetry.tracing import Tracer
@@ -35,6 +45,8 @@ def _program(info: bytes, revision: str) -> Program:
 
 
 class Telemetry:
+    """Where all the servers of a process record their calls."""
+
     def __init__(self) -> None:
         self.metrics = Metrics()
         self.tracer: Tracer | None = None
@@ -44,18 +56,48 @@ class Telemetry:
     def program_of(self, info: bytes, revision: str) -> Program:
         return (self._known_program if len(info) <= _CACHED_INFO_BYTES else _program)(info, revision)
 
-    def record(self, generation: Generation, call: Call, peer: CallPeer = SILENT) -> "CallRecorder":
-        return CallRecorder(self, generation, call, peer)
+
+class Recorder(Wrapper):
+    """The middleware that records every request to one server."""
+
+    def __init__(self, inner: Upstream, server: str, telemetry: Telemetry, usage: UsageStore) -> None:
+        super().__init__(inner)
+        self.server = server
+        self.telemetry = telemetry
+        self.usage = usage
+
+    async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
+        method = "initialize" if client.client_session else "server/discover"
+        with CallRecorder(self, Call(client, method, {}), peer) as record:
+            return await self.inner.describe(client, record)
+
+    async def call(self, call: Call, peer: CallPeer) -> Outcome:
+        return await self._record(self.inner.call, call, peer)
+
+    async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
+        return await self._record(self.inner.open_handle, call, peer)
+
+    async def close_handle(self, call: Call, peer: CallPeer) -> Outcome:
+        return await self._record(self.inner.close_handle, call, peer)
+
+    async def _record(self, run: Run, call: Call, peer: CallPeer) -> Outcome:
+        with CallRecorder(self, call, peer) as record:
+            record.outcome = outcome = await run(record.call, record)
+        return outcome
 
 
-class CallRecorder:
-    """Around one call, and its peer meanwhile."""
+class CallRecorder(CallPeer):
+    """Records one call when its `with` block ends.
 
-    def __init__(self, telemetry: Telemetry, generation: Generation, call: Call, peer: CallPeer) -> None:
+    Meanwhile it stands in for the call's peer, so that time spent waiting for the client is left out.
+    """
+
+    def __init__(self, recorder: Recorder, call: Call, peer: CallPeer) -> None:
         self.call = call  # as it should go upstream
         self.outcome: Outcome | None = None
-        self._telemetry = telemetry
-        self._generation = generation
+        self._recorder = recorder
+        self._telemetry = telemetry = recorder.telemetry
+        self._generation: GenerationLabels | None = None  # stays None if no generation takes the call
         self._peer = peer
         self._open_questions = 0
         self._waited = 0.0  # for the client
@@ -91,6 +133,10 @@ class CallRecorder:
     def show_task(self, state: TaskState) -> None:
         self._peer.show_task(state)
 
+    def served_by(self, generation: GenerationLabels) -> None:
+        self._generation = generation
+        self._peer.served_by(generation)
+
     def __enter__(self) -> "CallRecorder":
         self._began = time.monotonic()
         return self
@@ -101,19 +147,17 @@ class CallRecorder:
         client, generation, outcome = self.call.client, self._generation, self._ending(cause)
         relayed = read(self.call.meta, CLIENT_REVISION, str)
         revision = relayed if relayed in LEGACY and not client.client_session else client.revision
-        server, era = generation.settings.name, "modern" if revision == MODERN else "legacy"
-        self._telemetry.metrics.count_call(server, generation.side, self._method, era, outcome, seconds)
+        side = generation.side if generation else "current"
+        server, era = self._recorder.server, "modern" if revision == MODERN else "legacy"
+        self._telemetry.metrics.count_call(server, side, self._method, era, outcome, seconds)
         program = self._telemetry.program_of(bytes(client.info or b""), revision)
-        generation.usage_store.count_call(
-            program,
-            era == "legacy",
-            generation.key,
-            outcome not in FINE,
-            seconds,
-            generation.era not in (era, None),
-        )
-        if generation.context.dialect == "sse":
-            generation.usage_store.count_use("HTTP+SSE")
+        if generation:
+            usage, translated = self._recorder.usage, generation.era not in (era, None)
+            usage.count_call(
+                program, era == "legacy", generation.key, outcome not in FINE, seconds, translated
+            )
+            if generation.over_sse:
+                usage.count_use("HTTP+SSE")
         line: dict[str, object] = {"server": server, "method": self.call.method[:_SHOWN]}
         if self._name:
             line["name"] = self._name
@@ -121,7 +165,7 @@ class CallRecorder:
             line["caller"] = client.caller.name[:_SHOWN]
         if program.name:
             line["client"] = program.name
-        if generation.side == "next":
+        if side == "next":
             line["side"] = "next"
         self._telemetry.log.info(
             "call", **line, era=era, outcome=outcome, ms=round(seconds * 1000, 1), trace_id=self._trace_id

@@ -11,7 +11,7 @@ from bridge.core import limits
 from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import SingleFlight
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, CallPeer, Client, Origin, Outcome, Sink
+from bridge.core.interface import SILENT, Call, CallPeer, Client, Origin, Outcome, Sink, Upstream
 from bridge.protocol import jsonrpc
 from bridge.protocol.capabilities import ServerDescription, from_discover
 from bridge.protocol.headers import is_sendable
@@ -28,15 +28,15 @@ from bridge.upstream.list_cache import ListCache
 from bridge.upstream.listening import Listening
 from bridge.upstream.modern.call import ModernCall, request_meta
 from bridge.upstream.pool.key import PoolKey
-from bridge.upstream.pool.lease import Lease
-from bridge.upstream.pool.supervisor import PROBE, PoolSupervisor
+from bridge.upstream.pool.lease import Lease, Purpose
+from bridge.upstream.pool.supervisor import PoolSupervisor
 from bridge.upstream.session import UpstreamSession
 from bridge.upstream.transports.base import SessionGone
 
 _DESCRIBE = "server/discover"
 
 
-class PooledUpstream:
+class PooledUpstream(Upstream):
     def __init__(self, context: UpstreamContext) -> None:
         self._context = context
         self._settings = context.settings
@@ -55,7 +55,7 @@ class PooledUpstream:
 
     async def retry(self, client: Client) -> None:
         """Find out whether the trouble is over, without a call."""
-        session = await self._any_session(client, PROBE)
+        session = await self._any_session(client, Purpose.CHECK_HEALTH)
         try:
             if self._unreachable:
                 method, params = (_DESCRIBE, fields(_meta=OWN_META)) if session.modern else ("ping", {})
@@ -65,7 +65,7 @@ class PooledUpstream:
             if not session.has_served and not session.subscriptions.in_use:
                 session.retire()  # it would take a place from a real caller
 
-    async def describe(self, client: Client) -> ServerDescription:
+    async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
         # With `forward_auth`, only the server knows whether a token is still good.
         if not self._offers.has_own_session(client) or self._settings.forward_auth:
             return await self._describe(client)
@@ -91,9 +91,12 @@ class PooledUpstream:
 
     def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
         listening = Listening(
-            self._context, partial(self._any_session, client, "subscriptions/listen"), client, sink
+            self._context, partial(self._any_session, client, Purpose.SUBSCRIBE), client, sink
         )
         return listening.to(wanted, self.pools.helpers)
+
+    def abandon(self, origin: Origin) -> None:
+        """Nothing is held here between a modern server's rounds."""
 
     def forget(self, client: Client) -> None:
         if self._offers.has_own_session(client):
@@ -103,26 +106,41 @@ class PooledUpstream:
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         if self.lists.applies(call):
             return await self.lists.serve(call, partial(self._call, call, peer))
-        roots, client = b"", call.client
-        upfront = (
-            call.method in ASKING and client.client_session is None and self._offers.asks_upfront(client)
-        )
-        upfront &= not call.handle or call.action == "open"  # a handle's session already has its roots
-        if upfront and self._context.modern:
-            await self._any_session(client)  # the era is only a guess until a session has opened
-        if upfront and not self._context.modern and not call.resumes:
-            answer = await peer.ask(Question(LIST_ROOTS))
-            if answer.failed:
-                raise self._settings.error(
-                    "expired", "The client did not give its roots.", may_have_run=False
-                )
-            roots = canonical({"roots": answer.body["roots"]})
+        roots = b"" if call.client.handle else await self._upfront_roots(call, peer)  # a handle has its own
         return await self._call(call, peer, roots)
+
+    async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
+        roots = await self._upfront_roots(call, peer)
+        session, lease = await self._place(call, None, roots, Purpose.OPEN_HANDLE)
+        session.release(lease)
+        return Outcome(jsonrpc.result(), session.description)
+
+    async def close_handle(self, call: Call, peer: CallPeer) -> Outcome:
+        session, lease = await self._place(call, None, b"", Purpose.OTHER)
+        session.close("The session's handle was closed.")
+        session.release(lease)
+        return Outcome(jsonrpc.result(), session.description)
+
+    async def _upfront_roots(self, call: Call, peer: CallPeer) -> bytes:
+        """Under `roots = "upfront"`, ask a modern client for its roots before a legacy server can."""
+        client = call.client
+        if call.method not in ASKING or client.client_session or not self._offers.asks_upfront(client):
+            return b""
+        if self._context.modern:
+            await self._any_session(
+                structs.replace(client, handle=b"")
+            )  # until one opens, the era is a guess
+        if self._context.modern or call.resumes:
+            return b""
+        answer = await peer.ask(Question(LIST_ROOTS))
+        if answer.failed:
+            raise self._settings.error("expired", "The client did not give its roots.", may_have_run=False)
+        return canonical({"roots": answer.body["roots"]})
 
     async def _call(self, call: Call, peer: CallPeer | None, roots: bytes = b"") -> Outcome:
         first_refusal = math.inf
         while True:
-            session, lease = await self._place(call, peer, roots)
+            session, lease = await self._place(call, peer, roots, Purpose.CALL)
             try:
                 return await self._attempt(session, lease, call)
             except SessionGone:
@@ -135,23 +153,26 @@ class PooledUpstream:
             finally:
                 session.release(lease)
 
-    async def _any_session(self, client: Client, purpose: str = "") -> UpstreamSession:
-        session, lease = await self._place(Call(client, purpose, {}), None, b"")
+    async def _any_session(self, client: Client, purpose: Purpose = Purpose.OTHER) -> UpstreamSession:
+        session, lease = await self._place(Call(client, "", {}), None, b"", purpose)
         session.release(lease)
         return session
 
-    def _key(self, call: Call, roots: bytes) -> PoolKey:
-        if call.handle and call.action != "open":
-            if call.handle not in self.pools.handles:
-                raise self.pools.no_handle()
-            return self.pools.handles[call.handle]
-        key = self._offers.legacy_key(call.client, roots)
-        return structs.replace(key, handle=call.handle) if call.handle else key
+    def _key(self, client: Client, roots: bytes, purpose: Purpose) -> PoolKey:
+        if not client.handle:
+            return self._offers.legacy_key(client, roots)
+        if purpose is Purpose.OPEN_HANDLE:
+            return structs.replace(self._offers.legacy_key(client, roots), handle=client.handle)
+        if client.handle not in self.pools.handles:
+            raise self._settings.no_such_handle()
+        return self.pools.handles[client.handle]
 
-    async def _place(self, call: Call, peer: CallPeer | None, roots: bytes) -> tuple[UpstreamSession, Lease]:
+    async def _place(
+        self, call: Call, peer: CallPeer | None, roots: bytes, purpose: Purpose
+    ) -> tuple[UpstreamSession, Lease]:
         """The caller must release the lease."""
-        lease = Lease(call, peer, self._settings.call_timeout)
-        return await self.pools.place(self._key(call, roots), call, lease), lease
+        lease = Lease(call, peer, self._settings.call_timeout, purpose)
+        return await self.pools.place(self._key(call.client, roots, purpose), call, lease), lease
 
     async def _attempt(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
         try:
@@ -174,10 +195,6 @@ class PooledUpstream:
 
     async def _run(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
         description = session.description
-        if call.action:
-            if call.action == "close":
-                session.close("The session's handle was closed.")
-            return Outcome(jsonrpc.result(), description)
         if call.method.startswith("tasks/") and not (
             session.client_session or (session.modern and not call.client.client_session)
         ):

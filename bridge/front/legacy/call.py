@@ -11,7 +11,7 @@ from msgspec import structs
 from bridge.core import limits
 from bridge.core.concurrency import Backoff
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, Origin, Outcome, Sink, Upstream
+from bridge.core.interface import Call, CallPeer, Origin, Outcome, Sink, Upstream
 from bridge.core.settings import FrontSettings
 from bridge.front.task_store import Task
 from bridge.protocol import jsonrpc, tasks, to_legacy
@@ -27,7 +27,7 @@ _LONGEST_PAUSE = 2  # between retries that carry only state
 Ask = Callable[[Question], Awaitable[Reply | None]]
 
 
-class LegacyCall:
+class LegacyCall(CallPeer):
     def __init__(
         self,
         settings: FrontSettings,

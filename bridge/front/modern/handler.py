@@ -5,10 +5,9 @@ import functools
 from msgspec import Raw, structs
 
 from bridge.core.concurrency import log_exceptions
-from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Caller, Client, Outcome
 from bridge.front.context import FrontContext
-from bridge.front.modern.handles import Handles
+from bridge.front.modern.handles import Handles, Plan
 from bridge.front.modern.listen import ListenStreams
 from bridge.front.modern.outbox import Outbox, Stream
 from bridge.front.modern.parked_call import ParkedCall
@@ -128,12 +127,12 @@ class ModernFront:
                 return await self._resume(claims, call, outbox, envelope)
             inner = {} if claims.inner is None else fields(requestState=claims.inner)
             call = structs.replace(call, retry=retry | inner, resumes=True, origin=claims.origin)
-        if isinstance(routed := self._handles.route(call), Reply):
-            return ModernResponse(routed)
+        if isinstance(plan := self._handles.plan(call), Reply):
+            return ModernResponse(plan)
         if not call.resumes:
             self._context.admit()
         running = ParkedCall(call, self._context.settings, self.parking)
-        self._context.nursery.start_soon(self._run, running, routed, name="a call")
+        self._context.nursery.start_soon(self._run, running, plan, name="a call")
         return await running.attend(outbox, envelope)
 
     async def _resume(
@@ -149,24 +148,24 @@ class ModernFront:
             raise to_modern.missing_capability(lacking)
         return response
 
-    async def _run(self, running: ParkedCall, call: Call) -> None:
-        """`call` is as it goes upstream, and `running.call` as the client sent it."""
+    async def _run(self, running: ParkedCall, plan: Plan) -> None:
         response, failure = None, self._context.settings.internal_error
         with self._context.work:
             with log_exceptions("a call"), running.scope:
                 try:
-                    outcome = self._handles.finish(call, await self._upstream.call(call, running))
-                    response = self._translate(running.call, call, outcome)
+                    response = self._translate(running.call, plan.call, await plan.run(plan.call, running))
                 except ProtocolError as cause:
-                    advice = self._handles.explain(call, cause) if isinstance(cause, BridgeError) else None
-                    response = ModernResponse(advice) if advice else ModernResponse.refusal(cause)
+                    response = ModernResponse.refusal(cause)
             if response is not None or not running.scope.cancel_called:
                 running.finish(response or ModernResponse.refusal(failure()))
             self.parking.leave(running)
             if running.task:
                 await self._context.tasks.end(running.task, response.reply if response else failure().reply)
 
-    def _translate(self, sent: Call, call: Call, outcome: Outcome) -> ModernResponse:
+    def _translate(self, sent: Call, call: Call, outcome: Outcome | Reply) -> ModernResponse:
+        """`sent` is the call as the client sent it, and `call` as it went upstream."""
+        if isinstance(outcome, Reply):
+            return ModernResponse(outcome)
         reply = outcome.reply
         if outcome.server.revision == MODERN and call.method in ASKING and is_input_required(reply):
             state = self._states.wrap(sent, read(reply.body, "requestState", str), outcome.origin)

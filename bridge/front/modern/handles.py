@@ -1,20 +1,25 @@
 """`sessions = "handles"`: a modern client opens sessions with a tool, and names one in each call."""
 
 import secrets
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
 
 import structlog
 from msgspec import Struct, structs
 
 from bridge.core import limits
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, Caller, Origin, Outcome
+from bridge.core.interface import Call, Caller, CallPeer, Origin, Outcome, Run
 from bridge.core.tokens import Node
 from bridge.front.context import FrontContext
 from bridge.protocol import handles, jsonrpc
+from bridge.protocol.handles import Names
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import Fields, encode, fields, member, read, without
 
 _PURPOSE = "handle"
+_GONE = "This session has ended, and its state is gone."
 
 
 class _Handle(Struct, array_like=True, frozen=True):
@@ -29,86 +34,95 @@ def _result(text: str, **members: object) -> Reply:
     return jsonrpc.result(resultType="complete", content=[{"type": "text", "text": text}], **members)
 
 
+def _refusal(names: Names, why: str) -> Reply:
+    advice = f"Call {names.open} to get a new handle, and pass it as `{names.argument}`."
+    return _result(f"{why} The tool was not run. {advice}", isError=True)
+
+
+def _with_handle(call: Call, nonce: bytes) -> Call:
+    return structs.replace(call, client=structs.replace(call.client, handle=nonce))
+
+
+class Plan(NamedTuple):
+    """How one call is to run. `run` gives a bare `Reply` for a failure that the model can put right."""
+
+    call: Call  # as it goes upstream
+    run: Callable[[Call, CallPeer], Awaitable[Outcome | Reply]]
+
+
 class Handles:
+    """Adds the two tools that open and close a handle, and finds the handle in each other tool call."""
+
     def __init__(self, context: FrontContext) -> None:
         self._context = context
+        self._upstream = context.upstream
         self._reported: set[str] = set()
 
-    @property
-    def _names(self) -> handles.Names:
-        assert self._context.settings.handles
-        return self._context.settings.handles
+    def _purpose(self, caller: Caller) -> str:
+        return self._context.settings.purpose(_PURPOSE, caller.name)
 
-    def _open(self, token: str, caller: Caller) -> _Handle | None:
-        return self._context.sealer.open(
-            self._context.settings.purpose(_PURPOSE, caller.name), token.strip(), _Handle
-        )
+    def _unseal(self, token: str, caller: Caller) -> _Handle | None:
+        return self._context.sealer.open(self._purpose(caller), token.strip(), _Handle)
 
     def owner(self, params: Fields, caller: Caller) -> Node | None:
-        if not self._context.settings.handles:
+        if (names := self._context.settings.handles) is None:
             return None
-        claims = self._open(read(member(params, "arguments"), self._names.argument, str) or "", caller)
+        claims = self._unseal(read(member(params, "arguments"), names.argument, str) or "", caller)
         return claims.node if claims else None
 
-    def route(self, call: Call) -> Call | Reply:
-        """The call as it goes upstream, or the tool error for a bad handle."""
-        if not self._context.settings.handles or call.method != "tools/call":
-            return call
-        names, name = self._names, read(call.params, "name", str)
+    def plan(self, call: Call) -> Plan | Reply:
+        """How to run any call of a modern client, or else the tool error for its bad handle."""
+        names = self._context.settings.handles
+        if names and call.method == "tools/list":
+            return Plan(call, partial(self._list, names))
+        if names is None or call.method != "tools/call":
+            return Plan(call, self._upstream.call)
+        name = read(call.params, "name", str)
         if name == names.open:
-            return structs.replace(call, handle=secrets.token_bytes(6), action="open")
+            return Plan(_with_handle(call, secrets.token_bytes(6)), partial(self._open, names))
         arguments = member(call.params, "arguments")
         if (token := read(arguments, names.argument, str)) is None:
-            return self._refusal(f"This call has no `{names.argument}` argument.")
-        claims = self._open(token, call.client.caller)
+            return _refusal(names, f"This call has no `{names.argument}` argument.")
+        claims = self._unseal(token, call.client.caller)
         if claims is None:
-            return self._refusal("This handle is not known. It must be given exactly as it was returned.")
+            return _refusal(names, "This handle is not known. It must be given exactly as it was returned.")
         if claims.node != self._context.node:
-            return self._refusal("This session has ended, and its state is gone.")
-        return structs.replace(
-            call,
-            params=call.params | fields(arguments=without(arguments, names.argument)),
-            handle=claims.nonce,
-            origin=claims.origin,
-            action="close" if name == names.close else None,
-        )
+            return _refusal(names, _GONE)
+        params = call.params | fields(arguments=without(arguments, names.argument))
+        call = structs.replace(_with_handle(call, claims.nonce), params=params, origin=claims.origin)
+        run = self._close if name == names.close else self._upstream.call
+        return Plan(call, partial(self._unless_gone, names, run))
 
-    def _refusal(self, why: str) -> Reply:
-        names = self._names
-        advice = f"Call {names.open} to get a new handle, and pass it as `{names.argument}`."
-        return _result(f"{why} The tool was not run. {advice}", isError=True)
+    async def _open(self, names: Names, call: Call, peer: CallPeer) -> Outcome | Reply:
+        try:
+            outcome = await self._upstream.open_handle(call, peer)
+        except BridgeError as cause:
+            if cause.reason != "busy":
+                raise
+            text = f"Too many sessions are open. Use one of yours, or end one with {names.close}."
+            return _result(text, isError=True)
+        claims = _Handle(self._context.node, call.client.handle, outcome.origin)
+        opened = {names.argument: self._context.sealer.seal(self._purpose(call.client.caller), claims)}
+        return structs.replace(outcome, reply=_result(encode(opened).decode(), structuredContent=opened))
 
-    def explain(self, call: Call, cause: BridgeError) -> Reply | None:
-        """The failure as a tool error, if it is one that the model can put right."""
-        if call.action == "open" and cause.reason == "busy":
-            return _result(
-                f"Too many sessions are open. Use one of yours, or end one with {self._names.close}.",
-                isError=True,
-            )
-        if call.handle and cause.reason == "expired" and not cause.may_have_run:
-            return self._refusal("This session has ended, and its state is gone.")
-        return None
+    async def _close(self, call: Call, peer: CallPeer) -> Outcome:
+        outcome = await self._upstream.close_handle(call, peer)
+        return structs.replace(outcome, reply=_result("The session has ended."))
 
-    def finish(self, call: Call, outcome: Outcome) -> Outcome:
-        reply = outcome.reply
-        if call.action == "open":
-            claims = _Handle(self._context.node, call.handle, outcome.origin)
-            token = self._context.sealer.seal(
-                self._context.settings.purpose(_PURPOSE, call.client.caller.name), claims
-            )
-            opened = {self._names.argument: token}
-            reply = _result(encode(opened).decode(), structuredContent=opened)
-        elif call.action == "close":
-            reply = _result("The session has ended.")
-        elif call.method == "tools/list" and self._context.settings.handles and not reply.failed:
-            reply = Reply(reply.body | fields(tools=self._listed(call, reply, outcome.server.idle_timeout)))
-        else:
+    async def _unless_gone(self, names: Names, run: Run, call: Call, peer: CallPeer) -> Outcome | Reply:
+        try:
+            return await run(call, peer)
+        except BridgeError as cause:
+            if cause.reason != "expired" or cause.may_have_run:
+                raise
+            return _refusal(names, _GONE)
+
+    async def _list(self, names: Names, call: Call, peer: CallPeer) -> Outcome:
+        outcome = await self._upstream.call(call, peer)
+        if (page := outcome.reply).failed:
             return outcome
-        return structs.replace(outcome, reply=reply)
-
-    def _listed(self, call: Call, page: Reply, idle_timeout: float) -> list[Fields]:
-        names, settings = self._names, self._context.settings
-        tools = [] if read(call.params, "cursor", str) else handles.own_tools(names, idle_timeout)
+        first_page = not read(call.params, "cursor", str)
+        tools = handles.own_tools(names, outcome.server.idle_timeout) if first_page else []
         for tool in read(page.body, "tools", list[Fields]) or []:
             if (key := handles.clash(tool, names)) is None:
                 tools.append(handles.with_handle(tool, names))
@@ -118,6 +132,9 @@ class Handles:
                 self._reported.add(name)
                 advice = f"set handle_names.{key} to a name that the server does not use"
                 structlog.get_logger().error(
-                    "hid a tool whose name clashes", server=settings.name, tool=name, advice=advice
+                    "hid a tool whose name clashes",
+                    server=self._context.settings.name,
+                    tool=name,
+                    advice=advice,
                 )
-        return tools
+        return structs.replace(outcome, reply=Reply(page.body | fields(tools=tools)))

@@ -17,7 +17,7 @@ from typing import Protocol
 import trio
 from msgspec import Raw
 
-from bridge.core.interface import Call
+from bridge.core.interface import Call, CallPeer
 from bridge.core.settings import FrontSettings
 from bridge.front.modern.outbox import Outbox
 from bridge.front.modern.response import ModernResponse
@@ -55,7 +55,7 @@ class _Round:
         self.response: ModernResponse | None = None
 
 
-class ParkedCall:
+class ParkedCall(CallPeer):
     def __init__(self, call: Call, settings: FrontSettings, keeper: Keeper) -> None:
         self.call = call
         self.scope = trio.CancelScope()  # around the upstream call

@@ -27,7 +27,7 @@ class ModernTaskMethods:
     def wrap(self, call: Call, outcome: Outcome) -> Reply:
         """A modern server's `CreateTaskResult`."""
         inner = read(outcome.reply.body, "taskId", str) or ""
-        claims = TaskId(self._context.node, 0, inner, outcome.origin, call.handle)
+        claims = TaskId(self._context.node, 0, inner, outcome.origin, call.client.handle)
         return Reply(outcome.reply.body | fields(taskId=self._tasks.seal(call.client.caller, claims)))
 
     async def serve(self, call: Call) -> Reply:
@@ -60,7 +60,8 @@ class ModernTaskMethods:
 
     async def _relay(self, call: Call, claims: TaskId) -> Reply:
         params = call.params | fields(taskId=claims.inner)
-        inner = structs.replace(call, params=params, resumes=True, origin=claims.origin, handle=claims.handle)
+        client = structs.replace(call.client, handle=claims.handle)
+        inner = structs.replace(call, client=client, params=params, resumes=True, origin=claims.origin)
         reply = (await self._context.upstream.call(inner, SILENT)).reply
         if reply.failed or "taskId" not in reply.body:
             return reply

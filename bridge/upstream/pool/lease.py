@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from enum import Enum, auto
 
 import trio
 
@@ -15,13 +16,24 @@ from bridge.protocol.tasks import TaskState
 from bridge.upstream.connection import PendingRequest
 
 
+class Purpose(Enum):
+    """Why a lease is taken. Only a `CALL` sends a client's request."""
+
+    CALL = auto()
+    OPEN_HANDLE = auto()  # the only purpose for which a handle's upstream session is started
+    SUBSCRIBE = auto()
+    CHECK_HEALTH = auto()
+    OTHER = auto()
+
+
 class Lease:
     """It outlives a cancelled call, for as long as the server may still be running it, and so holds
     none of the call's data."""
 
-    def __init__(self, call: Call, peer: CallPeer | None, timeout: float) -> None:
+    def __init__(self, call: Call, peer: CallPeer | None, timeout: float, purpose: Purpose) -> None:
+        self.purpose = purpose
         self.peer = peer  # None once the call has ended, and for the bridge's own calls
-        self.may_ask = call.method in ASKING and not call.action
+        self.may_ask = purpose is Purpose.CALL and call.method in ASKING
         self.shows_task = False
         self.is_unknown = call.method not in KNOWN_REQUESTS  # and so may ask too, for all we know
         self.abilities = call.client.profile.abilities

@@ -10,12 +10,11 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import Call
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.key import PoolKey
-from bridge.upstream.pool.lease import Lease
+from bridge.upstream.pool.lease import Lease, Purpose
 from bridge.upstream.pool.queue import Pool, Waiter
 from bridge.upstream.session import UpstreamSession
 from bridge.upstream.transports.base import Dialect, InitializeRefused
 
-PROBE = "health"  # the purpose of a session that is opened only to see that it can be
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
 _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fails at once if it is later
 _RECLAIM_PARKED_AFTER = 60.0
@@ -110,13 +109,13 @@ class PoolSupervisor:
             self._queued.wake()
             self._tend(pool)
 
-    def no_handle(self) -> BridgeError:
-        return self._settings.error("expired", "The handle's session has ended.", may_have_run=False)
-
     def _tend(self, pool: Pool) -> None:
         pool.on_free()
         if pool.key.handle and not pool.sessions:  # a new session would not have the handle's state
-            pool.fail([waiter for waiter in pool.waiting if waiter.call.action != "open"], self.no_handle())
+            pool.fail(
+                [waiter for waiter in pool.waiting if waiter.lease.purpose is not Purpose.OPEN_HANDLE],
+                self._settings.no_such_handle(),
+            )
         if not pool.waiting:
             del self._queues[pool]
             self._drop_if_unused(pool)
@@ -153,7 +152,7 @@ class PoolSupervisor:
             self._sessions[session] = pool
             self._unproven.add(session)
             pool.starting += 1
-            self._nursery.start_soon(self._run_session, pool, session, first.call)
+            self._nursery.start_soon(self._run_session, pool, session, first.lease.purpose)
             wanted -= 1
         if (
             len(self._sessions) >= self._limit
@@ -174,7 +173,7 @@ class PoolSupervisor:
         held = Counter(pool.key.caller for pool in self._sessions.values())
         cutoff = trio.current_time() - _RECLAIM_PARKED_AFTER
         idle, parked = [], []
-        only_listeners = all(waiter.call.method == "subscriptions/listen" for waiter in needy.waiting)
+        only_listeners = all(waiter.lease.purpose is Purpose.SUBSCRIBE for waiter in needy.waiting)
         for session, pool in self._sessions.items():
             if only_listeners and session.state == "open" and session.subscriptions.in_use:
                 continue  # they would take each other's sessions for ever
@@ -207,12 +206,12 @@ class PoolSupervisor:
         if not pool.sessions and not pool.starting:
             pool.fail(list(pool.waiting), cause)
 
-    async def _run_session(self, pool: Pool, session: UpstreamSession, wanted_by: Call) -> None:
+    async def _run_session(self, pool: Pool, session: UpstreamSession, purpose: Purpose) -> None:
         with log_exceptions("a session"):
             async with trio.open_nursery() as nursery:
                 try:
                     if await self._open(pool, session, nursery):
-                        if (wanted_by.handle or wanted_by.method == PROBE) and not session.leases.live:
+                        if (pool.key.handle or purpose is Purpose.CHECK_HEALTH) and not session.leases.live:
                             session.retire()  # the one use for it has gone
                         await session.keep()
                         self._note_end(session)
