@@ -63,7 +63,7 @@ def report_of(server: Server, daemon: Settings) -> ServerReport:
         sides.append(Side("next", rollout.next.key, rollout.next.era, share.percent, list(share.callers)))
     leading = rollout.leading.settings
     additions = {
-        "a URL for its command": leading.command,
+        "a URL for its command": rollout.leading.connector.runs_server,
         "authentication": daemon.auth.identifies,
         "TLS": daemon.tls_cert,
         "its credentials": leading.oauth or leading.headers,

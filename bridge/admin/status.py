@@ -45,16 +45,15 @@ class Status(Struct):
 
 def status_of(server: Server) -> ServerStatus:
     rollout, waiting = server.rollout, sorted(server.modern.parking.waiting, key=lambda each: each.parked_at)
-    pools, health = [generation.upstream.pools for generation in rollout.generations], rollout.leading.health
-    queued = sum(each.queued for each in pools)
+    stats, health = server.fronts.upstream.stats(), rollout.leading.health
     return ServerStatus(
         server.name,
         "draining" if server.fronts.draining else health.status,
         health.reason,
         rollout.leading.era,
-        sum(len(each.sessions) for each in pools),
-        max(0, sum(each.work.count for each in rollout.generations) - queued - len(waiting)),
-        queued,
+        len(stats.sessions),
+        max(0, sum(each.work.count for each in rollout.generations) - stats.queued - len(waiting)),
+        stats.queued,
         len(waiting),
         len(server.fronts.tasks),
         rollout.share.percent if rollout.share else None,

@@ -49,7 +49,7 @@ async def probe(settings: ServerSettings, process: ProcessContext, methods: Iter
         except ProtocolError as cause:
             found.wants_token = cause.reply.challenge is not None
             found.failure = None if found.wants_token else settings.redact(str(cause))
-            found.stderr = server.upstream.pools.stderr_tail
+            found.stderr = server.upstream.stderr_tail
         server.stop("The survey is over.")
     return found
 
@@ -58,7 +58,7 @@ async def _look(server: Generation, found: ProbeResult, methods: Iterable[str]) 
     began, settings = trio.current_time(), server.settings
     found.description = await server.upstream.describe(_CLIENT)
     found.start_seconds = round(trio.current_time() - began, 2)
-    found.transport = "stdio" if settings.command else "sse" if server.context.dialect == "sse" else "http"
+    found.transport = server.connector.name_of(server.context.dialect)
     for method in methods:
         with trio.move_on_after(settings.start_timeout) as timeout:
             offered = found.description.offers(method.partition("/")[0])

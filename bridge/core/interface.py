@@ -150,6 +150,23 @@ class Outcome(Struct, frozen=True):
         return max(0, self.server.list_ttl - self.age)
 
 
+class SessionInfo(Struct, frozen=True):
+    """One upstream session that is starting or open, as others may know it."""
+
+    caller: Caller  # anonymous if callers share it
+    client_session: ClientSessionPeer | None  # the legacy client that has it to itself
+
+
+SessionFilter = Callable[[SessionInfo], bool]
+
+
+class Stats(Struct, frozen=True):
+    """What an upstream holds at one moment."""
+
+    sessions: list[SessionInfo]
+    queued: int  # calls that wait for an upstream session
+
+
 class Upstream(Protocol):
     """One server. Failures are raised as `ProtocolError`, most of them as `BridgeError`."""
 
@@ -176,6 +193,11 @@ class Upstream(Protocol):
 
     def forget(self, client: Client) -> None:
         """A legacy client's session has ended."""
+
+    def stats(self) -> Stats: ...
+
+    def close_sessions(self, chosen: SessionFilter, interrupt: str | None = None) -> None:
+        """Close some upstream sessions when their calls have ended, or at once if `interrupt` says why."""
 
 
 Run = Callable[[Call, CallPeer], Awaitable[Outcome]]  # `call`, `open_handle` or `close_handle`
@@ -211,3 +233,9 @@ class Wrapper(Upstream):
 
     def forget(self, client: Client) -> None:
         self.inner.forget(client)
+
+    def stats(self) -> Stats:
+        return self.inner.stats()
+
+    def close_sessions(self, chosen: SessionFilter, interrupt: str | None = None) -> None:
+        self.inner.close_sessions(chosen, interrupt)

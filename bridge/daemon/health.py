@@ -38,7 +38,9 @@ def app_for(daemon: DaemonContext) -> QuartTrio:
         path, jwt = request.path.removeprefix(WELL_KNOWN), daemon.settings.auth.jwt
         server = daemon.server_at(path) if path else servers.by_prefix.get("")
         if server and server.fronts.settings.forward_auth:
-            upstream = server.rollout.leading.http
+            from bridge.upstream.transports.http_client import HttpClient  # only a server at a URL needs it
+
+            upstream = server.rollout.leading.connector.context.shared(HttpClient)
             # The only server's URLs are the bridge's own. Of several, each is asked about its own path.
             own_path = upstream.url.path.removesuffix("/") if path.startswith("/servers/") else path
             try:

@@ -24,7 +24,7 @@ from bridge.http.listeners import Listeners, base_url, host_of, is_local
 from bridge.routing.generation import ProcessContext
 from bridge.routing.registry import Registry
 from bridge.routing.server import LAST_RESPONSES
-from bridge.telemetry.metrics import ServerStates
+from bridge.telemetry.metrics import SnapshotCollector
 from bridge.telemetry.recorder import Telemetry
 from bridge.upstream.connection import Tap
 from bridge.upstream.transports.reaper import Reaper
@@ -100,7 +100,7 @@ class Daemon:
                 if directory:
                     await nursery.start(directory.run)
                 await self.servers.apply(self._first.servers)
-                metrics.registry.register(ServerStates(self.servers.named.values))
+                metrics.registry.register(SnapshotCollector(self.servers.snapshots))
                 self._warn(self._first)
                 self._listen(nursery)
                 yield

@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import trio
 
-from bridge.core.interface import Caller
+from bridge.core.interface import Caller, SessionInfo
 from bridge.core.settings import ServerSettings
 from bridge.routing.server import Server
 from bridge.upstream.pool.key import PoolKey
-from bridge.upstream.session import UpstreamSession
 
 
 class DirectoryError(Exception):
@@ -57,19 +57,16 @@ def _key(server: str, caller: Caller | None) -> str:
 def lock_for(server: Server, caller: Caller | None) -> tuple[str, Lock]:
     """To a caller's `sticky` sessions or, with none, to the `single` one."""
 
-    def sessions() -> list[UpstreamSession]:
-        every = (each for old in server.rollout.generations for each in old.upstream.pools.sessions)
-        return [
-            each
-            for each in every
-            if caller is None or (each.key.caller == caller and not each.client_session)
-        ]
+    upstream = server.fronts.upstream
 
-    def give_up() -> None:
-        for session in sessions():
-            session.close("Another replica has taken over the session.")
+    def is_covered(session: SessionInfo) -> bool:
+        return caller is None or (session.caller == caller and not session.client_session)
 
-    return _key(server.name, caller), Lock(_LINGER, lambda: bool(sessions()), give_up)
+    def has_state() -> bool:
+        return any(map(is_covered, upstream.stats().sessions))
+
+    give_up = partial(upstream.close_sessions, is_covered, "Another replica has taken over the session.")
+    return _key(server.name, caller), Lock(_LINGER, has_state, give_up)
 
 
 def may_open(holds: Callable[[str], bool], settings: ServerSettings, pool: PoolKey) -> bool:

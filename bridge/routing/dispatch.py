@@ -8,7 +8,19 @@ import trio
 from msgspec import Struct, structs
 
 from bridge.core.concurrency import Backoff, log_exceptions
-from bridge.core.interface import SILENT, Call, CallPeer, Client, Origin, Outcome, Run, Sink, Upstream
+from bridge.core.interface import (
+    SILENT,
+    Call,
+    CallPeer,
+    Client,
+    Origin,
+    Outcome,
+    Run,
+    SessionFilter,
+    Sink,
+    Stats,
+    Upstream,
+)
 from bridge.core.tokens import Sealer
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
@@ -70,7 +82,7 @@ class Dispatcher(Upstream):
         if call.origin is None:
             if call.method.startswith("tasks/"):
                 for generation in rollout.generations:
-                    if generation.follow_ups.has_task(call) and not generation.upstream.pools.stopped:
+                    if generation.follow_ups.has_task(call) and not generation.upstream.stopping:
                         return generation
             return await rollout.for_new_work(call.client)
         found = rollout.source(call.origin)
@@ -113,6 +125,14 @@ class Dispatcher(Upstream):
     def forget(self, client: Client) -> None:
         for generation in self._rollout.generations:
             generation.upstream.forget(client)
+
+    def stats(self) -> Stats:
+        parts = [generation.upstream.stats() for generation in self._rollout.generations]
+        return Stats([each for part in parts for each in part.sessions], sum(part.queued for part in parts))
+
+    def close_sessions(self, chosen: SessionFilter, interrupt: str | None = None) -> None:
+        for generation in self._rollout.generations:
+            generation.upstream.close_sessions(chosen, interrupt)
 
     @asynccontextmanager
     async def listen(self, client: Client, wanted: Filter, sink: Sink) -> AsyncIterator[Filter]:

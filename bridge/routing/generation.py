@@ -3,16 +3,16 @@
 import hashlib
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import trio
 from msgspec import Struct, field, structs
 
 from bridge.core.concurrency import WaitGroup
-from bridge.core.interface import ANONYMOUS, Call, Caller, Client, GenerationLabels, Origin, Outcome
+from bridge.core.interface import ANONYMOUS, Call, Client, GenerationLabels, Origin, Outcome
 from bridge.core.limits import Budget
 from bridge.core.settings import ServerSettings
 from bridge.core.tokens import Node, Sealer
@@ -26,13 +26,9 @@ from bridge.upstream.connection import Tap
 from bridge.upstream.context import LearnedFacts, UpstreamContext, target_of
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pooled import PooledUpstream
-from bridge.upstream.server_log import ServerLog
-from bridge.upstream.transports.base import Dialect, Transport
+from bridge.upstream.transports import TRANSPORTS, Connector, TransportRow
+from bridge.upstream.transports.base import TransportContext
 from bridge.upstream.transports.reaper import Reaper
-from bridge.upstream.transports.stdio import StdioTransport, why_unlaunchable
-
-if TYPE_CHECKING:
-    from bridge.upstream.transports.http_client import HttpClient
 
 _HEALTH_INTERVAL = 1  # seconds, however often health is asked for
 _NOBODY = Client(ANONYMOUS, profile_of({}), MODERN, raw({}))
@@ -47,6 +43,7 @@ class ProcessContext(Struct, frozen=True):
     tap: Tap | None = None
     node: Node = field(default_factory=Node)
     large_requests: Budget = field(default_factory=lambda: Budget(sys.maxsize, "process"))
+    transports: Sequence[TransportRow] = TRANSPORTS
     keeps_usage: bool = False
     may_open: Callable[[ServerSettings, PoolKey], bool] | None = None  # a session, where replicas must agree
 
@@ -71,13 +68,9 @@ class Generation:
         self.work = WaitGroup()
         self.comes_after: list[Generation] = []  # which must have stopped before it starts
         self.stopped = trio.Event()
-        self._reaper = process.reaper
-        self._server_log = ServerLog(settings)
-        self._http: HttpClient | None = None
-        self._facts = facts = LearnedFacts(process.state_dir, settings)
-        self.context = UpstreamContext(
-            settings, self._new_transport, self._server_log, facts, usage_store, process.tap
-        )
+        self.connector = Connector(TransportContext(settings, process.reaper), process.transports)
+        facts = LearnedFacts(process.state_dir, settings)
+        self.context = UpstreamContext(settings, self.connector, facts, usage_store, process.tap)
         if process.may_open:
             self.context.may_open = partial(process.may_open, settings)
         self.upstream = PooledUpstream(self.context)
@@ -87,50 +80,19 @@ class Generation:
 
     @property
     def era(self) -> str | None:
-        context = self.context
-        known = (
-            context.has_opened
-            or self._facts.dialect
-            or "modern" not in context.dialects
-            or len(context.dialects) == 1
-        )
-        return ("modern" if context.modern else "legacy") if known else None
+        return self.context.era
 
     @property
     def labels(self) -> GenerationLabels:
         return GenerationLabels(self.side, self.key, self.era, self.context.dialect == "sse")
 
-    @property
-    def http(self) -> "HttpClient":
-        # Imported here because httpx2 costs memory that a bridge for child processes need not pay.
-        from bridge.upstream.transports.http_client import HttpClient
-
-        self._http = self._http or HttpClient(self.settings)
-        return self._http
-
-    def _new_transport(self, dialect: Dialect, caller: Caller) -> Transport:
-        if self.settings.url is None:
-            return StdioTransport(self.settings, self._reaper, self._server_log)
-        from bridge.upstream.transports.legacy_http import LegacyHttpTransport
-        from bridge.upstream.transports.modern_http import ModernHttpTransport
-        from bridge.upstream.transports.sse import SseTransport
-
-        kinds: dict[Dialect, Callable[..., Transport]] = {
-            "sse": SseTransport,
-            "modern": ModernHttpTransport,
-            "legacy": LegacyHttpTransport,
-        }
-        return kinds[dialect](self.settings, self.http, caller)
-
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return after `stop`, when nothing is left of the server."""
-        await self.upstream.pools.run(task_status)
-        if self._http:
-            await self._http.aclose()
+        await self.upstream.run(task_status)
         self.stopped.set()
 
     def stop(self, why: str) -> None:
-        self.upstream.pools.stop(why)
+        self.upstream.stop(why)
 
     def stamp(self, call: Call, outcome: Outcome, in_rollout: bool) -> Outcome:
         """Take note of an outcome, and give it its origin."""
@@ -161,9 +123,9 @@ class Generation:
             return Health("down", trouble.reason)
         if not self._listening:
             return Health("down", "unreachable")
-        if self.upstream.pools.sessions:
+        if self.upstream.stats().sessions:
             return Health("ok")
-        if self.settings.command and why_unlaunchable(self.settings):
+        if self.connector.why_unusable():
             return Health("down", "start_failed")
         return Health("idle")
 
@@ -172,7 +134,7 @@ class Generation:
         if trio.current_time() >= self._looked_at + _HEALTH_INTERVAL:
             self._looked_at = trio.current_time()
             with suppress(ProtocolError):
-                self._listening = not self.settings.url or await self.http.is_listening()
+                self._listening = await self.connector.is_reachable()
                 if self.upstream.trouble and self._listening:
                     with trio.move_on_after(1):  # a longer start goes on, and a later request reports it
                         await self.upstream.retry(_NOBODY)

@@ -10,8 +10,9 @@ from bridge.core import limits
 from bridge.core.settings import ServerSettings
 from bridge.routing.generation import ProcessContext
 from bridge.routing.server import Server
+from bridge.telemetry.metrics import ServerSnapshot
 from bridge.telemetry.recorder import Telemetry
-from bridge.upstream.transports.stdio import why_unlaunchable
+from bridge.upstream.transports import TRANSPORTS, TransportRow, transports_for
 
 _REMOVED = "The server has been removed from the bridge."
 
@@ -42,7 +43,9 @@ class Registry:
                 self.named[settings.name] = added[settings.name]
             elif await self.named[settings.name].apply(settings):
                 changed.append(settings.name)
-            for why in filter(None, map(why_unusable, settings.sides)):
+            for why in filter(
+                None, (why_unusable(side, self._process.transports) for side in settings.sides)
+            ):
                 structlog.get_logger().error("the server cannot work as it is", server=settings.name, why=why)
         for name in removed:
             self.named[name].fronts.draining = _REMOVED
@@ -65,6 +68,9 @@ class Registry:
             self.by_prefix = {prefix: each for prefix, each in self.by_prefix.items() if each is not server}
             await server.stop(_REMOVED)
 
+    def snapshots(self) -> list[ServerSnapshot]:
+        return [server.snapshot() for server in self.named.values()]
+
     def prefixes_of(self, server: Server) -> tuple[str, ...]:
         own = f"/servers/{server.name}"
         return (own, "") if self.by_prefix.get("") is server else (own,)
@@ -76,7 +82,7 @@ class Registry:
             await busy[0].fronts.work.wait()
         # A child process takes its rounds and tasks with it. Those of a server at a URL go on without us.
         for generation in [each for server in self.named.values() for each in server.rollout.generations]:
-            if generation.settings.command or generation.follow_ups.client_sessions:
+            if generation.connector.runs_server or generation.follow_ups.client_sessions:
                 await generation.finish()
 
     async def stop(self, why: str) -> None:
@@ -85,6 +91,7 @@ class Registry:
                 nursery.start_soon(server.stop, why)
 
 
-def why_unusable(settings: ServerSettings) -> str | None:
+def why_unusable(settings: ServerSettings, table: Sequence[TransportRow] = TRANSPORTS) -> str | None:
     """What this machine lacks for the server. It may be put right without a reload."""
-    return why_unlaunchable(settings) or missing_root(settings) if settings.command else None
+    transport = next(iter(transports_for(settings, table).values()))
+    return transport.why_unusable(settings) or missing_root(settings)

@@ -5,7 +5,7 @@ import random
 
 import trio
 
-from bridge.core.interface import Client, Origin
+from bridge.core.interface import Client, Origin, SessionInfo
 from bridge.core.settings import RolloutSettings, ServerSettings
 from bridge.routing.generation import Generation, ProcessContext, digest_of
 from bridge.telemetry.usage import UsageStore
@@ -40,7 +40,7 @@ class Rollout:
         async def generation_for(wanted: ServerSettings) -> Generation:
             if kept := next((each for each in spare if each.digest == digest_of(wanted)), None):
                 spare.remove(kept)
-                kept.upstream.lists.drop()
+                kept.upstream.drop_lists()
                 return kept
             new = Generation(wanted, self._process, self._usage_store)
             await self._nursery.start(new.run)
@@ -68,14 +68,14 @@ class Rollout:
     def _evict_strangers(self, generation: Generation) -> None:
         """Legacy clients who now belong elsewhere finish their calls and tasks, and lose their sessions."""
         with_tasks = generation.follow_ups.client_sessions
-        for session in generation.upstream.pools.sessions:
-            client_session = session.client_session
-            if (
-                client_session
-                and client_session.nonce not in with_tasks
-                and self.side_of(client_session.client) is not generation
-            ):
-                session.retire()
+
+        def is_stranger(session: SessionInfo) -> bool:
+            owner = session.client_session
+            return bool(
+                owner and owner.nonce not in with_tasks and self.side_of(owner.client) is not generation
+            )
+
+        generation.upstream.close_sessions(is_stranger)
 
     async def _retire(self, old: Generation) -> None:
         await old.finish()
@@ -122,7 +122,7 @@ class Rollout:
         def likeness(each: Generation) -> tuple[bool, bool]:
             return each.origin.generation == origin.generation, each.origin.settings == origin.settings
 
-        live = (each for each in reversed(self.generations) if not each.upstream.pools.stopped)
+        live = (each for each in reversed(self.generations) if not each.upstream.stopping)
         found = max(
             (each for each in live if each.origin.target == origin.target), key=likeness, default=None
         )

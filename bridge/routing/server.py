@@ -20,6 +20,7 @@ from bridge.http.exchange import Exchange
 from bridge.routing.dispatch import Dispatcher
 from bridge.routing.generation import ProcessContext
 from bridge.routing.rollout import Rollout
+from bridge.telemetry.metrics import ServerSnapshot
 from bridge.telemetry.recorder import Recorder, Telemetry
 from bridge.telemetry.usage import UsageStore
 
@@ -101,6 +102,18 @@ class Server:
     async def affinity(self, exchange: Exchange, caller: Caller) -> Affinity:
         return await (
             self.sse.affinity(exchange) if is_sse(exchange) else self.endpoint.affinity(exchange, caller)
+        )
+
+    def snapshot(self) -> ServerSnapshot:
+        rollout, stats = self.rollout, self.fronts.upstream.stats()
+        return ServerSnapshot(
+            self.name,
+            {side.side: side.health.status != "down" for side in rollout.sides},
+            rollout.share.percent if rollout.share else 0,
+            len(stats.sessions),
+            stats.queued,
+            len(self.modern.parking.waiting),
+            self.usage_store.failure_counts,
         )
 
     async def apply(self, settings: ServerSettings) -> bool:

@@ -1,14 +1,13 @@
 """Prometheus metrics. No label takes its value from a client or a server."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-if TYPE_CHECKING:
-    from bridge.routing.server import Server
+from bridge.core.interface import Failure
 
 _PREFIX = "mcp_bridge"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
@@ -50,10 +49,22 @@ class Metrics:
         latency.observe(seconds)
 
 
-class ServerStates(Collector):
-    """What is read from the servers at each scrape."""
+class ServerSnapshot(Struct, frozen=True):
+    """What the metrics show of one server at one moment."""
 
-    def __init__(self, servers: Callable[[], Iterable["Server"]]) -> None:
+    name: str
+    up: Mapping[str, bool]  # by side
+    rollout_percent: float
+    sessions: int
+    queued: int
+    parked: int
+    failure_counts: Mapping[Failure, int]
+
+
+class SnapshotCollector(Collector):
+    """Turns a new snapshot of each server into metrics at each scrape."""
+
+    def __init__(self, servers: Callable[[], Iterable[ServerSnapshot]]) -> None:
         self._servers = servers
 
     def collect(self) -> Iterator[Metric]:
@@ -70,18 +81,15 @@ class ServerStates(Collector):
         restarts = family("restarts_total", "Times that the server exited, or lost a session.")
         failures = family("start_failures_total", "Times that a session could not be opened.")
         for server in self._servers():
-            name, rollout = [server.name], server.rollout
-            pools = [generation.upstream.pools for generation in rollout.generations]
-            for side in rollout.sides:
-                up.add_metric([*name, side.side], side.health.status != "down")
-            share.add_metric(name, rollout.share.percent if rollout.share else 0)
-            sessions.add_metric(name, sum(len(each.sessions) for each in pools))
-            queued.add_metric(name, sum(each.queued for each in pools))
-            parked.add_metric(name, len(server.modern.parking.waiting))
-            refused.add_metric(
-                [*name, "undeclared"], server.usage_store.failure_counts["question_undeclared"]
-            )
-            refused.add_metric([*name, "unowned"], server.usage_store.failure_counts["question_unowned"])
-            restarts.add_metric(name, server.usage_store.failure_counts["restart"])
-            failures.add_metric(name, server.usage_store.failure_counts["start_failure"])
+            name = [server.name]
+            for side, is_up in server.up.items():
+                up.add_metric([*name, side], is_up)
+            share.add_metric(name, server.rollout_percent)
+            sessions.add_metric(name, server.sessions)
+            queued.add_metric(name, server.queued)
+            parked.add_metric(name, server.parked)
+            refused.add_metric([*name, "undeclared"], server.failure_counts["question_undeclared"])
+            refused.add_metric([*name, "unowned"], server.failure_counts["question_unowned"])
+            restarts.add_metric(name, server.failure_counts["restart"])
+            failures.add_metric(name, server.failure_counts["start_failure"])
         yield from (up, share, sessions, queued, parked, refused, restarts, failures)

@@ -10,7 +10,7 @@ import structlog
 import trio
 from msgspec import structs
 
-from bridge.core.interface import Caller, Failure, Feature
+from bridge.core.interface import Failure, Feature
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import server_file, write_file
 from bridge.protocol.capabilities import ServerDescription
@@ -18,8 +18,8 @@ from bridge.protocol.questions import LIST_ROOTS, SAMPLE
 from bridge.protocol.revisions import MODERN
 from bridge.upstream.connection import Tap
 from bridge.upstream.pool.key import Offers, PoolKey
-from bridge.upstream.server_log import ServerLog
-from bridge.upstream.transports.base import Dialect, Transport
+from bridge.upstream.transports import Connector
+from bridge.upstream.transports.base import Dialect
 
 
 class UsageCounter(Protocol):
@@ -86,22 +86,21 @@ class UpstreamContext:
     def __init__(
         self,
         settings: ServerSettings,
-        new_transport: Callable[[Dialect, Caller], Transport],
-        server_log: ServerLog,
+        connector: Connector,
         facts: LearnedFacts,
         usage_store: UsageCounter,
         tap: Tap | None = None,
     ) -> None:
         self.settings = settings
-        self.new_transport = new_transport
-        self.server_log = server_log
+        self.connector = connector
+        self.server_log = connector.context.server_log
         self.failure_counts, self.count_use = usage_store.failure_counts, usage_store.count_use
         self.tap = tap
         self.may_open: Callable[[PoolKey], bool] = lambda _: True
         self.log = structlog.get_logger().bind(server=settings.name)
         self.offers = Offers(settings)
         self.interactive = facts.has_asked if settings.interactive == "auto" else settings.interactive
-        self.dialects = _possible_dialects(settings)
+        self.dialects = connector.dialects
         # The best guess, until a session opens. Each new session tries this one first.
         self.dialect = facts.dialect if facts.dialect in self.dialects else self.dialects[0]
         self.era_changed = trio.Event()
@@ -113,6 +112,13 @@ class UpstreamContext:
     @property
     def modern(self) -> bool:
         return self.dialect == "modern"
+
+    @property
+    def era(self) -> str | None:
+        """The server's era, or None while that is only a guess."""
+        settled = "modern" not in self.dialects or len(self.dialects) == 1
+        known = settled or self.has_opened or self._facts.dialect
+        return ("modern" if self.modern else "legacy") if known else None
 
     def with_settings(self, server: ServerDescription) -> ServerDescription:
         """Add to a server's own description what a front must know of this generation's settings."""
@@ -149,12 +155,3 @@ class UpstreamContext:
         if event not in self._warned:
             self._warned.add(event)
             self.log.warning(event, advice=advice)
-
-
-def _possible_dialects(settings: ServerSettings) -> list[Dialect]:
-    if settings.transport == "sse":
-        return ["sse"]
-    dialects: list[Dialect] = [] if settings.era == "legacy" else ["modern"]
-    if settings.era != "modern":
-        dialects += ["legacy", "sse"] if settings.url and settings.transport == "auto" else ["legacy"]
-    return dialects

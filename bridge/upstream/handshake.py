@@ -61,7 +61,7 @@ class Handshake:
 
     async def _connect(self, dialect: Dialect) -> Connection:
         # One process can hear both openings, and starting another may take many seconds.
-        if self._settings.url or self._connection is None or self._connection.closed:
+        if self._connection is None or self._connection.closed or not self._connection.transport.runs_server:
             self._connection, self._silent_probe = await self._dial(dialect), None
         return self._connection
 
@@ -86,7 +86,11 @@ class Handshake:
         connection = await self._connect("modern")
         pending = connection.start("server/discover", fields(_meta=OWN_META))
         # Once `initialize` has been refused, or if it may not be sent, there is nothing else to try.
-        may_give_up = self._settings.command and self._context.modern and "legacy" in self._context.dialects
+        may_give_up = (
+            connection.transport.may_stay_silent
+            and self._context.modern
+            and "legacy" in self._context.dialects
+        )
         with trio.move_on_after(_PROBE_WAIT if may_give_up else self._settings.start_timeout):
             return await self._judge(connection, await self._first_reply(connection, pending))
         self._silent_probe = pending

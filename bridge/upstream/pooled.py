@@ -11,7 +11,18 @@ from bridge.core import limits
 from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import SingleFlight
 from bridge.core.errors import BridgeError
-from bridge.core.interface import SILENT, Call, CallPeer, Client, Origin, Outcome, Sink, Upstream
+from bridge.core.interface import (
+    SILENT,
+    Call,
+    CallPeer,
+    Client,
+    Origin,
+    Outcome,
+    SessionFilter,
+    Sink,
+    Stats,
+    Upstream,
+)
 from bridge.protocol import jsonrpc
 from bridge.protocol.capabilities import ServerDescription, from_discover
 from bridge.protocol.headers import is_sendable
@@ -41,17 +52,45 @@ class PooledUpstream(Upstream):
         self._context = context
         self._settings = context.settings
         self._offers = context.offers
-        self.pools = PoolSupervisor(context)
-        self.lists = ListCache(context)
+        self._pools = PoolSupervisor(context)
+        self._lists = ListCache(context)
         self._unreachable: BridgeError | None = None
         # What a legacy server told earlier clients, so that `initialize` alone starts no process.
         self._descriptions: BoundedDict[object, ServerDescription] = BoundedDict(limits.KNOWN_DESCRIPTIONS)
         self._describing: SingleFlight[ServerDescription] = SingleFlight()
 
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Return after `stop`, when nothing is left of the server."""
+        await self._pools.run(task_status)
+        await self._context.connector.aclose()
+
+    def stop(self, why: str) -> None:
+        self._pools.stop(why)
+
+    @property
+    def stopping(self) -> bool:
+        return self._pools.stopped is not None
+
+    def stats(self) -> Stats:
+        return Stats([session.info for session in self._pools.sessions], self._pools.queued)
+
+    def close_sessions(self, chosen: SessionFilter, interrupt: str | None = None) -> None:
+        for session in self._pools.sessions:
+            if chosen(session.info):
+                session.close(interrupt) if interrupt else session.retire()
+
+    def drop_lists(self) -> None:
+        self._lists.drop()
+
+    @property
+    def stderr_tail(self) -> str:
+        """The end of what the server wrote before its latest failure to start. Never for a client."""
+        return self._pools.stderr_tail
+
     @property
     def trouble(self) -> BridgeError | None:
         """Why the server is down, if the latest attempt to use it showed that it is."""
-        return self.pools.start_failure or self._unreachable
+        return self._pools.start_failure or self._unreachable
 
     async def retry(self, client: Client) -> None:
         """Find out whether the trouble is over, without a call."""
@@ -80,7 +119,7 @@ class PooledUpstream(Upstream):
 
     async def tell(self, client: Client, notification: Notification) -> None:
         if self._offers.has_own_session(client) and not self._context.modern:
-            for session in self.pools.open_sessions(self._offers.legacy_key(client)):
+            for session in self._pools.open_sessions(self._offers.legacy_key(client)):
                 session.connection.send(notification)
         elif notification.method not in SESSION_NOTIFICATIONS and is_sendable(notification.method):
             session = await self._any_session(client)
@@ -93,19 +132,19 @@ class PooledUpstream(Upstream):
         listening = Listening(
             self._context, partial(self._any_session, client, Purpose.SUBSCRIBE), client, sink
         )
-        return listening.to(wanted, self.pools.helpers)
+        return listening.to(wanted, self._pools.helpers)
 
     def abandon(self, origin: Origin) -> None:
         """Nothing is held here between a modern server's rounds."""
 
     def forget(self, client: Client) -> None:
         if self._offers.has_own_session(client):
-            for session in self.pools.open_sessions(self._offers.legacy_key(client)):
+            for session in self._pools.open_sessions(self._offers.legacy_key(client)):
                 session.close("The client ended its session.")
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
-        if self.lists.applies(call):
-            return await self.lists.serve(call, partial(self._call, call, peer))
+        if self._lists.applies(call):
+            return await self._lists.serve(call, partial(self._call, call, peer))
         roots = b"" if call.client.handle else await self._upfront_roots(call, peer)  # a handle has its own
         return await self._call(call, peer, roots)
 
@@ -163,22 +202,22 @@ class PooledUpstream(Upstream):
             return self._offers.legacy_key(client, roots)
         if purpose is Purpose.OPEN_HANDLE:
             return structs.replace(self._offers.legacy_key(client, roots), handle=client.handle)
-        if client.handle not in self.pools.handles:
+        if client.handle not in self._pools.handles:
             raise self._settings.no_such_handle()
-        return self.pools.handles[client.handle]
+        return self._pools.handles[client.handle]
 
     async def _place(
         self, call: Call, peer: CallPeer | None, roots: bytes, purpose: Purpose
     ) -> tuple[UpstreamSession, Lease]:
         """The caller must release the lease."""
         lease = Lease(call, peer, self._settings.call_timeout, purpose)
-        return await self.pools.place(self._key(call.client, roots, purpose), call, lease), lease
+        return await self._pools.place(self._key(call.client, roots, purpose), call, lease), lease
 
     async def _attempt(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
         try:
             with lease.start_clock():
-                if self.lists.applies(call):
-                    outcome = await self.lists.fill(session, call, partial(self._run, session, lease, call))
+                if self._lists.applies(call):
+                    outcome = await self._lists.fill(session, call, partial(self._run, session, lease, call))
                 else:
                     outcome = await self._run(session, lease, call)
                 if lease.pending:
@@ -223,7 +262,9 @@ class PooledUpstream(Upstream):
     def _check_process(self, session: UpstreamSession, call: Call) -> None:
         """A new process may give a task's id to another caller's task."""
         settings = self._settings
-        shared = settings.command and (settings.sessions == "single" or not settings.isolate_callers)
+        shared = session.connection.transport.runs_server and (
+            settings.sessions == "single" or not settings.isolate_callers
+        )
         if (
             shared
             and call.method.startswith("tasks/")

@@ -13,7 +13,7 @@ import trio
 from bridge.core import limits
 from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Client, ClientSessionPeer
+from bridge.core.interface import Client, ClientSessionPeer, SessionInfo
 from bridge.protocol.capabilities import ServerDescription, offer
 from bridge.protocol.jsonrpc import Notification, Reply, Request
 from bridge.protocol.raw_json import Fields, fields, raw
@@ -98,6 +98,10 @@ class UpstreamSession:
     def modern(self) -> bool:
         return self.key.modern
 
+    @property
+    def info(self) -> SessionInfo:
+        return SessionInfo(self.key.caller, self.client_session)
+
     # What the pool asks
 
     @property
@@ -154,7 +158,7 @@ class UpstreamSession:
             self._transport_task[0].cancel()
             await self._transport_task[1].wait()
         self.connection = connection = Connection(
-            self._settings, context.new_transport(dialect, self.key.caller), self, context.tap
+            self._settings, context.connector.new_transport(dialect, self.key.caller), self, context.tap
         )
         self.questions = QuestionRouter(
             context, self.key.profile, self.client_session, connection, nursery, self._roots_given
@@ -303,7 +307,7 @@ class UpstreamSession:
             self.connection.cancel(pending)
         else:
             self._cancel_task(lease.task_id)
-        if not (lease.may_ask or lease.is_unknown) or (self.modern and self._settings.url):
+        if not (lease.may_ask or lease.is_unknown) or self.connection.transport.cancels_by_closing:
             self.connection.forget(pending)
             return
         # A server may go on after a cancel, and ask later.

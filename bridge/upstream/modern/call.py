@@ -39,7 +39,7 @@ class _Held(Struct):
 def request_meta(context: UpstreamContext, client: Client, takes_tasks: bool = False) -> Fields:
     capabilities = context.offers.declared_to_modern(client, takes_tasks)
     meta = {PROTOCOL_VERSION: _VERSION, CLIENT_CAPABILITIES: raw(capabilities)}
-    if client.client_session and context.settings.url:
+    if client.client_session and not context.connector.runs_server:
         meta[CLIENT_REVISION] = raw(client.revision)
     if client.info is not None:
         meta[CLIENT_INFO] = client.info
@@ -51,6 +51,7 @@ class ModernCall:
         self._context = context
         self._settings = context.settings
         self._session = session
+        self._transport = session.connection.transport
         self._lease = lease
         self._call = call
         # The bridge follows a task itself for a legacy client, whether or not that knows of tasks.
@@ -102,7 +103,7 @@ class ModernCall:
 
     async def _headers(self) -> dict[str, str]:
         call = self._call
-        if call.headers is not None and self._settings.url:
+        if call.headers is not None and self._transport.carries_headers:
             return forwarded_params(call.headers)  # the server checks them itself
         if call.method == "tools/call" and self._session.description.offers("tools"):
             name = read(call.params, "name", str) or ""
@@ -114,19 +115,19 @@ class ModernCall:
 
     def _final(self, reply: Reply) -> Reply:
         if (
-            self._settings.url
+            not self._transport.runs_server
             and self._settings.era == "auto"
             and not (reply.failed or "resultType" in reply.body)
         ):
             self._session.retire()  # a stateless legacy server may have taken its place
-        if self._settings.command and tasks.is_task(reply):
+        if self._transport.runs_server and tasks.is_task(reply):
             self._session.keep_for(tasks.state_of(reply.body).ttl)
         if self._call.method == "tasks/get" and "inputRequests" in reply.body:
             return self._answer_for_task(reply)
         if self._call.method != "tools/list" or reply.failed:
             return reply
         invalid = self._session.catalog.learn(reply)
-        if not invalid or not self._settings.url:
+        if not invalid or not self._transport.carries_headers:
             return reply
         for name, why in invalid.items():
             self._context.server_log.log("dropped a tool", why.encode(), tool=name[:200])

@@ -1,13 +1,18 @@
 """What a connection needs of a transport, and the reverse."""
 
-from collections.abc import Mapping
-from typing import Literal, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 import trio
 
 from bridge.core.errors import BridgeError
+from bridge.core.interface import Caller
+from bridge.core.settings import ServerSettings
 from bridge.protocol.framing import Oversized
 from bridge.protocol.jsonrpc import Message, Response
+from bridge.upstream.server_log import ServerLog
+from bridge.upstream.transports.reaper import Reaper
 
 # How a server is spoken to. For a child process, the two legacy dialects are the same.
 Dialect = Literal["modern", "legacy", "sse"]
@@ -53,18 +58,74 @@ class Receiver(Protocol):
         """No request will get a reply."""
 
 
-class Transport(Protocol):
+class _Closable(Protocol):
+    async def aclose(self) -> None: ...
+
+
+T = TypeVar("T", bound=_Closable)
+
+
+class TransportContext:
+    """What all the transports of one generation share."""
+
+    def __init__(self, settings: ServerSettings, reaper: Reaper) -> None:
+        self.settings = settings
+        self.reaper = reaper
+        self.server_log = ServerLog(settings)
+        self._shared: dict[object, Any] = {}
+
+    def shared(self, make: Callable[[ServerSettings], T]) -> T:
+        """The generation's one instance of something, such as an HTTP client. It is made at first use."""
+        if make not in self._shared:
+            self._shared[make] = make(self.settings)
+        found: T = self._shared[make]
+        return found
+
+    async def aclose(self) -> None:
+        while self._shared:
+            await self._shared.popitem()[1].aclose()
+
+
+class Transport(ABC):
+    """Carries the messages of one upstream session. Its class declares how it differs from the others."""
+
+    name: ClassVar[str]  # as `check` shows it
+    # It starts the server. So the server's state ends with it, no other replica can reach that state, and
+    # the openings of both eras are tried on one transport, since a start may take many seconds.
+    runs_server: ClassVar[bool] = False
+    may_stay_silent: ClassVar[bool] = False  # a server can ignore a request without any sign
+    carries_headers: ClassVar[bool] = False  # each request has `Mcp-*` headers, which the server checks
+    cancels_by_closing: ClassVar[bool] = False  # so nothing more can come of an abandoned request
+
+    def __init__(self, context: TransportContext, caller: Caller) -> None:
+        self._settings = context.settings
+        self._caller = caller
+
+    @classmethod
+    def why_unusable(cls, settings: ServerSettings) -> str | None:
+        """What this machine lacks for reaching the server, as far as is known without trying."""
+        return None
+
+    @classmethod
+    async def is_reachable(cls, context: TransportContext) -> bool:
+        """False if the server is certainly down, as far as that can be told without a request."""
+        return True
+
+    @abstractmethod
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
         """Serve until cancelled, then leave nothing behind. Raises `BridgeError` if it cannot start."""
 
+    @abstractmethod
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         """Queue a message. If it cannot be delivered, the request `about` fails."""
 
     async def begin(self, revision: str, initialized: Message) -> None:
         """End a legacy handshake, so that the server can reach us and has `initialized` before any call."""
+        self.send(initialized, None, {})
 
-    def abandon(self, id: int) -> None:
+    def abandon(self, id: int) -> None:  # noqa: B027 (where all replies share a pipe, there is nothing to do)
         """Stop listening for a request's reply."""
 
     def stderr_tail(self) -> str:
         """What may explain a failure to the operator. Never for a client."""
+        return ""

@@ -1,7 +1,7 @@
 """What the three HTTP transports share: every message is a POST of its own."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -12,13 +12,12 @@ from bridge.core import limits
 from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
-from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.era_detection import may_be_outcome
 from bridge.protocol.framing import Event, EventReader
 from bridge.protocol.jsonrpc import Message, Request, Response
 from bridge.protocol.raw_json import size_of
-from bridge.upstream.transports.base import Receiver, SessionGone, has_room
+from bridge.upstream.transports.base import Receiver, SessionGone, Transport, TransportContext, has_room
 from bridge.upstream.transports.http_client import HttpClient, is_event_stream
 
 POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
@@ -32,19 +31,24 @@ _OPENINGS = ("initialize", "server/discover")
 Refuses = Callable[[int, bytes], bool]  # of a status and a body
 
 
-class HttpTransport(ABC):
+class HttpTransport(Transport):
+    """Runs each request in a task of its own, and queues the messages that get no reply."""
+
     _receiver: Receiver
     _nursery: trio.Nursery
 
-    def __init__(self, settings: ServerSettings, client: HttpClient, caller: Caller) -> None:
-        self._settings = settings
-        self._client = client.for_caller(caller)
-        self._caller = caller
+    def __init__(self, context: TransportContext, caller: Caller) -> None:
+        super().__init__(context, caller)
+        self._client = context.shared(HttpClient).for_caller(caller)
         self._requests: dict[int, trio.CancelScope] = {}
         self._one_way = 0  # bytes
         self._one_way_turns = trio.Semaphore(_ONE_WAY_AT_ONCE)
         self._delivered = Wakeup()
         self._expired = False
+
+    @classmethod
+    async def is_reachable(cls, context: TransportContext) -> bool:
+        return await context.shared(HttpClient).is_listening()
 
     @abstractmethod
     async def _exchange(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
@@ -53,10 +57,10 @@ class HttpTransport(ABC):
     @abstractmethod
     async def _post_one_way(self, message: Message) -> None: ...
 
-    async def _connect(self) -> None:  # noqa: B027 (optional)
+    async def _connect(self) -> None:
         pass
 
-    async def _disconnect(self) -> None:  # noqa: B027 (optional)
+    async def _disconnect(self) -> None:
         pass
 
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
@@ -113,9 +117,6 @@ class HttpTransport(ABC):
     def abandon(self, id: int) -> None:
         if scope := self._requests.get(id):
             scope.cancel()
-
-    def stderr_tail(self) -> str:
-        return ""
 
     async def _request(
         self, request: Request, id: int, headers: Mapping[str, str], scope: trio.CancelScope

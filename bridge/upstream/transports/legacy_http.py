@@ -11,13 +11,13 @@ import trio
 from bridge.core.concurrency import Backoff
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
-from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.era_detection import refuses_legacy_session
 from bridge.protocol.framing import EventReader
 from bridge.protocol.jsonrpc import Message, Request
+from bridge.upstream.transports.base import TransportContext
 from bridge.upstream.transports.http_base import POST, HttpTransport
-from bridge.upstream.transports.http_client import HttpClient, is_event_stream
+from bridge.upstream.transports.http_client import is_event_stream
 
 _DEFAULT_RETRY = 0.5
 _MIN_RETRY = 0.05
@@ -26,8 +26,12 @@ _HEADER_VALUE = re.compile(rb"[\x21-\x7e]([\x20-\x7e]*[\x21-\x7e])?")
 
 
 class LegacyHttpTransport(HttpTransport):
-    def __init__(self, settings: ServerSettings, client: HttpClient, caller: Caller) -> None:
-        super().__init__(settings, client, caller)
+    """Keeps the session id and a GET stream, and resumes the streams that break."""
+
+    name = "http"
+
+    def __init__(self, context: TransportContext, caller: Caller) -> None:
+        super().__init__(context, caller)
         self._headers: dict[str, str] = {}
 
     async def _disconnect(self) -> None:

@@ -16,6 +16,12 @@ _CHECK = Request("check", "server/discover", fields(_meta=OWN_META))
 
 
 class ModernHttpTransport(HttpTransport):
+    """Sends each request as a POST that stands alone."""
+
+    name = "http"
+    carries_headers = True
+    cancels_by_closing = True
+
     async def _exchange(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
         sent = {**POST, **routing_headers(request), **headers}
         async with self._client.exchange("POST", sent, jsonrpc.dump(request)) as response:

@@ -18,6 +18,10 @@ _ENDPOINT_WAIT = 5  # when it is only a guess that the server speaks this transp
 
 
 class SseTransport(HttpTransport):
+    """Opens the stream, and posts to the endpoint that its first event names."""
+
+    name = "sse"
+
     _endpoint: httpx2.URL | None = None
     _failure: BridgeError | None = None
 

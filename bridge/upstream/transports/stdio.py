@@ -12,13 +12,13 @@ import trio
 
 from bridge.core import limits, net
 from bridge.core.concurrency import Wakeup
+from bridge.core.interface import Caller
 from bridge.core.settings import INHERITED_VARIABLES, ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import LineReader, Oversized
 from bridge.protocol.jsonrpc import Message, Request
-from bridge.upstream.server_log import LINE_BYTES, ServerLog
-from bridge.upstream.transports.base import Receiver, ends_work, has_room
-from bridge.upstream.transports.reaper import Reaper
+from bridge.upstream.server_log import LINE_BYTES
+from bridge.upstream.transports.base import Receiver, Transport, TransportContext, ends_work, has_room
 
 _GRACE = 1.5  # seconds after closing stdin, and again after SIGTERM
 
@@ -30,31 +30,20 @@ def environment(settings: ServerSettings) -> dict[str, str]:
     return inherited | settings.env
 
 
-def why_unlaunchable(settings: ServerSettings) -> str | None:
-    assert settings.command
-    if settings.cwd and not os.path.isdir(settings.cwd):  # noqa: PTH112 (which never raises)
-        return f"The working directory {settings.cwd!r} does not exist, or cannot be reached."
-    if "/" in settings.command:
-        file = Path(settings.cwd or "", settings.command).absolute()
-        where = "" if str(file) == settings.command else f" at {str(file)!r}"
-        hint = " Write ${HOME} for ~." if settings.command.startswith("~") else ""
-        why = f"The command {settings.command!r} is not an executable file{where}.{hint}"
-        return None if shutil.which(file) else why
-    path = environment(settings).get("PATH", os.defpath)
-    if shutil.which(settings.command, path=path) is None:
-        hint = " Put its arguments in args." if " " in settings.command else ""
-        return f"The command {settings.command!r} was not found on the PATH {path!r}.{hint}"
-    return None
+class StdioTransport(Transport):
+    """Starts a child process, and exchanges lines of JSON with it."""
 
+    name = "stdio"
+    runs_server = True
+    may_stay_silent = True
 
-class StdioTransport:
     _process: trio.Process
     _receiver: Receiver
 
-    def __init__(self, settings: ServerSettings, reaper: Reaper, server_log: ServerLog) -> None:
-        self._settings = settings
-        self._reaper = reaper
-        self._server_log = server_log
+    def __init__(self, context: TransportContext, caller: Caller) -> None:
+        super().__init__(context, caller)
+        self._reaper = context.reaper
+        self._server_log = context.server_log
         self._backlog: list[memoryview] = []
         self._backlog_bytes = 0
         self._unanswered = False  # nothing has been read since the last write
@@ -62,6 +51,23 @@ class StdioTransport:
         self._stderr_tail = b""
         self._stdout_ended = trio.Event()
         self._stderr_ended = trio.Event()
+
+    @classmethod
+    def why_unusable(cls, settings: ServerSettings) -> str | None:
+        assert settings.command
+        if settings.cwd and not os.path.isdir(settings.cwd):  # noqa: PTH112 (which never raises)
+            return f"The working directory {settings.cwd!r} does not exist, or cannot be reached."
+        if "/" in settings.command:
+            file = Path(settings.cwd or "", settings.command).absolute()
+            where = "" if str(file) == settings.command else f" at {str(file)!r}"
+            hint = " Write ${HOME} for ~." if settings.command.startswith("~") else ""
+            why = f"The command {settings.command!r} is not an executable file{where}.{hint}"
+            return None if shutil.which(file) else why
+        path = environment(settings).get("PATH", os.defpath)
+        if shutil.which(settings.command, path=path) is None:
+            hint = " Put its arguments in args." if " " in settings.command else ""
+            return f"The command {settings.command!r} was not found on the PATH {path!r}.{hint}"
+        return None
 
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
         self._receiver = receiver
@@ -97,7 +103,9 @@ class StdioTransport:
                 start_new_session=True,
             )
         except OSError as cause:
-            text = why_unlaunchable(settings) or f"The command {settings.command!r} failed: {cause.strerror}."
+            text = (
+                self.why_unusable(settings) or f"The command {settings.command!r} failed: {cause.strerror}."
+            )
             raise settings.error("start_failed", text, may_have_run=False) from None
 
     async def _serve_pipes(self, scope: trio.CancelScope) -> None:
@@ -186,12 +194,6 @@ class StdioTransport:
                     self._backlog_bytes -= len(self._backlog.pop(0))
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             await self._report_end()
-
-    async def begin(self, revision: str, initialized: Message) -> None:
-        self.send(initialized, None, {})
-
-    def abandon(self, id: int) -> None:
-        """All replies share one pipe, so there is nothing to close."""
 
     def stderr_tail(self) -> str:
         return self._settings.redact(self._stderr_tail.decode(errors="replace"))[-LINE_BYTES:].strip()
