@@ -14,11 +14,11 @@ from functools import partial
 
 import trio
 
-from bridge.cli import options
+from bridge.cli import options, process
 from bridge.core.errors import ConfigError
 from bridge.core.settings import DEFAULT_LISTEN
 from bridge.daemon.lifecycle import Daemon
-from bridge.daemon.signals import Service
+from bridge.daemon.signals import SIGNALS, Service
 from bridge.telemetry import logs
 
 
@@ -51,8 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
         options.require_usable(settings)
     logs.configure(settings.log_level)
     try:
-        daemon = Daemon(settings)
+        daemon = Daemon(settings, process.bind_listeners(settings))
     except ConfigError as mistake:
         raise mistake.in_file(arguments.config) from None
-    trio.run(Service(daemon, load).run)
+    trio.run(_serve, Service(daemon, load))
     return 0
+
+
+async def _serve(service: Service) -> None:
+    with trio.open_signal_receiver(*SIGNALS) as signals:
+        await service.run(signals, on_ready=process.collect_less_often)

@@ -4,8 +4,9 @@ import fcntl
 import os
 import secrets
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote
 
 import structlog
@@ -31,17 +32,20 @@ def write_file(path: Path, data: bytes, *, replace: bool = True) -> None:
             path.hardlink_to(draft)
 
 
-def lock_usage(state_dir: str) -> bool:
-    """Whether this process is the only one to keep usage files here. The lock lasts until it exits."""
+def lock_usage(state_dir: str) -> BinaryIO | None:
+    """Become the only bridge that keeps usage files here, until the file that is returned is closed."""
     try:
         Path(state_dir).mkdir(parents=True, exist_ok=True, mode=0o700)
-        descriptor = os.open(Path(state_dir, "usage.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with ExitStack() as on_failure:
+            descriptor = os.open(Path(state_dir, "usage.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+            file = on_failure.enter_context(os.fdopen(descriptor, "wb"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            on_failure.pop_all()
     except OSError as cause:
         advice = "give each bridge a state_dir of its own that it can write to"
         structlog.get_logger().warning("usage counts will not be kept", why=cause.strerror, advice=advice)
-        return False
-    return True
+        return None
+    return file
 
 
 def server_file(state_dir: str | None, name: str, suffix: str) -> Path | None:

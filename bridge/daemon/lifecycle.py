@@ -1,7 +1,6 @@
 """The daemon's life: bind, serve, reload, drain, and leave nothing behind."""
 
-import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,7 +13,6 @@ from bridge import __version__
 from bridge.core.settings import Fleet, Settings
 from bridge.core.state_dir import load_secrets, lock_usage
 from bridge.core.tokens import Node, Sealer
-from bridge.daemon import systemd
 from bridge.daemon.app import Application
 from bridge.daemon.context import DaemonContext
 from bridge.daemon.policy import Policy
@@ -27,27 +25,37 @@ from bridge.routing.server import LAST_RESPONSES
 from bridge.telemetry.metrics import SnapshotCollector
 from bridge.telemetry.recorder import Telemetry
 from bridge.upstream.connection import Tap
+from bridge.upstream.transports import TRANSPORTS, TransportRow
 from bridge.upstream.transports.reaper import Reaper
 
 if TYPE_CHECKING:
     from bridge.fleet.router import Router
 
 _STOPPING = "The bridge is shutting down."
-_DESCRIPTORS = 65536
 _FIXED_AT_START = ("listen", "admin_listen", "state_dir", "log_level", "fleet", "tracing")
 
 
 class Daemon:
+    """Serves the configured servers on listeners that are already bound.
+
+    It changes nothing that belongs to the whole process, so a test can run several in its own.
+    """
+
     # These exist while it serves.
     servers: Registry
     context: DaemonContext
     application: Application
 
-    def __init__(self, settings: Settings, tap: Tap | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        listeners: Listeners,
+        tap: Tap | None = None,
+        transports: Sequence[TransportRow] = TRANSPORTS,
+    ) -> None:
         """Raises `ConfigError`."""
-        _raise_descriptor_limit()
         self._first = settings
-        self._listeners = Listeners.bind(settings, *systemd.inherited_sockets())
+        self._listeners = listeners
         sealer = Sealer(load_secrets(settings.secret_file, settings.state_dir))
         self._first_policy = Policy(settings, self._listeners, sealer)
         self._process = ProcessContext(
@@ -56,8 +64,10 @@ class Daemon:
             Reaper(),
             tap,
             Node(address=settings.fleet.advertise.removesuffix("/") if settings.fleet else ""),
+            transports=transports,
         )
-        if settings.state_dir and lock_usage(settings.state_dir):
+        self._usage_lock = lock_usage(settings.state_dir) if settings.state_dir else None
+        if self._usage_lock:
             self._process = structs.replace(self._process, keeps_usage=True)
         self.telemetry = Telemetry()
         if settings.tracing:
@@ -116,6 +126,8 @@ class Daemon:
                 nursery.cancel_scope.cancel()
         finally:
             self._process.reaper.close()
+            if self._usage_lock:
+                self._usage_lock.close()
             if self.telemetry.tracer:
                 self.telemetry.tracer.close()
 
@@ -172,12 +184,3 @@ class Daemon:
     @property
     def calls(self) -> int:
         return sum(server.fronts.work.count for server in self.servers.named.values())
-
-
-def _raise_descriptor_limit() -> None:
-    """Each stream and session needs descriptors, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
-    if 0 <= soft < wanted:
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

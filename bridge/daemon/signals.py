@@ -1,6 +1,5 @@
 """The daemon as a service: what signals do to it, and what systemd is told."""
 
-import gc
 import signal
 import time
 from collections.abc import AsyncIterator, Callable
@@ -19,30 +18,26 @@ _STATUS_INTERVAL = 5
 _AFTER_DRAIN = 15  # seconds that systemd is asked to allow for stopping the children
 
 
-def _collect_less_often() -> None:
-    """By default every few calls set off a collection, and now and then one of all that was imported."""
-    gc.freeze()
-    gc.set_threshold(10_000, 10, 10)
-
-
 class Service:
+    """Runs a daemon until a signal stops it, and keeps systemd informed."""
+
     def __init__(self, daemon: Daemon, load: Callable[[], Settings]) -> None:
         self._daemon = daemon
         self._load = load
 
-    async def run(self) -> None:
-        with trio.open_signal_receiver(*SIGNALS) as signals:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(systemd.feed_watchdog)
-                async with self._daemon.serving():
-                    _collect_less_often()
-                    systemd.notify(READY=1, STATUS=self._status())
-                    if systemd.is_listening():
-                        nursery.start_soon(self._report)
-                    while (number := await anext(signals)) == signal.SIGHUP:
-                        await self._reload()
-                    await self._stop(number, signals)
-                nursery.cancel_scope.cancel()
+    async def run(self, signals: AsyncIterator[int], on_ready: Callable[[], None]) -> None:
+        """SIGHUP reloads, and the other `SIGNALS` stop."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(systemd.feed_watchdog)
+            async with self._daemon.serving():
+                on_ready()
+                systemd.notify(READY=1, STATUS=self._status())
+                if systemd.is_listening():
+                    nursery.start_soon(self._report)
+                while (number := await anext(signals)) == signal.SIGHUP:
+                    await self._reload()
+                await self._stop(number, signals)
+            nursery.cancel_scope.cancel()
 
     async def _reload(self) -> None:
         systemd.notify(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)

@@ -15,6 +15,9 @@ _PIPE_DELAYS = (0, 0, 0, 0.001, 0.025)
 
 
 class Process:
+    runs_server = may_stay_silent = True
+    carries_headers = cancels_by_closing = False
+
     def __init__(self, history, rng, settings, mishaps):
         """`mishaps` is the chance that a start or a call goes wrong."""
         self.history, self.rng, self.settings, self.mishaps = history, rng, settings, mishaps

@@ -8,9 +8,10 @@ from msgspec import structs
 
 from bridge.core.settings import ServerSettings
 from bridge.core.tokens import Sealer
-from bridge.routing.generation import Generation, ProcessContext
+from bridge.routing.generation import ProcessContext
 from bridge.routing.server import Server
 from bridge.telemetry.recorder import Telemetry
+from bridge.upstream.transports import Connector
 from bridge.upstream.transports.reaper import Reaper
 from tests.model.client import Client
 from tests.model.history import Promise
@@ -41,12 +42,12 @@ class World:
         )
 
     async def run(self):
-        def new_process(generation, dialect, caller):
-            return Process(self._history, self._rng, generation.settings, self._mishaps)
+        def new_process(connector, dialect, caller):
+            return Process(self._history, self._rng, connector.context.settings, self._mishaps)
 
         self._change_settings()
         server = Server(self._settings, ProcessContext(None, Sealer([bytes(32)]), Reaper()), Telemetry())
-        with patch.object(Generation, "_new_transport", new_process):
+        with patch.object(Connector, "new_transport", new_process):
             async with trio.open_nursery() as nursery:
                 await nursery.start(server.run)
                 await trio.sleep(1)
@@ -90,7 +91,7 @@ class World:
             clients.start_soon(Client(history, rng, server, self._settings, self._fickleness, *who).run)
 
     def _check_rest(self, server, tasks):
-        history, pools = self._history, server.rollout.current.upstream.pools
+        history, pools = self._history, server.fronts.upstream.stats()
         left = {
             "processes": sum(process.alive for process in history.processes),
             "sessions": len(pools.sessions),

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import trio
 
+from bridge.cli import process
 from bridge.config.validate import daemon_settings
 from bridge.core.errors import ConfigError
 from bridge.core.settings import DEFAULT_LISTEN, ServerSettings
@@ -85,7 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _bridge(era: Literal["legacy", "modern"], listen: str, transcript: Transcript) -> Daemon:
     script = str(Path(__file__).with_name("server.py"))
     server = ServerSettings(command=sys.executable, args=("-I", script, era), era=era)
-    return Daemon(daemon_settings({"listen": listen}, [server]), transcript.server_side)
+    settings = daemon_settings({"listen": listen}, [server])
+    return Daemon(settings, process.bind_listeners(settings), transcript.server_side)
 
 
 async def _demo(listen: str, once: bool) -> int:
