@@ -1,24 +1,19 @@
 """Everything that the in-memory harness imports from the bridge, or replaces in it."""
 
-import fcntl
-import gc
-import os
-import resource
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
 import trio
 
+from bridge.cli import process
 from bridge.cli.main import main
-from bridge.http.acceptor import HttpServer
+from bridge.http.acceptor import Acceptor
 from bridge.http.exchange import WHOLE_RESPONSE
 from bridge.http.listeners import Listener, Listeners
 from bridge.upstream.transports.reaper import Reaper
 from tests.support.memory.current import CURRENT
 from tests.support.memory.servers import serve_asgi
-
-_flock = fcntl.flock
 
 
 def prepare(argv):
@@ -32,17 +27,13 @@ def prepare(argv):
 @contextmanager
 def installed():
     replacements = [
-        (Listeners, "bind", _bind),
-        (HttpServer, "serve", _serve),
-        (HttpServer, "close", _close),
+        (process, "bind_listeners", _bind),
+        (process, "collect_less_often", _do_nothing),
+        (Acceptor, "serve", _serve),
+        (Acceptor, "close", _close),
         # The reaper is a shell that signals real process groups.
         (Reaper, "watch", _do_nothing),
         (Reaper, "release", _do_nothing),
-        # The bridge makes these changes for the whole life of its process.
-        (resource, "setrlimit", _do_nothing),
-        (gc, "freeze", _do_nothing),
-        (gc, "set_threshold", _do_nothing),
-        (fcntl, "flock", _lock_until_exit),
     ]
     with ExitStack() as stack:
         for replacement in replacements:
@@ -52,11 +43,6 @@ def installed():
 
 def _do_nothing(*_):
     pass
-
-
-def _lock_until_exit(descriptor, operation):
-    CURRENT.get().at_exit.callback(os.close, descriptor)
-    _flock(descriptor, operation)
 
 
 def _bind(settings):
