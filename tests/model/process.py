@@ -8,7 +8,7 @@ import trio
 from bridge.protocol import jsonrpc
 from tests.model.history import Question
 from tests.model.inspector import Inspector
-from tests.model.tool import TOOLS, Tool
+from tests.model.legacy_tool import TOOLS, Tool
 from tests.model.wire import decode, encode
 
 _PIPE_DELAYS = (0, 0, 0, 0.001, 0.025)

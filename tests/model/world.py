@@ -13,8 +13,8 @@ from bridge.routing.server import Server
 from bridge.telemetry.recorder import Telemetry
 from bridge.upstream.transports import Connector
 from bridge.upstream.transports.reaper import Reaper
-from tests.model.client import Client
 from tests.model.history import Promise
+from tests.model.modern_client import Client
 from tests.model.process import Process
 
 _STEPS = 30

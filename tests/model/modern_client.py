@@ -7,8 +7,8 @@ import trio
 from bridge.core.interface import Caller
 from bridge.protocol import jsonrpc
 from tests.model.history import Call, Promise
-from tests.model.judge import Judge
-from tests.model.tool import TOOLS
+from tests.model.legacy_tool import TOOLS
+from tests.model.modern_judge import Judge
 from tests.model.wire import decode, encode, unknown_fields
 
 _PATIENCE = 600  # seconds, far over the sum of the timeouts
