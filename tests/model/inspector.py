@@ -3,27 +3,46 @@
 import trio
 
 from tests.model.history import Promise
-from tests.model.wire import is_intact
+from tests.model.sides import judge_first_side, judge_retry_side
+from tests.model.wire import CAPABILITIES, MODERN, REQUEST, VERSION, is_intact, mark_of
 
-_RECLAIM_AFTER = 60
+RECLAIM_AFTER = 60
+_SLACK = 0.2  # between the bridge's reading of a round and its sealing of the state
+_INSTANT = 1e-6  # for the rounding in sums of seconds
 
 
 class Inspector:
     def __init__(self, history, process):
-        self._history, self._process, self._settings = history, process, process.settings
+        self.owner = None  # The process was opened in the name of this client session.
+        self.stopped_at = None
+        self._history, self._process, self._side = history, process, process.side
         self._require = history.require
-        self._calls = {}  # by request id
+        self._attempts = {}  # by request id
         self._owed = []  # the server's requests that the bridge has read
 
+    @property
+    def is_closing(self):
+        return self._process.failed or self.stopped_at is not None
+
+    @property
+    def may_be_reclaimed(self):
+        """Whether a call has been here for so long that the bridge may close the process to make room."""
+        now = trio.current_time()
+        return self._side.sessions == "pooled" and any(
+            now - each.began >= RECLAIM_AFTER and (each.over_at is None or each.over_at >= now - _SLACK)
+            for each in self._attempts.values()
+        )
+
     def started(self):
-        history, settings, name = self._history, self._settings, self._process.name
-        history.log("starts", name, "of generation", *settings.args)
+        history, side, name = self._history, self._side, self._process.name
+        history.log("starts", name, "of side", side.number)
         alive = [each for each in history.processes if each.alive]
-        peers = sum(each.settings.args == settings.args for each in alive)
-        limit = 1 if settings.sessions == "single" else settings.max_sessions
+        peers = sum(each.side is side for each in alive)
+        limit = 1 if side.sessions == "single" else side.max_sessions
         self._require(peers < limit, Promise.BOUNDED, "a session over the limit", name)
-        if settings.sessions == "single":
-            older = [each.name for each in alive if each.settings.args < settings.args]
+        if side.sessions == "single":
+            beside = next(plan.sides for plan in history.plans if side in plan.sides)
+            older = [x.name for x in alive if x.side.number < side.number and x.side not in beside]
             self._require(not older, Promise.BOUNDED, "a single server runs beside its old self", older)
         elif peers + 1 == limit:
             history.note("max_sessions reached")
@@ -33,83 +52,212 @@ class Inspector:
 
     def stopped(self):
         self._history.log("stops", self._process.name)
+        self.stopped_at = trio.current_time()
         for question in self._owed if not self._process.failed else ():
-            excused = question.withdrawn or question.read_at == trio.current_time()
+            excused = question.withdrawn or question.read_at == self.stopped_at
             self._require(question.answered or excused, Promise.ANSWERED, "no answer", question.params)
 
-    def read(self, message, questions):
+    def read(self, message):
         now = trio.current_time()
         if "method" not in message:
-            if (call := self._calls.get(message["id"])) and call.over_at is None:
-                call.over_at = now
+            if (attempt := self._attempts.get(message["id"])) and attempt.over_at is None:
+                attempt.over_at = now
+                awaited = self._side.era == "legacy" or now <= attempt.leaves_at
+                self._require(
+                    awaited, Promise.ANSWERED, "the server was not told of a disconnect", attempt.call.tag
+                )
+                if round := self._history.rounds.get(mark_of(message.get("result", {}))):
+                    self._round_opened(round)
         elif "id" in message:
-            question = questions[message["id"]]
+            question = self._process.questions[message["id"]]
             question.read_at = now
             self._owed.append(question)
-            if question.method.partition("/")[0] in self._process.offered:
-                self._history.asks_since.setdefault(self._settings.args, now)
+            if question.kind in self._process.offered and self.owner is None:
+                self._history.asks_since.setdefault(self._side, now)
 
-    def written(self, message, questions):
+    def _round_opened(self, round):
+        round.read_at = trio.current_time()
+        round.in_rollout = all(plan.next for plan in self._history.plans_since(round.read_at))
+        for question in round.questions.values():
+            question.read_at = round.read_at
+        if round.call.session:
+            round.call.attempt(round)
+
+    def written(self, message):
+        """Returns the attempt, if the message is a call."""
+        params = message.get("params", {})
         match message.get("method"):
             case None:
-                self._answer(questions[message["id"]], message)
+                self._answer(self._process.questions[message["id"]], message)
+            case "initialize" if self._side.era == "legacy":
+                self._greeting(params)
             case "tools/call" | "prompts/get":
-                self._call(message["id"], message["params"])
+                self._attempts[message["id"]] = attempt = self._call(params)
+                return attempt
             case "notifications/cancelled":
-                if call := self._calls.get(message["params"]["requestId"]):
-                    self._history.note("cancel", call.tag)
-                    call.cancelled, call.over_at = True, trio.current_time()
+                if attempt := self._attempts.get(params["requestId"]):
+                    self._cancel(attempt)
+        return None
 
-    def _call(self, id, params):
-        call, process = self._history.calls[params["arguments"]["tag"]], self._process
-        self._history.log("runs", call.tag, "on", process.name)
-        self._require(call.process is None, Promise.ONCE, "a second run", call.tag)
-        self._require(not call.said_not_run, Promise.ONCE, "a run after not_run", call.tag)
+    def _greeting(self, params):
+        self.owner = owner = self._history.sessions.get(params["clientInfo"]["name"])
+        if owner:
+            self._history.log("opens", self._process.name, "for", owner.name)
+            owner.processes.append(self._process)
+            own = (params["protocolVersion"], params["capabilities"]) == (owner.revision, owner.capabilities)
+            self._require(own, Promise.UNALTERED, "not the client's own initialize", params)
+
+    def _cancel(self, attempt):
+        call, now = attempt.call, trio.current_time()
+        self._history.note("cancel", call.tag)
+        attempt.cancelled, attempt.over_at = True, now
+        self._history.note(f"{call.pairing}: cancel", call.tag)
+        if call.session:
+            wanted = call.given_up or call.session.deleted
+        elif self._side.era == "modern":
+            wanted = attempt.leaves_at <= now + _INSTANT
+        else:
+            left = any(each.leaves_at <= now + _INSTANT for each in call.attempts)
+            wanted = left or now - call.began >= self._side.timeouts.answer
+        overdue = now - attempt.began + _INSTANT >= self._side.timeouts.call
+        self._require(wanted or overdue, Promise.ANSWERED, "a cancel that nobody wanted", call.tag)
+
+    # Calls
+
+    def _call(self, params):
+        history, process = self._history, self._process
+        call = history.calls[params["arguments"]["tag"]]
+        attempt = call.attempts[-1] if call.session else history.attempts[params["_meta"][REQUEST]]
+        history.log("runs", call.tag, "on", process.name, params.get("requestState", ""))
+        again = attempt.process or (call.process and attempt.round is None)
+        self._require(not again, Promise.ONCE, "a second run", call.tag)
+        self._require(not attempt.said_not_run, Promise.ONCE, "a run after not_run", call.tag)
         self._require(is_intact(params, call.params), Promise.UNALTERED, "an altered call", params)
-        if self._settings.sessions != "single":
-            mixed = {each.caller for each in self._calls.values()} - {call.caller}
+        call.process = call.process or process
+        attempt.process = process
+        if attempt.round:
+            judge_retry_side(history, attempt, self._side)
+        else:
+            judge_first_side(history, attempt, self._side)
+        if call.session and attempt.round is None:
+            self._check_state_is_kept(call)
+        if self._side.sessions != "single":
+            mixed = {each.call.caller for each in self._attempts.values()} - {call.caller}
             self._require(not mixed, Promise.OWN_CALL, "callers share a session", call.tag)
-            own = process.offered.keys() == call.capabilities.keys()
+        if self._side.era == "modern":
+            self._modern_call(attempt, params)
+        else:
+            self._legacy_call(call)
+        return attempt
+
+    def _check_state_is_kept(self, call):
+        """A legacy client whose sticky session has ended must get 404, and not a fresh server."""
+        for process in call.session.processes:
+            ended = process.inspector.stopped_at
+            used = any(each.reply for each in process.inspector._attempts.values())
+            lost = process.side.sessions == "sticky" and used and ended is not None and ended < call.began
+            self._require(not lost, Promise.OWN_SESSION, "state was lost in silence", call.tag, process.name)
+
+    def _legacy_call(self, call):
+        history, earlier, single = self._history, self._attempts.values(), self._side.sessions == "single"
+        own = self.owner is (None if single else call.session)
+        self._require(own, Promise.OWN_SESSION, "a call on another's session", call.tag, self._process.name)
+        if not single:
+            own = self._process.offered.keys() == call.capabilities.keys()
             self._require(own, Promise.OWN_CALL, "another profile's session", call.tag)
-        if any(each.over_at is None for each in self._calls.values()):
-            self._history.note("calls side by side")
-        if any(each.cancelled and each.reply is None for each in self._calls.values()):
-            self._history.note("session reused after a cancel")
-        call.process, self._calls[id] = process, call
+        if any(each.over_at is None for each in earlier):
+            history.note(
+                "calls side by side on a client's own session" if self.owner else "calls side by side"
+            )
+        if self.owner is None and any(each.cancelled and each.reply is None for each in earlier):
+            history.note("session reused after a cancel")
+        self._note_company(call)
+
+    def _note_company(self, call):
+        if any(bool(each.call.session) != bool(call.session) for each in self._attempts.values()):
+            self._history.note(f"clients of both eras on one {self._side.era} process")
+
+    def _modern_call(self, attempt, params):
+        call, round, meta = attempt.call, attempt.round, params["_meta"]
+        self._note_company(call)
+        own = (meta.get(VERSION), meta.get(CAPABILITIES)) == (MODERN, call.capabilities)
+        self._require(own, Promise.UNALTERED, "not the client's capabilities", call.tag, meta)
+        state, responses = params.get("requestState"), params.get("inputResponses")
+        asked_for = state == (round and round.state)
+        self._require(asked_for, Promise.ONCE, "not the round that was to be retried", call.tag, state)
+        due = attempt.responses
+        if round and call.session:
+            first = {key: each.offers.get("first", {}) for key, each in round.questions.items()}
+            due = {key: reply.get("result") for key, reply in first.items()} or None
+        self._require(responses == due, Promise.OWN_CALL, "not the client's answers", call.tag, responses)
+        if round is None:
+            return
+        if not call.session:
+            in_time = attempt.began < round.read_at + self._side.timeouts.answer + _SLACK
+            self._require(in_time, Promise.BOUNDED, "a state outlived answer_timeout", call.tag)
+        if round.questions.keys() & (responses or {}).keys():
+            self._history.note(f"{call.pairing}: answer delivered")
+        if not round.questions or not round.state:
+            self._history.note(f"{call.pairing}: round without {'questions' if round.state else 'state'}")
+        if sum(each.process is not None for each in round.retries) > 1:
+            self._history.note("round repeated by its client", call.tag)
+
+    # Answers to a legacy server
 
     def _answer(self, question, message):
-        now, call, result = trio.current_time(), question.call, message.get("result")
+        now, call = trio.current_time(), question.call
+        reply = {key: message[key] for key in ("result", "error") if key in message}
         self._require(not question.answered, Promise.ANSWERED, "a second answer", message)
         question.answered = True
         if call is None:
             self._history.note("ping answered")
-            self._require(result == {} and now == question.read_at, Promise.ANSWERED, "a bad pong", message)
+            pong = reply == {"result": {}} and now == question.read_at
+            self._require(pong, Promise.ANSWERED, "a bad pong", message)
             return
-        mark = question.params["x-future"]["mark"]
+        mark, over_at = mark_of(question.params), call.run.over_at
         self._history.log("answers", mark, message)
-        if call.over_at is not None:
-            prompt = now <= max(call.over_at, question.read_at)
+        if self.owner:  # A question on a client's own session belongs to the client, and not to a call.
+            prompt = now <= question.read_at + self._side.timeouts.answer
+            self._require(prompt, Promise.ANSWERED, "a question outlived answer_timeout", mark)
+        elif over_at is not None:
+            prompt = now <= max(over_at, question.read_at)
             self._require(prompt, Promise.ANSWERED, "a question outlived its call", mark)
-        if result is not None and result != {"action": "cancel"}:
-            self._history.note("answer delivered")
-            given = result == question.due if question.due else result in question.offers.values()
-            self._require(given, Promise.OWN_CALL, "not the client's first answer", mark, result)
-        elif call.over_at is None:
-            self._stand_in(question, mark, message.get("error", {}).get("message", ""))
+        if reply.get("result", {"action": "cancel"}) != {"action": "cancel"} or mark_of(
+            reply.get("error", {})
+        ):
+            self._history.note("answer delivered" if "result" in reply else "client's refusal delivered")
+            if "result" in reply:
+                self._history.note(f"{call.pairing}: answer delivered")
+            given = reply == question.due if question.due else reply in question.offers.values()
+            self._require(given, Promise.OWN_CALL, "not the client's first answer", mark, reply)
+        elif over_at is None:
+            self._stand_in(question, mark, reply.get("error", {}).get("message", ""))
 
     def _stand_in(self, question, mark, error):
         """The bridge answered for the client, while the call was running."""
         call, history = question.call, self._history
         if "certain" in error:
             history.note("uncertain question refused", mark)
-            since = history.asks_since.get(self._settings.args, float("inf"))
-            leased = self._settings.interactive is True or call.began > since
+            since = history.asks_since.get(self._side, float("inf"))
+            leased = self._side.interactive is True or call.began > since or self.owner
             self._require(not leased, Promise.LEASED, "a leased call's question was refused", mark)
-        elif question.method.partition("/")[0] not in call.capabilities:
+        elif question.kind not in call.capabilities and self.owner is None:
             history.note("undeclared question refused", mark)
+        elif call.session:
+            self._stand_in_for_legacy_client(question, mark)
         else:
             history.note("question answered for the client", mark)
             waited = trio.current_time() - call.began
-            if waited < _RECLAIM_AFTER:
-                expired = waited >= self._settings.answer_timeout and question.due is None
+            if waited < RECLAIM_AFTER:
+                expired = waited >= self._side.timeouts.answer and question.due is None
                 self._require(expired, Promise.ANSWERED, "the client's answer was not awaited", mark)
+
+    def _stand_in_for_legacy_client(self, question, mark):
+        session = question.call.session
+        self._history.note("question answered for a legacy client", mark)
+        if session.deleted or self.may_be_reclaimed:
+            return
+        expired = trio.current_time() >= question.read_at + self._side.timeouts.answer and not question.due
+        self._require(expired, Promise.ANSWERED, "the client's answer was not awaited", mark)
+        put = question.shown or session.dropped_a_stream
+        self._require(put, Promise.ANSWERED, "a question was never put to its client", mark)

@@ -1,4 +1,4 @@
-"""What the simulated server does with one call.
+"""What a simulated legacy server does with one call.
 
 It keeps to the limits in docs/sessions.md: it never asks after it has answered the call, nor later after a
 cancel than the bridge remembers the call.
@@ -6,48 +6,21 @@ cancel than the bridge remembers the call.
 
 import trio
 
-from tests.model.wire import unknown_fields
+from tests.model.tool import Tool
+from tests.model.wire import TOOLS
 
-TOOLS = {"silent": 0, "seldom": 0.3, "curious": 1}  # with the chance that a call asks
-_METHODS = {"elicitation": "elicitation/create", "sampling": "sampling/createMessage"}
-_PAUSES = (0, 0, 0.001, 0.025, 0.075, 0.3, 1, 2)
 _STICKY_MEMORY = 10
 
 
-class Tool:
-    def __init__(self, process, id, params):
-        self.work = trio.CancelScope()
-        self._process, self._id, self._params = process, id, params
-        self._history, self._rng = process.history, process.rng
-        self._call = self._history.calls[params["arguments"]["tag"]]
-
-    async def run(self):
-        with self.work:
-            await self._work()
-            self._reply()
-            return
-        await self._after_cancel()
-
+class LegacyTool(Tool):
     async def _work(self):
-        rng, process = self._rng, self._process
-        asks = rng.random() < TOOLS[self._params["name"]]
-        for _ in range(rng.randint(1, 3) if asks else 0):
+        asks = self._rng.random() < TOOLS[self._params["name"]]
+        for _ in range(self._rng.randint(1, 3) if asks else 0):
             await self._step()
             await self._round()
         await self._step()
-        if rng.random() < 0.08:
-            await trio.sleep(rng.choice([6, process.settings.call_timeout, 100]))
-
-    async def _step(self):
-        rng, process = self._rng, self._process
-        await trio.sleep(rng.choice(_PAUSES))
-        if (token := self._params.get("_meta", {}).get("progressToken")) is not None:
-            progress = {"progressToken": token, "progress": 1, **unknown_fields(self._call.tag)}
-            process.write(method="notifications/progress", params=progress)
-        if rng.random() < 0.1:
-            process.ask(None, "ping", {})
-        if rng.random() < process.mishaps / 3:
-            process.crash()
+        await self._linger()
+        self._finish()
 
     async def _round(self):
         rng, questions = self._rng, []
@@ -64,23 +37,14 @@ class Tool:
                 self._process.write(method="notifications/cancelled", params={"requestId": question.id})
 
     def _ask(self):
-        offered = [kind for kind in _METHODS if kind in self._process.offered]
-        kind = self._rng.choice(offered if offered and self._rng.random() < 0.95 else list(_METHODS))
-        self._call.asked_undeclared |= kind not in self._call.capabilities
-        mark = self._history.mark("question")
-        if kind == "elicitation":
-            params = {"message": "Go on?", "requestedSchema": {"type": "object", "properties": {}}}
-        else:
-            params = {"messages": [], "maxTokens": 1}
-        question = self._process.ask(self._call, _METHODS[kind], params | unknown_fields(mark))
-        self._history.questions[mark] = question
-        self._history.log("asks", self._call.tag, mark)
+        mark, method, params = self._draft_question(self._process.offered)
+        self._history.questions[mark] = question = self._process.ask(self._call, method, params)
         return question
 
     async def _after_cancel(self):
-        rng, settings = self._rng, self._process.settings
+        rng, side = self._rng, self._process.side
         if rng.random() < 0.6:
-            remembered = _STICKY_MEMORY if settings.sessions == "sticky" else settings.call_timeout
+            remembered = _STICKY_MEMORY if side.sessions == "sticky" else side.timeouts.call
             if rng.random() < 0.5:
                 await trio.sleep(rng.choice([0, 0.1, 1, 1.9, 2, 4]))
             else:
@@ -90,14 +54,6 @@ class Tool:
             await self._ask().heard.wait()
         if rng.random() < 0.5:
             self._history.note("cancelled call answered", self._call.tag)
-            self._reply()
+            self._finish()
         else:
             self._history.note("cancelled call never answered", self._call.tag)
-
-    def _reply(self):
-        own = unknown_fields(self._call.tag)
-        if self._rng.random() < 0.15:
-            self._call.reply = {"error": {"code": 7, "message": "It failed.", "data": own}}
-        else:
-            self._call.reply = {"result": {"content": [], "messages": [], **own}}
-        self._process.write(id=self._id, **self._call.reply)

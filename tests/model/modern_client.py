@@ -4,53 +4,47 @@ import math
 
 import trio
 
-from bridge.core.interface import Caller
-from bridge.protocol import jsonrpc
-from tests.model.history import Call, Promise
-from tests.model.legacy_tool import TOOLS
-from tests.model.modern_judge import Judge
-from tests.model.wire import decode, encode, unknown_fields
+from tests.model.history import Promise
+from tests.model.http_request import PATIENCE, HttpRequest
+from tests.model.modern_judge import ModernJudge
+from tests.model.wire import (
+    CALLS,
+    CAPABILITIES,
+    MODERN,
+    REQUEST,
+    TOOLS,
+    VERSION,
+    answer_to,
+    mark_of,
+    reason_of,
+)
 
-_PATIENCE = 600  # seconds, far over the sum of the timeouts
 _GONE = {"gone": True}  # in place of a response, when the client has left
 
 
-class _Stream:
-    def __init__(self, rng, judge, token):
-        self._rng, self._judge, self._token = rng, judge, token
-
-    async def write(self, lines):
-        for line in lines:
-            self._judge.notification(decode(line), self._token)
-        await trio.sleep(self._rng.choice([0, 0, 0.025]))
-
-
-class Client:
-    def __init__(self, history, rng, server, settings, fickleness, caller, capabilities):
+class ModernClient:
+    def __init__(self, history, rng, bridge, timeouts, fickleness, caller, capabilities):
         """`fickleness` is the chance that it will not wait long for a response."""
-        self._history, self._rng, self._server, self._settings = history, rng, server, settings
+        self._history, self._rng, self._bridge, self._timeouts = history, rng, bridge, timeouts
         self._fickleness = fickleness
-        tag = history.mark("call")
-        params = {"name": rng.choice(list(TOOLS)), "arguments": {"tag": tag}, **unknown_fields(tag)}
-        method = rng.choice(["tools/call", "tools/call", "tools/call", "prompts/get"])
-        self._call = history.calls[tag] = Call(tag, caller, capabilities, method, params, trio.current_time())
-        self._judge = Judge(history, self._call, settings)
+        self._call = history.new_call(caller, capabilities, rng.choice(CALLS), rng.choice(list(TOOLS)))
+        self._judge = ModernJudge(history, timeouts, self._call)
         self._answered = []  # the states under which it has given answers
 
     async def run(self):
         rng, call = self._rng, self._call
-        self._history.log("begins", call.tag, call.caller, list(call.capabilities), call.params["name"])
         if rng.random() < 0.1:
             self._judge.listing(await self._send("tools/list", {}, call.caller))
-        dawdling = 0.4 if self._settings.answer_timeout > 60 else 0.1  # long enough to be reclaimed
+            call.began = trio.current_time()
+        dawdling = 0.4 if self._timeouts.answer > 60 else 0.1  # long enough to be reclaimed
         reply = await self._request({}, self._disconnect())
         while reply and (result := reply.get("result", {})).get("resultType") == "input_required":
             if rng.random() < 0.06:
                 self._history.note("parked call abandoned", call.tag)
                 return
-            late = self._settings.answer_timeout + rng.choice([-1, -0.025, 0, 0.001, 3, 5, 8])
+            late = self._timeouts.answer + rng.choice([-1, -0.025, 0, 0.001, 3, 5, 8])
             await trio.sleep(late if rng.random() < dawdling else rng.choice([0, 0, 0.01, 0.1, 0.5, 2]))
-            reply = await self._retry(result["requestState"], result["inputRequests"]) or reply
+            reply = await self._retry(result["requestState"], result.get("inputRequests", {})) or reply
             if reply is _GONE:
                 return
         if self._answered and rng.random() < 0.3:
@@ -65,10 +59,10 @@ class Client:
             return await self._foreign(state, asked)
         if roll < 0.2 and (earlier := [each for each in self._answered if each != state]):
             return await self._stale(rng.choice(earlier), asked)
-        if roll < 0.25:
+        if roll < 0.25 and asked:
             malformed = {rng.choice(list(asked)): {"action": 5}}
             reply = await self._request({"requestState": state, "inputResponses": malformed}, malformed=True)
-            return None if reply and _reason(reply) == "invalid_answer" else reply or _GONE
+            return None if reply and reason_of(reply) == "invalid_answer" else reply or _GONE
         if roll < 0.3:
             note("retry without answers", self._call.tag)
             return await self._request({"requestState": state, "inputResponses": {"other-1": {}}}) or _GONE
@@ -93,22 +87,16 @@ class Client:
         responses = self._responses(asked)
         binding = state not in self._answered and self._judge.is_fresh(state)
         for key, request in asked.items():
-            question = self._history.questions[request["params"]["x-future"]["mark"]]
-            question.offers.setdefault(state, responses[key])
+            question = self._history.questions[mark_of(request["params"])]
+            question.offers.setdefault(state, {"result": responses[key]})
             if binding and question.due is None:
-                question.due = responses[key]
+                question.due = {"result": responses[key]}
         self._answered.append(state)
         return {"requestState": state, "inputResponses": responses}
 
     def _responses(self, asked):
-        shapes = {
-            "elicitation/create": {"action": self._rng.choice(["accept", "decline"]), "content": {}},
-            "sampling/createMessage": {"role": "assistant", "content": {"type": "text"}, "model": "m"},
-        }
-        return {
-            key: shapes[request["method"]] | unknown_fields(self._history.mark("answer"))
-            for key, request in asked.items()
-        }
+        mark = self._history.mark
+        return {key: answer_to(each["method"], mark("answer"), self._rng) for key, each in asked.items()}
 
     async def _stale(self, state, asked):
         """Answers to the present round, under the state of one that is over."""
@@ -123,8 +111,9 @@ class Client:
             params["arguments"] = {"tag": call.tag, "more": "1"}
         elif fault == "seal":
             params["requestState"] = state[:40] + ("B" if state[40] == "A" else "A") + state[41:]
-        reply = await self._send(call.method, params, "stranger" if fault == "caller" else call.caller)
-        refused = reply and _reason(reply) == "invalid_state"
+        caller = "stranger" if fault == "caller" else call.caller
+        reply = await self._send(call.method, params, caller, call.attempt())
+        refused = reply and reason_of(reply) == "invalid_state"
         self._history.require(refused, Promise.OWN_CALL, "a foreign state was taken", call.tag, reply)
 
     def _disconnect(self):
@@ -133,33 +122,33 @@ class Client:
 
     async def _request(self, retry, disconnect=math.inf, malformed=False):
         call, state = self._call, retry.get("requestState")
+        attempt = call.attempt(self._judge.rounds.get(state), retry.get("inputResponses"))
+        attempt.leaves_at = trio.current_time() + disconnect
         with self._judge.waiting(state), trio.move_on_after(disconnect) as scope:
-            reply = await self._send(call.method, call.params | retry, call.caller)
+            reply = await self._send(call.method, call.params | retry, call.caller, attempt)
         if scope.cancelled_caught:
             self._history.note("disconnect", call.tag)
             call.disconnected = True
             return None
         if reply:
-            self._judge.response(reply, state, malformed)
+            self._judge.response(attempt, reply, state, malformed)
         return reply
 
-    async def _send(self, method, params, caller):
-        id = self._history.mark("request")
+    async def _send(self, method, params, caller, attempt=None):
+        history, tag = self._history, self._call.tag
+        id = history.mark("request")
+        history.attempts[id] = attempt
         token = id if self._rng.random() < 0.4 else None
-        meta = params.get("_meta", {}) | {
-            "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-            "io.modelcontextprotocol/clientCapabilities": self._call.capabilities,
-            **({"progressToken": token} if token else {}),
-        }
-        message = {"jsonrpc": "2.0", "id": id, "method": method, "params": params | {"_meta": meta}}
-        request, stream = jsonrpc.from_client(encode(message)), _Stream(self._rng, self._judge, token)
-        self._history.log("sends", self._call.tag, method, list(params.get("inputResponses", ())))
-        with trio.move_on_after(_PATIENCE):
-            final = await self._server.modern.serve(request, Caller(caller), None, stream)
-            return {"error" if final.reply.failed else "result": decode(encode(final.reply.body))}
-        self._history.require(False, Promise.ANSWERED, "no response", self._call.tag)
-        return None
-
-
-def _reason(reply):
-    return reply.get("error", {}).get("data", {}).get("reason")
+        meta = params.get("_meta", {}) | {VERSION: MODERN, CAPABILITIES: self._call.capabilities}
+        meta |= ({REQUEST: id} if attempt else {}) | ({"progressToken": token} if token else {})
+        headers = {"mcp-protocol-version": MODERN, "mcp-method": method}
+        headers |= {"mcp-name": params["name"]} if attempt else {}
+        http = HttpRequest(
+            self._bridge, self._rng, caller, lambda each: self._judge.notification(each, token)
+        )
+        history.log("sends", tag, method, list(params.get("inputResponses", ())))
+        with trio.move_on_after(PATIENCE):
+            await http.send("POST", headers, {"id": id, "method": method, "params": params | {"_meta": meta}})
+        ids = [response["id"] for response in http.responses]
+        history.require(ids == [id], Promise.ANSWERED, "not one response", tag, ids)
+        return http.reply

@@ -1,4 +1,4 @@
-"""The promises, as the client of one call can see them."""
+"""The promises, as the modern client of one call can see them."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -6,22 +6,25 @@ from contextlib import contextmanager
 import trio
 
 from tests.model.history import Promise
-from tests.model.wire import is_intact, unknown_fields
+from tests.model.judge import SLACK, Judge
+from tests.model.sides import may_be_gone
+from tests.model.wire import is_intact, mark_of, reason_of, unknown_fields
 
 _KEPT = 60  # seconds: how long a round's response is kept, and a parked call is safe from reclaiming
-_SLACK = 0.2  # between the end of a round and its client's reading of the response
 
 
-class Judge:
-    def __init__(self, history, call, settings):
-        self._history, self._call, self._settings = history, call, settings
-        self._require = history.require
+class ModernJudge(Judge):
+    def __init__(self, history, timeouts, call):
+        super().__init__(history, timeouts)
+        self.rounds = {}  # a modern server's, by the state that the client was given
+        self._call = call
         self._issued = {}  # when each state was first seen
         self._endings = {}  # the response that ended each round, by state
         self._waiting = Counter()
 
     def is_fresh(self, state):
-        return trio.current_time() - self._issued[state] < min(self._settings.answer_timeout, _KEPT) - _SLACK
+        lifetime = self._timeouts.answer if state in self.rounds else min(self._timeouts.answer, _KEPT)
+        return trio.current_time() - self._issued[state] < lifetime - SLACK
 
     @contextmanager
     def waiting(self, state):
@@ -36,27 +39,57 @@ class Judge:
         own = is_intact(message["params"], {"progressToken": token, **unknown_fields(self._call.tag)})
         self._require(own, Promise.OWN_CALL, "another request's progress", self._call.tag, message)
 
-    def listing(self, reply):
-        if reply and "result" in reply:
-            self._history.note("list")
-            self._require(reply["result"]["tools"], Promise.UNALTERED, "an empty list", reply)
+    def response(self, attempt, reply, state, malformed):
+        process = self._call.process
+        if process and process.side.era == "modern":
+            self._from_modern_server(attempt, reply, state)
+        else:
+            self._from_legacy_server(reply, state, malformed)
 
-    def response(self, reply, state, malformed):
+    def _from_modern_server(self, attempt, reply, state):
+        """Each request stands alone, and gets the reply to that very request."""
+        call, result, sent = self._call, reply.get("result", {}), attempt.reply or {}
+        round = self._history.rounds.get(mark_of(sent.get("result", {})))
+        if reason_of(reply):
+            gone = attempt.process is None and may_be_gone(self._history, attempt)
+            causes = {
+                "expired": state and not self.is_fresh(state) and not attempt.process,
+                "interrupted": gone,
+            }
+            self._bridges_error(attempt, reply["error"], causes)
+        elif reply.get("error", {}).get("code") == -32021:
+            self._history.note("modern server's undeclared question refused", call.tag)
+            true = round and any(each.kind not in call.capabilities for each in round.questions.values())
+            self._require(true, Promise.ANSWERED, "no capability was missing", call.tag, reply)
+        elif round and "requestState" in result:
+            self.rounds[result["requestState"]] = round
+            self._questions(result)
+            as_sent = sent["result"] | {"requestState": result["requestState"]}
+            self._require(result == as_sent, Promise.UNALTERED, "not the server's round", call.tag, reply)
+        else:
+            self._servers_reply(call, reply, sent)
+
+    def _from_legacy_server(self, reply, state, malformed):
+        """Every request is about the call's one run."""
         call, result, error = self._call, reply.get("result", {}), reply.get("error", {})
-        reason = error.get("data", {}).get("reason")
+        reason = reason_of(reply)
         if result.get("resultType") == "input_required":
             self._questions(result)
+            asked = result["inputRequests"]
+            self._history.note(
+                "later round" if len(self._issued) > 1 else "first round", call.tag, list(asked)
+            )
+            if len(asked) > 1:
+                self._history.note("questions gathered")
+            self._require(asked, Promise.ANSWERED, "a round without questions", call.tag)
         elif reason:
-            self._refusal(reason, error, state, malformed)
+            self._refusal(error, state, malformed)
         elif error.get("code") == -32021:
             self._history.note("missing capability", call.tag)
-            true = call.asked_undeclared and error["data"]["original"] == (call.reply or {}).get("error")
+            true = call.asked_undeclared and error["data"]["original"] == (call.run.reply or {}).get("error")
             self._require(true, Promise.ANSWERED, "no capability was missing", call.tag, error)
         else:
-            kind = "result" if result else "error"
-            self._history.note(f"server's {kind}", call.tag)
-            own = call.reply and kind in call.reply and is_intact(reply[kind], call.reply[kind])
-            self._require(own, Promise.UNALTERED, "not the server's reply", call.tag, reply)
+            self._servers_reply(call, reply, call.run.reply)
         if state and result.get("requestState") != state and reason not in ("expired", "invalid_answer"):
             if state in self._endings:
                 self._history.note("response repeated", call.tag)
@@ -64,41 +97,23 @@ class Judge:
             self._require(same, Promise.ONCE, "a round ended in two ways", call.tag, reply)
 
     def _questions(self, result):
-        call, asked = self._call, result["inputRequests"]
+        call = self._call
         self._issued.setdefault(result["requestState"], trio.current_time())
-        self._history.note("later round" if len(self._issued) > 1 else "first round", call.tag, list(asked))
-        if len(asked) > 1:
-            self._history.note("questions gathered")
-        self._require(asked, Promise.ANSWERED, "a round without questions", call.tag)
-        for request in asked.values():
-            mark = request["params"]["x-future"]["mark"]
-            question = self._history.questions[mark]
+        for request in result.get("inputRequests", {}).values():
+            question, mark = self._question(call.tag, request), mark_of(request["params"])
+            self._require(len(request) == 2, Promise.UNALTERED, "an altered question", request)
             self._require(question.call is call, Promise.OWN_CALL, "another call's question", call.tag, mark)
-            sent = {"method": question.method, "params": question.params}
-            self._require(request == sent, Promise.UNALTERED, "an altered question", request)
-            declared = question.method.partition("/")[0] in call.capabilities
+            declared = question.kind in call.capabilities
             self._require(declared, Promise.OWN_CALL, "an undeclared question", call.tag, mark)
 
-    def _refusal(self, reason, error, state, malformed):
-        call, settings, outcome = self._call, self._settings, error["data"]["outcome"]
-        self._history.note(f"{reason}, {outcome}", call.tag, error["message"])
-        if outcome == "not_run":
-            call.said_not_run = True
-            self._require(call.process is None, Promise.ONCE, "not_run after a run", call.tag, error)
-        age = trio.current_time() - call.began + _SLACK
-        # A call that was never written may have been placed on any process.
-        suspects = [call.process] if call.process else self._history.processes
-        failed = any(process.failed for process in suspects)
-        reclaimed = "session was needed" in error["message"]
+    def _refusal(self, error, state, malformed):
+        call, reclaimed = self._call, "session was needed" in error["message"]
         if reclaimed:
             self._history.note("parked call reclaimed", call.tag)
+        age = trio.current_time() - call.began + SLACK
         causes = {
-            "busy": age >= settings.queue_timeout and outcome == "not_run",
             "expired": state and not self.is_fresh(state),
-            "interrupted": call.disconnected or failed or (reclaimed and age >= _KEPT),
+            "interrupted": call.disconnected or (reclaimed and age >= _KEPT),
             "invalid_answer": malformed,
-            "server_exited": failed,
-            "start_failed": failed and outcome == "not_run",
-            "timeout": age >= settings.call_timeout,
         }
-        self._require(causes.get(reason), Promise.ANSWERED, "an error without its cause", call.tag, error)
+        self._bridges_error(call.run, error, causes)

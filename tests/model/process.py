@@ -1,84 +1,78 @@
-"""A legacy server's process and its pipes, in place of a transport. Nothing says whose a question is."""
+"""A server's process and its pipes, of either era. Nothing on them says whose a question is."""
 
 import itertools
 import math
 
 import trio
 
-from bridge.protocol import jsonrpc
 from tests.model.history import Question
 from tests.model.inspector import Inspector
-from tests.model.legacy_tool import TOOLS, Tool
-from tests.model.wire import decode, encode
+from tests.model.legacy_tool import LegacyTool
+from tests.model.modern_tool import ModernTool
+from tests.model.wire import MODERN, TOOLS, decode, encode
 
 _PIPE_DELAYS = (0, 0, 0, 0.001, 0.025)
+_RELAPSE = 0.3  # the chance that a start fails when the side's last process has failed
 
 
 class Process:
-    runs_server = may_stay_silent = True
-    carries_headers = cancels_by_closing = False
-
-    def __init__(self, history, rng, settings, mishaps):
+    def __init__(self, history, rng, side, mishaps):
         """`mishaps` is the chance that a start or a call goes wrong."""
-        self.history, self.rng, self.settings, self.mishaps = history, rng, settings, mishaps
+        self.history, self.rng, self.side, self.mishaps = history, rng, side, mishaps
         self.name = history.mark("process")
         self.alive = False
         self.failed = False
         self.offered = {}
         self.next_call = trio.Event()
-        self._inspector = Inspector(history, self)
+        self.questions = {}  # by id
+        self.inspector = Inspector(history, self)
+        self._fault = None
         self._ids = itertools.count(1)  # the same numbers as the bridge's requests, and other processes'
         self._tools = {}
-        self._questions = {}
         self._to_stdin, self._stdin = trio.open_memory_channel(math.inf)
         self._to_stdout, self._stdout = trio.open_memory_channel(math.inf)
         self._life = trio.CancelScope()
 
     # The bridge's side
 
-    async def run(self, receiver, *, task_status):
-        fault = self.rng.random() < self.mishaps and self.rng.choice(["launch", "exit", "hang"])
-        self.failed = bool(fault)
-        self._inspector.started()
-        if fault == "launch":
-            raise self.settings.error("start_failed", "The command failed.", may_have_run=False)
-        self.alive = True
+    def launch(self):
+        """Returns whether the command started. If it did, call `run`."""
+        earlier = [each for each in self.history.processes if each.side is self.side]
+        chance = _RELAPSE if earlier and earlier[-1].failed else self.mishaps
+        self._fault = self.rng.random() < chance and self.rng.choice(["launch", "exit", "hang"])
+        self.failed = bool(self._fault)
+        self.inspector.started()
+        self.alive = self._fault != "launch"
+        return self.alive
+
+    async def run(self, on_line, on_exit):
+        """Cancel this to kill the process."""
         try:
-            task_status.started()
             async with trio.open_nursery() as pipes:
-                pipes.start_soon(self._deliver, receiver)
+                pipes.start_soon(self._deliver, on_line)
                 with self._life:
-                    await trio.sleep(math.inf if fault == "hang" else self.rng.choice([0, 0.01, 0.1, 0.5, 3]))
-                    if not fault:
+                    start_up = self.rng.choice([0, 0.01, 0.1, 0.5, 3])
+                    await trio.sleep(math.inf if self._fault == "hang" else start_up)
+                    if not self._fault:
                         await self._serve()
                 self._to_stdout.close()
             await trio.sleep(self.rng.choice([0, 0.2]))
-            receiver.close(self.settings.error("server_exited", "The server exited.", may_have_run=True))
+            on_exit()
         finally:
-            self._inspector.stopped()
+            self.inspector.stopped()
             with trio.CancelScope(shield=True):
                 await trio.sleep(self.rng.choice([0, 0.01, 1]))
             self.alive = False
 
-    def send(self, message, about, headers):
-        message = decode(jsonrpc.dump(message))
-        self._inspector.written(message, self._questions)
-        self._to_stdin.send_nowait(message)
+    def take_line(self, line):
+        message = decode(line)
+        self._to_stdin.send_nowait((message, self.inspector.written(message)))
 
-    async def begin(self, revision, initialized):
-        self.send(initialized, None, {})
-
-    def abandon(self, id):
-        pass
-
-    def stderr_tail(self):
-        return ""
-
-    async def _deliver(self, receiver):
+    async def _deliver(self, on_line):
         async for first in self._stdout:
             for message in await self._chunk(first, self._stdout):
-                self._inspector.read(message, self._questions)
-                receiver.receive(encode({"jsonrpc": "2.0", **message}))
+                self.inspector.read(message)
+                on_line(encode({"jsonrpc": "2.0", **message}))
 
     async def _chunk(self, first, pipe):
         """One read of a pipe: its lines are taken with no task switch between them."""
@@ -98,30 +92,38 @@ class Process:
 
     def ask(self, call, method, params):
         question = Question(call, next(self._ids), method, params)
-        self._questions[question.id] = question
+        self.questions[question.id] = question
         self.write(id=question.id, method=method, params=params)
         return question
 
     async def _serve(self):
         async with trio.open_nursery() as tools:
             async for first in self._stdin:
-                for message in await self._chunk(first, self._stdin):
-                    self._take(message, tools)
+                for message, attempt in await self._chunk(first, self._stdin):
+                    self._take(message, attempt, tools)
 
-    def _take(self, message, tools):
-        id, params = message.get("id"), message.get("params", {})
+    def _take(self, message, attempt, tools):
+        id, params, modern = message.get("id"), message.get("params", {}), self.side.era == "modern"
+        complete = {"resultType": "complete"} if modern else {}
         match message.get("method"):
             case None:
-                self._questions[id].heard.set()
-            case "initialize":
+                self.questions[id].heard.set()
+            case "initialize" if not modern:
                 self.offered = params["capabilities"]
                 about = {"capabilities": {"tools": {}, "prompts": {}}, "serverInfo": {"name": "model"}}
                 self.write(id=id, result={"protocolVersion": params["protocolVersion"], **about})
+            case "server/discover" if modern:
+                capabilities = {"tools": {"listChanged": True}, "prompts": {}}
+                about = {"supportedVersions": [MODERN], "capabilities": capabilities}
+                self.write(id=id, result=about | complete)
+            case "subscriptions/listen" if modern:
+                granted = params | {"_meta": {"io.modelcontextprotocol/subscriptionId": id}}
+                self.write(method="notifications/subscriptions/acknowledged", params=granted)
             case "tools/list":
                 listed = [{"name": name, "inputSchema": {"type": "object"}} for name in TOOLS]
-                self.write(id=id, result={"tools": listed})
+                self.write(id=id, result={"tools": listed} | complete)
             case "tools/call" | "prompts/get":
-                self._tools[id] = Tool(self, id, params)
+                self._tools[id] = (ModernTool if modern else LegacyTool)(self, id, params, attempt)
                 tools.start_soon(self._tools[id].run)
                 self.next_call.set()
                 self.next_call = trio.Event()

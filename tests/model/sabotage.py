@@ -1,5 +1,16 @@
 """Ways to break one rule of the bridge, which the model must notice."""
 
+import random
+
+from msgspec import structs
+
+from bridge.core.errors import BridgeError
+from bridge.core.interface import ANONYMOUS
+from bridge.routing.follow_ups import FollowUps
+from bridge.routing.rollout import Rollout
+from bridge.upstream.connection import Connection
+from bridge.upstream.modern.call import ModernCall
+from bridge.upstream.pool.key import Offers
 from bridge.upstream.pool.lease import LeaseTable
 
 
@@ -9,7 +20,7 @@ class _Forgetful(dict):
 
 
 def _fix(monkeypatch, attribute, value):
-    """Every session's `Leases` has this value, whatever the bridge assigns."""
+    """Every session's `LeaseTable` has this value, whatever the bridge assigns."""
     assert hasattr(LeaseTable(), attribute)
     monkeypatch.setattr(LeaseTable, attribute, property(lambda _: value, lambda *_: None), raising=False)
 
@@ -23,7 +34,61 @@ def forget_cancelled_calls(monkeypatch):
 
 
 def guess_owners(monkeypatch):
-    def oldest(leases, params, carrier):
+    def oldest(leases, params, via_request):
         return next((lease for lease in leases if lease.may_ask and lease.running), None)
 
     monkeypatch.setattr(LeaseTable, "owner", oldest)
+
+
+def share_legacy_clients_sessions(monkeypatch):
+    real = Offers.legacy_key
+
+    def one_for_all(offers, *args):
+        key = real(offers, *args)
+        return structs.replace(key, client_session=b"anyone") if key.client_session else key
+
+    monkeypatch.setattr(Offers, "legacy_key", one_for_all)
+
+
+def send_rounds_twice(monkeypatch):
+    real = ModernCall._send
+
+    async def twice(call, retry):
+        if retry:
+            await real(call, retry)
+        return await real(call, retry)
+
+    monkeypatch.setattr(ModernCall, "_send", twice)
+
+
+def say_not_run_after_a_round(monkeypatch):
+    monkeypatch.setattr(BridgeError, "as_maybe_run", lambda error: error)
+
+
+def swallow_cancels(monkeypatch):
+    monkeypatch.setattr(Connection, "cancel", lambda connection, pending: None)
+
+
+def send_retries_to_the_current_side(monkeypatch):
+    real = Rollout.source
+
+    def current(rollout, origin):
+        found = real(rollout, origin)
+        return rollout.current if found is rollout.next else found
+
+    monkeypatch.setattr(Rollout, "source", current)
+
+
+def draw_a_side_for_every_call(monkeypatch):
+    real = Rollout.side_of
+
+    def drawn(rollout, client, lot=None):
+        if client.client_session or (rollout.share and client.caller.name in rollout.share.callers):
+            return real(rollout, client, lot)
+        return real(rollout, structs.replace(client, caller=ANONYMOUS), random.random())
+
+    monkeypatch.setattr(Rollout, "side_of", drawn)
+
+
+def stop_sides_with_open_rounds(monkeypatch):
+    monkeypatch.setattr(FollowUps, "expected", False)

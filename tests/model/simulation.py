@@ -1,6 +1,7 @@
 """Running a seed so that it always goes the same way, and takes no real time to wait."""
 
 import random
+import secrets
 import time
 import traceback
 from contextlib import contextmanager
@@ -17,11 +18,15 @@ from tests.model.world import World
 
 def simulate(seed):
     history, clock = History(seed), trio.testing.MockClock(autojump_threshold=0)
+    chance = random.Random(f"the bridge's {seed}")
     with (
         # Trio's hooks for Hypothesis: runnable tasks are sorted, then shuffled by this generator.
         patch.object(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
         patch.object(scheduler, "_r", random.Random(seed)),
         patch.object(time, "time", clock.current_time),
+        # In a rollout, these two choose the side of an anonymous client.
+        patch.object(random, "random", chance.random),
+        patch.object(secrets, "token_bytes", chance.randbytes),
         _log_into(history),
     ):
         trio.run(World(history).run, clock=clock)

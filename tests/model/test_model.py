@@ -1,4 +1,4 @@
-"""The pool and parking, under seeded interleavings of all that clients and a legacy server may do.
+"""The promises, under seeded interleavings of all that clients, servers and rollouts of both eras may do.
 
 MCP_BRIDGE_MODEL_SEEDS=2000 runs more seeds (ten a second, so raise --timeout), and 1234:2000 starts at that
 one. A failure prints the run's whole history.
@@ -9,66 +9,14 @@ import os
 import pytest
 
 from tests.model import sabotage
+from tests.model.events import EVENTS
 from tests.model.history import Promise
 from tests.model.simulation import simulate
 
-USUAL_SEEDS = range(60)
+USUAL_SEEDS = range(160)
 SPARE_SEEDS = 300
 CHOSEN = os.environ.get("MCP_BRIDGE_MODEL_SEEDS")
 SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else USUAL_SEEDS
-
-# Each must happen under some seed, or the promises were kept only for want of a chance to break them.
-EVENTS = {
-    *(f"{mode}, interactive {asks}" for mode in ("pooled", "sticky", "single") for asks in (True, "auto")),
-    # Calls and questions
-    "list",
-    "progress",
-    "ping answered",
-    "server's result",
-    "server's error",
-    "first round",
-    "later round",
-    "questions gathered",
-    "question withdrawn",
-    "answer delivered",
-    "question answered for the client",
-    "uncertain question refused",
-    "undeclared question refused",
-    "missing capability",
-    # Retries
-    "partial retry",
-    "retry without answers",
-    "concurrent retry",
-    "response repeated",
-    "retry after a disconnect",
-    "stale state",
-    "state with the wrong caller",
-    "state with the wrong arguments",
-    "state with the wrong seal",
-    # Cancels
-    "disconnect",
-    "parked call abandoned",
-    "cancel",
-    "question after a cancel",
-    "cancelled call answered",
-    "cancelled call never answered",
-    "session reused after a cancel",
-    # Sessions
-    "calls side by side",
-    "max_sessions reached",
-    "parked call reclaimed",
-    "crash",
-    "reload with parked calls",
-    "two generations at once",
-    # The bridge's errors
-    "busy, not_run",
-    "expired, unknown",
-    "interrupted, unknown",
-    "invalid_answer, unknown",
-    "server_exited, unknown",
-    "start_failed, not_run",
-    "timeout, unknown",
-}
 
 
 def events_of(seed):
@@ -90,7 +38,7 @@ def test_the_promises_hold_however_events_interleave():
 
 
 def test_a_seed_always_goes_the_same_way():
-    for seed in range(2):
+    for seed in range(8):
         assert simulate(seed).trace == simulate(seed).trace
 
 
@@ -111,3 +59,38 @@ def test_the_model_fails_if_a_cancelled_call_counts_as_finished(monkeypatch):
 def test_the_model_fails_if_an_uncertain_owner_is_guessed(monkeypatch):
     sabotage.guess_owners(monkeypatch)
     assert is_noticed(Promise.OWN_CALL)
+
+
+def test_the_model_fails_if_two_legacy_clients_share_an_upstream_session(monkeypatch):
+    sabotage.share_legacy_clients_sessions(monkeypatch)
+    assert is_noticed(Promise.OWN_SESSION)
+
+
+def test_the_model_fails_if_a_modern_servers_round_is_sent_twice(monkeypatch):
+    sabotage.send_rounds_twice(monkeypatch)
+    assert is_noticed(Promise.ONCE)
+
+
+def test_the_model_fails_if_a_legacy_client_is_told_not_run_after_a_round(monkeypatch):
+    sabotage.say_not_run_after_a_round(monkeypatch)
+    assert is_noticed(Promise.ONCE)
+
+
+def test_the_model_fails_if_a_cancel_never_reaches_the_server(monkeypatch):
+    sabotage.swallow_cancels(monkeypatch)
+    assert is_noticed(Promise.ANSWERED)
+
+
+def test_the_model_fails_if_a_retry_goes_to_the_other_side_of_a_rollout(monkeypatch):
+    sabotage.send_retries_to_the_current_side(monkeypatch)
+    assert is_noticed(Promise.SIDE)
+
+
+def test_the_model_fails_if_a_named_caller_changes_sides(monkeypatch):
+    sabotage.draw_a_side_for_every_call(monkeypatch)
+    assert is_noticed(Promise.SIDE)
+
+
+def test_the_model_fails_if_a_side_is_stopped_while_its_round_is_open(monkeypatch):
+    sabotage.stop_sides_with_open_rounds(monkeypatch)
+    assert is_noticed(Promise.ANSWERED)

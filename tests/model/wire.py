@@ -1,4 +1,4 @@
-"""JSON as the model's peers read and write it, with every digit of a number kept."""
+"""Messages as the model's peers read and write them, with every digit of a number kept."""
 
 from decimal import Decimal
 
@@ -6,6 +6,14 @@ import msgspec
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
 decode = msgspec.json.Decoder(float_hook=Decimal).decode
+
+MODERN = "2026-07-28"
+VERSION = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+REQUEST = "example.com/request"  # In `_meta`, it tells which request of a modern client a server was sent.
+
+TOOLS = {"silent": 0, "seldom": 0.3, "curious": 1}  # with the chance that a call asks
+CALLS = ("tools/call", "tools/call", "tools/call", "prompts/get")
 
 
 def unknown_fields(mark):
@@ -22,3 +30,25 @@ def is_intact(received, sent):
         value.items() <= received.get(key, {}).items() if key == "_meta" else received.get(key) == value
         for key, value in sent.items()
     )
+
+
+def mark_of(holder):
+    return holder.get("x-future", {}).get("mark")
+
+
+def reason_of(reply):
+    return reply.get("error", {}).get("data", {}).get("reason")
+
+
+def question_of(kind, mark):
+    """The method and parameters of a question."""
+    if kind == "elicitation":
+        form = {"message": "Go on?", "requestedSchema": {"type": "object", "properties": {}}}
+        return "elicitation/create", form | unknown_fields(mark)
+    return "sampling/createMessage", {"messages": [], "maxTokens": 1} | unknown_fields(mark)
+
+
+def answer_to(method, mark, rng):
+    if method == "elicitation/create":
+        return {"action": rng.choice(["accept", "decline"]), "content": {}} | unknown_fields(mark)
+    return {"role": "assistant", "content": {"type": "text"}, "model": "m"} | unknown_fields(mark)
