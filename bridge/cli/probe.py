@@ -11,6 +11,7 @@ from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
 from bridge.protocol.capabilities import ServerDescription, profile_of
+from bridge.protocol.envelope import BRIDGE_INFO
 from bridge.protocol.jsonrpc import METHOD_NOT_FOUND, ProtocolError
 from bridge.protocol.raw_json import Fields, as_object, fields, raw, read
 from bridge.protocol.revisions import LISTS, MODERN
@@ -18,7 +19,6 @@ from bridge.routing.generation import Generation, ProcessContext
 from bridge.routing.registry import why_unusable
 from bridge.telemetry import logs
 from bridge.telemetry.usage import UsageStore
-from bridge.upstream.handshake import BRIDGE_INFO
 from bridge.upstream.transports.reaper import Reaper
 
 _MAX_PAGES = 1000

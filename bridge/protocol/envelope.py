@@ -2,6 +2,7 @@
 
 from msgspec import Raw, Struct
 
+from bridge import __version__
 from bridge.protocol import headers as header_rules
 from bridge.protocol.jsonrpc import (
     INVALID_PARAMS,
@@ -11,7 +12,7 @@ from bridge.protocol.jsonrpc import (
     Request,
     is_id,
 )
-from bridge.protocol.raw_json import Fields, as_object, member, read, value_of, without
+from bridge.protocol.raw_json import Fields, as_object, fields, member, raw, read, value_of, without
 from bridge.protocol.revisions import (
     CLIENT_CAPABILITIES,
     CLIENT_INFO,
@@ -22,6 +23,10 @@ from bridge.protocol.revisions import (
     PROTOCOL_VERSION,
     REQUEST_META,
 )
+
+BRIDGE_INFO = raw({"name": "mcp-bridge", "version": __version__})
+# The `_meta` of a modern request that the bridge makes for no client in particular.
+OWN_META = fields(**{PROTOCOL_VERSION: MODERN, CLIENT_CAPABILITIES: {}, CLIENT_INFO: BRIDGE_INFO})
 
 
 class Envelope(Struct, frozen=True):

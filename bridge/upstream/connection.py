@@ -27,6 +27,11 @@ class PendingRequest:
         self.outcome: Reply | BridgeError | None = None
         self.answered = False  # the server replied, even if that could not be read
 
+    @property
+    def was_lost(self) -> bool:
+        """Whether it failed on its way, so that the server may be working on it still."""
+        return isinstance(self.outcome, BridgeError) and self.outcome.may_have_run and not self.answered
+
     async def reply(self) -> Reply:
         await self.settled.wait()
         if isinstance(self.outcome, BridgeError):
@@ -36,6 +41,8 @@ class PendingRequest:
 
 
 class Handler(Protocol):
+    """Takes what a connection receives unasked: first the handshake, and then the upstream session."""
+
     def on_message(self, message: Request | Notification, via_request: int | None) -> None: ...
 
     def on_settled(self, pending: PendingRequest) -> None: ...
@@ -46,12 +53,15 @@ class Handler(Protocol):
 
 
 class Connection:
-    def __init__(self, settings: ServerSettings, transport: Transport, handler: Handler, tap: Tap | None):
+    """Numbers the requests to a server, and matches its replies to them."""
+
+    handler: Handler  # its owner sets this before the transport runs
+
+    def __init__(self, settings: ServerSettings, transport: Transport, tap: Tap | None):
         self.transport = transport
         self.closed: BridgeError | None = None
         self.takes_stray_errors: int | None = None  # the request that an error with a wrong id must be for
         self._settings = settings
-        self._handler = handler
         self._tap = tap
         self._ids = itertools.count(1)
         self._pending: dict[int, PendingRequest] = {}
@@ -69,6 +79,11 @@ class Connection:
 
     def respond(self, id: Id, reply: Reply, about: int | None = None) -> None:
         self.send(Response(id, reply), about)
+
+    def refuse(self, request: Request) -> None:
+        """Answer a server's request that no client is to see. Only `ping` succeeds."""
+        unknown = jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        self.respond(request.id, jsonrpc.result() if request.method == "ping" else unknown)
 
     def start(self, method: str, params: Fields, headers: Mapping[str, str] = {}) -> PendingRequest:
         if self.closed is not None:
@@ -109,13 +124,13 @@ class Connection:
         if isinstance(id, int) and (pending := self._pending.pop(id, None)):
             pending.outcome, pending.answered = outcome, answered
             pending.settled.set()
-            self._handler.on_settled(pending)
+            self.handler.on_settled(pending)
 
     # The transport's side
 
     def receive(self, data: bytes | Oversized, via_request: int | None = None) -> bool:
         if isinstance(data, Oversized):
-            return self._refuse(data, via_request, self._settings.too_large())
+            return self._fail_unreadable(data, via_request, self._settings.too_large())
         messages = jsonrpc.from_server(data)
         for message in messages:
             if self._tap:
@@ -124,13 +139,13 @@ class Connection:
                 stray = message.id is None or (message.reply.failed and not str(message.id).isdecimal())
                 self._settle(via_request or self.takes_stray_errors if stray else message.id, message.reply)
             elif self.closed is None:
-                self._handler.on_message(message, via_request)
+                self.handler.on_message(message, via_request)
         if messages:
             return True
         cause = self._settings.error("bad_response", "The server sent invalid JSON-RPC.", may_have_run=True)
-        return self._refuse(Oversized(data[:EDGE], data[-EDGE:]), None, cause)
+        return self._fail_unreadable(Oversized(data[:EDGE], data[-EDGE:]), None, cause)
 
-    def _refuse(self, ends: Oversized, via_request: int | None, cause: BridgeError) -> bool:
+    def _fail_unreadable(self, ends: Oversized, via_request: int | None, cause: BridgeError) -> bool:
         """Fail whichever side waits on a message that cannot be read."""
         match jsonrpc.identify(ends.head, ends.tail):
             case ("response", id):
@@ -151,11 +166,11 @@ class Connection:
         self._settle(id, cause, answered=cause.reason == "too_large")
 
     def expire(self) -> None:
-        self._handler.on_expired()
+        self.handler.on_expired()
 
     def close(self, cause: BridgeError) -> None:
         if self.closed is None:
             self.closed = cause
-            self._handler.on_closed(cause)
+            self.handler.on_closed(cause)
             for id in list(self._pending):
                 self._settle(id, cause)

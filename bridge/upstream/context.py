@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import msgspec
@@ -10,11 +10,12 @@ import structlog
 import trio
 from msgspec import structs
 
-from bridge.core.interface import Failure, Feature
+from bridge.core.interface import Client, Failure, Feature
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import server_file, write_file
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.questions import LIST_ROOTS, SAMPLE
+from bridge.protocol.raw_json import canonical
 from bridge.protocol.revisions import MODERN
 from bridge.upstream.connection import Tap
 from bridge.upstream.pool.key import Offers, PoolKey
@@ -119,6 +120,25 @@ class UpstreamContext:
         settled = "modern" not in self.dialects or len(self.dialects) == 1
         known = settled or self.has_opened or self._facts.dialect
         return ("modern" if self.modern else "legacy") if known else None
+
+    def pool_key(self, legacy_key: PoolKey) -> PoolKey:
+        """Which pool serves a call, as far as the server's era is known."""
+        return legacy_key.as_modern() if self.modern else legacy_key
+
+    def is_outdated(self, key: PoolKey) -> bool:
+        """Whether a pool is for an era that the server no longer speaks."""
+        return key.modern != self.modern
+
+    def is_dedicated(self, client: Client) -> bool:
+        """Whether `client` has an upstream session to itself, as far as the server's era is known."""
+        return not self.modern and self.offers.has_own_session(client)
+
+    def list_audiences(self, client: Client) -> tuple[Hashable, Hashable]:
+        """Who is sure to get the same list as `client`: one that is private, and one that is public."""
+        if not self.modern:
+            return self.offers.legacy_key(client), None
+        capabilities = canonical(self.offers.declared_to_modern(client))
+        return (capabilities, client.caller), capabilities
 
     def with_settings(self, server: ServerDescription) -> ServerDescription:
         """Add to a server's own description what a front must know of this generation's settings."""

@@ -4,48 +4,119 @@ Each dialect that the settings allow is tried in turn, the likeliest first. So a
 upgraded or rolled back is found again by the next session that opens.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import trio
 
-from bridge import __version__
 from bridge.core.errors import BridgeError
+from bridge.core.interface import Client, ClientSessionPeer
 from bridge.protocol import jsonrpc
-from bridge.protocol.capabilities import ServerDescription, from_discover, from_initialize
+from bridge.protocol.capabilities import ServerDescription, from_discover, from_initialize, offer
+from bridge.protocol.envelope import BRIDGE_INFO, OWN_META
 from bridge.protocol.era_detection import listed_versions
-from bridge.protocol.jsonrpc import Notification, Reply
-from bridge.protocol.raw_json import Fields, fields, raw, read
+from bridge.protocol.jsonrpc import Notification, Reply, Request
+from bridge.protocol.raw_json import fields, raw, read
 from bridge.protocol.revisions import (
-    CLIENT_CAPABILITIES,
-    CLIENT_INFO,
     LEGACY,
     MODERN,
     MODERN_CODES,
-    PROTOCOL_VERSION,
 )
 from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.context import UpstreamContext
+from bridge.upstream.legacy.question_router import QuestionRouter
+from bridge.upstream.legacy.session import DedicatedSession, SharedSession
+from bridge.upstream.modern.session import ModernSession
+from bridge.upstream.pool.key import PoolKey
+from bridge.upstream.session import Observer, Opened, UpstreamSession
 from bridge.upstream.transports.base import Dialect, InitializeRefused, Rejected
 
-BRIDGE_INFO = raw({"name": "mcp-bridge", "version": __version__})
-# The `_meta` of a modern request that the bridge makes for no client in particular.
-OWN_META = fields(**{PROTOCOL_VERSION: MODERN, CLIENT_CAPABILITIES: {}, CLIENT_INFO: BRIDGE_INFO})
 _PROBE_WAIT = 5  # on stdio, where some legacy servers never answer
 
-Dial = Callable[[Dialect], Awaitable[Connection]]
+
+class _Opening:
+    """Takes what a server sends unasked while its connection has no upstream session yet."""
+
+    def __init__(
+        self, context: UpstreamContext, questions: QuestionRouter, client_session: ClientSessionPeer | None
+    ) -> None:
+        self._context = context
+        self._questions = questions
+        self._client_session = client_session
+
+    def on_message(self, message: Request | Notification, via_request: int | None) -> None:
+        if isinstance(message, Request):
+            self._questions.take(message, None)
+        elif message.method == "notifications/cancelled":
+            self._questions.on_cancelled(message)
+        elif self._client_session:
+            self._client_session.notify(message)
+        else:
+            self._context.server_log.log_message(message)
+
+    def on_settled(self, pending: PendingRequest) -> None:
+        """Do nothing: the handshake awaits each of its own requests."""
+
+    def on_expired(self) -> None:
+        """Do nothing: the next request is refused too, and that is acted on."""
+
+    def on_closed(self, cause: BridgeError) -> None:
+        """Do nothing: the handshake's request fails, and it decides what comes next."""
 
 
 class Handshake:
-    def __init__(self, context: UpstreamContext, dial: Dial, initialize: Fields) -> None:
-        """`dial` ends the session's connection, if it has one, and makes another."""
+    """Connects to a server, finds a dialect that it speaks, and builds the right kind of upstream session."""
+
+    _nursery: trio.Nursery
+    _questions: QuestionRouter  # of the latest connection
+
+    def __init__(self, context: UpstreamContext, key: PoolKey, client: Client) -> None:
+        """`key` is the session's if the server turns out to be legacy. `client` is the one that it is for."""
+        self.client_session = client.client_session if key.client_session else None
         self._context = context
         self._settings = context.settings
-        self._dial = dial
-        self._initialize_params = initialize
+        self._key = key
+        if self.client_session:
+            revision, capabilities = client.revision, raw(context.offers.declared(client))
+        else:
+            revision, capabilities = LEGACY[0], raw(offer(key.profile))
+        info = client.info if self.client_session and client.info else BRIDGE_INFO
+        self._initialize_params = fields(protocolVersion=revision, capabilities=capabilities, clientInfo=info)
         self._connection: Connection | None = None
+        self._transport_task: tuple[trio.CancelScope, trio.Event] | None = None  # its scope, and its end
         self._silent_probe: PendingRequest | None = None
+        self._aborted: BridgeError | None = None
 
-    async def run(self) -> tuple[Dialect, ServerDescription]:
+    async def run(self, nursery: trio.Nursery, pool_for: Callable[[PoolKey], Observer]) -> UpstreamSession:
+        """The session's transport runs in `nursery`, until that is cancelled. Raises `BridgeError`."""
+        self._nursery = nursery
+        with trio.move_on_after(self._settings.start_timeout) as timeout:
+            dialect, description = await self._try_each_dialect()
+        if timeout.cancelled_caught:
+            text = f"The server did not start within start_timeout ({self._settings.start_timeout:g} s)."
+            raise self._settings.error("start_failed", text, may_have_run=False)
+        context, connection = self._context, self._connection
+        assert connection
+        if connection.closed:
+            raise connection.closed
+        context.note_dialect(dialect)
+        key = context.pool_key(self._key)
+        opened = Opened(context, key, connection, context.with_settings(description), pool_for(key), nursery)
+        if dialect == "modern":
+            return ModernSession(opened)
+        if self.client_session:
+            return DedicatedSession(opened, self._questions, self.client_session)
+        return SharedSession(opened, self._questions)
+
+    def abort(self, why: str) -> None:
+        """Make `run` fail, whether or not it has begun."""
+        self._aborted = self._settings.error("interrupted", why, may_have_run=True)
+        if self._connection:
+            self._connection.close(self._aborted)
+
+    def stderr_tail(self) -> str:
+        return self._connection.transport.stderr_tail() if self._connection else ""
+
+    async def _try_each_dialect(self) -> tuple[Dialect, ServerDescription]:
         refusals: dict[Dialect, BridgeError] = {}
         for dialect in sorted(self._context.dialects, key=lambda dialect: dialect != self._context.dialect):
             try:
@@ -60,10 +131,38 @@ class Handshake:
         raise refusals.get("legacy") or refusals.popitem()[1]
 
     async def _connect(self, dialect: Dialect) -> Connection:
-        # One process can hear both openings, and starting another may take many seconds.
-        if self._connection is None or self._connection.closed or not self._connection.transport.runs_server:
-            self._connection, self._silent_probe = await self._dial(dialect), None
-        return self._connection
+        context, earlier = self._context, self._connection
+        if earlier and not earlier.closed and earlier.transport.runs_server:
+            return earlier  # one process can hear both openings, and starting another may take many seconds
+        if earlier and self._transport_task:
+            earlier.close(self._settings.error("interrupted", "Another dialect is next.", may_have_run=False))
+            self._transport_task[0].cancel()
+            await self._transport_task[1].wait()
+        transport = context.connector.new_transport(dialect, self._key.caller)
+        self._connection = connection = Connection(self._settings, transport, context.tap)
+        self._questions = QuestionRouter(
+            context, self._key.profile, self.client_session, connection, self._nursery
+        )
+        connection.handler = _Opening(context, self._questions, self.client_session)
+        self._silent_probe = None
+        self._transport_task = trio.CancelScope(), trio.Event()
+        await self._nursery.start(self._run_transport, connection, *self._transport_task)
+        return connection
+
+    async def _run_transport(
+        self,
+        connection: Connection,
+        scope: trio.CancelScope,
+        ended: trio.Event,
+        task_status: trio.TaskStatus[None],
+    ) -> None:
+        try:
+            with scope:
+                if self._aborted:
+                    raise self._aborted
+                await connection.transport.run(connection, task_status=task_status)
+        finally:
+            ended.set()
 
     def _message(self, reply: Reply) -> str:
         return self._settings.redact(read(reply.body, "message", str) or "it lists no modern revision.")[:200]

@@ -57,12 +57,7 @@ class Listening:
         if self._needs_no_feed(wanted):
             return wanted
         session = await self._find()
-        if session.client_session:
-            subscriber = Subscriber(
-                Filter(resource_subscriptions=wanted.resource_subscriptions), lambda _: None
-            )
-        else:
-            subscriber = Subscriber(wanted.supported_by(session.description), self._sink)
+        subscriber = session.subscriber_for(wanted, self._sink)
         self._fed = (session, subscriber)
         await session.subscriptions.add(subscriber)
         return subscriber.wanted

@@ -29,25 +29,21 @@ from bridge.protocol.headers import is_sendable
 from bridge.protocol.jsonrpc import Notification
 from bridge.protocol.notifications import Filter
 from bridge.protocol.questions import LIST_ROOTS, Question
-from bridge.protocol.raw_json import canonical, fields, member, with_meta
-from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS, SESSION_REQUESTS
-from bridge.protocol.tasks import runs_tasks
+from bridge.protocol.raw_json import canonical
+from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS
 from bridge.upstream.context import UpstreamContext
-from bridge.upstream.handshake import OWN_META
-from bridge.upstream.legacy.session import run_on_own_session, run_on_shared_session
 from bridge.upstream.list_cache import ListCache
 from bridge.upstream.listening import Listening
-from bridge.upstream.modern.call import ModernCall, request_meta
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose
 from bridge.upstream.pool.supervisor import PoolSupervisor
 from bridge.upstream.session import UpstreamSession
 from bridge.upstream.transports.base import SessionGone
 
-_DESCRIBE = "server/discover"
-
 
 class PooledUpstream(Upstream):
+    """The innermost upstream: it leases an upstream session for each call, and runs the call there."""
+
     def __init__(self, context: UpstreamContext) -> None:
         self._context = context
         self._settings = context.settings
@@ -72,12 +68,14 @@ class PooledUpstream(Upstream):
         return self._pools.stopped is not None
 
     def stats(self) -> Stats:
-        return Stats([session.info for session in self._pools.sessions], self._pools.queued)
+        return Stats([slot.info for slot in self._pools.slots], self._pools.queued)
 
     def close_sessions(self, chosen: SessionFilter, interrupt: str | None = None) -> None:
-        for session in self._pools.sessions:
-            if chosen(session.info):
-                session.close(interrupt) if interrupt else session.retire()
+        for slot in [slot for slot in self._pools.slots if chosen(slot.info)]:
+            if interrupt:
+                slot.close(interrupt)
+            else:
+                slot.retire()
 
     def drop_lists(self) -> None:
         self._lists.drop()
@@ -97,8 +95,7 @@ class PooledUpstream(Upstream):
         session = await self._any_session(client, Purpose.CHECK_HEALTH)
         try:
             if self._unreachable:
-                method, params = (_DESCRIBE, fields(_meta=OWN_META)) if session.modern else ("ping", {})
-                await session.connection.try_request(method, params)
+                await session.ping()
                 self._unreachable = None
         finally:
             if not session.has_served and not session.subscriptions.in_use:
@@ -112,21 +109,17 @@ class PooledUpstream(Upstream):
         return known or await self._describing.share(_kind_of(client), partial(self._describe, client))
 
     async def _describe(self, client: Client) -> ServerDescription:
-        outcome = await self._call(Call(client, _DESCRIBE, {}), None)
+        outcome = await self._call(Call(client, "server/discover", {}), None)
         if outcome.reply.body and not outcome.reply.failed:
             return self._context.with_settings(from_discover(outcome.reply.body, self._settings.name))
         return outcome.server
 
     async def tell(self, client: Client, notification: Notification) -> None:
-        if self._offers.has_own_session(client) and not self._context.modern:
+        if self._context.is_dedicated(client):
             for session in self._pools.open_sessions(self._offers.legacy_key(client)):
-                session.connection.send(notification)
+                session.tell(client, notification)
         elif notification.method not in SESSION_NOTIFICATIONS and is_sendable(notification.method):
-            session = await self._any_session(client)
-            if session.modern:
-                meta = member(notification.params, "_meta") | request_meta(self._context, client)
-                notification = Notification(notification.method, with_meta(notification.params, meta))
-            session.connection.send(notification)
+            (await self._any_session(client)).tell(client, notification)
 
     def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
         listening = Listening(
@@ -150,25 +143,21 @@ class PooledUpstream(Upstream):
 
     async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
         roots = await self._upfront_roots(call, peer)
-        session, lease = await self._place(call, None, roots, Purpose.OPEN_HANDLE)
-        session.release(lease)
-        return Outcome(jsonrpc.result(), session.description)
+        async with self._lease(call, None, roots, Purpose.OPEN_HANDLE) as (session, _):
+            return Outcome(jsonrpc.result(), session.description)
 
     async def close_handle(self, call: Call, peer: CallPeer) -> Outcome:
-        session, lease = await self._place(call, None, b"", Purpose.OTHER)
-        session.close("The session's handle was closed.")
-        session.release(lease)
-        return Outcome(jsonrpc.result(), session.description)
+        async with self._lease(call, None, b"", Purpose.OTHER) as (session, _):
+            session.close("The session's handle was closed.")
+            return Outcome(jsonrpc.result(), session.description)
 
     async def _upfront_roots(self, call: Call, peer: CallPeer) -> bytes:
         """Under `roots = "upfront"`, ask a modern client for its roots before a legacy server can."""
         client = call.client
         if call.method not in ASKING or client.client_session or not self._offers.asks_upfront(client):
             return b""
-        if self._context.modern:
-            await self._any_session(
-                structs.replace(client, handle=b"")
-            )  # until one opens, the era is a guess
+        if self._context.modern:  # which is only a guess until a session has opened
+            await self._any_session(structs.replace(client, handle=b""))
         if self._context.modern or call.resumes:
             return b""
         answer = await peer.ask(Question(LIST_ROOTS))
@@ -179,23 +168,25 @@ class PooledUpstream(Upstream):
     async def _call(self, call: Call, peer: CallPeer | None, roots: bytes = b"") -> Outcome:
         first_refusal = math.inf
         while True:
-            session, lease = await self._place(call, peer, roots, Purpose.CALL)
-            try:
-                return await self._attempt(session, lease, call)
-            except SessionGone:
-                # A restart loses every session at once, so only a newer one's refusal is final.
-                client_session = call.client.client_session
-                if session.opened_at >= first_refusal or (client_session and client_session.ended):
-                    raise
-                first_refusal = min(first_refusal, trio.current_time())
-                session.retire()
-            finally:
-                session.release(lease)
+            async with self._lease(call, peer, roots, Purpose.CALL) as (session, lease):
+                try:
+                    return await self._attempt(session, lease, call)
+                except SessionGone:
+                    # A restart loses every session at once, so only a newer one's refusal is final.
+                    client_session = call.client.client_session
+                    if session.opened_at >= first_refusal or (client_session and client_session.ended):
+                        raise
+                    first_refusal = min(first_refusal, trio.current_time())
+                    session.retire()
 
     async def _any_session(self, client: Client, purpose: Purpose = Purpose.OTHER) -> UpstreamSession:
-        session, lease = await self._place(Call(client, "", {}), None, b"", purpose)
-        session.release(lease)
-        return session
+        async with self._lease(Call(client, "", {}), None, b"", purpose) as (session, _):
+            return session
+
+    def _lease(
+        self, call: Call, peer: CallPeer | None, roots: bytes, purpose: Purpose
+    ) -> AbstractAsyncContextManager[tuple[UpstreamSession, Lease]]:
+        return self._pools.lease(self._key(call.client, roots, purpose), call, peer, purpose)
 
     def _key(self, client: Client, roots: bytes, purpose: Purpose) -> PoolKey:
         if not client.handle:
@@ -206,20 +197,15 @@ class PooledUpstream(Upstream):
             raise self._settings.no_such_handle()
         return self._pools.handles[client.handle]
 
-    async def _place(
-        self, call: Call, peer: CallPeer | None, roots: bytes, purpose: Purpose
-    ) -> tuple[UpstreamSession, Lease]:
-        """The caller must release the lease."""
-        lease = Lease(call, peer, self._settings.call_timeout, purpose)
-        return await self._pools.place(self._key(call.client, roots, purpose), call, lease), lease
-
     async def _attempt(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
+        if session.client_session and not session.has_served:
+            self._descriptions[_kind_of(call.client)] = session.description
         try:
             with lease.start_clock():
                 if self._lists.applies(call):
-                    outcome = await self._lists.fill(session, call, partial(self._run, session, lease, call))
+                    outcome = await self._lists.fill(session, lease, call)
                 else:
-                    outcome = await self._run(session, lease, call)
+                    outcome = await session.run(lease, call)
                 if lease.pending:
                     self._unreachable = None
                 if call.method in LISTS:
@@ -231,61 +217,6 @@ class PooledUpstream(Upstream):
             raise
         text = f"The server did not answer within call_timeout ({self._settings.call_timeout:g} s)."
         raise self._settings.error("timeout", text, may_have_run=lease.pending is not None)
-
-    async def _run(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
-        description = session.description
-        if call.method.startswith("tasks/") and not (
-            session.client_session or (session.modern and not call.client.client_session)
-        ):
-            return Outcome(self._no_such_task(call, description), description)
-        if call.method in SESSION_REQUESTS and not session.client_session:
-            # The front keeps this state, since the session is not the client's own.
-            if not description.offers(*SESSION_REQUESTS[call.method]) and call.method != "logging/setLevel":
-                raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
-            return Outcome(jsonrpc.result(), description)
-        if session.modern:
-            self._check_process(session, call)
-            outcome = await ModernCall(self._context, session, lease, call).run()
-            return structs.replace(outcome, origin=Origin(session=session.nonce))
-        if call.resumes:
-            text = "The server went back to the legacy era while the call waited for this answer."
-            raise self._settings.error("interrupted", text, may_have_run=True)
-        if session.client_session and not session.has_served:
-            self._remember(call.client, description)
-        if call.method == _DESCRIBE:
-            return Outcome(jsonrpc.result(), description)
-        await session.let_roots_settle()
-        if session.client_session:
-            return Outcome(await run_on_own_session(self._context, session, lease, call), description)
-        return Outcome(await run_on_shared_session(self._context, session, lease, call), description)
-
-    def _check_process(self, session: UpstreamSession, call: Call) -> None:
-        """A new process may give a task's id to another caller's task."""
-        settings = self._settings
-        shared = session.connection.transport.runs_server and (
-            settings.sessions == "single" or not settings.isolate_callers
-        )
-        if (
-            shared
-            and call.method.startswith("tasks/")
-            and call.origin
-            and call.origin.session != session.nonce
-        ):
-            text = "The process that ran this task has ended. It was not run again."
-            raise self._settings.error("interrupted", text, may_have_run=True).with_code(
-                jsonrpc.INVALID_PARAMS
-            )
-
-    def _no_such_task(self, call: Call, server: ServerDescription) -> jsonrpc.Reply:
-        """The front has looked already. The server is not asked, since it would show other clients' tasks."""
-        if not runs_tasks(server) and not call.resumes:
-            raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
-        if call.method == "tasks/list" and "cursor" not in call.params:
-            return jsonrpc.result(tasks=[])
-        raise self._settings.error("invalid_state", "This caller has no such task.", may_have_run=True)
-
-    def _remember(self, client: Client, description: ServerDescription) -> None:
-        self._descriptions[_kind_of(client)] = description
 
 
 def _kind_of(client: Client) -> object:

@@ -4,6 +4,8 @@ import structlog
 import trio
 
 from bridge.core.settings import ServerSettings
+from bridge.protocol.jsonrpc import Notification
+from bridge.protocol.raw_json import read
 
 LINE_BYTES = 2000
 _LINES_PER_SECOND = 20
@@ -33,3 +35,9 @@ class ServerLog:
         # Cut after redacting, so that no part of a secret is left.
         shown = self._redact(text[: 4 * LINE_BYTES].decode(errors="replace"))[:LINE_BYTES]
         self._log.info(event, text=shown.rstrip(), **context)
+
+    def log_message(self, notification: Notification) -> None:
+        """Log a `notifications/message` that is for no client. Any other notification is dropped."""
+        level = read(notification.params, "level", str)
+        if notification.method == "notifications/message" and level is not None:
+            self.log("server log", bytes(notification.params.get("data", b"")), severity=level[:20])

@@ -11,12 +11,12 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import Sink
 from bridge.core.settings import ServerSettings
 from bridge.protocol import to_legacy
+from bridge.protocol.envelope import OWN_META
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.notifications import Filter, union
 from bridge.protocol.raw_json import fields, member, read
 from bridge.protocol.revisions import SUBSCRIPTION_ID
 from bridge.upstream.connection import Connection, PendingRequest
-from bridge.upstream.handshake import OWN_META
 
 _TIMEOUT = 10
 

@@ -10,9 +10,9 @@ from bridge.core.concurrency import log_exceptions
 from bridge.core.interface import ClientSessionPeer
 from bridge.protocol import jsonrpc
 from bridge.protocol.capabilities import ROOTS, Profile
-from bridge.protocol.jsonrpc import Id, Reply, Request
+from bridge.protocol.jsonrpc import Id, Notification, Reply, Request
 from bridge.protocol.questions import ANSWERS, Question, unanswered
-from bridge.protocol.raw_json import as_object
+from bridge.protocol.raw_json import as_object, value_of
 from bridge.upstream.connection import Connection
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.lease import Lease
@@ -22,12 +22,14 @@ _START_UP = 1.0  # seconds in which a `roots/list` is taken to be part of starti
 
 class _Open(Struct):
     question: Question
-    owner: Lease | None  # None only on a resident's session
+    owner: Lease | None  # None only on a dedicated session
     scope: trio.CancelScope
     asked: trio.Event
 
 
 class QuestionRouter:
+    """Answers every request that a legacy server sends on one connection, itself or through a client."""
+
     def __init__(
         self,
         context: UpstreamContext,
@@ -35,26 +37,31 @@ class QuestionRouter:
         client_session: ClientSessionPeer | None,
         connection: Connection,
         nursery: trio.Nursery,
-        on_roots_given: Callable[[], None],
     ) -> None:
         self.roots_asked = trio.Event()
         self.roots_answered = trio.Event()
-        self.start_up_ends = float("inf")
+        self.on_roots_given: Callable[[], None] = lambda: None  # a client has answered `roots/list`
+        self._start_up_ends = float("inf")
         self._context = context
         self._profile = profile
         self._client_session = client_session
         self._connection = connection
         self._nursery = nursery
-        self._on_roots_given = on_roots_given
         self._open: dict[Id, _Open] = {}
 
     def __len__(self) -> int:
         return len(self._open)
 
     def session_began(self) -> None:
-        self.start_up_ends = trio.current_time() + _START_UP
+        self._start_up_ends = trio.current_time() + _START_UP
 
     def take(self, request: Request, owner: Lease | None) -> None:
+        """`owner` is the call that the request is certain to belong to, if there is one."""
+        if request.method == "ping" or not (self._client_session or request.method in ANSWERS):
+            self._connection.refuse(request)
+            return
+        if owner and not (owner.may_ask or self._client_session):
+            owner = None
         if request.id in self._open:
             return  # a replay, and any reply to it would be taken for the first one's
         question = Question(request.method, request.params)
@@ -87,7 +94,7 @@ class QuestionRouter:
             return _unsupported(needs) if withheld else None
         was_interactive = context.interactive
         offered = needs in self._profile.abilities and needs in context.offers.relayed
-        if offered and (needs != ROOTS or trio.current_time() > self.start_up_ends):
+        if offered and (needs != ROOTS or trio.current_time() > self._start_up_ends):
             context.note_question()
         if owner and needs in context.offers.relayed and needs not in owner.abilities:
             owner.lacking.add(needs)
@@ -119,10 +126,14 @@ class QuestionRouter:
             self._connection.respond(id, reply, pending.id if pending else None)
             if entry.question.needs == ROOTS and not reply.failed:
                 self.roots_answered.set()
-                self._on_roots_given()
+                self.on_roots_given()
 
-    def withdraw(self, id: Id) -> None:
-        """The server cancelled its question, and wants no answer."""
+    def on_cancelled(self, notification: Notification) -> None:
+        """The server has cancelled a question, and wants no answer."""
+        if jsonrpc.is_id(id := value_of(notification.params.get("requestId"))):
+            self._withdraw(id)
+
+    def _withdraw(self, id: Id) -> None:
         if entry := self._open.pop(id, None):
             entry.scope.cancel()
 
@@ -130,7 +141,7 @@ class QuestionRouter:
         """Answer what is still open: of one call, or of all."""
         for id, entry in list(self._open.items()):
             if owner in (None, entry.owner):
-                self.withdraw(id)
+                self._withdraw(id)
                 self._connection.respond(id, unanswered(entry.question, "The call has ended."))
 
 

@@ -1,84 +1,266 @@
-"""Running a call on a legacy server."""
+"""The two kinds of upstream session with a legacy server."""
 
+from abc import abstractmethod
 from functools import partial
 
 import trio
 
-from bridge.core.interface import Call
+from bridge.core.interface import Call, Client, ClientSessionPeer, Outcome, Sink
 from bridge.protocol import jsonrpc, tasks, to_modern
 from bridge.protocol.capabilities import URL
 from bridge.protocol.headers import check_params
-from bridge.protocol.jsonrpc import Reply
-from bridge.protocol.raw_json import fields, member, read, with_meta, without
-from bridge.upstream.context import UpstreamContext
+from bridge.protocol.jsonrpc import Notification, Reply, Request
+from bridge.protocol.notifications import TOOLS_CHANGED, Filter
+from bridge.protocol.raw_json import fields, member, read, value_of, with_meta, without
+from bridge.protocol.revisions import SESSION_REQUESTS, is_logged
 from bridge.upstream.legacy import task_runner, url_elicitation
+from bridge.upstream.legacy.question_router import QuestionRouter
+from bridge.upstream.multiplexer import Multiplexer
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.session import UpstreamSession
-from bridge.upstream.subscriptions import LegacySubscriptions
+from bridge.upstream.session import CacheTerms, Opened, UpstreamSession
+from bridge.upstream.subscriptions import LegacySubscriptions, Subscriber
 from bridge.upstream.tool_catalog import PLAIN
 from bridge.upstream.transports.base import SessionGone
 
 
-async def run_on_own_session(
-    context: UpstreamContext, session: UpstreamSession, lease: Lease, call: Call
-) -> Reply:
-    """For a legacy client, whose call passes as it came."""
-    if call.log_level and session.log_level is None and call.method != "logging/setLevel":
-        await session.lower_log_level(call.log_level)  # the session is a replacement
-    meta = call.meta if call.progress_token is None else call.meta | {"progressToken": call.progress_token}
-    params, needs_task = with_meta(call.params, meta), False
-    if call.method == "tools/call" and not call.takes_task and tasks.runs_tasks(session.description):
-        traits = await session.catalog.traits(read(params, "name", str) or "", {})
-        needs_task = traits.task_support == "required"
-    await trio.lowlevel.checkpoint_if_cancelled()
-    if needs_task or (call.takes_task and tasks.runs_tasks(session.description)):
-        context.count_use("experimental tasks")
-    if needs_task:
-        return await task_runner.run(session, lease, params, shown=False)
-    reply = await session.request(lease, call.method, params)
-    if call.takes_task and (task := member(reply.body, "task")):
-        session.keep_for(tasks.state_of(task).ttl)
-    if not reply.failed and isinstance(session.subscriptions, LegacySubscriptions):
-        if call.method == "logging/setLevel":
-            session.log_level = read(call.params, "level", str)
-        elif call.method == "resources/subscribe":
-            session.subscriptions.uris.add(read(call.params, "uri", str) or "")
-        elif call.method == "resources/unsubscribe":
-            session.subscriptions.unsubscribed(read(call.params, "uri", str) or "")
-    return reply
+class _LegacySession(UpstreamSession):
+    """What both kinds share: a server that asks questions, and has a log level and roots for the session."""
+
+    subscriptions: LegacySubscriptions
+
+    def __init__(self, opened: Opened, questions: QuestionRouter, awaits_roots: bool) -> None:
+        super().__init__(
+            opened, LegacySubscriptions(opened.context.settings, opened.connection, opened.nursery)
+        )
+        self._questions = questions
+        self._awaits_roots = awaits_roots
+        self._settling = trio.Lock()
+        self._log_level: str | None = None
+        questions.session_began()
+
+    @abstractmethod
+    async def _send_call(self, lease: Lease, call: Call) -> Reply: ...
+
+    @abstractmethod
+    def _on_notification(self, message: Notification, via_request: int | None) -> None: ...
+
+    async def run(self, lease: Lease, call: Call) -> Outcome:
+        if call.resumes:
+            text = "The server went back to the legacy era while the call waited for this answer."
+            raise self._settings.error("interrupted", text, may_have_run=True)
+        if call.method == "server/discover":  # the handshake has told all that there is to tell
+            return Outcome(jsonrpc.result(), self.description)
+        if self._awaits_roots:
+            await self._let_roots_settle()
+        return Outcome(await self._send_call(lease, call), self.description)
+
+    def on_message(self, message: Request | Notification, via_request: int | None) -> None:
+        if isinstance(message, Request):
+            self._questions.take(message, self.leases.owner(message.params, via_request))
+        elif message.method == "notifications/cancelled":
+            self._questions.on_cancelled(message)
+        elif message.method == "notifications/tasks/status" and (
+            lease := self.leases.by_task(read(message.params, "taskId", str))
+        ):
+            if lease.shows_task:
+                lease.show_task(tasks.state_of(message.params))
+        else:
+            if message.method == TOOLS_CHANGED:
+                self.catalog.invalidate()
+            self._on_notification(message, via_request)
+
+    async def ping(self) -> None:
+        await self.connection.try_request("ping", {})
+
+    def tell(self, client: Client, notification: Notification) -> None:
+        self.connection.send(notification)
+
+    def cache_terms(self, page: Reply) -> CacheTerms:
+        return CacheTerms(self._settings.list_ttl, keep_order=True)
+
+    async def _let_roots_settle(self) -> None:
+        """Hold the first calls until a server that asks for roots as it starts has had time to apply them.
+
+        The protocol has no signal for that. The pings make the waits count from when the server got there.
+        """
+        async with self._settling:
+            if self._awaits_roots:
+                with trio.move_on_after(5):
+                    await self.ping()
+                    with trio.move_on_after(0.5):
+                        await self._questions.roots_asked.wait()
+                    if self._questions.roots_asked.is_set():
+                        await self._questions.roots_answered.wait()
+                        await self.ping()
+                        await trio.sleep(0.1)
+                self._awaits_roots = False
+
+    async def _lower_log_level(self, level: str) -> None:
+        """Have the server send at least this much. Each call's own level is applied on the way back."""
+        if self.description.offers("logging") and not is_logged(level, self._log_level):
+            with trio.move_on_after(5):
+                await self.connection.try_request("logging/setLevel", fields(level=level))
+            if not is_logged(level, self._log_level):
+                self._log_level = level
 
 
-async def run_on_shared_session(
-    context: UpstreamContext, session: UpstreamSession, lease: Lease, call: Call
-) -> Reply:
-    traits = PLAIN
-    if call.method == "tools/call" and session.description.offers("tools"):
-        traits = await session.catalog.traits(read(call.params, "name", str) or "", {})
-        if call.headers is not None:
-            check_params(call.headers, traits.annotations, call.params)
-    if call.log_level:
-        await session.lower_log_level(call.log_level)
-    meta = call.meta if call.progress_token is None else call.meta | fields(progressToken=lease.number)
-    params = with_meta(without(call.params, "task") if lease.may_ask else call.params, meta)
-    wants_task = traits.task_support == "required" or (traits.task_support == "optional" and call.takes_task)
-    if wants_task and tasks.runs_tasks(session.description):
-        context.count_use("experimental tasks")
-        asked = fields(task=member(call.params, "task")) if call.client.client_session else {}
-        send = partial(task_runner.run, session, lease, params | asked, call.takes_task)
-    else:
-        send = partial(session.request, lease, call.method, params)
-    await trio.lowlevel.checkpoint_if_cancelled()
-    reply = await send()
-    if reply.code == jsonrpc.URL_ELICITATION_REQUIRED and lease.may_ask and URL in context.offers.relayed:
-        if URL not in lease.abilities:
-            raise to_modern.missing_capability([URL], reply)
-        try:
-            reply = await url_elicitation.resolve(session, lease, call.method, reply, send)
-        except SessionGone as cause:
-            # Only that session knew what the user did at the URL.
-            raise cause.as_not_run() from None
-    if lease.lacking and to_modern.is_failure(reply):
-        raise to_modern.missing_capability(lease.lacking, reply)
-    if call.method == "tools/list":
-        session.catalog.learn(reply := session.catalog.annotate(reply))
-    return reply
+class SharedSession(_LegacySession):
+    """Serves the calls of many clients, so each question, log line and progress report must find its call.
+
+    Once the server is known to ask questions, a call that may ask has the session to itself while it runs.
+    """
+
+    def __init__(self, opened: Opened, questions: QuestionRouter) -> None:
+        super().__init__(opened, questions, awaits_roots=bool(opened.key.profile.roots))
+        self._multiplexer = Multiplexer(opened, self.leases)
+        self._askable = bool(opened.key.profile.abilities & opened.context.offers.relayed)
+        self._completions: dict[str, trio.Event] = {}  # URL elicitations that a call waits on, by id
+        if self._settings.sessions == "pooled":
+            questions.on_roots_given = self.retire  # or the next client would get this one's directories
+
+    @property
+    def _exclusive(self) -> bool:
+        """Whether the lease of a call that may ask keeps all other such calls out."""
+        return self._askable and self._context.interactive
+
+    @property
+    def available(self) -> bool:
+        if not self.is_open or len(self._questions):
+            return False
+        return not (self._exclusive and (self.leases.asking or self.leases.cancelled))
+
+    @property
+    def stalled(self) -> bool:
+        if len(self._questions):
+            return True
+        return self._exclusive and (bool(self.leases.cancelled) or self.leases.parked_since is not None)
+
+    def _cancel_wait(self) -> float:
+        return self._cancel_grace if self._exclusive else super()._cancel_wait()
+
+    def _on_cancel_overdue(self, lease: Lease) -> None:
+        """The server may yet ask, so the session is given up, unless its state matters more than that."""
+        if self._exclusive and not self._settings.keeps_state:
+            self.retire()
+        else:
+            super()._on_cancel_overdue(lease)
+
+    def _close_questions(self, owner: Lease | None = None) -> None:
+        self._questions.close(owner)
+
+    def _on_notification(self, message: Notification, via_request: int | None) -> None:
+        if message.method != "notifications/elicitation/complete":
+            self._multiplexer.route(message, via_request)
+        elif completed := self._completions.get(read(message.params, "elicitationId", str) or ""):
+            completed.set()
+
+    async def run(self, lease: Lease, call: Call) -> Outcome:
+        if call.method.startswith("tasks/"):
+            return self._multiplexer.no_such_task(call)
+        if call.method in SESSION_REQUESTS:
+            return self._multiplexer.acknowledge(call)
+        return await super().run(lease, call)
+
+    async def _send_call(self, lease: Lease, call: Call) -> Reply:
+        traits = PLAIN
+        if call.method == "tools/call" and self.description.offers("tools"):
+            traits = await self.catalog.traits(read(call.params, "name", str) or "", {})
+            if call.headers is not None:
+                check_params(call.headers, traits.annotations, call.params)
+        if call.log_level:
+            await self._lower_log_level(call.log_level)
+        meta = call.meta if call.progress_token is None else call.meta | fields(progressToken=lease.number)
+        params = with_meta(without(call.params, "task") if lease.may_ask else call.params, meta)
+        wants_task = traits.task_support == "required" or (
+            traits.task_support == "optional" and call.takes_task
+        )
+        if wants_task and tasks.runs_tasks(self.description):
+            self._context.count_use("experimental tasks")
+            asked = fields(task=member(call.params, "task")) if call.client.client_session else {}
+            send = partial(task_runner.run, self, lease, params | asked, call.takes_task)
+        else:
+            send = partial(self.request, lease, call.method, params)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        reply = await send()
+        if (
+            reply.code == jsonrpc.URL_ELICITATION_REQUIRED
+            and lease.may_ask
+            and URL in self._context.offers.relayed
+        ):
+            if URL not in lease.abilities:
+                raise to_modern.missing_capability([URL], reply)
+            try:
+                reply = await url_elicitation.resolve(self._completions, lease, call.method, reply, send)
+            except SessionGone as cause:
+                # Only this session knew what the user did at the URL, so no other may take the call.
+                raise cause.as_not_run() from None
+        if lease.lacking and to_modern.is_failure(reply):
+            raise to_modern.missing_capability(lease.lacking, reply)
+        if call.method == "tools/list":
+            self.catalog.learn(reply := self.catalog.annotate(reply))
+        return reply
+
+
+class DedicatedSession(_LegacySession):
+    """Serves one legacy client. Its calls pass as they came, and all that the server sends is for it."""
+
+    client_session: ClientSessionPeer
+
+    def __init__(self, opened: Opened, questions: QuestionRouter, client_session: ClientSessionPeer) -> None:
+        upfront = opened.context.offers.asks_upfront(client_session.client)
+        super().__init__(opened, questions, awaits_roots=upfront or bool(opened.key.profile.roots))
+        self.client_session = client_session
+        client_session.on_upstream_opened(self.description)
+
+    def subscriber_for(self, wanted: Filter, sink: Sink) -> Subscriber:
+        """The client hears every change anyway. This only keeps its resources subscribed."""
+        return Subscriber(Filter(resource_subscriptions=wanted.resource_subscriptions), lambda _: None)
+
+    def _on_left_pool(self) -> None:
+        self.client_session.on_upstream_closed(self.description)
+
+    def _close_questions(self, owner: Lease | None = None) -> None:
+        if owner is None:  # a question may outlive the call that it only seemed to be from
+            self._questions.close()
+
+    def _on_notification(self, message: Notification, via_request: int | None) -> None:
+        """Pass it to the client, with its call where that is known."""
+        lease, is_log = None, message.method == "notifications/message"
+        if is_log:
+            self._context.count_use("logging")
+        if message.method == "notifications/progress":
+            lease = self.leases.by_progress_token(value_of(message.params.get("progressToken")))
+        elif via_request is not None or is_log:
+            lease = self.leases.owner(message.params, via_request)
+        (lease.peer if lease and lease.peer else self.client_session).notify(message)
+
+    async def _send_call(self, lease: Lease, call: Call) -> Reply:
+        if call.log_level and self._log_level is None and call.method != "logging/setLevel":
+            await self._lower_log_level(call.log_level)  # this session replaces the one that was told
+        meta = (
+            call.meta if call.progress_token is None else call.meta | {"progressToken": call.progress_token}
+        )
+        params, needs_task, runs_tasks = (
+            with_meta(call.params, meta),
+            False,
+            tasks.runs_tasks(self.description),
+        )
+        if call.method == "tools/call" and not call.takes_task and runs_tasks:
+            traits = await self.catalog.traits(read(params, "name", str) or "", {})
+            needs_task = traits.task_support == "required"
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if needs_task or (call.takes_task and runs_tasks):
+            self._context.count_use("experimental tasks")
+        if needs_task:
+            return await task_runner.run(self, lease, params, shown=False)
+        reply = await self.request(lease, call.method, params)
+        if call.takes_task and (task := member(reply.body, "task")):
+            self.keep_for(tasks.state_of(task).ttl)
+        if not reply.failed:
+            if call.method == "logging/setLevel":
+                self._log_level = read(call.params, "level", str)
+            elif call.method == "resources/subscribe":
+                self.subscriptions.uris.add(read(call.params, "uri", str) or "")
+            elif call.method == "resources/unsubscribe":
+                self.subscriptions.unsubscribed(read(call.params, "uri", str) or "")
+        return reply

@@ -14,21 +14,25 @@ from bridge.protocol.jsonrpc import URL_ELICITATION_REQUIRED, Reply
 from bridge.protocol.questions import Question, required_elicitations
 from bridge.protocol.raw_json import read
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.session import UpstreamSession
 
 _COMPLETION_WAIT = 20
 _MAX_ROUNDS = 3
 
 
 async def resolve(
-    session: UpstreamSession, lease: Lease, method: str, refusal: Reply, send: Callable[[], Awaitable[Reply]]
+    completions: dict[str, trio.Event],
+    lease: Lease,
+    method: str,
+    refusal: Reply,
+    send: Callable[[], Awaitable[Reply]],
 ) -> Reply:
+    """`completions` is where the session looks up an elicitation that the server says is complete."""
     watched: list[str] = []
 
     def watch(reply: Reply) -> list[trio.Event]:
         ids = [read(question.params, "elicitationId", str) or "" for question in _listed(reply)]
         watched.extend(ids)
-        return [session.completions.setdefault(id, trio.Event()) for id in ids]
+        return [completions.setdefault(id, trio.Event()) for id in ids]
 
     try:
         for _ in range(_MAX_ROUNDS):
@@ -45,7 +49,7 @@ async def resolve(
                 refusal = await send()
     finally:
         for id in watched:
-            session.completions.pop(id, None)
+            completions.pop(id, None)
     if _listed(refusal):
         return _failure(method, "The step at the URL was not completed. Complete it, then call again.")
     return refusal

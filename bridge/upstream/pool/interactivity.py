@@ -36,7 +36,7 @@ class Trials:
         now = trio.current_time()
         for key, lease in list(self._running.items()):
             overdue = lease.sent_at is not None and now >= lease.sent_at + _SAME_TOOL_WAIT
-            if overdue or lease.ended_at is not None:
+            if overdue or lease.is_over:
                 self._conclude(key, overdue or not lease.running)
         if call.key in self._running:
             return True

@@ -1,4 +1,17 @@
-"""One call's stay on a session."""
+"""Leases, and the rule for whose question it is.
+
+Theory of operation
+-------------------
+
+A lease is one call's hold on an upstream session. A legacy server's question often says nothing of the call
+that it is for, so the leases on a session are the list of its possible owners. `LeaseTable.owner` decides.
+
+A lease is QUEUED until its pool places it on a session, and then ACTIVE. It is PARKED while a question of its
+call is with the client; `call_timeout` stands still meanwhile. When the call ends, the lease has ENDED too,
+unless the server may still be working on the call. Then it is CANCELLED, and stays a possible owner until the
+server replies or the session gives up waiting. So a late question is refused, and does not reach the next
+call.
+"""
 
 import itertools
 import math
@@ -10,7 +23,7 @@ import trio
 from bridge.core.interface import Call, CallPeer
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import Question, unanswered
-from bridge.protocol.raw_json import Fields, member, read
+from bridge.protocol.raw_json import Fields, member, read, value_of
 from bridge.protocol.revisions import ASKING, KNOWN_REQUESTS, RELATED_TASK
 from bridge.protocol.tasks import TaskState
 from bridge.upstream.connection import PendingRequest
@@ -26,11 +39,32 @@ class Purpose(Enum):
     OTHER = auto()
 
 
+class LeaseState(Enum):
+    """Where a lease is in its life."""
+
+    QUEUED = auto()
+    ACTIVE = auto()
+    PARKED = auto()
+    CANCELLED = auto()
+    ENDED = auto()
+
+
+# The state that each event leads to. An event that a state does not list is a bug.
+_TRANSITIONS: dict[LeaseState, dict[str, LeaseState]] = {
+    LeaseState.QUEUED: {"place": LeaseState.ACTIVE},
+    LeaseState.ACTIVE: {"ask": LeaseState.PARKED, "cancel": LeaseState.CANCELLED, "end": LeaseState.ENDED},
+    LeaseState.PARKED: {"answer": LeaseState.ACTIVE, "cancel": LeaseState.CANCELLED, "end": LeaseState.ENDED},
+    LeaseState.CANCELLED: {"end": LeaseState.ENDED},
+    LeaseState.ENDED: {},
+}
+
+
 class Lease:
-    """It outlives a cancelled call, for as long as the server may still be running it, and so holds
-    none of the call's data."""
+    """One call's hold on an upstream session. It may outlive the call, and so keeps none of its arguments."""
 
     def __init__(self, call: Call, peer: CallPeer | None, timeout: float, purpose: Purpose) -> None:
+        self.state = LeaseState.QUEUED
+        self.since = 0.0  # when it left the state before this one
         self.purpose = purpose
         self.peer = peer  # None once the call has ended, and for the bridge's own calls
         self.may_ask = purpose is Purpose.CALL and call.method in ASKING
@@ -45,11 +79,19 @@ class Lease:
         self.creation: PendingRequest | None = None  # the request that made it a task, until that is over
         self.lacking: set[str] = set()  # abilities that the server wanted and the client did not declare
         self.sent_at: float | None = None
-        self.parked_at: float | None = None
-        self.ended_at: float | None = None
         self.clock = trio.CancelScope()  # `call_timeout`, which stands still while the call is parked
         self._time_left = timeout
         self._open_questions = 0
+
+    def advance(self, event: str) -> None:
+        self.state, self.since = _TRANSITIONS[self.state][event], trio.current_time()
+        if self.is_over:
+            self.peer = None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the call has ended for its client."""
+        return self.state is LeaseState.CANCELLED or self.state is LeaseState.ENDED
 
     @property
     def running(self) -> bool:
@@ -70,7 +112,7 @@ class Lease:
 
     def allow(self, seconds: float | None) -> None:
         """Let it run for as long as its task's TTL, if that is more than is left."""
-        if self._open_questions:
+        if self.state is LeaseState.PARKED:
             self._time_left = max(self._time_left, seconds or 0)
         else:
             self.clock.deadline = max(self.clock.deadline, trio.current_time() + (seconds or 0))
@@ -83,21 +125,23 @@ class Lease:
     async def ask(self, question: Question) -> Reply:
         if self.peer is None:
             return unanswered(question, "The call has ended.")
-        if not self._open_questions:
-            self.parked_at = trio.current_time()
-            self._time_left = self.clock.deadline - self.parked_at
+        if self.state is LeaseState.ACTIVE:
+            self.advance("ask")
+            self._time_left = self.clock.deadline - self.since
             self.clock.deadline = math.inf
         self._open_questions += 1
         try:
             return await self.peer.ask(question)
         finally:
             self._open_questions -= 1
-            if not self._open_questions:
-                self.parked_at = None
+            if not self._open_questions and self.state is LeaseState.PARKED:
+                self.advance("answer")
                 self.start_clock()
 
 
 class LeaseTable:
+    """The leases on one upstream session, and which of them a server's message belongs to."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
         self.live: dict[int, Lease] = {}  # by number
@@ -105,13 +149,32 @@ class LeaseTable:
         self.asking = 0  # how many of the live ones may ask
 
     def add(self, lease: Lease) -> None:
+        lease.advance("place")
         lease.number = next(self._numbers)
         self.live[lease.number] = lease
         self.asking += lease.may_ask
 
-    def remove(self, lease: Lease) -> None:
+    def cancel(self, lease: Lease, request_id: int) -> None:
+        self._remove(lease)
+        lease.advance("cancel")
+        self.cancelled[request_id] = lease
+
+    def end(self, lease: Lease) -> None:
+        if lease.state is LeaseState.CANCELLED:
+            assert lease.pending
+            del self.cancelled[lease.pending.id]
+        else:
+            self._remove(lease)
+        lease.advance("end")
+
+    def _remove(self, lease: Lease) -> None:
         del self.live[lease.number]
         self.asking -= lease.may_ask
+
+    @property
+    def parked_since(self) -> float | None:
+        """When the call that has waited longest for an answer began to."""
+        return min((x.since for x in self.live.values() if x.state is LeaseState.PARKED), default=None)
 
     def __iter__(self) -> Iterator[Lease]:
         return itertools.chain(self.live.values(), self.cancelled.values())
@@ -121,6 +184,11 @@ class LeaseTable:
 
     def by_task(self, id: str | None) -> Lease | None:
         return next((lease for lease in self if id is not None and lease.task_id == id), None)
+
+    def by_progress_token(self, token: object) -> Lease | None:
+        """By the client's own token, which only a dedicated session passes on."""
+        leases = self.live.values()
+        return next((x for x in leases if x.progress_token and value_of(x.progress_token) == token), None)
 
     def owner(self, params: Fields, via_request: int | None) -> Lease | None:
         """The call that a question or log message belongs to, if that is certain."""

@@ -1,26 +1,30 @@
 """All the pools of one server: starting sessions, within `max_sessions` and with back-off."""
 
-from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import trio
 
 from bridge.core import limits
 from bridge.core.concurrency import Backoff, Wakeup, log_exceptions
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call
+from bridge.core.interface import Call, CallPeer
 from bridge.upstream.context import UpstreamContext
+from bridge.upstream.handshake import Handshake
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose
 from bridge.upstream.pool.queue import Pool, Waiter
+from bridge.upstream.pool.slot import Slot, session_to_reclaim
 from bridge.upstream.session import UpstreamSession
-from bridge.upstream.transports.base import Dialect, InitializeRefused
+from bridge.upstream.transports.base import InitializeRefused
 
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
 _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fails at once if it is later
-_RECLAIM_PARKED_AFTER = 60.0
 
 
 class PoolSupervisor:
+    """Gives each call a lease, and starts, reclaims and backs off from upstream sessions to do so."""
+
     helpers: trio.Nursery  # for tasks that end when the pools stop
     _nursery: trio.Nursery
 
@@ -31,8 +35,8 @@ class PoolSupervisor:
         self._settings = context.settings
         self._limit = 1 if context.settings.sessions == "single" else context.settings.max_sessions
         self._pools: dict[PoolKey, Pool] = {}
-        self._sessions: dict[UpstreamSession, Pool] = {}  # from the start until nothing is left of it
-        self._unproven: set[UpstreamSession] = set()  # starting, or failed to and not yet reaped
+        self._slots: dict[Slot, None] = {}  # oldest first
+        self._unproven: set[Slot] = set()  # starting, or failed to and not yet reaped
         self.handles: dict[bytes, PoolKey] = {}  # of the sessions that have one
         self._backoff = Backoff()
         self._queues: dict[Pool, None] = {}
@@ -57,13 +61,14 @@ class PoolSupervisor:
         self.stopped = self._settings.error("interrupted", why, may_have_run=False)
         for pool in self._pools.values():
             pool.fail(list(pool.waiting), self.stopped)
-        for session in list(self._sessions):
-            session.close(why)
+        for slot in list(self._slots):
+            slot.close(why)
         self._queued.wake()
 
     @property
-    def sessions(self) -> list[UpstreamSession]:
-        return [session for session in self._sessions if session.state != "closed"]
+    def slots(self) -> list[Slot]:
+        """Those whose upstream session is starting, or has not closed."""
+        return [slot for slot in self._slots if not slot.is_closed]
 
     @property
     def queued(self) -> int:
@@ -81,28 +86,34 @@ class PoolSupervisor:
         if not (pool.waiting or pool.sessions or pool.starting) and self._pools.get(pool.key) is pool:
             del self._pools[pool.key]
 
-    async def place(self, legacy_key: PoolKey, call: Call, lease: Lease) -> UpstreamSession:
-        """Wait until `lease` is on a session, of whichever era. The caller must release it."""
+    @asynccontextmanager
+    async def lease(
+        self, legacy_key: PoolKey, call: Call, peer: CallPeer | None, purpose: Purpose
+    ) -> AsyncIterator[tuple[UpstreamSession, Lease]]:
+        """Wait for an upstream session, and hold a lease on it while inside. Raises `BridgeError`.
+
+        On the way out, a request that is still unanswered is cancelled at the server.
+        """
         if self.stopped:
             raise self.stopped.as_not_run()
+        lease = Lease(call, peer, self._settings.call_timeout, purpose)
         waiter = Waiter(legacy_key, call, lease)
         self._enqueue(waiter)
-        if waiter.outcome is None:
-            try:
+        try:
+            if waiter.outcome is None:
                 await waiter.decided.wait()
-            except BaseException:
-                if isinstance(waiter.outcome, UpstreamSession):
-                    waiter.outcome.release(lease)
-                elif waiter.pool:
-                    waiter.pool.waiting.pop(waiter, None)
-                raise
-        if isinstance(waiter.outcome, BridgeError):
-            raise waiter.outcome
-        assert waiter.outcome
-        return waiter.outcome
+            if isinstance(waiter.outcome, BridgeError):
+                raise waiter.outcome
+            assert waiter.outcome
+            yield waiter.outcome, lease
+        finally:
+            if isinstance(waiter.outcome, UpstreamSession):
+                waiter.outcome.release(lease)
+            elif waiter.pool:
+                waiter.pool.waiting.pop(waiter, None)
 
     def _enqueue(self, waiter: Waiter) -> None:
-        pool = self._pool(waiter.legacy_key.as_modern() if self._context.modern else waiter.legacy_key)
+        pool = self._pool(self._context.pool_key(waiter.legacy_key))
         pool.join(waiter)
         if pool.waiting and pool not in self._queues:
             self._queues[pool] = None
@@ -144,56 +155,29 @@ class PoolSupervisor:
         while (
             wanted
             and len(self._unproven) < at_once
-            and len(self._sessions) < self._limit
+            and len(self._slots) < self._limit
             and self._has_room(pool)
         ):
             first = next(iter(pool.waiting))
-            session = UpstreamSession(self._context, first.legacy_key, first.call.client, pool)
-            self._sessions[session] = pool
-            self._unproven.add(session)
+            slot = Slot(pool, Handshake(self._context, first.legacy_key, first.call.client))
+            self._slots[slot] = None
+            self._unproven.add(slot)
             pool.starting += 1
-            self._nursery.start_soon(self._run_session, pool, session, first.lease.purpose)
+            self._nursery.start_soon(self._run_slot, slot, first.lease.purpose)
             wanted -= 1
-        if (
-            len(self._sessions) >= self._limit
-            and self._settings.sessions in ("pooled", "handles")
-            and self._has_room(pool)
-        ):
-            leaving = sum(session.state == "closed" for session in self._sessions)
-            if wanted > leaving:
-                self._reclaim(pool)
+        full = len(self._slots) >= self._limit and self._settings.sessions in ("pooled", "handles")
+        if full and self._has_room(pool) and wanted > sum(slot.is_closed for slot in self._slots):
+            self._reclaim(pool)
 
     def _has_room(self, pool: Pool) -> bool:
         """Handles leave one place for the session that lists come from."""
-        return not pool.key.handle or sum(bool(each.key.handle) for each in self._sessions) < max(
-            self._limit - 1, 1
-        )
+        if not pool.key.handle:
+            return True
+        return sum(bool(slot.pool.key.handle) for slot in self._slots) < max(self._limit - 1, 1)
 
     def _reclaim(self, needy: Pool) -> None:
-        held = Counter(pool.key.caller for pool in self._sessions.values())
-        cutoff = trio.current_time() - _RECLAIM_PARKED_AFTER
-        idle, parked = [], []
-        only_listeners = all(waiter.lease.purpose is Purpose.SUBSCRIBE for waiter in needy.waiting)
-        for session, pool in self._sessions.items():
-            if only_listeners and session.state == "open" and session.subscriptions.in_use:
-                continue  # they would take each other's sessions for ever
-            holds_state = self._settings.keeps_state and (session.key.handle or session.client_session)
-            if holds_state or session.kept_until > trio.current_time():
-                continue
-            if session.state == "open" and not session.leases.live:
-                idle.append(
-                    (
-                        (-held[pool.key.caller], session.subscriptions.in_use, session.last_used),
-                        session,
-                    )
-                )
-            elif session.state in ("open", "retiring") and held[pool.key.caller] >= held[needy.key.caller]:
-                since = session.parked_at
-                if since is not None and since < cutoff:
-                    parked.append(((-held[pool.key.caller], False, since), session))
-        if idle or parked:
-            _, victim = min(idle or parked, key=lambda candidate: candidate[0])
-            self._context.log.info("reclaimed a session at max_sessions", parked=not idle)
+        if victim := session_to_reclaim(self._slots, needy, self._settings):
+            self._context.log.info("reclaimed a session at max_sessions", parked=bool(victim.leases.live))
             victim.close("The call waited over a minute for an answer, and its session was needed.")
 
     def _time_out(self, pool: Pool) -> None:
@@ -206,80 +190,83 @@ class PoolSupervisor:
         if not pool.sessions and not pool.starting:
             pool.fail(list(pool.waiting), cause)
 
-    async def _run_session(self, pool: Pool, session: UpstreamSession, purpose: Purpose) -> None:
+    async def _run_slot(self, slot: Slot, purpose: Purpose) -> None:
+        pool = slot.pool
         with log_exceptions("a session"):
             async with trio.open_nursery() as nursery:
                 try:
-                    if await self._open(pool, session, nursery):
+                    if session := await self._open(slot, nursery):
                         if (pool.key.handle or purpose is Purpose.CHECK_HEALTH) and not session.leases.live:
                             session.retire()  # the one use for it has gone
                         await session.keep()
                         self._note_end(session)
                 finally:
-                    session.close("The session was closed.")
+                    slot.close("The session was closed.")
                     nursery.cancel_scope.cancel()
-        self.handles.pop(session.key.handle, None)
-        self._drop_if_unused(self._sessions.pop(session))
-        self._unproven.discard(session)
+        self.handles.pop(pool.key.handle, None)
+        del self._slots[slot]
+        self._unproven.discard(slot)
+        self._drop_if_unused(slot.pool)
         self._drop_if_unused(pool)
 
-    async def _open(self, pool: Pool, session: UpstreamSession, nursery: trio.Nursery) -> bool:
-        failure = None
+    async def _open(self, slot: Slot, nursery: trio.Nursery) -> UpstreamSession | None:
+        failure: BridgeError | None = None
         try:
-            dialect = await session.open(nursery)
+            session = await slot.handshake.run(nursery, self._pool)
         except BridgeError as cause:
             failure = cause
         except Exception:
             self._context.log.exception("internal error", during="a start")
             failure = self._settings.internal_error()
         finally:
-            pool.starting -= 1
-        if failure is None:
-            self._unproven.remove(session)
-            if self.start_failure:
-                self._backoff.reset()
-            self.start_failure = None
-            self._admit(session, dialect)
-            self._context.log.info(
-                "session opened", revision=session.description.revision, sessions=len(self._sessions)
-            )
-        elif failure.reply.challenge or (
-            isinstance(failure, InitializeRefused) and (self._context.has_opened or session.client_session)
-        ):
-            # One client's token or greeting says nothing of the server, and must hold back no other client.
-            pool.fail(list(pool.waiting), failure)
+            slot.pool.starting -= 1
+        if failure:
+            self._note_failure(slot, failure)
+            return None
+        self._admit(slot, session)
+        return session
+
+    def _note_failure(self, slot: Slot, failure: BridgeError) -> None:
+        for_one_client = self._context.has_opened or slot.handshake.client_session
+        if failure.reply.challenge or (isinstance(failure, InitializeRefused) and for_one_client):
+            # One client's token or `initialize` says nothing of the server, and must hold back no other.
+            slot.pool.fail(list(slot.pool.waiting), failure)
         elif not self.stopped:
             self._context.failure_counts["start_failure"] += 1
-            self.stderr_tail = session.stderr_tail()
+            self.stderr_tail = slot.handshake.stderr_tail()
             reason = failure.reason if failure.reason in ("unreachable", "upstream_auth") else "start_failed"
-            self.start_failure = self._settings.error(
-                reason, self._settings.redact(str(failure)), may_have_run=False
-            )
+            text = self._settings.redact(str(failure))
+            self.start_failure = self._settings.error(reason, text, may_have_run=False)
             self._context.log.error(
                 "the server failed to start",
-                why=str(self.start_failure),
+                why=text,
                 stderr=self.stderr_tail,
                 next_attempt_after=self._backoff.fail(),
             )
             # Pools that queued behind this start would each wait out a start of their own.
             for queued in self._queues:
                 self._give_up(queued, self.start_failure)
-        return failure is None
 
-    def _admit(self, session: UpstreamSession, dialect: Dialect) -> None:
+    def _admit(self, slot: Slot, session: UpstreamSession) -> None:
         """Put a new session in its pool, which is not the one that wanted it if the era was misjudged."""
-        self._context.note_dialect(dialect)
-        session.observer = self._sessions[session] = home = self._pool(session.key)
+        self._unproven.remove(slot)
+        if self.start_failure:
+            self._backoff.reset()
+        self.start_failure = None
+        slot.session, slot.pool = session, self._pool(session.key)
         if session.key.handle:
             self.handles[session.key.handle] = session.key
-        home.add(session)
-        for pool in [pool for pool in self._pools.values() if pool.key.modern != session.modern]:
+        slot.pool.add(session)
+        for pool in [pool for pool in self._pools.values() if self._context.is_outdated(pool.key)]:
             for outdated in list(pool.sessions):
                 outdated.retire()
             waiting, pool.waiting = pool.waiting, {}
             for waiter in waiting:
                 self._enqueue(waiter)
             self._drop_if_unused(pool)
+        self._context.log.info(
+            "session opened", revision=session.description.revision, sessions=len(self._slots)
+        )
 
     def _note_end(self, session: UpstreamSession) -> None:
         cause = session.connection.closed

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from bridge.protocol import jsonrpc
+from bridge.protocol.envelope import OWN_META
 from bridge.protocol.era_detection import refuses_modern_request
 from bridge.protocol.framing import EventReader
 from bridge.protocol.headers import routing_headers
 from bridge.protocol.jsonrpc import Message, Notification, Request
 from bridge.protocol.raw_json import fields
-from bridge.upstream.handshake import OWN_META
 from bridge.upstream.transports.http_base import POST, HttpTransport
 from bridge.upstream.transports.http_client import is_event_stream
 
