@@ -82,7 +82,10 @@ class ClientSessionPeer(Peer, Protocol):
 
     nonce: bytes
     client: "Client"
-    ended: bool
+
+    @property
+    def ended(self) -> bool:
+        """Whether its client must initialize again."""
 
     def on_upstream_opened(self, server: ServerDescription) -> None:
         """It now has an upstream session of its own."""

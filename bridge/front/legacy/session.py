@@ -1,7 +1,20 @@
-"""A legacy client's session, whatever transport it came by."""
+"""A legacy client's session, whatever transport it came by.
+
+Theory of operation
+-------------------
+
+A client session runs each of its client's requests in a task of its own, and puts the response on the event
+stream that it is given. It is also the peer for whatever a server sends that belongs to no request.
+
+It is INITIALIZING until the client's first message after `initialize`. Until then the client may not have its
+session id, so messages for it wait. Then it is READY. It is LOST if its upstream session closed and took
+state with it: the calls that are running may finish, but the client must initialize again. It has ENDED when
+the client deletes it, its channel closes or it has long been idle; that cancels its calls.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum, auto
 from functools import partial
 
 import trio
@@ -44,6 +57,25 @@ class InitializeParams(Struct, array_like=True, frozen=True):
         )
 
 
+class ClientSessionState(Enum):
+    """Where a client session is in its life."""
+
+    INITIALIZING = auto()
+    READY = auto()
+    LOST = auto()
+    ENDED = auto()
+
+
+_State = ClientSessionState
+# The state that each event leads to. An event that a state does not list changes nothing.
+_TRANSITIONS: dict[_State, dict[str, _State]] = {
+    _State.INITIALIZING: {"hear": _State.READY, "lose": _State.LOST, "end": _State.ENDED},
+    _State.READY: {"lose": _State.LOST, "end": _State.ENDED},
+    _State.LOST: {"end": _State.ENDED},
+    _State.ENDED: {},
+}
+
+
 class _Asked:
     def __init__(self) -> None:
         self.wait = trio.CancelScope()
@@ -51,6 +83,8 @@ class _Asked:
 
 
 class ClientSession:
+    """One legacy client's running requests, open questions, subscriptions and tasks."""
+
     def __init__(
         self,
         context: FrontContext,
@@ -61,12 +95,12 @@ class ClientSession:
     ) -> None:
         self.nonce = nonce
         self.standalone = standalone  # for what belongs to no request
-        self.ready = False  # the client has had its `initialize` result, and may be sent more
-        self.ended = False
+        self.state = _State.INITIALIZING
         self.kept_until = 0.0  # for the sake of a task on its own upstream session
         self.idle_timeout = context.settings.longest_idle_timeout  # until its own side of a rollout is known
         self.has_cancelled = False  # so an upstream session may be starting that no call waits for
         self._upstream_sessions = 0  # two, while a reload replaces the server
+        # Set where the client can be told of a loss. On a channel it cannot, so the session goes on.
         self.on_state_lost: Callable[[], None] | None = None
         self.log_level: str | None = None
         self.subscription = ChangeSubscription(context.upstream, self.notify, context.nursery)
@@ -78,6 +112,13 @@ class ClientSession:
         self._running: dict[trio.CancelScope, tuple[Id, EventStream]] = {}
         self._asked: dict[Id, _Asked] = {}
         self._waiting: list[tuple[EventStream | None, Message]] = []  # with no stream to go on yet
+
+    def advance(self, event: str) -> None:
+        self.state = _TRANSITIONS[self.state].get(event, self.state)
+
+    @property
+    def ended(self) -> bool:
+        return self.state in (_State.LOST, _State.ENDED)
 
     @property
     def working(self) -> bool:
@@ -100,7 +141,7 @@ class ClientSession:
         return to_legacy.initialize(server, self.client.revision), server
 
     def end(self) -> None:
-        self.ended = True
+        self.advance("end")
         for scope in self._running:
             scope.cancel()
         for task in self.tasks.running.values():
@@ -143,7 +184,7 @@ class ClientSession:
                 scopes[0].cancel()
         elif message.method != "notifications/initialized":
             self._context.nursery.start_soon(self._tell, message)
-        self.ready = True
+        self.advance("hear")
         self.send_waiting()
 
     def _start(self, request: Request, stream: EventStream, body: Reservation | None) -> None:
@@ -272,7 +313,7 @@ class ClientSession:
     # To the client
 
     def _send(self, stream: EventStream | None, message: Message) -> None:
-        if (chosen := self._stream_for(stream, message)) and self.ready:
+        if (chosen := self._stream_for(stream, message)) and self.state is not _State.INITIALIZING:
             chosen.put(message)
         elif isinstance(message, Request) or len(self._waiting) < limits.WAITING_NOTIFICATIONS:
             self._waiting.append((stream, message))
@@ -310,7 +351,7 @@ class ClientSession:
                     self._send(stream, Notification("notifications/cancelled", fields(requestId=id)))
         return asked.reply
 
-    # As a resident
+    # As the peer of its own upstream session
 
     async def ask(self, question: Question) -> Reply:
         return await self._ask(None, question) or unanswered(question, "The client did not answer in time.")
@@ -327,4 +368,7 @@ class ClientSession:
     def on_upstream_closed(self, server: ServerDescription) -> None:
         self._upstream_sessions -= 1
         if server.stateful and self.on_state_lost:
+            self.advance("lose")
+            self.subscription.stop()
+            self.standalone.close()
             self.on_state_lost()

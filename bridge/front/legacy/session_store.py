@@ -92,7 +92,7 @@ class ClientSessionStore:
                     self._context, caller, claims.initialize_params, claims.nonce, new_standalone()
                 ),
             )
-            entry.session.ready = True
+            entry.session.advance("hear")
         if entry is None or (entry.session.ended and not to_finish):
             doubt = "" if claims else f" Its id {self._context.sealer.why_unopened(token.decode('latin-1'))}"
             raise HttpError(404, SESSION_GONE + doubt)
@@ -127,9 +127,6 @@ class ClientSessionStore:
         """A sticky session's state is gone, which its client must learn. Its calls end by themselves."""
         if not (self._stopping and entry.claims.stateful):  # such an id ends with this process anyway
             self._ids.end(entry.claims)
-        entry.session.ended = True
-        entry.session.subscription.stop()
-        entry.session.standalone.close()
 
     def _drop(self, entry: SessionEntry) -> None:
         self._entries.pop(entry.claims.nonce, None)

@@ -1,17 +1,23 @@
 """A modern client's call, which may outlive the request that began it.
 
-At any time the call is in one round, and that round is in one of three states:
+Theory of operation
+-------------------
 
-    attended   a request waits on it. Questions are gathered; then they, or the outcome, end the round.
-    parked     its questions are with the client. A retry that answers any makes it attended.
-    expired    it was parked for `answer_timeout`. Questions are answered for the client, and the call
-               is cancelled unless it soon ends by itself.
+A legacy server asks its questions in the middle of a call, but a modern client can only be asked in a
+response. So the call goes on running while a series of requests come and go. Each *round* ends with one
+response: the questions that have gathered, or else the call's outcome or its task.
 
-Round 0 is the first request, and starts attended. Every later round starts parked. If the call becomes a
-task, that ends its last round.
+A round is ATTENDED while a request waits for its response, and has ENDED once there is one. If that response
+holds questions, the next round begins, PARKED: the questions are with the client, and no request is waiting.
+A retry that answers any of them makes it ATTENDED. With no such retry in `answer_timeout` it is EXPIRED: the
+questions are answered on the client's behalf, and the call is cancelled unless it soon ends by itself.
+
+Round 0 is the first request, and starts ATTENDED. The response of every later round is kept for a while, so
+that a repeated retry gets it again and runs nothing.
 """
 
 import math
+from enum import Enum, auto
 from typing import Protocol
 
 import trio
@@ -36,32 +42,71 @@ _REPEATS = 60  # seconds for which a round's response is kept
 _WIND_DOWN = 5  # seconds that an expired call has to end by itself
 
 
+class RoundState(Enum):
+    """Where one round of a parked call is in its life."""
+
+    PARKED = auto()
+    ATTENDED = auto()
+    EXPIRED = auto()
+    ENDED = auto()
+
+
+# The state that each event leads to. An event that a state does not list is a bug.
+_TRANSITIONS: dict[RoundState, dict[str, RoundState]] = {
+    RoundState.PARKED: {
+        "answer": RoundState.ATTENDED,
+        "expire": RoundState.EXPIRED,
+        "respond": RoundState.ENDED,
+    },
+    RoundState.ATTENDED: {"respond": RoundState.ENDED},
+    RoundState.EXPIRED: {},
+    RoundState.ENDED: {},
+}
+
+
 class Keeper(Protocol):
+    """What a parked call needs of the `Parking` that holds it."""
+
     def park(self, call: "ParkedCall", round: int) -> str:
         """Make the call findable, and return the round's `requestState`. Raises if there is no room."""
 
-    def keep(self, call: "ParkedCall", round: int, response: ModernResponse, until: float) -> None: ...
+    def keep(self, call: "ParkedCall", round: int, response: ModernResponse, until: float) -> None:
+        """Keep a round's response for a repeated retry."""
 
-    def host_task(self, call: "ParkedCall", state: TaskState) -> Task: ...
+    def host_task(self, call: "ParkedCall", state: TaskState) -> Task:
+        """Make the call a task. Raises if there is no room."""
 
 
 class _Round:
-    def __init__(self, number: int, state: str = "", expires: float = math.inf) -> None:
+    def __init__(self, number: int, state: RoundState, token: str = "") -> None:
         self.number = number
-        self.state = state
-        self.expires = expires  # infinite while attended
+        self.token = token  # its `requestState`
+        self.expires = math.inf  # when its questions are given up, while it is parked
         self.shown: set[str] = set()  # the keys that the client has seen
-        self.requests: dict[Outbox, Envelope] = {}
+        self.requests: dict[Outbox, Envelope] = {}  # that wait for its response
         self.response: ModernResponse | None = None
+        self._state = state
+
+    @property
+    def state(self) -> RoundState:
+        """A round expires when someone looks, so that it needs no task or timer of its own."""
+        if self._state is RoundState.PARKED and trio.current_time() >= self.expires:
+            self.advance("expire")
+        return self._state
+
+    def advance(self, event: str) -> None:
+        self._state = _TRANSITIONS[self._state][event]
 
 
 class ParkedCall(CallPeer):
+    """The peer of a modern client's call. It turns the server's questions into rounds."""
+
     def __init__(self, call: Call, settings: FrontSettings, keeper: Keeper) -> None:
         self.call = call
         self.scope = trio.CancelScope()  # around the upstream call
         self._settings = settings
         self._keeper = keeper
-        self._round = _Round(0)
+        self._round = _Round(0, RoundState.ATTENDED)
         self.questions = OpenQuestions(settings)
         self.parked_at = 0.0
         self.task: Task | None = None
@@ -73,12 +118,13 @@ class ParkedCall(CallPeer):
         return self._round.number
 
     @property
-    def parked(self) -> bool:
-        return self._round.expires != math.inf
+    def state(self) -> RoundState:
+        return self._round.state
 
     @property
-    def expired(self) -> bool:
-        return trio.current_time() >= self._round.expires
+    def is_away(self) -> bool:
+        """Whether its client has its questions, and has not come back."""
+        return self.state in (RoundState.PARKED, RoundState.EXPIRED)
 
     # The upstream's side
 
@@ -95,9 +141,9 @@ class ParkedCall(CallPeer):
     def show_task(self, state: TaskState) -> None:
         if self.task:
             self.task.update(state)
-        elif self.parked:
+        elif self.is_away:
             self._task_due = state
-        elif self._round.response is None:
+        elif self.state is RoundState.ATTENDED:
             try:
                 self.task = self._keeper.host_task(self, state)
             except ProtocolError as cause:
@@ -114,7 +160,7 @@ class ParkedCall(CallPeer):
     def finish(self, response: ModernResponse) -> None:
         """The call is over. If the server gave up asking, the outcome waits for the retry."""
         self.questions.clear()
-        if self._round.response is None and not self.expired:
+        if self.state in (RoundState.PARKED, RoundState.ATTENDED):
             self._end_round(response)
 
     # The client's side
@@ -123,6 +169,7 @@ class ParkedCall(CallPeer):
         """Apply a retry of the parked round. If it answers nothing, return the questions again."""
         if not self.questions.answer(responses, self._round.shown) and self.questions:
             return self._questions()
+        self._round.advance("answer")
         self._set_expiry(math.inf)
         if self._task_due:
             self.show_task(self._task_due)
@@ -147,7 +194,7 @@ class ParkedCall(CallPeer):
         return round.response
 
     def _gather(self) -> None:
-        if self.questions and not self.parked and self._gathered_at == math.inf:
+        if self.questions and self.state is RoundState.ATTENDED and self._gathered_at == math.inf:
             self._gathered_at = trio.current_time() + _GATHER
             for outbox in self._round.requests:
                 outbox.wake()
@@ -157,7 +204,7 @@ class ParkedCall(CallPeer):
         if not self.questions:
             return  # withdrawn meanwhile
         try:
-            following = _Round(self.round + 1, self._keeper.park(self, self.round + 1))
+            following = _Round(self.round + 1, RoundState.PARKED, self._keeper.park(self, self.round + 1))
         except ProtocolError as cause:
             self._abort(cause)
             return
@@ -168,7 +215,7 @@ class ParkedCall(CallPeer):
     def _questions(self, round: _Round | None = None) -> ModernResponse:
         round = round or self._round
         round.shown.update(requests := self.questions.requests)
-        reply = jsonrpc.result(resultType="input_required", inputRequests=requests, requestState=round.state)
+        reply = jsonrpc.result(resultType="input_required", inputRequests=requests, requestState=round.token)
         return ModernResponse(reply, needs=frozenset(question.needs for question in requests.values()))
 
     def _set_expiry(self, when: float) -> None:
@@ -182,9 +229,11 @@ class ParkedCall(CallPeer):
 
     def _end_round(self, response: ModernResponse) -> None:
         round = self._round
+        # A response that no request is waiting for must last until the retry may come.
+        until = trio.current_time() + _REPEATS if round.expires == math.inf else round.expires
+        round.advance("respond")
         round.response = response
         if round.number:
-            until = round.expires if self.parked else trio.current_time() + _REPEATS
             self._keeper.keep(self, round.number, response, until)
         for outbox in round.requests:
             outbox.wake()

@@ -13,7 +13,7 @@ from bridge.core.limits import Budget, OverBudget
 from bridge.core.tokens import Node
 from bridge.front.context import FrontContext
 from bridge.front.modern.outbox import Outbox
-from bridge.front.modern.parked_call import ParkedCall
+from bridge.front.modern.parked_call import ParkedCall, RoundState
 from bridge.front.modern.response import ModernResponse
 from bridge.front.task_store import Task
 from bridge.protocol.envelope import Envelope
@@ -98,7 +98,7 @@ class Parking:
     @property
     def waiting(self) -> list[ParkedCall]:
         """The calls whose questions are with their clients."""
-        return [call for call in self._tickets if call.parked]
+        return [call for call in self._tickets if call.is_away]
 
     def sweep(self) -> None:
         self._responses.sweep()
@@ -145,9 +145,14 @@ class Parking:
             if kept := self._responses.get((state.call, state.round)):
                 return kept
             call = self._calls.get(state.call)
-            if call and call.round == state.round and not call.expired and not call.scope.cancel_called:
+            if (
+                call
+                and call.round == state.round
+                and not call.scope.cancel_called
+                and (now := call.state) is not RoundState.EXPIRED
+            ):
                 # A repeat of an answered round just joins it: the first answers win.
-                again = call.take_answers(answers) if call.parked else None
+                again = call.take_answers(answers) if now is RoundState.PARKED else None
                 return again or await call.attend(outbox, envelope)
         elif time.time() < state.expires:
             text = (
