@@ -13,7 +13,6 @@ from bridge.admin import humanize
 from bridge.admin.report import Report, combined, report_of
 from bridge.admin.status import Status, status_of
 from bridge.core.settings import Settings
-from bridge.protocol.revisions import MODERN
 from bridge.routing.registry import Registry
 from bridge.telemetry.metrics import Metrics
 from bridge.telemetry.usage import Traffic, Usage, merged
@@ -65,7 +64,6 @@ def app_for(daemon: Observed) -> QuartTrio:
             now=used.now,
             clock=time.strftime("%H:%M:%S %Z"),
             humanize=humanize,
-            modern=MODERN,
         )
 
     @app.get("/status")

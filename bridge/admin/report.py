@@ -7,7 +7,6 @@ from msgspec import Struct, structs
 
 from bridge.admin.humanize import ago, day, duration, plural
 from bridge.core.settings import Settings
-from bridge.protocol.revisions import MODERN
 from bridge.routing.server import Server
 from bridge.telemetry.usage import OTHERS, ClientUse, SideUse, Usage, merged
 
@@ -42,7 +41,7 @@ class ServerReport(Struct):
 
     @property
     def clients(self) -> list[ClientUse]:
-        return sorted(self.usage.clients, key=lambda each: (each.program.revision == MODERN, -each.count))
+        return sorted(self.usage.clients, key=lambda each: (each.program.era == "modern", -each.count))
 
     def use_of(self, side: Side) -> SideUse:
         return self.usage.sides.get(side.key) or SideUse()
@@ -109,7 +108,7 @@ def _oldest(eras: set[str | None]) -> str | None:
 def _verdict(server: ServerReport, now: float, wanted: float, missing: int) -> Verdict:
     usage, active = server.usage, [side for side in server.sides if side.takes_calls]
     recent = [each for each in usage.clients if each.last > now - wanted]
-    legacy = [each for each in recent if each.program.revision != MODERN]
+    legacy = [each for each in recent if each.program.era == "legacy"]
     last_translated = f", the last {ago(usage.translated.last, now)}" if usage.translated.count else ""
     calls = plural(sum(each.count for each in usage.clients), "call")
     evidence = [

@@ -23,7 +23,6 @@ from bridge.daemon.policy import check_exposure, tls_context
 from bridge.protocol import handles
 from bridge.protocol.headers import annotated
 from bridge.protocol.raw_json import Fields, read
-from bridge.protocol.revisions import MODERN
 from bridge.routing.registry import why_unusable
 
 
@@ -112,7 +111,7 @@ def _misfit(server: ServerSettings, tools: list[Fields], legacy: bool) -> str | 
 
 def _row(name: str, server: ServerSettings, found: ProbeResult) -> _Row:
     revision = found.description.revision if found.description else None
-    era = revision and ("modern" if revision == MODERN else "legacy")
+    era = revision.era if revision else None
     tools = len(found.lists["tools/list"]) if "tools/list" in found.lists else None
     if tools is not None:
         found.failure = _misfit(server, found.lists["tools/list"], era == "legacy")
@@ -121,7 +120,7 @@ def _row(name: str, server: ServerSettings, found: ProbeResult) -> _Row:
         name,
         not found.failure,
         era,
-        revision,
+        revision.name if revision else None,
         found.transport,
         tools,
         found.start_seconds,

@@ -14,7 +14,7 @@ from bridge.protocol.capabilities import ServerDescription, profile_of
 from bridge.protocol.envelope import BRIDGE_INFO
 from bridge.protocol.jsonrpc import METHOD_NOT_FOUND, ProtocolError
 from bridge.protocol.raw_json import Fields, as_object, fields, raw, read
-from bridge.protocol.revisions import LISTS, MODERN
+from bridge.protocol.revisions import LISTS, NEWEST_MODERN
 from bridge.routing.generation import Generation, ProcessContext
 from bridge.routing.registry import why_unusable
 from bridge.telemetry import logs
@@ -24,7 +24,9 @@ from bridge.upstream.transports.reaper import Reaper
 _MAX_PAGES = 1000
 # Servers list more tools for a client that can do more.
 _CAPABILITIES = raw({"elicitation": {"form": {}, "url": {}}, "sampling": {}})
-_CLIENT = Client(ANONYMOUS, profile_of(as_object(_CAPABILITIES) or {}), MODERN, _CAPABILITIES, BRIDGE_INFO)
+_CLIENT = Client(
+    ANONYMOUS, profile_of(as_object(_CAPABILITIES) or {}), NEWEST_MODERN, _CAPABILITIES, BRIDGE_INFO
+)
 
 
 class ProbeResult(Struct):

@@ -12,6 +12,7 @@ from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.notifications import Filter
 from bridge.protocol.questions import Question, unanswered
 from bridge.protocol.raw_json import Fields
+from bridge.protocol.revisions import Era, Revision
 from bridge.protocol.tasks import TaskState
 
 Sink = Callable[[Notification], None]
@@ -46,7 +47,7 @@ class GenerationLabels(Struct, frozen=True):
 
     side: Literal["current", "next"]
     key: str  # a digest of its settings
-    era: str | None  # None until the server has been reached
+    era: Era | None  # None until the server has been reached
     over_sse: bool  # it is reached by HTTP+SSE
 
 
@@ -99,11 +100,15 @@ class Client(Struct, frozen=True):
 
     caller: Caller
     profile: Profile
-    revision: str
+    revision: Revision
     capabilities: Raw  # as declared
     info: Raw | None = None
     client_session: ClientSessionPeer | None = None  # of a legacy client
     handle: bytes = b""  # of a modern client under `sessions = "handles"`: it names an upstream session
+
+    @property
+    def era(self) -> Era:
+        return self.revision.era
 
 
 class Origin(Struct, array_like=True, frozen=True):
@@ -134,7 +139,7 @@ class Call(Struct, frozen=True):
     @property
     def takes_task(self) -> bool:
         """Whether its client may be given a task in place of the result."""
-        asks = "task" in self.params if self.client.client_session else self.client.profile.tasks
+        asks = "task" in self.params if self.client.era == "legacy" else self.client.profile.tasks
         return asks and self.method == "tools/call"
 
 

@@ -42,7 +42,7 @@ def _is_opening(request: Request) -> bool:
 def _is_legacy(headers: Headers, body: Message | list[Raw]) -> bool:
     """A request's era is decided by its envelope, never by its method."""
     version = headers.get(b"mcp-protocol-version", b"").decode("latin-1")
-    if version == MODERN:
+    if version in MODERN:
         return False
     if isinstance(body, Request | Notification) and is_modern(body):
         return False

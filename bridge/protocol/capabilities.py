@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Raw, Struct
 
 from bridge.protocol.raw_json import Fields, as_object, canonical, fields, member, raw, read, without
-from bridge.protocol.revisions import MODERN, SERVER_INFO, TASKS_EXTENSION
+from bridge.protocol.revisions import SERVER_INFO, TASKS_EXTENSION, Era, Revision
 
 # An *ability* is one way in which a client can be asked, named by its path in the capabilities.
 FORM = "elicitation.form"
@@ -61,7 +61,9 @@ _NOT_OFFERED = (Raw(b"null"), Raw(b"false"))
 
 
 class ServerDescription(Struct, frozen=True):
-    revision: str
+    """What a server says of itself, in `initialize` or `server/discover`."""
+
+    revision: Revision
     info: Raw
     capabilities: Fields
     extra: Fields  # `instructions`, `_meta`, and whatever else its opening result held
@@ -71,23 +73,25 @@ class ServerDescription(Struct, frozen=True):
     list_ttl: float = 0
     idle_timeout: float = 0
 
+    @property
+    def era(self) -> Era:
+        return self.revision.era
+
     def offers(self, capability: str, flag: str | None = None) -> bool:
         if flag is None:
             return capability in self.capabilities
         return read(member(self.capabilities, capability), flag, bool) is True
 
 
-def from_initialize(result: Fields, name: str) -> ServerDescription:
-    return _description(
-        read(result, "protocolVersion", str) or "", member(result, "serverInfo"), result, name
-    )
+def from_initialize(revision: Revision, result: Fields, name: str) -> ServerDescription:
+    return _description(revision, member(result, "serverInfo"), result, name)
 
 
-def from_discover(result: Fields, name: str) -> ServerDescription:
-    return _description(MODERN, member(member(result, "_meta"), SERVER_INFO), result, name)
+def from_discover(revision: Revision, result: Fields, name: str) -> ServerDescription:
+    return _description(revision, member(member(result, "_meta"), SERVER_INFO), result, name)
 
 
-def _description(revision: str, info: Fields, result: Fields, name: str) -> ServerDescription:
+def _description(revision: Revision, info: Fields, result: Fields, name: str) -> ServerDescription:
     """Sloppy fields are put right, since strict clients would drop the whole result."""
     for key, default in fields(name=name, version="unknown").items():
         if read(info, key, str) is None:

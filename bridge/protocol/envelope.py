@@ -20,16 +20,19 @@ from bridge.protocol.revisions import (
     LOG_LEVELS,
     MODERN,
     NAMED_BY,
+    NEWEST_MODERN,
     PROTOCOL_VERSION,
     REQUEST_META,
+    Revision,
 )
 
 BRIDGE_INFO = raw({"name": "mcp-bridge", "version": __version__})
-# The `_meta` of a modern request that the bridge makes for no client in particular.
-OWN_META = fields(**{PROTOCOL_VERSION: MODERN, CLIENT_CAPABILITIES: {}, CLIENT_INFO: BRIDGE_INFO})
 
 
 class Envelope(Struct, frozen=True):
+    """What a modern request says of its client, in place of a handshake."""
+
+    revision: Revision
     capabilities: Raw
     info: Raw | None
     log_level: str | None
@@ -44,9 +47,19 @@ def _invalid(message: str) -> ProtocolError:
 def _unsupported(version: str) -> ProtocolError:
     return ProtocolError(
         UNSUPPORTED_VERSION,
-        f"This protocol version is not supported. Use {MODERN}.",
-        {"supported": [MODERN], "requested": version},
+        f"This protocol version is not supported. Use {' or '.join(MODERN)}.",
+        {"supported": list(MODERN), "requested": version},
     )
+
+
+def own_meta(revision: Revision) -> Fields:
+    """The `_meta` of a modern request that the bridge makes for no client in particular."""
+    return fields(**{PROTOCOL_VERSION: revision.name, CLIENT_CAPABILITIES: {}, CLIENT_INFO: BRIDGE_INFO})
+
+
+def revision_of(message: Request | Notification) -> Revision:
+    """The modern revision that a message names, or else the newest."""
+    return MODERN.get(read(member(message.params, "_meta"), PROTOCOL_VERSION, str) or "", NEWEST_MODERN)
 
 
 def is_modern(message: Request | Notification) -> bool:
@@ -61,7 +74,7 @@ def open_envelope(request: Request, headers: header_rules.Headers | None) -> Env
         raise _invalid(f"params._meta needs {PROTOCOL_VERSION}, unless the request is in a legacy session.")
     if headers is not None:
         header_rules.check_version(headers, version)
-    if version != MODERN:
+    if version not in MODERN:
         raise _unsupported(version)
     if as_object(meta.get(CLIENT_CAPABILITIES)) is None:
         raise _invalid(f"params._meta needs {CLIENT_CAPABILITIES}, an object.")
@@ -77,6 +90,7 @@ def open_envelope(request: Request, headers: header_rules.Headers | None) -> Env
     if headers is not None:
         header_rules.check_routing(headers, request)
     return Envelope(
+        MODERN[version],
         meta[CLIENT_CAPABILITIES],
         meta.get(CLIENT_INFO),
         log_level,

@@ -5,7 +5,6 @@ import re
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Reply, Response
 from bridge.protocol.raw_json import member, read
-from bridge.protocol.revisions import MODERN
 
 # Narrow on purpose: a match sends the call again, so a tool's own trouble with a "session" must not match.
 _LOST_SESSION = re.compile(
@@ -58,8 +57,8 @@ def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
     return status != 200 or error is not None
 
 
-def refuses_modern_request(status: int, body: bytes) -> bool:
-    """Whether an HTTP response shows that a modern request did not run because the server is not modern."""
+def refuses_modern_request(revision: str, status: int, body: bytes) -> bool:
+    """Whether an HTTP response shows that a modern request did not run for want of its revision."""
     error = _error_in(body) if status != 200 or len(body) < 1024 else None
     if status == 200:
         return error is not None and error.id is None and bool(_LOST_SESSION.search(body))
@@ -72,4 +71,4 @@ def refuses_modern_request(status: int, body: bytes) -> bool:
         return not isinstance(error.id, int) or bool(
             _LOST_SESSION.search(body) or _WANTS_ENVELOPE.search(body)
         )
-    return error.reply.code == jsonrpc.UNSUPPORTED_VERSION and MODERN not in listed_versions(error.reply)
+    return error.reply.code == jsonrpc.UNSUPPORTED_VERSION and revision not in listed_versions(error.reply)

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from bridge.protocol.jsonrpc import HEADER_MISMATCH, Notification, ProtocolError, Request
 from bridge.protocol.raw_json import Fields, fields, member, read, value_of
-from bridge.protocol.revisions import MODERN, NAMED_BY
+from bridge.protocol.revisions import NAMED_BY, Revision
 
 Headers = Mapping[bytes, bytes]  # names in lower case
 # A tool's `x-mcp-header` annotations: each header's name, and the path of the argument that it mirrors.
@@ -43,8 +43,8 @@ def encode_value(text: str) -> str:
     return text if safe else f"=?base64?{base64.b64encode(data).decode()}?="
 
 
-def routing_headers(request: Request | Notification) -> dict[str, str]:
-    headers = {"mcp-protocol-version": MODERN, "mcp-method": request.method}
+def routing_headers(request: Request | Notification, revision: Revision) -> dict[str, str]:
+    headers = {"mcp-protocol-version": revision.name, "mcp-method": request.method}
     key = NAMED_BY.get(request.method)
     if key and (name := read(request.params, key, str)) is not None:
         headers["mcp-name"] = encode_value(name)

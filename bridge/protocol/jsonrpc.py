@@ -19,7 +19,7 @@ from bridge.protocol.raw_json import (
     read,
     value_of,
 )
-from bridge.protocol.revisions import LAST_WITH_BATCHES
+from bridge.protocol.revisions import LAST_WITH_BATCHES, Revision
 
 Id = int | str
 T = TypeVar("T")
@@ -172,12 +172,12 @@ def from_client(data: bytes) -> Message | list[Raw]:
     return message
 
 
-def unbatch(body: Message | list[Raw], revision: str) -> tuple[list[Message], list[Response]]:
+def unbatch(body: Message | list[Raw], revision: Revision) -> tuple[list[Message], list[Response]]:
     """The messages that a legacy client sent, and the errors for members of a batch that are none."""
     if not isinstance(body, list):
         return [body], []
-    if revision > LAST_WITH_BATCHES or not 0 < len(body) <= _MAX_BATCH:
-        text = f"A batch needs revision {LAST_WITH_BATCHES}, and 1 to {_MAX_BATCH} messages."
+    if not revision.batches or not 0 < len(body) <= _MAX_BATCH:
+        text = f"A batch needs revision {LAST_WITH_BATCHES.name}, and 1 to {_MAX_BATCH} messages."
         raise ProtocolError(INVALID_REQUEST, text)
     messages, refusals = [], []
     for item in body:

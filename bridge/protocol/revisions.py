@@ -1,7 +1,14 @@
-"""What each revision has: versions, methods and reserved names."""
+"""The revisions of MCP, one row each, and the methods and reserved names that they use.
 
-MODERN = "2026-07-28"
-LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # newest first
+No other package compares a revision with a date: it asks the row for its era, or for a feature.
+"""
+
+from collections.abc import Collection
+from typing import Literal
+
+from msgspec import Struct, structs
+
+Era = Literal["legacy", "modern"]
 
 _RESERVED = "io.modelcontextprotocol/"
 PROTOCOL_VERSION = _RESERVED + "protocolVersion"
@@ -35,28 +42,11 @@ LISTS = {
 # The array that a method's result must have.
 REQUIRED_ARRAY = LISTS | {"tools/call": "content", "prompts/get": "messages", "resources/read": "contents"}
 
-# Requests that only the legacy era has.
-REMOVED = frozenset(
-    {
-        "initialize",
-        "ping",
-        "logging/setLevel",
-        "resources/subscribe",
-        "resources/unsubscribe",
-        "tasks/list",
-        "tasks/result",
-    }
-)
-
-MODERN_ONLY = frozenset({"server/discover", "subscriptions/listen", "tasks/update"})
-
 MODERN_TASK_REQUESTS = ("tasks/get", "tasks/update", "tasks/cancel")
 LEGACY_TASK_REQUESTS = ("tasks/get", "tasks/result", "tasks/list", "tasks/cancel")
 
 # The parameter that `Mcp-Name` mirrors, by method.
 NAMED_BY = ASKING | dict.fromkeys(MODERN_TASK_REQUESTS, "taskId")
-
-KNOWN_REQUESTS = frozenset({*NAMED_BY, *LISTS, *REMOVED, *MODERN_ONLY, "completion/complete"})
 
 # Client notifications that mean something only inside one session.
 SESSION_NOTIFICATIONS = frozenset(
@@ -82,17 +72,78 @@ MAX_ROUNDS = 32
 # The error codes that the modern era reserves.
 MODERN_CODES = range(-32099, -32019)
 
-# The revision that brought each thing. Revisions are dates, so they compare as strings.
-CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
-SINCE_STRUCTURED_CONTENT = "2025-06-18"
-SINCE_CONTENT_ARRAYS = "2025-11-25"
-SINCE_PRIMING_EVENTS = "2025-11-25"
-SINCE_TASKS = "2025-11-25"
-LAST_WITH_BATCHES = "2025-03-26"
-
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 
 def is_logged(level: str | None, least: str | None) -> bool:
     """Whether a message of `level` is wanted by one who asked for `least` and above."""
     return least in LOG_LEVELS and level in LOG_LEVELS[LOG_LEVELS.index(least) :]
+
+
+class Revision(Struct, frozen=True, order=True, kw_only=True):
+    """What the bridge must know of one revision. Names are dates, so an older one compares as less."""
+
+    name: str
+    era: Era
+    requests: frozenset[str]  # that its clients may send
+    content_types: frozenset[str]
+    batches: bool = False
+    structured_content: bool = False
+    content_arrays: bool = False  # as the content of one sampling message
+    priming_events: bool = False  # an SSE event with an id and no data
+    experimental_tasks: bool = False
+
+    def lacks(self, method: str) -> bool:
+        """Whether a request belongs to other revisions only. A vendor's own belongs to them all."""
+        return method in KNOWN_REQUESTS and method not in self.requests
+
+
+_COMMON_REQUESTS = frozenset({*ASKING, *LISTS, "completion/complete"})
+
+# Oldest first. Each row is the one before it, with what changed.
+_ROWS = [
+    Revision(
+        name="2024-11-05",
+        era="legacy",
+        # Tasks came later, but a legacy server is left to refuse them itself.
+        requests=_COMMON_REQUESTS | {"initialize", "ping", *SESSION_REQUESTS, *LEGACY_TASK_REQUESTS},
+        content_types=frozenset({"text", "image", "resource"}),
+        batches=True,
+    )
+]
+
+
+def _add(name: str, new_content: tuple[str, ...] = (), **changes: object) -> None:
+    content_types = _ROWS[-1].content_types.union(new_content)
+    _ROWS.append(structs.replace(_ROWS[-1], name=name, content_types=content_types, **changes))
+
+
+_add("2025-03-26", new_content=("audio",))
+_add("2025-06-18", new_content=("resource_link",), batches=False, structured_content=True)
+_add("2025-11-25", content_arrays=True, priming_events=True, experimental_tasks=True)
+_add(
+    "2026-07-28",
+    era="modern",
+    requests=_COMMON_REQUESTS | {"server/discover", "subscriptions/listen", *MODERN_TASK_REQUESTS},
+    priming_events=False,
+    experimental_tasks=False,
+)
+
+# By name, newest first.
+LEGACY = {row.name: row for row in reversed(_ROWS) if row.era == "legacy"}
+MODERN = {row.name: row for row in reversed(_ROWS) if row.era == "modern"}
+NEWEST_LEGACY, NEWEST_MODERN = max(LEGACY.values()), max(MODERN.values())
+LAST_WITH_BATCHES = max(row for row in _ROWS if row.batches)
+
+KNOWN_REQUESTS = frozenset(method for row in _ROWS for method in row.requests)
+CONTENT_TYPES = frozenset(kind for row in _ROWS for kind in row.content_types)
+
+
+def era_of(name: str) -> Era:
+    """The era of a revision that was stored or reported, perhaps by a later release."""
+    return "legacy" if name in LEGACY else "modern"
+
+
+def newest_modern(names: Collection[str]) -> Revision | None:
+    """The newest modern revision that both the bridge and a server with these `names` speak."""
+    return next((row for name, row in MODERN.items() if name in names), None)

@@ -5,7 +5,7 @@ from msgspec import Raw, Struct
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import MISSING_CAPABILITY, ProtocolError, Reply
 from bridge.protocol.raw_json import Fields, fields, member, raw, read, with_meta, without
-from bridge.protocol.revisions import MODERN, RELATED_TASK, SINCE_TASKS, TASKS_EXTENSION
+from bridge.protocol.revisions import RELATED_TASK, TASKS_EXTENSION, Revision
 
 TERMINAL = ("completed", "failed", "cancelled")
 LONGEST_TTL = 24 * 3600.0  # also what stands for "unlimited"
@@ -40,7 +40,7 @@ def is_task(reply: Reply) -> bool:
 
 
 def runs_tasks(server: ServerDescription) -> bool:
-    if server.revision == MODERN:
+    if server.era == "modern":
         return TASKS_EXTENSION in member(server.capabilities, "extensions")
     return "call" in member(member(member(server.capabilities, "tasks"), "requests"), "tools")
 
@@ -59,12 +59,12 @@ def with_extension(capabilities: Fields, wanted: bool) -> Fields:
     return rest | fields(extensions=extensions) if extensions else rest
 
 
-def legacy_capabilities(server: ServerDescription, client: str) -> Fields:
+def legacy_capabilities(server: ServerDescription, client: Revision) -> Fields:
     """The server's, for a legacy client whose tasks the bridge will host."""
     capabilities = with_extension(server.capabilities, False)
     return (
         capabilities | {"tasks": _LEGACY_CAPABILITY}
-        if runs_tasks(server) and client >= SINCE_TASKS
+        if runs_tasks(server) and client.experimental_tasks
         else capabilities
     )
 

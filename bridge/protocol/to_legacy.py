@@ -22,13 +22,11 @@ from bridge.protocol.raw_json import (
     without,
 )
 from bridge.protocol.revisions import (
-    CONTENT_SINCE,
-    MODERN,
+    CONTENT_TYPES,
     MODERN_CODES,
     SERVER_INFO,
-    SINCE_CONTENT_ARRAYS,
-    SINCE_STRUCTURED_CONTENT,
     SUBSCRIPTION_ID,
+    Revision,
 )
 
 # A reference into the schema's own document. An escaped quote cannot match, so strings are safe.
@@ -36,29 +34,41 @@ _LOCAL_REFERENCE = re.compile(rb'(?<!\\)("\$ref"\s*:\s*"#)(?="|\\?/)')
 _BOOLEAN_SCHEMAS = {b"true": Raw(b"{}"), b"false": Raw(b'{"not":{}}')}
 
 
-def initialize(server: ServerDescription, revision: str) -> Reply:
+def initialize(server: ServerDescription, revision: Revision) -> Reply:
     capabilities, extra = server.capabilities, server.extra
-    if server.revision == MODERN or server.shared:
+    if server.era == "modern" or server.shared:
         capabilities = tasks.legacy_capabilities(server, revision)
-    if server.revision == MODERN:
+    if server.era == "modern":
         extra = _without_modern_fields(extra)
-    return Reply(fields(protocolVersion=revision, capabilities=capabilities, serverInfo=server.info) | extra)
+    return Reply(
+        fields(protocolVersion=revision.name, capabilities=capabilities, serverInfo=server.info) | extra
+    )
 
 
-def reply(method: str, newer: Reply, server: str, client: str, wraps_output: bool = False) -> Reply:
+def reply(method: str, newer: Reply, server: Revision, client: Revision, wraps_output: bool = False) -> Reply:
     """A final reply from a server of revision `server`, for a client of revision `client`."""
     if server <= client:
         return newer
     if newer.failed:
-        return error(method, newer) if server == MODERN else newer
-    body = _without_modern_fields(newer.body) if server == MODERN else newer.body
-    if method == "tools/list" and server == MODERN and (tools := read(body, "tools", list[Fields])):
+        return error(method, newer) if server.era == "modern" else newer
+    body = _without_modern_fields(newer.body) if server.era == "modern" else newer.body
+    if method == "tools/list" and server.era == "modern" and (tools := read(body, "tools", list[Fields])):
         body = body | fields(tools=[_tool(tool) for tool in tools])
-    elif method == "tools/call":
-        body = _tool_result(body, server, client, wraps_output)
-    elif method == "prompts/get":
-        body = _with_messages(body, client)
-    return Reply(body)
+    elif method == "tools/call" and server.era == "modern":
+        body = _with_output_in_object(body, wraps_output)
+    if method == "tools/call" and not client.structured_content:
+        body = _with_output_as_text(body, newer.body.get("structuredContent"), server)
+    return Reply(with_known_content(method, body, client))
+
+
+def with_known_content(method: str, result: Fields, client: Revision) -> Fields:
+    """A result in which each block of content that is newer than the client has become text."""
+    if method == "prompts/get":
+        return _with_messages(result, client)
+    if method != "tools/call" or client.content_types == CONTENT_TYPES:
+        return result
+    blocks = read(result, "content", list[Raw])
+    return result | fields(content=[_block(block, client) for block in blocks]) if blocks else result
 
 
 def error(method: str, modern: Reply) -> Reply:
@@ -70,7 +80,7 @@ def error(method: str, modern: Reply) -> Reply:
     return modern
 
 
-def question(newer: Question, client: str) -> Question:
+def question(newer: Question, client: Revision) -> Question:
     return Question(SAMPLE, _with_messages(newer.params, client)) if newer.method == SAMPLE else newer
 
 
@@ -108,38 +118,40 @@ def _tool(tool: Fields) -> Fields:
     return tool
 
 
-def _tool_result(result: Fields, server: str, client: str, wraps_output: bool) -> Fields:
+def _with_output_in_object(result: Fields, wraps_output: bool) -> Fields:
     structured = result.get("structuredContent")
-    if server != MODERN:
-        structured = None if structured == NULL else structured
-    elif structured is not None and (wraps_output or bytes(memoryview(structured)[:1]) != b"{"):
-        result = result | fields(structuredContent={"result": structured})
-    if client >= SINCE_STRUCTURED_CONTENT or (blocks := read(result, "content", list[Raw])) is None:
+    if structured is not None and (wraps_output or bytes(memoryview(structured)[:1]) != b"{"):
+        return result | fields(structuredContent={"result": structured})
+    return result
+
+
+def _with_output_as_text(result: Fields, structured: Raw | None, server: Revision) -> Fields:
+    """For a client that ignores `structuredContent`, which a server need not repeat as text."""
+    blocks = read(result, "content", list[Raw])
+    if blocks is None or structured is None or (structured == NULL and server.era == "legacy"):
         return result
-    blocks = [_block(block, client) for block in blocks]
-    if structured is not None:
-        # Such a client ignores `structuredContent`, and a server need not repeat it as text.
-        texts = (read(as_object(block) or {}, "text", str) or "" for block in blocks)
-        if canonical(structured) not in (canonical(Raw(text)) for text in texts if text):
-            blocks.append(_as_text(structured))
-    return result | fields(content=blocks)
+    texts = (read(as_object(block) or {}, "text", str) or "" for block in blocks)
+    if canonical(structured) in (canonical(Raw(text)) for text in texts if text):
+        return result
+    return result | fields(content=[*blocks, _as_text(structured)])
 
 
-def _with_messages(holder: Fields, client: str) -> Fields:
-    if client >= SINCE_CONTENT_ARRAYS or (messages := read(holder, "messages", list[Fields])) is None:
+def _with_messages(holder: Fields, client: Revision) -> Fields:
+    knows_all = client.content_arrays and client.content_types == CONTENT_TYPES
+    if knows_all or (messages := read(holder, "messages", list[Fields])) is None:
         return holder
-    return holder | fields(
-        messages=[
-            message | {"content": _block(block, client)}
-            for message in messages
-            for block in read(message, "content", list[Raw]) or [message.get("content", NULL)]
-        ]
-    )
+    older: list[Fields] = []
+    for message in messages:
+        array = read(message, "content", list[Raw])
+        blocks = [_block(block, client) for block in array or [message.get("content", NULL)]]
+        contents = [raw(blocks)] if array and client.content_arrays else blocks
+        older += [message | {"content": content} for content in contents]
+    return holder | fields(messages=older)
 
 
-def _block(block: Raw, client: str) -> Raw:
-    kind = read(as_object(block) or {}, "type", str) or ""
-    return _as_text(block) if client < CONTENT_SINCE.get(kind, "") else block
+def _block(block: Raw, client: Revision) -> Raw:
+    kind = read(as_object(block) or {}, "type", str)
+    return _as_text(block) if kind in CONTENT_TYPES and kind not in client.content_types else block
 
 
 def _as_text(value: Raw) -> Raw:

@@ -8,15 +8,28 @@ from bridge.protocol import jsonrpc, tasks
 from bridge.protocol.capabilities import ServerDescription, capabilities_for
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import NULL, Fields, as_object, fields, member, raw, read, without
-from bridge.protocol.revisions import LISTS, MODERN, MODERN_CODES, RELATED_TASK, REQUIRED_ARRAY, SERVER_INFO
+from bridge.protocol.revisions import (
+    LISTS,
+    MODERN,
+    MODERN_CODES,
+    RELATED_TASK,
+    REQUIRED_ARRAY,
+    SERVER_INFO,
+    Revision,
+)
+from bridge.protocol.to_legacy import with_known_content
 
 _COMPLETE = Raw(b'"complete"')
 _OPTIONAL = ("nextCursor", "isError", "description")  # protocol fields that may be absent, but not null
 
 
-def reply(method: str, params: Fields, legacy: Reply, server: ServerDescription, list_ttl: float) -> Reply:
-    if server.revision == MODERN and (legacy.failed or "resultType" in legacy.body):
-        return legacy
+def reply(
+    method: str, params: Fields, legacy: Reply, server: ServerDescription, client: Revision, list_ttl: float
+) -> Reply:
+    """A server's final reply, for a modern client. A modern server's is changed only if it is the newer."""
+    if server.era == "modern" and (legacy.failed or "resultType" in legacy.body):
+        as_it_is = legacy.failed or server.revision <= client
+        return legacy if as_it_is else Reply(with_known_content(method, legacy.body, client))
     if legacy.failed:
         return _error(params, legacy)
     if method == "tools/list":  # in the modern era the server alone decides on a task
@@ -33,13 +46,13 @@ def reply(method: str, params: Fields, legacy: Reply, server: ServerDescription,
     return Reply(body)
 
 
-def discover(server: ServerDescription) -> Reply:
+def discover(server: ServerDescription, client: Revision) -> Reply:
     capabilities = server.capabilities
-    if server.revision != MODERN:
+    if server.era == "legacy":
         capabilities = tasks.with_extension(capabilities, tasks.runs_tasks(server))
-    body = server.extra | fields(supportedVersions=[MODERN], capabilities=capabilities)
+    body = server.extra | fields(supportedVersions=list(MODERN), capabilities=capabilities)
     body["_meta"] = raw(member(body, "_meta") | {SERVER_INFO: server.info})
-    return reply("server/discover", {}, Reply(body), server, server.list_ttl)
+    return reply("server/discover", {}, Reply(body), server, client, server.list_ttl)
 
 
 def _error(params: Fields, legacy: Reply) -> Reply:

@@ -12,7 +12,6 @@ from bridge.core.settings import ServerSettings
 from bridge.protocol import tasks
 from bridge.protocol.questions import is_input_required
 from bridge.protocol.raw_json import member, read
-from bridge.protocol.revisions import MODERN
 
 
 class FollowUps:
@@ -47,8 +46,8 @@ class FollowUps:
     def note(self, call: Call, outcome: Outcome, follow_up_id: int) -> int:
         """`ticket` is of the outcome that `call` follows up. Returns this one's, or 0 if it has no sequel."""
         reply = outcome.reply
-        if outcome.server.revision != MODERN:
-            if call.client.client_session:
+        if outcome.server.era == "legacy":
+            if call.client.era == "legacy":
                 self._note_legacy(call, outcome)
         elif (
             call.method == "tasks/get"

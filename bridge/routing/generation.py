@@ -19,7 +19,7 @@ from bridge.core.tokens import Node, Sealer
 from bridge.protocol.capabilities import profile_of
 from bridge.protocol.jsonrpc import ProtocolError
 from bridge.protocol.raw_json import encode, raw
-from bridge.protocol.revisions import MODERN
+from bridge.protocol.revisions import NEWEST_MODERN, Era
 from bridge.routing.follow_ups import FollowUps
 from bridge.telemetry.usage import UsageStore
 from bridge.upstream.connection import Tap
@@ -31,7 +31,7 @@ from bridge.upstream.transports.base import TransportContext
 from bridge.upstream.transports.reaper import Reaper
 
 _HEALTH_INTERVAL = 1  # seconds, however often health is asked for
-_NOBODY = Client(ANONYMOUS, profile_of({}), MODERN, raw({}))
+_NOBODY = Client(ANONYMOUS, profile_of({}), NEWEST_MODERN, raw({}))
 
 
 class ProcessContext(Struct, frozen=True):
@@ -79,7 +79,7 @@ class Generation:
         self._listening = True
 
     @property
-    def era(self) -> str | None:
+    def era(self) -> Era | None:
         return self.context.era
 
     @property

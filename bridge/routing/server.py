@@ -94,7 +94,9 @@ class Server:
                     await self.usage_store.save()
 
     def _note_presence(self, client: Client) -> None:
-        self.usage_store.note_presence(self._telemetry.program_of(bytes(client.info or b""), client.revision))
+        self.usage_store.note_presence(
+            self._telemetry.program_of(bytes(client.info or b""), client.revision.name)
+        )
 
     async def serve(self, exchange: Exchange, caller: Caller) -> None:
         await (self.sse if is_sse(exchange) else self.endpoint).serve(exchange, caller)

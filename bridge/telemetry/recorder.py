@@ -25,7 +25,7 @@ from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, is_input_required
 from bridge.protocol.raw_json import as_object, read
-from bridge.protocol.revisions import CLIENT_REVISION, KNOWN_REQUESTS, LEGACY, MODERN
+from bridge.protocol.revisions import CLIENT_REVISION, KNOWN_REQUESTS, LEGACY
 from bridge.protocol.tasks import TaskState, is_task
 from bridge.telemetry.metrics import Metrics
 from bridge.telemetry.usage import Program, UsageStore
@@ -67,7 +67,7 @@ class Recorder(Wrapper):
         self.usage = usage
 
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
-        method = "initialize" if client.client_session else "server/discover"
+        method = "initialize" if client.era == "legacy" else "server/discover"
         with CallRecorder(self, Call(client, method, {}), peer) as record:
             return await self.inner.describe(client, record)
 
@@ -146,11 +146,11 @@ class CallRecorder(CallPeer):
         seconds = time.monotonic() - self._began - self._waited
         client, generation, outcome = self.call.client, self._generation, self._ending(cause)
         relayed = read(self.call.meta, CLIENT_REVISION, str)
-        revision = relayed if relayed in LEGACY and not client.client_session else client.revision
+        revision = LEGACY[relayed] if relayed in LEGACY and client.era == "modern" else client.revision
         side = generation.side if generation else "current"
-        server, era = self._recorder.server, "modern" if revision == MODERN else "legacy"
+        server, era = self._recorder.server, revision.era
         self._telemetry.metrics.count_call(server, side, self._method, era, outcome, seconds)
-        program = self._telemetry.program_of(bytes(client.info or b""), revision)
+        program = self._telemetry.program_of(bytes(client.info or b""), revision.name)
         if generation:
             usage, translated = self._recorder.usage, generation.era not in (era, None)
             usage.count_call(

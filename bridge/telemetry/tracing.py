@@ -45,7 +45,7 @@ class Tracer:
     def start(self, call: Call, method: str, name: str | None, parent: str) -> tuple[Span, Call, str]:
         """The span, the call with that span as its parent, and the span's `traceparent`."""
         carrier = {"traceparent": parent, "tracestate": read(call.meta, "tracestate", str) or ""}
-        attributes = {"mcp.method.name": method, "mcp.protocol.version": call.client.revision}
+        attributes = {"mcp.method.name": method, "mcp.protocol.version": call.client.revision.name}
         if name:
             attributes["gen_ai.tool.name" if method == "tools/call" else "gen_ai.prompt.name"] = name
         span = self._tracer.start_span(

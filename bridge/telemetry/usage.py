@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from bridge.core import limits
 from bridge.core.interface import Failure, Feature
 from bridge.core.state_dir import write_file
+from bridge.protocol.revisions import Era, era_of
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -40,6 +41,10 @@ class Program(Struct, frozen=True):
     name: str
     version: str
     revision: str
+
+    @property
+    def era(self) -> Era:
+        return era_of(self.revision)
 
 
 class ClientUse(Seen, kw_only=True):

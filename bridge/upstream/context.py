@@ -16,7 +16,7 @@ from bridge.core.state_dir import server_file, write_file
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.questions import LIST_ROOTS, SAMPLE
 from bridge.protocol.raw_json import canonical
-from bridge.protocol.revisions import MODERN
+from bridge.protocol.revisions import Era
 from bridge.upstream.connection import Tap
 from bridge.upstream.pool.key import Offers, PoolKey
 from bridge.upstream.transports import Connector
@@ -115,7 +115,7 @@ class UpstreamContext:
         return self.dialect == "modern"
 
     @property
-    def era(self) -> str | None:
+    def era(self) -> Era | None:
         """The server's era, or None while that is only a guess."""
         settled = "modern" not in self.dialects or len(self.dialects) == 1
         known = settled or self.has_opened or self._facts.dialect
@@ -146,7 +146,7 @@ class UpstreamContext:
         return structs.replace(
             server,
             shared=settings.sessions == "single",
-            stateful=settings.keeps_state and server.revision != MODERN,
+            stateful=settings.keeps_state and server.era == "legacy",
             list_ttl=settings.list_ttl,
             idle_timeout=settings.idle_timeout,
         )

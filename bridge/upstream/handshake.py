@@ -12,7 +12,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import Client, ClientSessionPeer
 from bridge.protocol import jsonrpc
 from bridge.protocol.capabilities import ServerDescription, from_discover, from_initialize, offer
-from bridge.protocol.envelope import BRIDGE_INFO, OWN_META
+from bridge.protocol.envelope import BRIDGE_INFO, own_meta
 from bridge.protocol.era_detection import listed_versions
 from bridge.protocol.jsonrpc import Notification, Reply, Request
 from bridge.protocol.raw_json import fields, raw, read
@@ -20,6 +20,9 @@ from bridge.protocol.revisions import (
     LEGACY,
     MODERN,
     MODERN_CODES,
+    NEWEST_LEGACY,
+    NEWEST_MODERN,
+    newest_modern,
 )
 from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.context import UpstreamContext
@@ -78,9 +81,11 @@ class Handshake:
         if self.client_session:
             revision, capabilities = client.revision, raw(context.offers.declared(client))
         else:
-            revision, capabilities = LEGACY[0], raw(offer(key.profile))
+            revision, capabilities = NEWEST_LEGACY, raw(offer(key.profile))
         info = client.info if self.client_session and client.info else BRIDGE_INFO
-        self._initialize_params = fields(protocolVersion=revision, capabilities=capabilities, clientInfo=info)
+        self._initialize_params = fields(
+            protocolVersion=revision.name, capabilities=capabilities, clientInfo=info
+        )
         self._connection: Connection | None = None
         self._transport_task: tuple[trio.CancelScope, trio.Event] | None = None  # its scope, and its end
         self._silent_probe: PendingRequest | None = None
@@ -183,7 +188,7 @@ class Handshake:
 
     async def _probe(self) -> ServerDescription:
         connection = await self._connect("modern")
-        pending = connection.start("server/discover", fields(_meta=OWN_META))
+        pending = connection.start("server/discover", fields(_meta=own_meta(NEWEST_MODERN)))
         # Once `initialize` has been refused, or if it may not be sent, there is nothing else to try.
         may_give_up = (
             connection.transport.may_stay_silent
@@ -196,12 +201,12 @@ class Handshake:
         raise self._rejected("The server did not answer server/discover.")
 
     async def _judge(self, connection: Connection, reply: Reply) -> ServerDescription:
-        if reply.failed and MODERN in listed_versions(reply):
-            reply = await connection.request("server/discover", fields(_meta=OWN_META))
+        if reply.failed and (revision := newest_modern(listed_versions(reply))):
+            reply = await connection.request("server/discover", fields(_meta=own_meta(revision)))
         versions = listed_versions(reply)
-        if MODERN in versions and not reply.failed:
-            return from_discover(reply.body, self._settings.name)
-        if versions and not set(versions) & {MODERN, *LEGACY}:
+        if not reply.failed and (revision := newest_modern(versions)):
+            return from_discover(revision, reply.body, self._settings.name)
+        if versions and not set(versions) & {*MODERN, *LEGACY}:
             text = f"The server speaks only {', '.join(versions)[:200]}, which the bridge does not."
             raise self._settings.error("start_failed", text, may_have_run=False)
         text = f"The server refused server/discover: {self._message(reply)}"
@@ -230,10 +235,7 @@ class Handshake:
             raise (Rejected if wrong_era else InitializeRefused)(
                 self._settings.name, "start_failed", text, may_have_run=False
             )
-        description = from_initialize(reply.body, self._settings.name)
-        if description.revision not in LEGACY:
-            raise self._rejected(
-                f"The server answered initialize with revision {description.revision[:40]!r}."
-            )
-        await connection.begin(description.revision, Notification("notifications/initialized"))
-        return description
+        if (name := read(reply.body, "protocolVersion", str) or "") not in LEGACY:
+            raise self._rejected(f"The server answered initialize with revision {name[:40]!r}.")
+        await connection.begin(name, Notification("notifications/initialized"))
+        return from_initialize(LEGACY[name], reply.body, self._settings.name)

@@ -111,7 +111,9 @@ class PooledUpstream(Upstream):
     async def _describe(self, client: Client) -> ServerDescription:
         outcome = await self._call(Call(client, "server/discover", {}), None)
         if outcome.reply.body and not outcome.reply.failed:
-            return self._context.with_settings(from_discover(outcome.reply.body, self._settings.name))
+            return self._context.with_settings(
+                from_discover(outcome.server.revision, outcome.reply.body, self._settings.name)
+            )
         return outcome.server
 
     async def tell(self, client: Client, notification: Notification) -> None:
@@ -154,7 +156,7 @@ class PooledUpstream(Upstream):
     async def _upfront_roots(self, call: Call, peer: CallPeer) -> bytes:
         """Under `roots = "upfront"`, ask a modern client for its roots before a legacy server can."""
         client = call.client
-        if call.method not in ASKING or client.client_session or not self._offers.asks_upfront(client):
+        if call.method not in ASKING or client.era == "legacy" or not self._offers.asks_upfront(client):
             return b""
         if self._context.modern:  # which is only a guess until a session has opened
             await self._any_session(structs.replace(client, handle=b""))
@@ -221,4 +223,4 @@ class PooledUpstream(Upstream):
 
 def _kind_of(client: Client) -> object:
     """What may change the way a server describes itself."""
-    return client.caller, client.revision, hash(client.profile)
+    return client.caller, client.revision.name, hash(client.profile)

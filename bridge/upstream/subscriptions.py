@@ -11,10 +11,9 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import Sink
 from bridge.core.settings import ServerSettings
 from bridge.protocol import to_legacy
-from bridge.protocol.envelope import OWN_META
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.notifications import Filter, union
-from bridge.protocol.raw_json import fields, member, read
+from bridge.protocol.raw_json import Fields, fields, member, read
 from bridge.protocol.revisions import SUBSCRIPTION_ID
 from bridge.upstream.connection import Connection, PendingRequest
 
@@ -132,8 +131,11 @@ class LegacySubscriptions(Subscriptions):
 class ModernSubscriptions(Subscriptions):
     """One `subscriptions/listen` stream, which is replaced when the listeners want something else."""
 
-    def __init__(self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery, meta: Fields
+    ) -> None:
         super().__init__(settings, connection, nursery)
+        self._meta = meta
         self._stream: PendingRequest | None = None
         self._asked = self._granted = Filter()
         self._opening: tuple[PendingRequest, trio.CancelScope] | None = None
@@ -153,7 +155,9 @@ class ModernSubscriptions(Subscriptions):
     async def _open(self, wanted: Filter) -> tuple[PendingRequest, Filter]:
         if self._refusal and self._backoff.remaining and wanted == self._refused:
             raise self._refusal.with_traceback(None)
-        stream = self._connection.start("subscriptions/listen", fields(notifications=wanted, _meta=OWN_META))
+        stream = self._connection.start(
+            "subscriptions/listen", fields(notifications=wanted, _meta=self._meta)
+        )
         self._acknowledged = None
         try:
             with trio.move_on_after(_TIMEOUT) as wait:

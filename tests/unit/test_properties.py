@@ -13,6 +13,7 @@ from bridge.protocol.capabilities import from_initialize, offer, profile_of
 from bridge.protocol.framing import EDGE, EventReader, LineReader, Oversized
 from bridge.protocol.headers import decode_value, param_headers_of
 from bridge.protocol.raw_json import as_object, canonical, encode
+from bridge.protocol.revisions import NEWEST_LEGACY, NEWEST_MODERN
 
 scalars = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
@@ -146,7 +147,8 @@ def test_canonical_form_ignores_spelling(value):
 @given(json_objects(), st.sampled_from(["tools/call", "tools/list", "resources/read", "vendor/x"]))
 def test_a_result_keeps_every_member_that_the_protocol_does_not_own(extra, method):
     result = {f"x-{key}": value for key, value in extra.items()}
-    modern = to_modern.reply(method, {}, jsonrpc.result(**result), from_initialize({}, "s"), 1)
+    server = from_initialize(NEWEST_LEGACY, {}, "s")
+    modern = to_modern.reply(method, {}, jsonrpc.result(**result), server, NEWEST_MODERN, 1)
     translated = json.loads(encode(modern.body))
     assert {key: translated[key] for key in result} == result
     assert translated["resultType"] == "complete"

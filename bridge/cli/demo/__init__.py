@@ -25,7 +25,7 @@ from bridge.daemon.signals import SIGNALS
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import EventReader
 from bridge.protocol.jsonrpc import Message
-from bridge.protocol.revisions import CLIENT_CAPABILITIES, MODERN, PROTOCOL_VERSION
+from bridge.protocol.revisions import CLIENT_CAPABILITIES, NEWEST_MODERN, PROTOCOL_VERSION
 from bridge.telemetry import logs
 
 _CLIENT_SIDE, _SERVER_SIDE, _BOLD = "36", "33", "1"
@@ -111,10 +111,14 @@ async def _demo(listen: str, once: bool) -> int:
 
 async def _as_modern_client(http: "httpx2.AsyncClient", url: str, transcript: Transcript) -> bool:
     async def call(id: int, **retry: object) -> dict[str, Any]:
-        meta = {PROTOCOL_VERSION: MODERN, CLIENT_CAPABILITIES: {"elicitation": {}}}
+        meta = {PROTOCOL_VERSION: NEWEST_MODERN.name, CLIENT_CAPABILITIES: {"elicitation": {}}}
         params = {"name": "greet", **retry, "_meta": meta}
         request = {"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}
-        headers = {"MCP-Protocol-Version": MODERN, "Mcp-Method": "tools/call", "Mcp-Name": "greet"}
+        headers = {
+            "MCP-Protocol-Version": NEWEST_MODERN.name,
+            "Mcp-Method": "tools/call",
+            "Mcp-Name": "greet",
+        }
         transcript.client_side(request, sent=True)
         response = (
             await http.post(url, json=request, headers=headers | {"Accept": "application/json"})
@@ -123,8 +127,8 @@ async def _as_modern_client(http: "httpx2.AsyncClient", url: str, transcript: Tr
         return dict(response.get("result", {}))
 
     transcript.say(
-        f"1. A stateless client ({MODERN}) calls a tool of a legacy server. The bridge shakes hands for "
-        "it. The server asks a question, which the bridge returns as input_required."
+        f"1. A stateless client ({NEWEST_MODERN.name}) calls a tool of a legacy server. The bridge "
+        "shakes hands for it. The server asks a question, which the bridge returns as input_required."
     )
     asked = await call(1)
     if "inputRequests" not in asked:

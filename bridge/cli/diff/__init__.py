@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     if len(offers) < 2:
         return 1
     changes = differences(*offers)
-    revisions = {side: offer.description.revision for side, offer in zip(results, offers, strict=True)}
+    revisions = {side: offer.description.revision.name for side, offer in zip(results, offers, strict=True)}
     groups = {
         "breaking": [each for each in changes if each.breaking],
         "compatible": [each for each in changes if not each.breaking],

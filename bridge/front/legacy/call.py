@@ -19,7 +19,7 @@ from bridge.protocol.capabilities import URL, ServerDescription
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, fault_in_answer, input_requests, is_input_required, unanswered
 from bridge.protocol.raw_json import NULL, Fields, as_object, fields, member, raw, read
-from bridge.protocol.revisions import MAX_ROUNDS, MODERN, SINCE_TASKS
+from bridge.protocol.revisions import MAX_ROUNDS, Revision
 
 _LONGEST_PAUSE = 2  # between retries that carry only state
 
@@ -95,16 +95,18 @@ class LegacyCall(CallPeer):
                 self._upstream.abandon(self._round)
         self.server = outcome.server
         reply, server = outcome.reply, outcome.server.revision
-        if server == MODERN:
+        if server.era == "modern":
             reply = self._explained(reply)
         if call.method == "tools/list" and tasks.runs_tasks(outcome.server):
             reply = self._with_task_support(reply, server)
         return to_legacy.reply(call.method, reply, server, call.client.revision, outcome.wraps_output)
 
-    def _with_task_support(self, page: Reply, server: str) -> Reply:
+    def _with_task_support(self, page: Reply, server: Revision) -> Reply:
         client = self._call.client
-        if server == MODERN:  # whose tools do not say which of them make tasks
-            return tasks.with_support(page, {None: "optional"}) if client.revision >= SINCE_TASKS else page
+        if server.era == "modern":  # whose tools do not say which of them make tasks
+            return (
+                tasks.with_support(page, {None: "optional"}) if client.revision.experimental_tasks else page
+            )
         # The TypeScript client would refuse to make the plain call that the bridge can serve.
         knows_tasks = "tasks" in (as_object(client.capabilities) or {})
         return page if knows_tasks else tasks.with_support(page, {"required": "optional"})
@@ -116,7 +118,7 @@ class LegacyCall(CallPeer):
                 outcome = await self._upstream.call(call, self)
             except BridgeError as cause:
                 raise cause.as_maybe_run() if call.resumes else cause from None
-            if outcome.server.revision != MODERN or outcome.reply.failed:
+            if outcome.server.era == "legacy" or outcome.reply.failed:
                 return outcome
             if not is_input_required(outcome.reply):
                 if (kind := read(outcome.reply.body, "resultType", str)) not in (None, "complete"):

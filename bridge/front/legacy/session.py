@@ -35,7 +35,13 @@ from bridge.protocol.capabilities import ServerDescription, profile_of
 from bridge.protocol.jsonrpc import Id, Message, Notification, ProtocolError, Reply, Request, Response
 from bridge.protocol.questions import Question, unanswered
 from bridge.protocol.raw_json import as_object, fields, member, raw, read, size_of, value_of, without
-from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS, LOG_LEVELS, MODERN_ONLY, REQUEST_META
+from bridge.protocol.revisions import (
+    LEGACY,
+    LEGACY_TASK_REQUESTS,
+    LOG_LEVELS,
+    NEWEST_LEGACY,
+    REQUEST_META,
+)
 from bridge.protocol.tasks import TaskState, state_of
 
 
@@ -53,7 +59,9 @@ class InitializeParams(Struct, array_like=True, frozen=True):
             raise ProtocolError(jsonrpc.INVALID_PARAMS, "initialize needs params.protocolVersion, a string.")
         capabilities, info = (bytes(raw(member(params, key))) for key in ("capabilities", "clientInfo"))
         return cls(
-            revision if revision in LEGACY else LEGACY[0], capabilities, b"" if info == b"{}" else info
+            revision if revision in LEGACY else NEWEST_LEGACY.name,
+            capabilities,
+            b"" if info == b"{}" else info,
         )
 
 
@@ -107,7 +115,7 @@ class ClientSession:
         self.tasks = LegacyTaskMethods(context, caller, self.notify)
         capabilities = Raw(params.capabilities)
         profile, info = profile_of(as_object(capabilities) or {}), Raw(params.info) or None
-        self.client = Client(caller, profile, params.revision, capabilities, info, self)
+        self.client = Client(caller, profile, LEGACY[params.revision], capabilities, info, self)
         self._context = context
         self._running: dict[trio.CancelScope, tuple[Id, EventStream]] = {}
         self._asked: dict[Id, _Asked] = {}
@@ -250,7 +258,7 @@ class ClientSession:
         method, params, meta = request.method, request.params, member(request.params, "_meta")
         if method == "initialize":
             raise ProtocolError(jsonrpc.INVALID_REQUEST, "This session is already initialised.")
-        if method in MODERN_ONLY:
+        if self.client.revision.lacks(method):
             raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
         if method in LEGACY_TASK_REQUESTS and (reply := await self.tasks.serve(request)):
             return reply

@@ -68,7 +68,7 @@ class ClientSessionStore:
             session.end()
             raise
         agreed = InitializeParams(
-            session.client.revision, initialize_params.capabilities, initialize_params.info
+            session.client.revision.name, initialize_params.capabilities, initialize_params.info
         )
         claims, token = self._ids.issue(nonce, caller, agreed, server.stateful)
         if session.has_upstream:

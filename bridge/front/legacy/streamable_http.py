@@ -21,7 +21,7 @@ from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
 from bridge.protocol.raw_json import encode, read, value_of
-from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS, SINCE_PRIMING_EVENTS
+from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS
 
 SESSION_HEADER = b"mcp-session-id"
 _RESUMABLE_FOR = 300  # seconds after a stream's last response
@@ -76,7 +76,7 @@ class StreamableHttp:
         owner, messages = None, []
         if body is not None:
             with suppress(ProtocolError):
-                messages = jsonrpc.unbatch(body, claims.initialize_params.revision)[0]
+                messages = jsonrpc.unbatch(body, LEGACY[claims.initialize_params.revision])[0]
         requests = [each for each in messages if isinstance(each, Request)]
         resumed = _resumed(exchange)
         if isinstance(body, Response):
@@ -195,7 +195,7 @@ class StreamableHttp:
         try:
             entry.session.send_waiting()
             # Earlier clients take an event with no data for a broken message.
-            primes = entry.session.client.revision >= SINCE_PRIMING_EVENTS
+            primes = entry.session.client.revision.priming_events
             await exchange.stream(
                 framing.event(b"", _event_id(stream, position)) if primes else framing.KEEP_ALIVE
             )

@@ -17,7 +17,7 @@ from bridge.front.modern.task_methods import ModernTaskMethods
 from bridge.front.whereabouts import Affinity
 from bridge.protocol import jsonrpc, to_modern
 from bridge.protocol.capabilities import Profile, profile_of
-from bridge.protocol.envelope import Envelope, open_envelope
+from bridge.protocol.envelope import Envelope, open_envelope, revision_of
 from bridge.protocol.headers import Headers
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
 from bridge.protocol.questions import is_input_required
@@ -25,11 +25,10 @@ from bridge.protocol.raw_json import NULL, as_object, fields, member, read, with
 from bridge.protocol.revisions import (
     ASKING,
     CLIENT_CAPABILITIES,
-    MODERN,
     MODERN_TASK_REQUESTS,
-    REMOVED,
     REQUEST_META,
     SESSION_NOTIFICATIONS,
+    Revision,
 )
 from bridge.protocol.tasks import is_task
 
@@ -86,28 +85,34 @@ class ModernFront:
     async def accept(self, notification: Notification, caller: Caller) -> None:
         if notification.method not in SESSION_NOTIFICATIONS:
             meta = member(notification.params, "_meta")
-            client = self._client(caller, meta.get(CLIENT_CAPABILITIES, Raw(b"{}")))
+            client = self._client(
+                caller, revision_of(notification), meta.get(CLIENT_CAPABILITIES, Raw(b"{}"))
+            )
             params = with_meta(notification.params, without(meta, *REQUEST_META))
             await self._upstream.tell(client, Notification(notification.method, params))
 
-    def _client(self, caller: Caller, capabilities: Raw, info: Raw | None = None) -> Client:
+    def _client(
+        self, caller: Caller, revision: Revision, capabilities: Raw, info: Raw | None = None
+    ) -> Client:
         small = len(capabilities) <= _CACHED_PROFILE_BYTES
         profile = (self._cached_profile if small else _profile)(bytes(capabilities))
-        return Client(caller, profile, MODERN, capabilities, info)
+        return Client(caller, profile, revision, capabilities, info)
 
     async def _serve(
         self, request: Request, caller: Caller, headers: Headers | None, outbox: Outbox
     ) -> ModernResponse:
         envelope = open_envelope(request, headers)
         method = request.method
-        client = self._client(caller, envelope.capabilities, envelope.info)
-        if method in REMOVED or method.startswith("notifications/"):
-            raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found in revision 2026-07-28.")
+        client = self._client(caller, envelope.revision, envelope.capabilities, envelope.info)
+        if client.revision.lacks(method) or method.startswith("notifications/"):
+            raise ProtocolError(
+                jsonrpc.METHOD_NOT_FOUND, f"Method not found in revision {client.revision.name}."
+            )
         if method == "server/discover":
             self._context.admit()
             with self._context.work:
                 server = await self._upstream.describe(client)
-            return ModernResponse(to_modern.discover(server))
+            return ModernResponse(to_modern.discover(server, client.revision))
         if method == "subscriptions/listen":
             self._context.admit()
             return ModernResponse(await self._listen_streams.serve(request, client, outbox))
@@ -167,13 +172,15 @@ class ModernFront:
         if isinstance(outcome, Reply):
             return ModernResponse(outcome)
         reply = outcome.reply
-        if outcome.server.revision == MODERN and call.method in ASKING and is_input_required(reply):
+        if outcome.server.era == "modern" and call.method in ASKING and is_input_required(reply):
             state = self._states.wrap(sent, read(reply.body, "requestState", str), outcome.origin)
             return ModernResponse(Reply(reply.body | fields(requestState=state)))
-        if outcome.server.revision == MODERN and is_task(reply):
+        if outcome.server.era == "modern" and is_task(reply):
             return ModernResponse(self._tasks.wrap(call, outcome))
         return ModernResponse(
-            to_modern.reply(call.method, call.params, reply, outcome.server, outcome.list_ttl)
+            to_modern.reply(
+                call.method, call.params, reply, outcome.server, call.client.revision, outcome.list_ttl
+            )
         )
 
 

@@ -176,7 +176,7 @@ class SharedSession(_LegacySession):
         )
         if wants_task and tasks.runs_tasks(self.description):
             self._context.count_use("experimental tasks")
-            asked = fields(task=member(call.params, "task")) if call.client.client_session else {}
+            asked = fields(task=member(call.params, "task")) if call.client.era == "legacy" else {}
             send = partial(task_runner.run, self, lease, params | asked, call.takes_task)
         else:
             send = partial(self.request, lease, call.method, params)

@@ -5,7 +5,7 @@ from msgspec import Raw, Struct
 
 from bridge.core.interface import Call, Client, Outcome
 from bridge.protocol import jsonrpc, tasks, to_modern
-from bridge.protocol.capabilities import ROOTS
+from bridge.protocol.capabilities import ROOTS, ServerDescription
 from bridge.protocol.headers import check_params, forwarded_params, is_sendable, param_headers
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import LIST_ROOTS, Question, input_requests, is_input_required
@@ -16,7 +16,6 @@ from bridge.protocol.revisions import (
     CLIENT_REVISION,
     LOG_LEVEL,
     MAX_ROUNDS,
-    MODERN,
     PROTOCOL_VERSION,
 )
 from bridge.upstream.context import UpstreamContext
@@ -25,7 +24,6 @@ from bridge.upstream.pool.lease import Lease
 from bridge.upstream.session import UpstreamSession
 from bridge.upstream.tool_catalog import PLAIN
 
-_VERSION = raw(MODERN)
 _HELD = "mcp-bridge/held"
 
 
@@ -36,11 +34,13 @@ class _Held(Struct):
     keys: list[str]
 
 
-def request_meta(context: UpstreamContext, client: Client, takes_tasks: bool = False) -> Fields:
+def request_meta(
+    context: UpstreamContext, server: ServerDescription, client: Client, takes_tasks: bool = False
+) -> Fields:
     capabilities = context.offers.declared_to_modern(client, takes_tasks)
-    meta = {PROTOCOL_VERSION: _VERSION, CLIENT_CAPABILITIES: raw(capabilities)}
-    if client.client_session and not context.connector.runs_server:
-        meta[CLIENT_REVISION] = raw(client.revision)
+    meta = {PROTOCOL_VERSION: raw(server.revision.name), CLIENT_CAPABILITIES: raw(capabilities)}
+    if client.era == "legacy" and not context.connector.runs_server:
+        meta[CLIENT_REVISION] = raw(client.revision.name)
     if client.info is not None:
         meta[CLIENT_INFO] = client.info
     return meta
@@ -55,8 +55,8 @@ class ModernCall:
         self._lease = lease
         self._call = call
         # The bridge follows a task itself for a legacy client, whether or not that knows of tasks.
-        self._follows_tasks = bool(call.client.client_session) and tasks.runs_tasks(session.description)
-        self._meta = request_meta(context, call.client, self._follows_tasks)
+        self._follows_tasks = call.client.era == "legacy" and tasks.runs_tasks(session.description)
+        self._meta = request_meta(context, session.description, call.client, self._follows_tasks)
         self._traits = PLAIN
 
     async def run(self) -> Outcome:
@@ -90,7 +90,7 @@ class ModernCall:
         if call.progress_token is not None:
             meta["progressToken"] = raw(self._lease.number)
         params = (
-            without(call.params, "task") if call.client.client_session and call.takes_task else call.params
+            without(call.params, "task") if call.client.era == "legacy" and call.takes_task else call.params
         )
         if call.method == "tasks/update":
             params = self._with_held_answers(params)

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from bridge.core.interface import Call, Client, Origin, Outcome
 from bridge.protocol import jsonrpc
-from bridge.protocol.envelope import OWN_META
+from bridge.protocol.envelope import own_meta
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
 from bridge.protocol.notifications import TOOLS_CHANGED, Filter
 from bridge.protocol.raw_json import fields, member, read, value_of, with_meta
@@ -28,8 +28,9 @@ class ModernSession(UpstreamSession):
     subscriptions: ModernSubscriptions
 
     def __init__(self, opened: Opened) -> None:
+        self._own_meta = meta = own_meta(opened.description.revision)
         super().__init__(
-            opened, ModernSubscriptions(opened.context.settings, opened.connection, opened.nursery)
+            opened, ModernSubscriptions(opened.context.settings, opened.connection, opened.nursery, meta)
         )
         self._multiplexer = Multiplexer(opened, self.leases)
         self._list_watcher: Subscriber | None = None  # hears of changes, for the list cache
@@ -38,7 +39,7 @@ class ModernSession(UpstreamSession):
 
     async def run(self, lease: Lease, call: Call) -> Outcome:
         if call.method.startswith("tasks/"):
-            if call.client.client_session:
+            if call.client.era == "legacy":
                 return self._multiplexer.no_such_task(call)
             self._check_process(call)
         if call.method in SESSION_REQUESTS:
@@ -60,10 +61,10 @@ class ModernSession(UpstreamSession):
             raise settings.error("interrupted", text, may_have_run=True).with_code(jsonrpc.INVALID_PARAMS)
 
     async def ping(self) -> None:
-        await self.connection.try_request("server/discover", fields(_meta=OWN_META))
+        await self.connection.try_request("server/discover", fields(_meta=self._own_meta))
 
     def tell(self, client: Client, notification: Notification) -> None:
-        meta = member(notification.params, "_meta") | request_meta(self._context, client)
+        meta = member(notification.params, "_meta") | request_meta(self._context, self.description, client)
         self.connection.send(Notification(notification.method, with_meta(notification.params, meta)))
 
     def _cancel_wait(self) -> float:

@@ -71,7 +71,7 @@ class Offers:
     def declared_to_modern(self, client: Client, tasks: bool = False) -> Fields:
         """With `tasks`, the bridge takes them on a legacy client's behalf."""
         declared = self.declared(client)
-        if client.client_session is None:
+        if client.era == "modern":
             return declared
         if ROOTS in declared:
             declared[ROOTS] = Raw(b"{}")

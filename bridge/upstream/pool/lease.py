@@ -72,7 +72,7 @@ class Lease:
         self.is_unknown = call.method not in KNOWN_REQUESTS  # and so may ask too, for all we know
         self.abilities = call.client.profile.abilities
         self.log_level = call.log_level
-        self.hears_all_logs = call.client.client_session is not None  # until it sets a level
+        self.hears_all_logs = call.client.era == "legacy"  # until it sets a level
         self.progress_token = call.progress_token and call.progress_token.copy()  # the client's
         self.number = 0  # the progress token that stands for it on a shared session
         self.pending: PendingRequest | None = None  # its latest request

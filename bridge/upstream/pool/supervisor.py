@@ -265,7 +265,7 @@ class PoolSupervisor:
                 self._enqueue(waiter)
             self._drop_if_unused(pool)
         self._context.log.info(
-            "session opened", revision=session.description.revision, sessions=len(self._slots)
+            "session opened", revision=session.description.revision.name, sessions=len(self._slots)
         )
 
     def _note_end(self, session: UpstreamSession) -> None:

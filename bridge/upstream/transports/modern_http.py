@@ -1,18 +1,18 @@
 """The Streamable HTTP transport of the modern era."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from bridge.protocol import jsonrpc
-from bridge.protocol.envelope import OWN_META
+from bridge.protocol.envelope import own_meta, revision_of
 from bridge.protocol.era_detection import refuses_modern_request
 from bridge.protocol.framing import EventReader
 from bridge.protocol.headers import routing_headers
 from bridge.protocol.jsonrpc import Message, Notification, Request
 from bridge.protocol.raw_json import fields
+from bridge.protocol.revisions import Revision
 from bridge.upstream.transports.http_base import POST, HttpTransport
 from bridge.upstream.transports.http_client import is_event_stream
-
-_CHECK = Request("check", "server/discover", fields(_meta=OWN_META))
 
 
 class ModernHttpTransport(HttpTransport):
@@ -23,26 +23,31 @@ class ModernHttpTransport(HttpTransport):
     cancels_by_closing = True
 
     async def _exchange(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
-        sent = {**POST, **routing_headers(request), **headers}
+        revision = revision_of(request)
+        sent = {**POST, **routing_headers(request, revision), **headers}
         async with self._client.exchange("POST", sent, jsonrpc.dump(request)) as response:
             if is_event_stream(response):
                 await self._read_stream(response, EventReader(self._settings.max_message_bytes), id)
                 raise self._ended_early()
             body = await self._client.read_body(response)
         # The first request is the probe, whose sender expects refusals.
-        if (
-            id > 1
-            and refuses_modern_request(response.status_code, body)
-            and await self._confirm(body, refuses_modern_request, _CHECK, routing_headers(_CHECK))
-        ):
+        if id > 1 and await self._is_refused(revision, response.status_code, body):
             if self._settings.era == "auto":
                 raise self._lose_session()
             raise self._client.refusal(response)
         self._take_body(request, id, response, body)
 
+    async def _is_refused(self, revision: Revision, status: int, body: bytes) -> bool:
+        """Whether a request did not run because the server no longer speaks its revision."""
+        if not refuses_modern_request(revision.name, status, body):
+            return False
+        check = Request("check", "server/discover", fields(_meta=own_meta(revision)))
+        refuses = partial(refuses_modern_request, revision.name)
+        return await self._confirm(body, refuses, check, routing_headers(check, revision))
+
     async def _post_one_way(self, message: Message) -> None:
         # Closing a request's stream is what cancels it, and no server expects a response.
         if isinstance(message, Notification) and message.method != "notifications/cancelled":
-            sent = POST | routing_headers(message)
+            sent = POST | routing_headers(message, revision_of(message))
             async with self._client.exchange("POST", sent, jsonrpc.dump(message)) as response:
                 await self._client.read_body(response)
