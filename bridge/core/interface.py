@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Protocol
 
-from msgspec import Raw, Struct
+import trio
+from msgspec import Raw, Struct, field
 
 from bridge.protocol.capabilities import Profile, ServerDescription
 from bridge.protocol.headers import Headers
@@ -158,6 +159,15 @@ class Outcome(Struct, frozen=True):
         return max(0, self.server.list_ttl - self.age)
 
 
+class Subscription(Struct, frozen=True):
+    """What a subscriber has been granted."""
+
+    honoured: Filter | None  # the part of what it wanted that it gets; None while the server cannot say
+    server: ServerDescription | None = None  # None if it needs no upstream session
+    # Set when no more changes will come. Only an upstream beneath `routing` ever sets it.
+    ended: trio.Event = field(default_factory=trio.Event)
+
+
 class SessionInfo(Struct, frozen=True):
     """One upstream session that is starting or open, as others may know it."""
 
@@ -193,8 +203,12 @@ class Upstream(Protocol):
     async def tell(self, client: Client, notification: Notification) -> None:
         """Pass on a client's notification."""
 
-    def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
-        """Send changes to `sink` while inside. Yields the part of `wanted` that is honoured."""
+    def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Subscription]:
+        """Send changes to `sink` while inside.
+
+        If the server fails, a front's subscription is restored without it. Only a modern client, which must
+        be told what it gets, is refused when the first attempt fails.
+        """
 
     def abandon(self, origin: Origin) -> None:
         """An `input_required` outcome will have no retry."""
@@ -233,7 +247,7 @@ class Wrapper(Upstream):
     async def tell(self, client: Client, notification: Notification) -> None:
         await self.inner.tell(client, notification)
 
-    def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
+    def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Subscription]:
         return self.inner.listen(client, wanted, sink)
 
     def abandon(self, origin: Origin) -> None:

@@ -1,13 +1,10 @@
 """The upstream beneath a server's middleware, which hands each call to one generation."""
 
-import random
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager
 
 import trio
 from msgspec import Struct, structs
 
-from bridge.core.concurrency import Backoff, log_exceptions
 from bridge.core.interface import (
     SILENT,
     Call,
@@ -19,15 +16,17 @@ from bridge.core.interface import (
     SessionFilter,
     Sink,
     Stats,
+    Subscription,
     Upstream,
 )
 from bridge.core.tokens import Sealer
 from bridge.protocol.capabilities import ServerDescription
-from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
-from bridge.protocol.notifications import LIST_CHANGES, Filter
+from bridge.protocol.jsonrpc import Notification, Reply
+from bridge.protocol.notifications import Filter
 from bridge.protocol.raw_json import fields, read
 from bridge.protocol.revisions import LISTS
 from bridge.routing.generation import Generation
+from bridge.routing.resubscribe import stay_subscribed
 from bridge.routing.rollout import Rollout
 
 _CURSOR = "mcp-bridge:"  # begins a cursor that was issued during a rollout, and is its token's purpose
@@ -134,50 +133,5 @@ class Dispatcher(Upstream):
         for generation in self._rollout.generations:
             generation.upstream.close_sessions(chosen, interrupt)
 
-    @asynccontextmanager
-    async def listen(self, client: Client, wanted: Filter, sink: Sink) -> AsyncIterator[Filter]:
-        scope = trio.CancelScope()
-        try:
-            yield await self._nursery.start(_Feed(self._rollout, client, sink).run, wanted, scope)
-        finally:
-            scope.cancel()
-
-
-class _Feed:
-    """One listener's, from whichever generation is its client's."""
-
-    def __init__(self, rollout: Rollout, client: Client, sink: Sink) -> None:
-        self._rollout = rollout
-        self._client = client
-        self._sink = sink
-        self._lot = random.random()
-
-    async def run(
-        self, wanted: Filter, scope: trio.CancelScope, task_status: trio.TaskStatus[Filter]
-    ) -> None:
-        with scope:
-            generation = await self._rollout.for_new_work(self._client, self._lot)
-            async with generation.upstream.listen(self._client, wanted, self._sink) as honoured:
-                task_status.started(honoured)
-                await self._left(generation)
-            with log_exceptions("moving a listener"):
-                await self._follow(wanted if self._client.client_session else honoured)
-
-    async def _follow(self, wanted: Filter) -> None:
-        backoff = Backoff()
-        while True:
-            with suppress(ProtocolError):
-                generation = await self._rollout.for_new_work(self._client, self._lot)
-                async with generation.upstream.listen(self._client, wanted, self._sink):
-                    server = await generation.upstream.describe(self._client)
-                    for method, capability in LIST_CHANGES.items():
-                        if server.offers(capability) and wanted.admits(Notification(method)):
-                            self._sink(Notification(method))
-                    await self._left(generation)
-                continue
-            with trio.move_on_after(backoff.fail()):
-                await self._rollout.changed.wait()
-
-    async def _left(self, generation: Generation) -> None:
-        while self._rollout.side_of(self._client, self._lot) is generation:
-            await self._rollout.changed.wait()
+    def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Subscription]:
+        return stay_subscribed(self._rollout, self._nursery, client, wanted, sink)

@@ -1,7 +1,8 @@
 """The upstream of one server, of either era: each call is placed on a session, and run there."""
 
 import math
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
 import trio
@@ -21,6 +22,7 @@ from bridge.core.interface import (
     SessionFilter,
     Sink,
     Stats,
+    Subscription,
     Upstream,
 )
 from bridge.protocol import jsonrpc
@@ -33,11 +35,11 @@ from bridge.protocol.raw_json import canonical
 from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.list_cache import ListCache
-from bridge.upstream.listening import Listening
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose
 from bridge.upstream.pool.supervisor import PoolSupervisor
 from bridge.upstream.session import UpstreamSession
+from bridge.upstream.subscriptions import Subscriber
 from bridge.upstream.transports.base import SessionGone
 
 
@@ -123,11 +125,33 @@ class PooledUpstream(Upstream):
         elif notification.method not in SESSION_NOTIFICATIONS and is_sendable(notification.method):
             (await self._any_session(client)).tell(client, notification)
 
-    def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Filter]:
-        listening = Listening(
-            self._context, partial(self._any_session, client, Purpose.SUBSCRIBE), client, sink
-        )
-        return listening.to(wanted, self._pools.helpers)
+    @asynccontextmanager
+    async def listen(self, client: Client, wanted: Filter, sink: Sink) -> AsyncIterator[Subscription]:
+        """Subscribe on one upstream session, for as long as that lasts."""
+        if self._context.is_dedicated(client) and not wanted.resource_subscriptions:
+            # The client hears all that its own session says, so nothing need keep one open.
+            yield Subscription(wanted, ended=self._context.era_changed)
+            return
+        try:
+            session, subscriber = await self._subscribe(client, wanted, sink)
+        except SessionGone:
+            session, subscriber = await self._subscribe(client, wanted, sink)
+        try:
+            yield Subscription(subscriber.wanted, session.description, subscriber.cut_off)
+        finally:
+            session.unsubscribe(subscriber)
+
+    async def _subscribe(
+        self, client: Client, wanted: Filter, sink: Sink
+    ) -> tuple[UpstreamSession, Subscriber]:
+        session = await self._any_session(client, Purpose.SUBSCRIBE)
+        subscriber = session.subscriber_for(wanted, sink)
+        try:
+            await session.subscriptions.add(subscriber)
+        except BaseException:
+            session.unsubscribe(subscriber)
+            raise
+        return session, subscriber
 
     def abandon(self, origin: Origin) -> None:
         """Nothing is held here between a modern server's rounds."""

@@ -274,6 +274,10 @@ class UpstreamSession(ABC):
     ) -> Reply:
         return await self.reply_to(self.send(lease, method, params, headers))
 
+    def unsubscribe(self, subscriber: Subscriber) -> None:
+        self.subscriptions.remove(subscriber)
+        self.last_used = trio.current_time()
+
     def note_page(self, page: Reply) -> None:
         if self.is_open:
             self._observer.on_page(self, page)

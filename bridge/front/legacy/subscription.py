@@ -2,10 +2,8 @@
 
 import trio
 
-from bridge.core.concurrency import Backoff, log_exceptions
-from bridge.core.errors import BridgeError
+from bridge.core.concurrency import log_exceptions
 from bridge.core.interface import Client, Sink, Upstream
-from bridge.protocol.jsonrpc import ProtocolError
 from bridge.protocol.notifications import Filter
 
 
@@ -17,6 +15,8 @@ class _Run:
 
 
 class ChangeSubscription:
+    """Holds one `Upstream.listen` open for a client session, and replaces it when `uris` changes."""
+
     def __init__(self, upstream: Upstream, sink: Sink, nursery: trio.Nursery) -> None:
         self.uris: set[str] = set()
         self._upstream = upstream
@@ -43,21 +43,12 @@ class ChangeSubscription:
     async def _listen(self, client: Client, wanted: Filter, run: _Run, old: _Run | None) -> None:
         def tried() -> None:
             run.tried.set()
-            nonlocal old
             if old:
                 old.scope.cancel()  # only now, so that no change falls between the two
-                old = None
 
-        backoff = Backoff()
         with log_exceptions("listening for a legacy client"), run.scope:
-            while True:
-                try:
-                    async with self._upstream.listen(client, wanted, self._sink) as run.honoured:
-                        tried()
-                        await trio.sleep_forever()
-                except ProtocolError as cause:
-                    if isinstance(cause, BridgeError) and cause.reason == "upstream_error":
-                        run.honoured = Filter()  # the server heard, and refused
-                    tried()
-                    await trio.sleep(backoff.fail())
+            async with self._upstream.listen(client, wanted, self._sink) as subscription:
+                run.honoured = subscription.honoured
+                tried()
+                await trio.sleep_forever()
         tried()

@@ -42,7 +42,8 @@ class ListenStreams:
                 early.append(change)
 
         wanted, task_ids = _filter(request), _task_ids(request, client)
-        async with self._context.upstream.listen(client, wanted, deliver) as honoured:
+        async with self._context.upstream.listen(client, wanted, deliver) as subscription:
+            honoured = subscription.honoured or Filter()
             held, early = list(filter(honoured.admits, early or [])), []
             with self._tasks.watch(client, task_ids, deliver) as watched:
                 held, early = held + early, None

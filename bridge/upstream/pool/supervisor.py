@@ -25,7 +25,6 @@ _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fail
 class PoolSupervisor:
     """Gives each call a lease, and starts, reclaims and backs off from upstream sessions to do so."""
 
-    helpers: trio.Nursery  # for tasks that end when the pools stop
     _nursery: trio.Nursery
 
     def __init__(self, context: UpstreamContext) -> None:
@@ -45,7 +44,7 @@ class PoolSupervisor:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return after `stop`, when every session is gone."""
-        async with trio.open_nursery() as self._nursery, trio.open_nursery() as self.helpers:
+        async with trio.open_nursery() as self._nursery:
             task_status.started()
             while self.stopped is None:
                 await self._queued.wait()
@@ -55,7 +54,6 @@ class PoolSupervisor:
                         # The pool with the fewest sessions has first call on any room.
                         for pool in sorted(self._queues, key=lambda pool: len(pool.sessions)):
                             self._tend(pool)
-            self.helpers.cancel_scope.cancel()
 
     def stop(self, why: str) -> None:
         self.stopped = self._settings.error("interrupted", why, may_have_run=False)

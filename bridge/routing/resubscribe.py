@@ -1,0 +1,102 @@
+"""The one loop that keeps a subscriber fed: through crashes, changes of era, reloads and rollouts."""
+
+import random
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from bridge.core.concurrency import Backoff, first_of, log_exceptions
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Client, Sink, Subscription
+from bridge.protocol.capabilities import ServerDescription
+from bridge.protocol.jsonrpc import Notification, ProtocolError
+from bridge.protocol.notifications import LIST_CHANGES, Filter
+from bridge.routing.generation import Generation
+from bridge.routing.rollout import Rollout
+
+_SETTLED = 30  # seconds that a subscription must last for the back-off to start afresh
+
+_Started = trio.TaskStatus[Subscription | ProtocolError]
+
+
+@asynccontextmanager
+async def stay_subscribed(
+    rollout: Rollout, nursery: trio.Nursery, client: Client, wanted: Filter, sink: Sink
+) -> AsyncIterator[Subscription]:
+    """`Upstream.listen`, from whichever generation is the client's. The loop runs in `nursery`."""
+    scope = trio.CancelScope()
+    try:
+        first = await nursery.start(_Resubscriber(rollout, client, wanted, sink).run, scope)
+        if isinstance(first, ProtocolError):
+            raise first
+        yield first
+    finally:
+        scope.cancel()
+
+
+class _Resubscriber:
+    """Subscribes for one client, again and again."""
+
+    def __init__(self, rollout: Rollout, client: Client, wanted: Filter, sink: Sink) -> None:
+        self._rollout = rollout
+        self._client = client
+        self._wanted = wanted
+        self._sink = sink
+        self._lot = random.random()  # drawn once, so that an anonymous subscriber keeps its side
+        self._backoff = Backoff()
+        self._latest: Generation | None = None  # that it has been subscribed to
+        self._first_result: _Started | None = None  # until that has been given
+
+    async def run(self, scope: trio.CancelScope, task_status: _Started) -> None:
+        self._first_result = task_status
+        with log_exceptions("keeping a subscription"), scope:
+            while True:
+                try:
+                    await self._subscribe()
+                except ProtocolError as cause:
+                    if self._first_result and self._client.era == "modern":
+                        task_status.started(cause)
+                        return
+                    refused = isinstance(cause, BridgeError) and cause.reason == "upstream_error"
+                    self._report(Filter() if refused else None)
+                    self._backoff.fail()
+                if self._backoff.remaining:
+                    with trio.move_on_after(self._backoff.remaining):
+                        await first_of(self._rollout.changed, self._side.context.era_changed)
+
+    @property
+    def _side(self) -> Generation:
+        return self._rollout.side_of(self._client, self._lot)
+
+    def _report(self, honoured: Filter | None) -> None:
+        """Tell `stay_subscribed` how the first attempt went."""
+        if started := self._first_result:
+            self._first_result = None
+            # A legacy client is promised nothing, so it gets whatever a later server can give.
+            if honoured is not None and self._client.era == "modern":
+                self._wanted = honoured
+            started.started(Subscription(honoured))
+
+    async def _subscribe(self) -> None:
+        """Return when the subscription has ended, or the client belongs to another generation."""
+        generation = await self._rollout.for_new_work(self._client, self._lot)
+        async with generation.upstream.listen(self._client, self._wanted, self._sink) as subscription:
+            self._report(subscription.honoured)
+            if self._latest is generation:
+                self._backoff.fail()  # one that breaks at once must not be remade in a loop
+                if subscription.server:
+                    self._announce(subscription.server, "listChanged")
+            elif self._latest:
+                self._announce(subscription.server or await generation.upstream.describe(self._client))
+            self._latest, began = generation, trio.current_time()
+            while self._side is generation and not subscription.ended.is_set():
+                await first_of(subscription.ended, self._rollout.changed)
+        if self._side is not generation or trio.current_time() > began + _SETTLED:
+            self._backoff = Backoff()
+
+    def _announce(self, server: ServerDescription, flag: str | None = None) -> None:
+        """The lists may have changed in the gap. With a `flag`, say so only of those that declare it."""
+        for method, capability in LIST_CHANGES.items():
+            if server.offers(capability, flag) and self._wanted.admits(change := Notification(method)):
+                self._sink(change)
