@@ -61,7 +61,7 @@ class ListCache:
         keys, version = self._keys(call), self._version(call)
         for page in filter(None, map(self._pages.get, keys)):
             age, terms = trio.current_time() - page.asked_at, page.terms
-            void = not page.session.is_open or (terms.void and terms.void.is_set())
+            void = not page.session.is_open or (terms.void is not None and terms.void.is_set())
             if page.version == version and age < terms.ttl and not void:
                 reply = page.session.from_cache(page.outcome.reply, terms.ttl - age)
                 return structs.replace(page.outcome, reply=reply, age=age)

@@ -151,8 +151,8 @@ class SharedSession(_LegacySession):
     def _on_notification(self, message: Notification, via_request: int | None) -> None:
         if message.method != "notifications/elicitation/complete":
             self._multiplexer.route(message, via_request)
-        elif completed := self._completions.get(read(message.params, "elicitationId", str) or ""):
-            completed.set()
+        elif (id := read(message.params, "elicitationId", str)) in self._completions:
+            self._completions[id].set()
 
     async def run(self, lease: Lease, call: Call) -> Outcome:
         if call.method.startswith("tasks/"):
