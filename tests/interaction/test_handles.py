@@ -3,7 +3,7 @@
 import json
 
 from tests.support.clients.modern import accept, elicit
-from tests.support.real.daemon import alive, run
+from tests.support.real.daemon import alive
 from tests.support.waiting import background, eventually
 
 RUN = {
@@ -110,8 +110,6 @@ async def test_a_name_that_clashes_is_reported_and_can_be_changed(site):
         "login",
         "open_session",
     ]
-    checked = run("check", "--config", site.path)
-    assert (checked.returncode, "Set handle_names.argument" in checked.stdout) == (1, True)
 
     site.config["servers"]["a"]["handle_names"] = {"open": "begin", "argument": "handle"}
     await site.reload()

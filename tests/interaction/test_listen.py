@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 
 from tests.support.clients.modern import META
-from tests.support.waiting import eventually
+from tests.support.waiting import background, eventually
 
 TOOLS, PROMPTS = "notifications/tools/list_changed", "notifications/prompts/list_changed"
 UPDATED = "notifications/resources/updated"
@@ -93,7 +93,7 @@ async def test_a_stream_ends_with_its_result_at_shutdown(rig):
             "_meta": {META + "subscriptionId": 1},
         }
         assert await receive() is None
-    assert it.daemon.process.wait(30) == 0
+    assert await it.daemon.process.wait(30) == 0
 
 
 async def test_a_listener_that_does_not_read_is_dropped_and_slows_nobody(rig):
@@ -106,3 +106,13 @@ async def test_a_listener_that_does_not_read_is_dropped_and_slows_nobody(rig):
             count += 1
         assert message["error"]["data"]["reason"] == "busy"
         assert count < 8000
+
+
+async def test_a_server_that_ignores_a_subscription_holds_up_no_listener_for_its_lists(rig):
+    it = rig(on={"resources/subscribe": [["gate", "go"]]})
+    wanted = {"notifications": {"resourceSubscriptions": ["x://1", "x://2", "x://3"]}}
+    async with background(it.send("subscriptions/listen", wanted)):
+        await it.reached("go")
+        async with it.client.listen(toolsListChanged=True) as receive:
+            assert (await receive())["params"]["notifications"] == {"toolsListChanged": True}
+        assert len(it.received("resources/subscribe")) == 1

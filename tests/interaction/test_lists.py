@@ -3,7 +3,6 @@
 import httpx2
 import trio
 
-from tests.support.real.daemon import run
 from tests.support.waiting import eventually, gather
 
 CHANGED = ["announce", "notifications/tools/list_changed"]
@@ -108,4 +107,3 @@ async def test_header_params_annotates_a_legacy_tool_and_holds_headers_to_the_bo
     good, bad = (tool["inputSchema"] for tool in (await client.send("tools/list")).result["tools"])
     assert (good["properties"]["region"], bad) == ({"type": "string", "x-mcp-header": "Region"}, schema)
     assert site.daemon.events("ignored header_params.bad")
-    assert "header_params.bad: x-mcp-header is not on a string" in run("check", "--config", site.path).stdout

@@ -270,3 +270,41 @@ async def test_a_cursor_goes_back_to_the_session_that_made_it(rig):
     assert (await it.send("prompts/list", {"cursor": page["nextCursor"]})).result["prompts"] == page[
         "prompts"
     ]
+
+
+async def test_a_question_that_may_be_from_an_unknown_method_reaches_no_tool_call(rig):
+    it = rig("--interactive", "true")
+    async with background(it.call(["gate", "bystander"])) as bystander:
+        await it.reached("bystander")
+        await it.send("vendor/echo", {"arguments": {"script": [elicit()]}})
+        assert it.answers[0]["code"] == -32603
+        it.open("bystander")
+        await eventually(lambda: bystander)
+    assert bystander[0].report["answers"] == []
+
+
+async def test_nor_does_one_from_an_unknown_method_that_was_cancelled(rig):
+    it = rig("--interactive", "true", on={"vendor/echo": [["gate", "late"], elicit()]})
+    async with background(it.send("vendor/echo")):
+        await it.reached("late")
+    await eventually(lambda: it.received("notifications/cancelled"))
+    async with background(it.call(["gate", "bystander"])) as bystander:
+        await it.reached("bystander")
+        it.open("late")
+        await eventually(lambda: it.answers or not alive(it.pids[0]))
+        it.open("bystander")
+        await eventually(lambda: bystander)
+    assert bystander[0].report["answers"] == []
+
+
+async def test_a_queued_call_that_a_legacy_client_cancels_never_reaches_the_server(rig):
+    it = rig("--sessions", "single")
+    client, asked = await it.legacy_client(), await it.call(elicit())
+    request = client.call_request(name="abandoned")
+    async with background(client.post(request)) as ended:
+        while not ended:  # a cancel may overtake its call
+            await client.tell("notifications/cancelled", requestId=request["id"])
+    await it.answer(asked, accept())
+    await client.call(name="next")
+    assert [run["params"]["name"] for run in it.received("tools/call")] == ["run", "next"]
+    assert it.received("notifications/cancelled") == []

@@ -114,7 +114,7 @@ async def test_a_hosted_task_ends_with_its_ttl_or_its_bridge_and_a_modern_server
     assert (reply.error["code"], reply.why[0]) == (-32602, "expired")
     for it, outcome in (old, "interrupted"), (new, "working"):
         task = await start(Client(it.daemon.url, WITH_TASKS), ["gate", "end"])
-        it.daemon.stop()
+        await it.daemon.stop()
         it.attach(serve("--state-dir", tmp_path, *it.target))
         reply = await Client(it.daemon.url, WITH_TASKS).send("tasks/get", {"taskId": task["taskId"]})
         assert (reply.why[0] if "error" in reply.body else reply.result["status"]) == outcome

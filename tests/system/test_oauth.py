@@ -1,4 +1,4 @@
-"""The bridge as an OAuth resource, as an OAuth client, and as a stand-in for a protected server."""
+"""The bridge as an OAuth resource and as an OAuth client, with a real authorization server."""
 
 import base64
 import json
@@ -12,12 +12,9 @@ import trio
 from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import accept, elicit
 from tests.support.observe import fetch
 from tests.support.puppet.intercept import intercept, posts
-from tests.support.real.daemon import run
-from tests.support.site import bearer
 from tests.support.waiting import background, eventually, gather
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
@@ -185,47 +182,6 @@ async def test_a_refused_grant_is_explained_without_the_secret(site, issuer):
     assert refused.why == ("upstream_auth", "not_run")
     assert "invalid_client" in refused.error["message"]
     assert "hush" not in refused.text + site.daemon.log
-
-
-async def test_with_forward_auth_the_server_decides_and_callers_share_nothing(site, era):
-    puppet = site.add("a", {"forward_auth": True}, over="http", era=era)
-    good, challenge = {"Bearer ada", "Bearer bob"}, 'Bearer resource_metadata="https://mcp.example/m"'
-    intercept(
-        puppet,
-        lambda request: request.headers["authorization"] not in good,
-        401,
-        '{"own": 1}',
-        www_authenticate=challenge,
-    )
-    site.start()
-    stranger = LegacyClient(site.url("a"), headers=bearer("wrong"))
-    for _ in range(3):
-        for refused in await site.client("a").call(), await stranger.post(stranger.greeting()):
-            assert (refused.status, refused.headers["www-authenticate"], refused.body) == (
-                401,
-                challenge,
-                {"own": 1},
-            )
-    assert (await site.get("/servers/a/healthz")).status_code == 200
-    assert "wants a client's own token" in run("check", "--config", site.path).stdout
-
-    ada, bob, old = site.client("a", "ada"), site.client("a", "bob"), await site.legacy_client("a", "ada")
-    assert (await bob.answer(await ada.call(elicit()), accept())).why[0] == "invalid_state"
-    assert (await bob.call()).report
-    assert [request.headers["authorization"] for request in posts(puppet, "tools/call")] == [
-        "Bearer ada",
-        "Bearer bob",
-    ]
-    good.remove("Bearer ada")
-    assert [(await ada.call()).status, (await old.call()).status, (await bob.call()).status] == [
-        401,
-        401,
-        200,
-    ]
-    assert "Bearer" not in site.daemon.log
-
-    intercept(puppet, lambda request: request.path == f"{WELL_KNOWN}/mcp", 200, '{"resource": "theirs"}')
-    assert (await site.get(f"{WELL_KNOWN}/mcp")).json() == {"resource": "theirs"}
 
 
 async def test_a_reload_checks_no_open_streams_jwt_again(guarded, issuer):

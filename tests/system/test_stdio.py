@@ -1,14 +1,13 @@
-"""Clients whose session is their channel: `mcp-bridge stdio`, and HTTP+SSE."""
+"""`mcp-bridge stdio`, whose one client has launched it."""
 
 import io
 import json
 import subprocess
 
-import httpx2
 import trio
 
 from tests.support.clients.legacy import LegacyClient
-from tests.support.clients.modern import LIST_ROOTS, ROOTS, Client, accept, elicit, messages
+from tests.support.clients.modern import LIST_ROOTS, ROOTS, Client, accept, elicit
 from tests.support.real.daemon import COMMAND, alive
 from tests.support.real.stdio import report, stdio
 from tests.support.rig import Puppet
@@ -107,23 +106,12 @@ async def test_stdio_reaches_a_daemon_on_a_unix_socket_and_takes_batches(serve, 
         assert (ping["result"], report(call)["answers"]) == ({}, [accept()])
 
 
-async def test_an_sse_session_lasts_as_long_as_its_stream(rig, era):
-    it = rig(era=era)
-    base, client = it.daemon.url.removesuffix("/mcp"), LegacyClient("", revision="2024-11-05")
-    async with httpx2.AsyncClient(base_url=base, trust_env=False, timeout=30) as http:
-        assert (await http.post("/sse", json=client.greeting())).status_code == 405
-        async with http.stream("GET", "/servers/default/sse") as response:
-            lines = response.aiter_lines()
-            assert await anext(lines) == "event: endpoint"
-            endpoint = (await anext(lines)).removeprefix("data: ")
-            response.aiter_lines = lambda: lines
-            async with messages(response) as receive:
-                for request in (client.greeting(), client.call_request(elicit(), ["gate", "never"])):
-                    assert (await http.post(endpoint, json=request)).status_code == 202
-                assert (await receive())["result"]["protocolVersion"] == "2024-11-05"
-                await http.post(
-                    endpoint, json={"jsonrpc": "2.0", "id": (await receive())["id"], "result": accept()}
-                )
-                await it.reached("never")
-        await eventually(lambda: it.received("notifications/cancelled"))
-        assert (await http.post(endpoint, json=client.request("ping"))).status_code == 404
+async def test_discover_and_then_initialize_both_work_on_one_connection(tmp_path):
+    client = LegacyClient("")
+    async with stdio("--", *Puppet(tmp_path / "puppet", {}).command) as bridge:
+        bridge.send(Client("").request("server/discover"))
+        assert (await bridge.receive())["result"]["supportedVersions"] == ["2026-07-28"]
+        bridge.send(client.greeting())
+        assert (await bridge.receive())["result"]["protocolVersion"] == "2025-11-25"
+        bridge.send(client.call_request())
+        assert report(await bridge.receive())["answers"] == []

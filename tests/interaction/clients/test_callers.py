@@ -1,13 +1,15 @@
-"""Static tokens, a proxy's header, `allow` and CORS; and that callers share nothing."""
+"""Static tokens, a proxy's header, `forward_auth`, `allow` and CORS; and that callers share nothing."""
 
 import pytest
 
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import Client, accept, elicit
 from tests.support.observe import fetch
+from tests.support.puppet.intercept import intercept, posts
 from tests.support.site import bearer
 
 TOKENS = {"tokens": {"ada": "ada-token", "bob": "bob-token"}}
+WELL_KNOWN = "/.well-known/oauth-protected-resource"
 TOOLS = "notifications/tools/list_changed"
 
 
@@ -119,3 +121,43 @@ async def test_the_admin_listener_checks_host_and_admin_allow(site):
     ]:
         assert (await fetch(f"{site.admin}/metrics", **options)).status_code == status
     assert (await site.get("/metrics", headers=bearer("ada-token"))).status_code == 404
+
+
+async def test_with_forward_auth_the_server_decides_and_callers_share_nothing(site, era):
+    puppet = site.add("a", {"forward_auth": True}, over="http", era=era)
+    good, challenge = {"Bearer ada", "Bearer bob"}, 'Bearer resource_metadata="https://mcp.example/m"'
+    intercept(
+        puppet,
+        lambda request: request.headers["authorization"] not in good,
+        401,
+        '{"own": 1}',
+        www_authenticate=challenge,
+    )
+    site.start()
+    stranger = LegacyClient(site.url("a"), headers=bearer("wrong"))
+    for _ in range(3):
+        for refused in await site.client("a").call(), await stranger.post(stranger.greeting()):
+            assert (refused.status, refused.headers["www-authenticate"], refused.body) == (
+                401,
+                challenge,
+                {"own": 1},
+            )
+    assert (await site.get("/servers/a/healthz")).status_code == 200
+
+    ada, bob, old = site.client("a", "ada"), site.client("a", "bob"), await site.legacy_client("a", "ada")
+    assert (await bob.answer(await ada.call(elicit()), accept())).why[0] == "invalid_state"
+    assert (await bob.call()).report
+    assert [request.headers["authorization"] for request in posts(puppet, "tools/call")] == [
+        "Bearer ada",
+        "Bearer bob",
+    ]
+    good.remove("Bearer ada")
+    assert [(await ada.call()).status, (await old.call()).status, (await bob.call()).status] == [
+        401,
+        401,
+        200,
+    ]
+    assert "Bearer" not in site.daemon.log
+
+    intercept(puppet, lambda request: request.path == f"{WELL_KNOWN}/mcp", 200, '{"resource": "theirs"}')
+    assert (await site.get(f"{WELL_KNOWN}/mcp")).json() == {"resource": "theirs"}

@@ -1,11 +1,12 @@
-"""Legacy clients over Streamable HTTP: sessions, streams and batches, before a server of either era."""
+"""Legacy clients over Streamable HTTP: sessions, questions and batches, before a server of either era."""
 
 import json
 
 import pytest
+import trio
 
 from tests.support.clients.legacy import LegacyClient
-from tests.support.clients.modern import META, SAMPLE, SAMPLED, accept, elicit
+from tests.support.clients.modern import META, accept, elicit
 from tests.support.real.daemon import alive
 from tests.support.waiting import background, eventually, gather
 
@@ -62,7 +63,7 @@ async def test_a_deleted_session_ends_everywhere_and_stays_deleted_after_a_resta
         await eventually(lambda: running and not alive(it.pids[0]))
     await clients[1].delete()
     assert [(await client.send("ping")).status for client in clients] == [404, 404, 200]
-    it.daemon.stop()
+    await it.daemon.stop()
     url = serve("--state-dir", tmp_path / "state", *it.target).url
     for client in clients:
         client.url = url
@@ -76,7 +77,7 @@ async def test_a_session_outlives_a_restart_in_which_its_server_is_upgraded(rig,
     assert (await client.converse(elicit(), answers=[accept("before")])).report["answers"] == [
         accept("before")
     ]
-    it.daemon.stop()
+    await it.daemon.stop()
     it.become("modern")
     client.url = serve(*it.target, env=env).url
     async with client.stream() as receive:
@@ -93,7 +94,7 @@ async def test_a_sticky_session_is_404_once_its_state_is_gone(rig, serve, tmp_pa
     crashed, other = await it.legacy_client(), await it.legacy_client()
     assert (await crashed.call(["exit"])).why == ("server_exited", "unknown")
     assert [(await client.call()).status for client in (crashed, other)] == [404, 200]
-    it.daemon.stop()
+    await it.daemon.stop()
     other.url = serve(*flags, *it.target).url
     assert (await other.call()).status == 404
 
@@ -119,63 +120,6 @@ async def test_overlapping_requests_with_one_id_each_get_their_own_result(rig, e
     ]
     replies = await gather(*map(client.post, requests))
     assert [(reply.body["id"], reply.result["echo"]["n"]) for reply in replies] == [(1, 1), (1, 2)]
-
-
-async def test_a_cancel_reaches_the_server_but_a_disconnect_does_not(rig, era, over):
-    it = rig(era=era, over=over)
-    client = await it.legacy_client()
-
-    def cancels():
-        return it.received("notifications/cancelled") + it.marks("disconnected")
-
-    request = client.call_request(["gate", "never"])
-    async with background(client.post(request)):
-        await it.reached("never")
-    await client.send("vendor/echo")
-    assert cancels() == []
-    await client.tell("notifications/cancelled", requestId=request["id"])
-    assert len(await eventually(cancels)) == 1
-
-
-async def test_a_broken_stream_is_resumed_with_only_its_own_events(rig, era):
-    it = rig(era=era)
-    client = await it.legacy_client()
-    request = client.call_request(
-        ["progress", 1], ["gate", "go"], ["progress", 2], meta={"progressToken": "t"}
-    )
-    async with client.stream(request) as receive:
-        assert (await receive())["params"] == {"progressToken": "t", "progress": 1}
-    last = receive.last_id
-    it.open("go")
-    await client.call(["progress", 9], meta={"progressToken": "other"})
-    for _ in range(2):  # and again, as if the first resumption had broken too
-        async with client.stream(last_event_id=last) as receive:
-            assert (await receive())["params"]["progress"] == 2
-            assert (await receive())["id"] == request["id"]
-            assert await receive() is None
-    stranger = await it.legacy_client()
-    async with stranger.stream(last_event_id=last) as receive:
-        assert (await receive())["error"]["data"]["reason"] == "interrupted"
-
-
-async def test_only_clients_that_know_them_get_priming_events(rig):
-    it = rig()
-    for revision, primed in [("2025-11-25", True), ("2025-06-18", False)]:
-        done = await (await it.legacy_client(revision=revision)).call(
-            ["progress", 1], meta={"progressToken": 1}
-        )
-        assert ("data: \n" in done.text) == primed
-
-
-async def test_a_second_get_replaces_the_first_and_a_gap_loses_nothing(rig, era):
-    client = await rig(era=era).legacy_client()
-    async with client.stream() as first, client.stream() as second:
-        assert await first() is None
-        await client.call(["announce", TOOLS, {"n": 1}])
-        assert (await second())["params"] == {"n": 1}
-    await client.call(["announce", TOOLS, {"n": 2}])
-    async with client.stream(last_event_id=second.last_id) as third:
-        assert (await third())["params"] == {"n": 2}
 
 
 @pytest.mark.parametrize(("era", "mode"), [("legacy", "pooled"), ("legacy", "single"), ("modern", "pooled")])
@@ -224,20 +168,25 @@ async def test_question_ids_are_random_and_only_their_session_can_answer(rig, er
         assert json.loads((await receive())["result"]["content"][0]["text"])["answers"] == [accept("owner")]
 
 
-async def test_a_client_that_takes_only_json_is_asked_on_its_get_stream(rig, era):
-    client = await rig(era=era).legacy_client()
-    async with client.stream() as receive:
-        async with background(
-            client.post(client.call_request(SAMPLE), {"accept": "application/json"})
-        ) as done:
-            await client.respond(await receive(), SAMPLED)
-            await eventually(lambda: done)
-    assert done[0].report["answers"] == [SAMPLED]
-
-
 async def test_an_unanswered_question_is_withdrawn_at_answer_timeout(rig, era):
     client = await rig("--answer-timeout", 0.2, era=era).legacy_client()
     done = await client.call(elicit())
     question, withdrawal = done.notes
     assert withdrawal["params"] == {"requestId": question["id"]}
     assert done.why[0] == "expired" if era == "modern" else done.report["answers"] == [{"action": "cancel"}]
+
+
+async def test_sessions_that_are_never_deleted_are_capped_and_expire(rig):
+    it = rig("--max-sessions", 2, "--idle-timeout", 1, over="http")
+    for _ in range(5):
+        assert (await (await it.legacy_client()).call()).report
+        assert len(it.http.sessions) <= 2
+    await eventually(lambda: not it.http.sessions)
+
+
+async def test_subscribers_past_max_sessions_do_not_take_each_others_sessions_for_ever(rig):
+    it = rig("--max-sessions", 2, "--era", "legacy")
+    for _ in range(3):
+        await (await it.legacy_client()).send("resources/subscribe", {"uri": "x://a"})
+    await trio.sleep(1.5)
+    assert len(it.pids) == 3

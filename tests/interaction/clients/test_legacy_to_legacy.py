@@ -1,7 +1,11 @@
 """A legacy client has a legacy server's session to itself, as if the bridge were not there."""
 
+from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import LIST_ROOTS, ROOTS, SAMPLED, accept, elicit
-from tests.support.waiting import eventually, gather
+from tests.support.puppet.intercept import intercept, own_error
+from tests.support.waiting import background, eventually, gather
+
+TOOLS = "notifications/tools/list_changed"
 
 
 async def test_each_client_has_its_own_session_opened_with_its_own_greeting(rig, over):
@@ -108,3 +112,31 @@ async def test_a_null_structured_result_gains_nothing_for_an_older_client(rig):
     client = await rig("--sessions", "single").legacy_client(revision="2025-03-26")
     result = {"content": [], "structuredContent": None}
     assert (await client.call(["finish", {"result": result}])).result == result
+
+
+async def test_a_greeting_that_the_server_refuses_fails_only_its_own_client(rig):
+    it = rig("--era", "legacy", "--transport", "http", over="http")
+    intercept(it, lambda request: "nameless" in request.body, 200, own_error("Invalid params", -32602))
+    bad = LegacyClient(it.daemon.url, capabilities={"nameless": {}})
+    for _ in range(6):
+        assert "Invalid params" in (await bad.post(bad.greeting())).error["message"]
+    assert (await it.get("/servers/default/healthz")).status_code == 200
+    assert (await it.call()).report
+    assert (await (await it.legacy_client()).call()).report
+
+
+async def test_a_client_that_cancels_its_first_call_still_hears_its_session(rig):
+    it = rig("--era", "legacy", on={"initialize": [["gate", "start"]]})
+    it.open("start")
+    await it.legacy_client()
+    (it.home / "start").unlink()
+    client = await it.legacy_client()
+    async with background(client.post(request := client.call_request())) as cancelled:
+        await it.reached("start", 2)
+        await client.tell("notifications/cancelled", requestId=request["id"])
+        await eventually(lambda: cancelled)
+    it.open("start")
+    await eventually(lambda: len(it.received("notifications/initialized")) == 2)
+    async with client.stream() as receive:
+        await client.call(["announce", TOOLS])
+        assert (await receive())["method"] == TOOLS

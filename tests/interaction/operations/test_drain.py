@@ -1,4 +1,4 @@
-"""SIGTERM."""
+"""What a bridge finishes, refuses and gives up after SIGTERM."""
 
 import trio
 
@@ -89,11 +89,11 @@ async def test_a_drain_waits_for_a_childs_own_task(site, era):
     assert await site.exited() == 0
 
 
-async def test_a_drain_waits_for_a_slow_reader(site):
-    site.add("a")
-    client = site.start(drain_timeout=600).client("a")
-    async with client.open(client.call_request(["big", 20_000_000, False])) as response:
-        await site.drain()
-        await trio.sleep(3)
-        assert len(await response.aread()) > 20_000_000
-    assert await site.exited() == 0
+async def test_a_running_call_is_answered_at_shutdown(rig):
+    it = rig("--drain-timeout", 0.2)
+    async with background(it.call(["gate", "never"])) as running:
+        await it.reached("never")
+        it.daemon.process.terminate()
+        await eventually(lambda: running)
+    assert running[0].why == ("interrupted", "unknown")
+    assert await it.daemon.process.wait(30) == 0

@@ -1,15 +1,9 @@
-"""Health, metrics, logs and spans."""
-
-import queue
-import threading
-from http.server import HTTPServer
+"""Health, metrics and logs."""
 
 import trio
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import META, accept, elicit
-from tests.support.puppet import sockets
 from tests.support.waiting import eventually
 
 TRACE, SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -45,14 +39,14 @@ async def test_a_broken_server_leaves_the_others_and_readyz_healthy(site):
     ] == [1, 0, 0]
 
 
-async def test_health_follows_a_server_down_and_up_with_no_call_to_show_it(site):
+async def test_health_follows_a_server_down_and_up_with_no_call_to_show_it(site, http_puppet):
     puppet = site.add("a", over="http")
     client = site.start().client("a")
     await client.call()
     puppet.http.close()
     await becomes(site, "a", 503, "down", "unreachable")
     assert (await client.call()).why == ("unreachable", "not_run")
-    puppet.http = sockets.HttpPuppet(puppet.home, {}, puppet.http.server_port)
+    puppet.http = http_puppet(puppet.home, {}, puppet.http.server_port)
     await becomes(site, "a", 200, "idle")
     assert puppet.runs == 1
 
@@ -131,34 +125,3 @@ async def test_no_secret_reaches_a_log_an_error_or_another_child(site):
     [line] = await eventually(lambda: site.daemon.events("stderr"))
     assert (line["server"], line["text"]) == ("a", "my key is [secret]")
     assert "s3cret" not in site.daemon.log + "".join(reply.text for reply in replies)
-
-
-async def test_a_span_joins_the_clients_trace_and_is_the_servers_parent(site):
-    class Collector(sockets.Handler):
-        def do_POST(self):
-            exports.put(
-                (self.path, self.headers["x-key"], self.rfile.read(int(self.headers["content-length"])))
-            )
-            self.answer(200)
-
-    exports, puppet = queue.Queue(), site.add("a")
-    with HTTPServer(("127.0.0.1", 0), Collector) as collector:
-        threading.Thread(target=collector.handle_request, daemon=True).start()
-        site.start(
-            tracing={"endpoint": f"http://127.0.0.1:{collector.server_port}", "headers": {"X-Key": "k"}}
-        )
-        await site.client("a").call(["finish", {"error": {"code": 1, "message": "private"}}], meta=TRACED)
-        assert site.daemon.stop() == 0
-        path, key, body = exports.get(timeout=30)
-    [span] = ExportTraceServiceRequest.FromString(body).resource_spans[0].scope_spans[0].spans
-    assert (path, key, span.name) == ("/v1/traces", "k", "tools/call run")
-    assert (span.trace_id.hex(), span.parent_span_id.hex(), span.status.code) == (
-        TRACE,
-        SPAN,
-        span.status.STATUS_CODE_ERROR,
-    )
-    assert (
-        puppet.received("tools/call")[0]["params"]["_meta"]["traceparent"]
-        == f"00-{TRACE}-{span.span_id.hex()}-01"
-    )
-    assert b"private" not in body

@@ -1,4 +1,4 @@
-"""SIGHUP."""
+"""What changes, and what goes on undisturbed, when SIGHUP reloads the configuration."""
 
 import itertools
 

@@ -1,10 +1,8 @@
-"""`[servers.NAME.next]`."""
-
-import pytest
+"""How `[servers.NAME.next]` shares calls between two versions of a server."""
 
 from tests.support.clients.modern import accept, elicit
 from tests.support.clients.tasks import WITH_TASKS, offering, start, until
-from tests.support.real.daemon import alive, run
+from tests.support.real.daemon import alive
 from tests.support.waiting import eventually
 
 TOOLS = "notifications/tools/list_changed"
@@ -107,21 +105,6 @@ async def test_a_listener_moves_with_its_share_and_promoting_next_keeps_its_sess
         assert (await receive())["params"]["n"] == 1
 
 
-@pytest.mark.parametrize(
-    ("keys", "says"),
-    [
-        ({"percent": 101}, "servers.a.next.percent: this must be a number from 0 up to 100"),
-        ({"precent": 1}, "The nearest is percent"),
-        ({"allow": ["x"]}, "servers.a.next.allow: both sides have the same"),
-        ({"callers": ["x"]}, "servers.a.next.callers: no caller has a name"),
-        ({"sessions": "handles"}, "both sides or neither"),
-    ],
-)
-def test_a_mistake_in_next_is_named(site, keys, says):
-    site.add("a", {"next": site.puppet().table | keys})
-    assert says in run("check", "--offline", "--config", site.write()).stderr
-
-
 async def test_a_rollback_does_not_hold_up_a_single_server_or_hand_it_the_other_sides_cursor(site):
     puppet = site.add("a", {"sessions": "single", "queue_timeout": 1})
     site.config["servers"]["a"]["next"] = puppet.table | {"env": {"V": "2"}, "percent": 100}
@@ -137,28 +120,8 @@ async def test_a_rollback_does_not_hold_up_a_single_server_or_hand_it_the_other_
     ] == "invalid_state"
 
 
-async def test_status_fails_while_a_dead_next_takes_calls_and_after_a_refused_reload(site):
-    site.add("a", {"next": {"command": "no-such-command"}})
-    site.start(auth={"tokens": {"ada": "ada"}})
-    assert (await site.run("status", "--admin", site.admin)).returncode == 0
-    await share(site, callers=["ada"])
-    assert (await site.run("status", "--admin", site.admin)).returncode == 1
-    await share(site, callers=[])
-    site.config["servers"]["a"]["next"]["percnt"] = 100
-    await site.reload()
-    done = await site.run("status", "--admin", site.admin)
-    assert (done.returncode, "The nearest is percent" in done.stderr) == (1, True)
-
-
 async def test_a_side_cannot_be_the_bridges_own_route_for_that_server(site):
     site.add("a")
     site.start()
     site.config["servers"]["a"]["next"] = {"url": site.url("a").replace("127.0.0.1", "localhost")}
     assert "the bridge's own address" in (await site.reload())["why"]
-
-
-def test_check_names_a_caller_who_has_no_token(site):
-    site.add("a", {"allow": ["ada", "bbo"]})
-    site.config["auth"] = {"tokens": {"ada": "ada", "bob": "bob"}}
-    done = run("check", "--offline", "--config", site.write())
-    assert (done.returncode, done.stderr) == (0, "servers.a.allow: bbo has no token under [auth].\n")

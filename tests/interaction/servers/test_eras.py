@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.clients.modern import accept, elicit
 from tests.support.puppet.intercept import error_body, intercept, posts
-from tests.support.puppet.sockets import HttpPuppet
 from tests.support.waiting import background, eventually, gather
 
 PROBE, TOOLS = "server/discover", "notifications/tools/list_changed"
@@ -42,7 +41,7 @@ async def test_a_server_that_dies_on_the_probe_is_legacy_and_is_never_probed_aga
     parked = [await it.call(elicit()) for _ in range(2)]
     assert all(asked.questions for asked in parked)
     assert not any(word in it.daemon.log for word in ("exited", "failed"))
-    it.daemon.stop()
+    await it.daemon.stop()
     it.attach(serve("--state-dir", tmp_path / "state", *it.target))
     assert (await it.call()).report
     assert len(it.received(PROBE)) == 1
@@ -143,10 +142,30 @@ async def test_http_sse_is_found_last_and_carries_questions(rig):
     assert found(it) == ["sse"]
 
 
-async def test_an_sse_endpoint_at_another_origin_is_refused(rig, tmp_path):
-    elsewhere = HttpPuppet(tmp_path, {})
+async def test_an_sse_endpoint_at_another_origin_is_refused(rig, tmp_path, http_puppet):
+    elsewhere = http_puppet(tmp_path, {})
     it = rig("--transport", "sse", over="http", sse=True, endpoint=elsewhere.url)
     refused = await it.call()
     elsewhere.close()
     assert "another origin" in refused.error["message"]
     assert (elsewhere.requests, [request.command for request in it.http.requests]) == ([], ["GET"])
+
+
+async def test_a_url_whose_era_is_given_as_legacy_is_never_probed(rig):
+    it = rig("--era", "legacy", over="http")
+    assert (await it.send("server/discover")).result
+    assert (await it.call()).report
+    assert posts(it, "server/discover") == []
+
+
+async def test_no_connection_and_then_a_403_settle_no_era(rig, http_puppet):
+    it = rig(over="http", era="modern")
+    it.http.close()
+    assert (await it.call()).why == ("unreachable", "not_run")
+    it.http = http_puppet(it.home, {}, it.http.server_port)
+    intercept(it, "server/discover", 403)
+    assert (await it.call()).why == ("upstream_auth", "not_run")
+    assert it.daemon.events("found the server's era") == []
+    intercept(it, "nothing")
+    assert (await it.call()).report["session"] == "modern"
+    assert posts(it, "initialize") == []

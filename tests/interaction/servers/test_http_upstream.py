@@ -3,15 +3,14 @@
 import pytest
 
 from tests.support.clients.modern import accept, elicit
-from tests.support.puppet.intercept import error_body, intercept, posts
-from tests.support.puppet.sockets import HttpPuppet
+from tests.support.puppet.intercept import error_body, intercept, own_error, posts
 from tests.support.waiting import eventually, gather
 
 
 async def test_the_server_gets_its_headers_never_the_clients_and_a_delete_at_the_end(rig):
     it = rig("--header", "Authorization: Bearer for-the-server", over="http", json=True)
     await it.client.post(it.client.call_request(), {"authorization": "Bearer client", "cookie": "a=b"})
-    it.daemon.stop()
+    await it.daemon.stop()
     seen = {(request.headers["authorization"], request.headers["cookie"]) for request in it.http.requests}
     assert seen == {("Bearer for-the-server", None)}
     assert (it.http.requests[-1].command, it.http.sessions) == ("DELETE", {})
@@ -105,8 +104,8 @@ async def test_a_redirect_within_the_origin_is_followed_and_remembered(rig):
     assert [request.path for request in it.http.requests].count("/mcp") == 1
 
 
-async def test_a_redirect_to_another_origin_is_an_error_that_names_it(rig, tmp_path):
-    it, elsewhere = rig(over="http"), HttpPuppet(tmp_path, {})
+async def test_a_redirect_to_another_origin_is_an_error_that_names_it(rig, tmp_path, http_puppet):
+    it, elsewhere = rig(over="http"), http_puppet(tmp_path, {})
     intercept(it, "POST", 307, location=elsewhere.url + "?key=hush")
     refused = await it.call()
     elsewhere.close()
@@ -140,12 +139,12 @@ async def test_events_are_read_by_the_sse_rules_alone(rig, event):
     assert done.text.isascii()
 
 
-async def test_a_server_that_is_down_is_unreachable_and_then_recovers(rig):
+async def test_a_server_that_is_down_is_unreachable_and_then_recovers(rig, http_puppet):
     it = rig(over="http")
     it.http.close()
     assert (await it.call()).why == ("unreachable", "not_run")
     assert (await it.get("/servers/default/healthz")).json() == {"status": "down", "reason": "unreachable"}
-    it.http = HttpPuppet(it.home, {}, it.http.server_port)
+    it.http = http_puppet(it.home, {}, it.http.server_port)
     assert (await it.call()).report
     assert (await it.get("/servers/default/healthz")).status_code == 200
 
@@ -162,3 +161,53 @@ async def test_a_call_outlasts_the_loss_of_a_whole_pool(rig):
 async def test_every_request_in_a_burst_from_the_server_is_answered(rig):
     it = rig(over="http")
     assert (await it.call(["together", *[["ask", "ping", {}]] * 300])).report["answers"] == [{}] * 300
+
+
+async def test_a_tools_own_error_with_a_4xx_status_is_its_outcome_whatever_it_says(rig, era):
+    it = rig(over="http", era=era)
+    errors = [
+        (400, "charged, then failed", -32000),
+        (400, "no column user_metadata", -32602),
+        (400, "backend: unsupported TLS protocol version", -32602),
+        (400, "backend: unsupported TLS protocol version", -32000),
+        (400, "Browser session not found", -32000),
+        (404, "Order not found", -32001),
+    ]
+    for status, message, code in errors:
+        intercept(it, "tools/call", status, own_error(message, code))
+        assert (await it.call()).error == {"code": code, "message": message}
+    assert len(posts(it, "tools/call")) == len(errors)
+
+
+async def test_a_lost_session_is_replaced_though_the_refusal_names_the_request(rig):
+    it = rig(over="http")
+    first = (await it.call()).report["session"]
+    intercept(
+        it,
+        lambda request: request.command == "POST" and request.headers["mcp-session-id"] == first,
+        404,
+        lambda request: error_body("Session not found", -32001, request.message.get("id")),
+    )
+    assert (await it.call()).report["session"] != first
+    assert it.runs == 2
+
+
+async def test_a_stream_is_not_resumed_before_its_retry_has_passed(rig):
+    it = rig("--call-timeout", 1.5, over="http", event="id: 1\nretry: 600000\ndata: {}\n\n")
+    failed = await it.call(["progress", 1], ["hang_up"], ["hang"])
+    assert (failed.why, it.runs) == (("timeout", "unknown"), 1)
+    assert not any("last-event-id" in request.headers for request in it.http.requests)
+
+
+async def test_a_call_that_fails_on_a_large_notification_is_cancelled_and_keeps_its_lease(rig):
+    it = rig("--interactive", "true", "--max-message-bytes", 10_000, over="http", on={"tools/call": []})
+    it.options["on"]["tools/call"] = [["notify", "notifications/message", {"data": "x" * 20_000}], ["hang"]]
+    assert (await it.call()).why == ("too_large", "unknown")
+    [cancel] = await eventually(lambda: it.received("notifications/cancelled"))
+    assert (await it.call(["mark", "next"])).report["session"] != cancel["session"]
+
+
+async def test_an_unforeseen_failure_to_start_is_answered(rig, tmp_path):
+    it = rig(over="http", env={"SSL_CERT_FILE": str(tmp_path / "missing.pem")})
+    assert (await it.call()).why == ("start_failed", "not_run")
+    assert (await it.get("/servers/default/healthz")).status_code == 503

@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 
 from tests.support.clients.modern import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
-from tests.support.puppet.intercept import error_body, intercept, posts
+from tests.support.puppet.intercept import error_body, intercept, own_error, posts
 from tests.support.waiting import background, eventually, gather
 
-TOOLS = "notifications/tools/list_changed"
+TOOLS, UPDATED = "notifications/tools/list_changed", "notifications/resources/updated"
 
 
 @pytest.fixture
@@ -230,7 +230,7 @@ async def test_modern_to_modern_passes_results_on_and_keeps_no_state(modern, ser
     assert (await it.send("server/discover")).result["ttlMs"] == 0
     asked = await it.call(elicit())
     assert list(asked.questions) == ["q0"]
-    it.daemon.stop()
+    await it.daemon.stop()
     it.attach(serve("--state-dir", tmp_path / "state", *it.target))
     assert (await it.client.retry(asked, {"q0": accept()}, requestState="[]")).why[0] == "invalid_state"
     assert (await it.client.retry(asked, {"q0": accept()}, arguments={})).why[0] == "invalid_state"
@@ -269,3 +269,27 @@ async def test_progress_never_goes_back_when_a_round_starts_the_tool_again(moder
     script = ["progress", 1], ["progress", 2], elicit(), ["progress", 3]
     done = await client.converse(*script, answers=[accept()], meta={"progressToken": "t"})
     assert [note["params"]["progress"] for note in done.notes] == [1, 2, 3]
+
+
+async def test_a_request_that_a_proxy_refuses_leaves_the_running_calls_alone(rig):
+    it = rig(over="http", era="modern")
+    intercept(it, lambda request: "mcp-param-big" in request.headers, 400, "<html>Header too large</html>")
+    async with background(it.call(["gate", "slow"], ["sleep", 2.5])) as innocent:
+        await it.reached("slow")
+        assert (await it.client.post(it.client.call_request(), {"mcp-param-big": "x"})).error
+        it.open("slow")
+        await eventually(lambda: innocent)
+    assert innocent[0].report
+
+
+async def test_a_resource_that_the_server_will_not_watch_spoils_no_other_subscription(rig):
+    it = rig(over="http", era="modern")
+    intercept(it, lambda request: "x://bad" in request.body, 200, own_error("Bad URI", -32602))
+    client = await it.legacy_client()
+    async with client.stream() as receive:
+        await client.send("resources/subscribe", {"uri": "x://good"})
+        assert (await client.send("resources/subscribe", {"uri": "x://bad"})).error["code"] == -32002
+        async with it.client.listen(resourceSubscriptions=["x://other"]) as other:
+            assert (await other())["params"]["notifications"] == {"resourceSubscriptions": ["x://other"]}
+            await it.call(["announce", UPDATED, {"uri": "x://good"}])
+            assert (await receive())["params"] == {"uri": "x://good"}

@@ -7,6 +7,11 @@ def error_body(message, code=-32000, id=None):
     return json.dumps({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
 
 
+def own_error(message, code):
+    """A body for `intercept`: an error that bears the id of the request that it answers."""
+    return lambda request: error_body(message, code, request.message["id"])
+
+
 def intercept(it, wanted, *answer, **headers):
     """Answer so in the puppet's place. `wanted` is a JSON-RPC method, an HTTP one, or a predicate."""
 

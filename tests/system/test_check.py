@@ -1,0 +1,71 @@
+"""What `check` and `status` find wrong with a rollout, a caller or a server."""
+
+import pytest
+
+from tests.support.puppet.intercept import intercept
+from tests.support.real.daemon import run
+
+
+@pytest.mark.parametrize(
+    ("keys", "says"),
+    [
+        ({"percent": 101}, "servers.a.next.percent: this must be a number from 0 up to 100"),
+        ({"precent": 1}, "The nearest is percent"),
+        ({"allow": ["x"]}, "servers.a.next.allow: both sides have the same"),
+        ({"callers": ["x"]}, "servers.a.next.callers: no caller has a name"),
+        ({"sessions": "handles"}, "both sides or neither"),
+    ],
+)
+def test_a_mistake_in_next_is_named(site, keys, says):
+    site.add("a", {"next": site.puppet().table | keys})
+    assert says in run("check", "--offline", "--config", site.write()).stderr
+
+
+def test_check_names_a_caller_who_has_no_token(site):
+    site.add("a", {"allow": ["ada", "bbo"]})
+    site.config["auth"] = {"tokens": {"ada": "ada", "bob": "bob"}}
+    done = run("check", "--offline", "--config", site.write())
+    assert (done.returncode, done.stderr) == (0, "servers.a.allow: bbo has no token under [auth].\n")
+
+
+async def test_status_fails_while_a_dead_next_takes_calls_and_after_a_refused_reload(site):
+    async def share(**keys):
+        site.config["servers"]["a"]["next"] |= keys
+        assert (await site.reload())["changed"] == ["a"]
+
+    site.add("a", {"next": {"command": "no-such-command"}})
+    site.start(auth={"tokens": {"ada": "ada"}})
+    assert (await site.run("status", "--admin", site.admin)).returncode == 0
+    await share(callers=["ada"])
+    assert (await site.run("status", "--admin", site.admin)).returncode == 1
+    await share(callers=[])
+    site.config["servers"]["a"]["next"]["percnt"] = 100
+    await site.reload()
+    done = await site.run("status", "--admin", site.admin)
+    assert (done.returncode, "The nearest is percent" in done.stderr) == (1, True)
+
+
+def test_check_says_that_a_server_with_forward_auth_wants_a_clients_token(site, era):
+    puppet = site.add("a", {"forward_auth": True}, over="http", era=era)
+    challenge = 'Bearer resource_metadata="https://mcp.example/m"'
+    intercept(puppet, lambda request: True, 401, '{"own": 1}', www_authenticate=challenge)
+    assert "wants a client's own token" in run("check", "--config", site.write()).stdout
+
+
+def test_check_says_how_to_mend_a_name_that_clashes_with_handles(site):
+    own = {"name": "login", "inputSchema": {"type": "object", "properties": {"session": {"type": "string"}}}}
+    site.add(
+        "a", {"sessions": "handles"}, tools=[own, {"name": "open_session", "inputSchema": {"type": "object"}}]
+    )
+    checked = run("check", "--config", site.write())
+    assert (checked.returncode, "Set handle_names.argument" in checked.stdout) == (1, True)
+
+
+def test_check_names_a_header_param_that_cannot_be_a_header(site):
+    schema = {"type": "object", "properties": {"rows": {"type": "array"}}}
+    site.add(
+        "a", {"header_params": {"bad": {"rows": "Rows"}}}, tools=[{"name": "bad", "inputSchema": schema}]
+    )
+    assert (
+        "header_params.bad: x-mcp-header is not on a string" in run("check", "--config", site.write()).stdout
+    )
