@@ -1,9 +1,9 @@
 """The list cache, and `header_params`."""
 
 import httpx2
-import trio
+import pytest
 
-from tests.support.waiting import eventually, gather
+from tests.support.waiting import advance, eventually, gather, settle
 
 CHANGED = ["announce", "notifications/tools/list_changed"]
 LONG = {"ttlMs": 60_000, "cacheScope": "private"}
@@ -36,11 +36,13 @@ async def test_1000_lists_make_one_request_and_a_change_is_seen_at_once(rig, era
 async def test_a_page_is_kept_only_for_its_ttl_and_says_how_much_is_left(rig, era):
     it = rig("--list-ttl", 30 if era == "modern" else 1, era=era, hints=LONG | {"ttlMs": 1000})
     assert (await it.send("tools/list")).result["ttlMs"] == 1000
-    while len(it.received("tools/list")) == 1:
-        ttl = (await it.send("tools/list")).result["ttlMs"]
-        assert ttl < 1000 or len(it.received("tools/list")) == 2
-        await trio.sleep(0.1)
-    assert ttl == 1000
+    for left in range(900, 0, -100):
+        await advance(0.1)
+        assert (await it.send("tools/list")).result["ttlMs"] == pytest.approx(left, abs=1)
+        assert len(it.received("tools/list")) == 1
+    await advance(0.101)
+    assert (await it.send("tools/list")).result["ttlMs"] == 1000
+    assert len(it.received("tools/list")) == 2
 
 
 async def test_a_list_is_its_callers_and_profiles_own_unless_the_server_says_public(site):
@@ -80,9 +82,8 @@ async def test_a_modern_servers_page_is_dropped_when_its_changes_can_no_longer_b
     await names(it.client)
     it.options["tools"] = tools("b")
     it.http.end_streams()
-    with trio.fail_after(20):
-        while await names(it.client) != ["b"]:
-            await trio.sleep(0.02)
+    await settle()
+    assert await names(it.client) == ["b"]
     await eventually(lambda: len(it.received("subscriptions/listen")) == 2)
 
 

@@ -302,8 +302,9 @@ async def test_a_queued_call_that_a_legacy_client_cancels_never_reaches_the_serv
     client, asked = await it.legacy_client(), await it.call(elicit())
     request = client.call_request(name="abandoned")
     async with background(client.post(request)) as ended:
-        while not ended:  # a cancel may overtake its call
-            await client.tell("notifications/cancelled", requestId=request["id"])
+        await it.until(queued=1)
+        await client.tell("notifications/cancelled", requestId=request["id"])
+        await eventually(lambda: ended)
     await it.answer(asked, accept())
     await client.call(name="next")
     assert [run["params"]["name"] for run in it.received("tools/call")] == ["run", "next"]

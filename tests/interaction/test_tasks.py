@@ -1,7 +1,6 @@
 """Tasks, between every kind of client and a server of each era."""
 
 import pytest
-import trio
 
 from tests.support.clients.modern import EVERYTHING, LIST_ROOTS, META, Client, accept, elicit
 from tests.support.clients.tasks import (
@@ -15,7 +14,7 @@ from tests.support.clients.tasks import (
     until,
 )
 from tests.support.puppet import CAPABILITIES
-from tests.support.waiting import background, eventually
+from tests.support.waiting import advance, background, eventually
 
 
 async def test_each_client_is_told_of_the_tasks_of_its_own_era_only(rig, era):
@@ -109,8 +108,9 @@ async def test_a_hosted_task_ends_with_its_ttl_or_its_bridge_and_a_modern_server
     new = rig("--state-dir", tmp_path, over="http", **offering("modern"))
     client = Client(old.daemon.url, WITH_TASKS)
     brief = {"taskId": (await start(client))["taskId"]}
-    while "result" in (reply := await client.send("tasks/get", brief)).body:
-        await trio.sleep(0.05)
+    assert (await client.send("tasks/get", brief)).result
+    await advance(2)
+    reply = await client.send("tasks/get", brief)
     assert (reply.error["code"], reply.why[0]) == (-32602, "expired")
     for it, outcome in (old, "interrupted"), (new, "working"):
         task = await start(Client(it.daemon.url, WITH_TASKS), ["gate", "end"])

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.support import puppet
-from tests.support.clients.legacy import connect
+from tests.support.clients.legacy import LegacyClient, connect
 from tests.support.clients.modern import Client
 from tests.support.memory.runtime import GATES
 from tests.support.observe import fetch, server_status, until_status
@@ -73,6 +73,13 @@ class Rig(Puppet):
 
     async def legacy_client(self, **options):
         return await self.connect("legacy", **options)
+
+    async def first_reply(self, era):
+        """Return the reply to a new client's first request, which is a call or a legacy `initialize`."""
+        if era == "modern":
+            return await Client(self.daemon.url).call()
+        client = LegacyClient(self.daemon.url)
+        return await client.post(client.greeting())
 
     async def get(self, path):
         return await fetch(self.daemon.url.removesuffix("/mcp") + path)

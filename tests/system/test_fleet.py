@@ -3,7 +3,6 @@
 import signal
 
 import pytest
-import trio
 import trustme
 
 from tests.support.clients.modern import Client, accept, elicit
@@ -273,8 +272,12 @@ async def test_a_directory_that_comes_back_empty_costs_no_session(fleet):
     directory.kill()
     directory.wait()
     fleet.start_directory()
-    while "error" in (reply := await fleet.at(1).client("a").call()).body:
-        await trio.sleep(0.05)
+
+    async def served():
+        reply = await fleet.at(1).client("a").call()
+        return "error" not in reply.body and reply
+
+    reply = await eventually(served)
     assert reply.report["session"] == str(*puppet.pids)
 
 

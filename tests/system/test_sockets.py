@@ -4,11 +4,29 @@ import ssl
 
 import trustme
 
-from tests.support.clients.modern import Client
+from tests.support.clients.modern import Client, accept, elicit
 from tests.support.puppet.intercept import intercept
 from tests.support.waiting import background, eventually, gather
 
 TOOLS = "notifications/tools/list_changed"
+
+
+async def test_a_question_is_answered_in_every_pairing(rig, era, client_era, over):
+    client = await rig(era=era, over=over).connect(client_era)
+    done = await client.converse(elicit("Who?"), answers=[accept()])
+    assert [question["params"]["message"] for question in client.asked] == ["Who?"]
+    assert done.report["answers"] == [accept()]
+
+
+async def test_a_modern_client_that_closes_its_connection_cancels_its_call(rig, era, over):
+    it = rig(era=era, over=over)
+    async with background(it.call(["gate", "never"])):
+        await it.reached("never")
+    if (era, over) == ("modern", "http"):
+        await eventually(lambda: it.marks("disconnected"))
+    else:
+        [cancel] = await eventually(lambda: it.received("notifications/cancelled"))
+        assert cancel["params"]["requestId"] == it.received("tools/call")[0]["id"]
 
 
 async def test_five_mebibytes_pass_whole_both_ways(rig, over):
@@ -55,3 +73,9 @@ async def test_a_stream_that_is_silent_for_ten_minutes_stays_open(rig, tmp_path)
         assert (await receive())["params"]["n"] == 1
     streams = [request.headers["mcp-session-id"] for request in it.http.requests if request.command == "GET"]
     assert streams.count("session-1") == 1
+
+
+async def test_an_unforeseen_failure_to_start_is_answered(rig, tmp_path):
+    it = rig(over="http", env={"SSL_CERT_FILE": str(tmp_path / "missing.pem")})
+    assert (await it.call()).why == ("start_failed", "not_run")
+    assert (await it.get("/servers/default/healthz")).status_code == 503

@@ -4,8 +4,6 @@ import io
 import json
 import subprocess
 
-import trio
-
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import LIST_ROOTS, ROOTS, Client, accept, elicit
 from tests.support.real.daemon import COMMAND, alive
@@ -52,18 +50,29 @@ async def test_a_legacy_client_is_asked_for_roots_only_after_its_initialize_resu
         assert await eventually(lambda: puppet.answers) == [ROOTS]
 
 
+async def test_a_legacy_client_answers_a_question_on_stdio(tmp_path, era):
+    puppet, client = Puppet(tmp_path / "puppet", {"era": era}), LegacyClient("")
+    async with stdio("--", *puppet.command) as bridge:
+        bridge.send(client.greeting(), client.call_request(elicit()))
+        await bridge.receive()
+        bridge.send({"jsonrpc": "2.0", "id": (await bridge.receive())["id"], "result": accept()})
+        assert report(await bridge.receive())["answers"] == [accept()]
+
+
 async def test_a_listen_is_acknowledged_on_stdio_however_far_behind_the_client_is(tmp_path):
     puppet, client = Puppet(tmp_path / "puppet", {}), Client("")
     async with stdio("--", *puppet.command) as bridge:
-        for size in 200_000, 5_000_000:  # the first fills the pipe, and the second waits behind it
-            bridge.send(client.call_request(["mark", f"{size}"], ["big", size, False]))
-            await eventually(lambda size=size: puppet.marks(f"{size}"))
-            await trio.sleep(0.5)
+        # The first reply fills the pipe, and the second waits behind it.
+        for count, size in enumerate([200_000, 5_000_000], 1):
+            bridge.send(client.call_request(["big", size, False]))
+            await eventually(lambda count=count: len(bridge.events("call")) == count)
         bridge.send(client.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}}))
-        await trio.sleep(0.5)
+        bridge.send(client.call_request(["gate", "after the listen"]))
+        await puppet.reached("after the listen")
         bridge.stdout = io.BufferedReader(bridge.stdout)
         methods = {(await bridge.receive()).get("method") for _ in range(3)}
         assert methods == {None, "notifications/subscriptions/acknowledged"}
+        puppet.open("after the listen")
 
 
 async def test_a_modern_client_answers_cancels_and_listens_on_stdio(tmp_path, era):

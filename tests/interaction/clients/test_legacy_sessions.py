@@ -3,12 +3,11 @@
 import json
 
 import pytest
-import trio
 
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import META, accept, elicit
 from tests.support.real.daemon import alive
-from tests.support.waiting import background, eventually, gather
+from tests.support.waiting import advance, background, eventually, gather
 
 TOOLS, UPDATED = "notifications/tools/list_changed", "notifications/resources/updated"
 
@@ -188,5 +187,5 @@ async def test_subscribers_past_max_sessions_do_not_take_each_others_sessions_fo
     it = rig("--max-sessions", 2, "--era", "legacy")
     for _ in range(3):
         await (await it.legacy_client()).send("resources/subscribe", {"uri": "x://a"})
-    await trio.sleep(1.5)
+    await advance(10)
     assert len(it.pids) == 3

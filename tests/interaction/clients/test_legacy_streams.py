@@ -3,11 +3,10 @@
 from contextlib import AsyncExitStack
 
 import httpx2
-import trio
 
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import SAMPLE, SAMPLED, accept, elicit, messages
-from tests.support.waiting import background, eventually
+from tests.support.waiting import background, eventually, settle
 
 TOOLS = "notifications/tools/list_changed"
 
@@ -23,6 +22,7 @@ async def test_a_cancel_reaches_the_server_but_a_disconnect_does_not(rig, era, o
     async with background(client.post(request)):
         await it.reached("never")
     await client.send("vendor/echo")
+    await settle()
     assert cancels() == []
     await client.tell("notifications/cancelled", requestId=request["id"])
     assert len(await eventually(cancels)) == 1
@@ -94,7 +94,7 @@ async def test_a_legacy_client_gets_no_question_on_the_stream_of_another_of_its_
         bystander = await stack.enter_async_context(background(client.call(["gate", "bystander"])))
         await it.reached("bystander")
         it.open("late")
-        await trio.sleep(0.3)
+        await settle()
         receive = receive or await stack.enter_async_context(client.stream())
         assert (await receive())["params"]["message"] == "late"
         it.open("bystander")

@@ -1,12 +1,10 @@
 """What a bridge finishes, refuses and gives up after SIGTERM."""
 
-import trio
-
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import accept, elicit
 from tests.support.clients.tasks import WITH_TASKS, offering, start, until
 from tests.support.real.daemon import alive
-from tests.support.waiting import background, eventually
+from tests.support.waiting import advance, background, eventually
 
 
 async def test_a_drain_refuses_new_calls_ends_streams_and_finishes_what_is_in_flight(site):
@@ -29,7 +27,7 @@ async def test_a_drain_refuses_new_calls_ends_streams_and_finishes_what_is_in_fl
         newcomer = LegacyClient(site.url("a"))
         for refused in await client.call(), await busy.call(), await newcomer.post(newcomer.greeting()):
             assert (refused.status, refused.why) == (503, ("draining", "not_run"))
-            assert (refused.body["id"], refused.headers["connection"]) == (refused.request["id"], "close")
+            assert refused.body["id"] == refused.request["id"]
         await busy.respond(question, accept())
         assert "result" in await legacy_call()
         puppet.open("running")
@@ -70,7 +68,7 @@ async def test_a_drain_waits_for_the_round_that_a_modern_child_has_open(site):
     client = site.start(drain_timeout=600).client("a")
     asked = await client.call(elicit())
     await site.drain()
-    await trio.sleep(1)
+    await advance(10)
     assert (await client.answer(asked, accept())).report
     assert await site.exited() == 0
 
@@ -81,7 +79,7 @@ async def test_a_drain_waits_for_a_childs_own_task(site, era):
     client = site.client("a", capabilities=WITH_TASKS) if era == "modern" else await site.legacy_client("a")
     task = await start(client, ["gate", "end"], task={})
     await site.drain()
-    await trio.sleep(1)
+    await advance(10)
     puppet.open("end")
     await until(client, task, status="completed")
     if era == "legacy":

@@ -1,7 +1,5 @@
 """Health, metrics and logs."""
 
-import trio
-
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import META, accept, elicit
 from tests.support.waiting import eventually
@@ -16,9 +14,10 @@ async def health(site, name):
 
 
 async def becomes(site, name, *expected):
-    with trio.fail_after(30):
-        while await health(site, name) != expected:
-            await trio.sleep(0.1)
+    async def is_as_expected():
+        return await health(site, name) == expected
+
+    await eventually(is_as_expected)
 
 
 async def test_a_broken_server_leaves_the_others_and_readyz_healthy(site):

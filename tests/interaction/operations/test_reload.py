@@ -8,7 +8,7 @@ import trio
 from tests.support.clients.modern import accept, elicit
 from tests.support.clients.tasks import WITH_TASKS, offering, start, until
 from tests.support.real.daemon import alive
-from tests.support.waiting import background, eventually, gather
+from tests.support.waiting import advance, background, eventually, gather
 
 TOOLS = "notifications/tools/list_changed"
 
@@ -23,14 +23,12 @@ async def test_swapping_a_legacy_server_for_a_modern_one_under_load_fails_no_cal
     async def load(client):
         for _ in range(2000):
             answer = accept(str(next(numbers)))
-            if client is modern:
-                done = await client.answer(await client.call(elicit()), answer)
-            else:
-                done = await client.converse(elicit(), answers=[answer])
+            done = await client.converse(elicit(), answers=[answer])
             assert done.report["answers"] == [answer]
             served.append(done.report["session"])
             if served.count("modern") >= 30:
                 break
+            await trio.sleep(0.01)  # a call takes no mock time, and the reload needs some
 
     async with legacy[0].stream(legacy[0].call_request(elicit())) as receive:
         question = await receive()
@@ -125,7 +123,7 @@ async def test_a_single_server_never_runs_beside_its_old_self(site):
     site.config["servers"]["a"]["env"] = {"NEW": "1"}
     await site.reload()
     async with background(client.call()) as waiting:
-        await trio.sleep(0.3)
+        await advance(5)
         assert len(puppet.pids) == 1
         await client.answer(asked, accept())
         await eventually(lambda: waiting)
@@ -176,7 +174,7 @@ async def test_the_old_server_stays_for_just_the_rounds_that_are_still_open(site
     assert (await legacy.converse(elicit(), answers=[{"code": -1, "message": "No"}])).error
     site.add("a", era="modern")
     await site.reload()
-    await trio.sleep(0.3)
+    await advance(5)
     assert (await client.answer(waiting, accept())).report
     await eventually(lambda: not alive(old.pids[0]))
 

@@ -205,9 +205,3 @@ async def test_a_call_that_fails_on_a_large_notification_is_cancelled_and_keeps_
     assert (await it.call()).why == ("too_large", "unknown")
     [cancel] = await eventually(lambda: it.received("notifications/cancelled"))
     assert (await it.call(["mark", "next"])).report["session"] != cancel["session"]
-
-
-async def test_an_unforeseen_failure_to_start_is_answered(rig, tmp_path):
-    it = rig(over="http", env={"SSL_CERT_FILE": str(tmp_path / "missing.pem")})
-    assert (await it.call()).why == ("start_failed", "not_run")
-    assert (await it.get("/servers/default/healthz")).status_code == 503

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.clients.modern import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
 from tests.support.puppet.intercept import error_body, intercept, own_error, posts
-from tests.support.waiting import background, eventually, gather
+from tests.support.waiting import background, eventually, gather, settle
 
 TOOLS, UPDATED = "notifications/tools/list_changed", "notifications/resources/updated"
 
@@ -219,7 +219,8 @@ async def test_a_server_that_refuses_to_listen_serves_calls_and_is_asked_again(m
     async with client.stream() as receive:
         assert (await client.call()).report
         await eventually(lambda: len(it.received("subscriptions/listen")) == 3)
-        await client.call(["sleep", 0.2], ["announce", TOOLS])
+        await settle()
+        await client.call(["announce", TOOLS])
         assert (await receive())["method"] == TOOLS
 
 

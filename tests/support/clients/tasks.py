@@ -6,6 +6,7 @@ import trio
 
 from tests.support.clients.modern import EVERYTHING, META
 from tests.support.puppet import CAPABILITIES
+from tests.support.waiting import eventually
 
 EXTENSION = {"extensions": {META + "tasks": {}}}
 WITH_TASKS = EVERYTHING | EXTENSION
@@ -26,13 +27,19 @@ async def start(client, *script, **params):
 
 
 async def until(client, task, **expected):
-    for _ in range(600):
-        if (
-            seen := (await client.send("tasks/get", {"taskId": task["taskId"]})).result
-        ).items() >= expected.items():
-            return seen
-        await trio.sleep(0.03)
-    raise AssertionError(seen)
+    """Poll a task until it has these fields, and return it."""
+    seen = None
+
+    async def matches():
+        nonlocal seen
+        seen = (await client.send("tasks/get", {"taskId": task["taskId"]})).result
+        return seen.items() >= expected.items()
+
+    try:
+        await eventually(matches)
+    except trio.TooSlowError:
+        raise AssertionError(f"the task never had {expected}; it was last {seen}") from None
+    return seen
 
 
 def answers_in(result):

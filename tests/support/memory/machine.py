@@ -1,12 +1,15 @@
 """One test's stand-in for the operating system: a clock, a network and processes, none of them real."""
 
+import errno
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import threading
 import time
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
+from pathlib import Path
 from unittest.mock import patch
 
 import httpx2
@@ -73,7 +76,10 @@ class Machine:
         os.environ.clear()
         os.environ.update(self._environment | variables)
 
-    async def _open_process(self, command, *, env, **_):
+    async def _open_process(self, command, *, env, cwd=None, **_):
+        Path(cwd or ".").stat()  # raises as changing to the directory would
+        if not shutil.which(command[0], path=env.get("PATH")):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         self.nursery.start_soon((process := PuppetProcess(command, env)).run)
         await trio.lowlevel.checkpoint()
         return process

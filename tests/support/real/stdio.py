@@ -3,17 +3,21 @@
 import json
 import subprocess
 from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import trio
 
+from tests.support.observe import events_in
 from tests.support.real.daemon import COMMAND
 
 
 @asynccontextmanager
 async def stdio(*args):
-    """Yields the process, with `send` and `receive`."""
+    """Yield the process, with `send`, `receive` and the `events` of its log."""
+    log = NamedTemporaryFile()  # noqa: SIM115
     process = subprocess.Popen(
-        [*COMMAND, "stdio", *map(str, args)], stdin=-1, stdout=-1, stderr=-1, bufsize=0
+        [*COMMAND, "stdio", *map(str, args)], stdin=-1, stdout=-1, stderr=log, bufsize=0
     )
 
     async def receive():
@@ -23,12 +27,15 @@ async def stdio(*args):
         "".join(json.dumps(each) + "\r\n" for each in sent).encode()
     )
     process.receive = receive
+    process.events = lambda *names: events_in(Path(log.name).read_text(), names)
     try:
         yield process
-        _, log = process.communicate(timeout=30)
-        assert (process.returncode, b"Traceback" in log) == (0, False), log
+        process.communicate(timeout=30)
+        text = Path(log.name).read_text()
+        assert (process.returncode, "Traceback" in text) == (0, False), text
     finally:
         process.kill()
+        log.close()
 
 
 def report(message):
