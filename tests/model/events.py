@@ -88,6 +88,7 @@ EVENTS = {
     "legacy client: invalid_answer, unknown",
     "legacy client: server_exited, unknown",
     "legacy client: start_failed, not_run",
+    "legacy client: start_failed, unknown",
     "legacy client: timeout, unknown",
     "legacy client: unanswerable, unknown",
     # Modern servers
@@ -109,5 +110,5 @@ EVENTS = {
     *(f"{change} with parked calls" for change in _CHANGES),
     *(f"{change} with a modern server's round open" for change in _CHANGES),
     *(f"{era} client, modern server: retry on a side that has been removed" for era in _ERAS),
-    "modern client, modern server: retry on the side that its caller has left",
+    *(f"{era} client, modern server: retry on the side that its caller has left" for era in _ERAS),
 }

@@ -37,6 +37,10 @@ class ClientSession:
     dropped_a_stream: bool = False  # So it may have missed what was sent to it.
     processes: list = field(default_factory=list)  # These were opened in its name.
 
+    @property
+    def kind(self):
+        return self.caller, self.revision, self.capabilities
+
 
 @dataclass(eq=False)
 class Call:

@@ -60,14 +60,15 @@ class Inspector:
     def read(self, message):
         now = trio.current_time()
         if "method" not in message:
-            if (attempt := self._attempts.get(message["id"])) and attempt.over_at is None:
+            attempt = self._attempts.get(message["id"])
+            if round := self._history.rounds.get(mark_of(message.get("result", {}))):
+                self._round_opened(round, awaited=attempt.over_at is None)
+            if attempt and attempt.over_at is None:
                 attempt.over_at = now
                 awaited = self._side.era == "legacy" or now <= attempt.leaves_at
                 self._require(
                     awaited, Promise.ANSWERED, "the server was not told of a disconnect", attempt.call.tag
                 )
-                if round := self._history.rounds.get(mark_of(message.get("result", {}))):
-                    self._round_opened(round)
         elif "id" in message:
             question = self._process.questions[message["id"]]
             question.read_at = now
@@ -75,12 +76,12 @@ class Inspector:
             if question.kind in self._process.offered and self.owner is None:
                 self._history.asks_since.setdefault(self._side, now)
 
-    def _round_opened(self, round):
+    def _round_opened(self, round, awaited):
         round.read_at = trio.current_time()
         round.in_rollout = all(plan.next for plan in self._history.plans_since(round.read_at))
         for question in round.questions.values():
             question.read_at = round.read_at
-        if round.call.session:
+        if round.call.session and awaited:
             round.call.attempt(round)
 
     def written(self, message):

@@ -51,7 +51,7 @@ class Judge:
         failed = any(each.failed for each in ([process] if process else self._history.processes))
         usual = {
             "busy": age >= timeouts.queue and unsent,
-            "interrupted": failed,
+            "interrupted": failed and (process or unsent),
             "server_exited": failed,
             "start_failed": failed and unsent,
             "timeout": age >= timeouts.call,

@@ -23,16 +23,26 @@ class LegacyJudge(Judge):
             agreed = session.id and reply["result"]["protocolVersion"] == session.revision
             self._require(agreed, Promise.UNALTERED, "not the client's revision", reply)
         elif reply:
-            # Clients of one kind that initialize at the same time share one wait, and its outcome.
-            alike = (each for each in self._history.sessions.values() if each.caller == session.caller)
-            began = min(each.began for each in alike if each.greeted_at >= now)
-            waited = now - began + SLACK >= self._timeouts.queue
+            waited = now - self._wait_began() + SLACK >= self._timeouts.queue
             failed = any(process.failed for process in self._history.processes)
             causes = {"busy": waited} | dict.fromkeys(
                 ["start_failed", "server_exited", "interrupted"], failed
             )
             self._history.note("initialize failed", self._session.name, reply["error"]["message"])
             self._require(causes.get(reason_of(reply)), Promise.ANSWERED, "an error without its cause", reply)
+
+    def _wait_began(self):
+        """Clients of one kind share one wait for the server's description, and its outcome.
+
+        A client waits for that when it initializes, and again when a reload moves its GET stream.
+        """
+        history, now = self._history, trio.current_time()
+        return min(
+            each.began
+            for each in history.sessions.values()
+            if each.kind == self._session.kind
+            and (each.greeted_at >= now or len(history.plans_since(each.began)) > 1)
+        )
 
     def session_gone(self):
         """The client got 404."""

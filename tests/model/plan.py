@@ -5,13 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import trio
 
+from tests.model.mix import Timeouts
 
-@dataclass(frozen=True)
-class Timeouts:
-    queue: float
-    call: float
-    answer: float
-    idle: float
+_SHARES = (0, 25, 50, 50, 75, 100)
 
 
 @dataclass(frozen=True)
@@ -46,24 +42,20 @@ class Plan:
 class Operator:
     """Writes each plan to the history, where it holds until the next one."""
 
-    def __init__(self, history, rng, timeouts, callers):
-        self._history, self._rng, self._timeouts = history, rng, timeouts
-        self._names = [caller for caller in callers if caller]
-        self._modern_share = rng.choice([0, 0, 0.5, 0.5, 1])
-        self.rolls_out = rng.random() < 0.5
-        history.log(timeouts)
+    def __init__(self, history, rng, mix, timeouts):
+        self._history, self._rng, self._mix, self._timeouts = history, rng, mix, timeouts
 
     def begin(self):
         plan = Plan(self._new_side())
-        self._adopt(self._with_next(plan) if self.rolls_out and self._rng.random() < 0.7 else plan)
+        self._adopt(self._with_next(plan) if self._mix.rolls_out and self._rng.random() < 0.7 else plan)
 
     def edit(self):
         """Make the next plan, and return a name for the change."""
         rng, plan = self._rng, self._history.plan
         roll = rng.random()
-        if roll < (0.05 if self.rolls_out else 0.2):
+        if roll < (0.05 if self._mix.rolls_out else 0.2):
             change, new = "nothing changed", replace(plan)
-        elif roll < 0.2 or not self.rolls_out:
+        elif roll < 0.2 or not self._mix.rolls_out:
             change, new = "server replaced", replace(plan, current=self._new_side())
         elif plan.next is None:
             change, new = "rollout begun", self._with_next(plan)
@@ -86,22 +78,28 @@ class Operator:
             self._history.note("rollout between session modes")
 
     def _with_next(self, plan):
-        return self._with_share(replace(plan, next=self._new_side()))
+        return replace(self._with_share(plan), next=self._new_side())
 
     def _with_share(self, plan):
-        named = tuple(name for name in self._names if self._rng.random() < 0.25)
-        return replace(plan, percent=self._rng.choice([0, 25, 50, 50, 75, 100]), callers=named)
+        named = tuple(name for name in self._mix.callers if name and self._rng.random() < 0.25)
+        return replace(
+            plan,
+            percent=self._rng.choice(
+                [each for each in _SHARES if each != plan.percent] if plan.next else _SHARES
+            ),
+            callers=named,
+        )
 
     def _new_side(self):
         """Sides often have the same command, so that only their settings tell them apart."""
         rng, sides = self._rng, self._history.sides
-        era = "modern" if rng.random() < self._modern_share else "legacy"
+        era = "modern" if rng.random() < self._mix.modern_servers else "legacy"
         side = Side(
             number=len(sides),
             command=f"{era}-{rng.randint(1, 2)}",
             era=era,
             era_is_given=rng.random() < 0.2,
-            sessions=rng.choice(["pooled", "pooled", "sticky", "single"]),
+            sessions=rng.choice(self._mix.modes),
             interactive=rng.choice([True, "auto"]),
             max_sessions=rng.choice([1, 2, 2, 3, 8]),
             timeouts=self._timeouts,

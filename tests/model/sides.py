@@ -2,12 +2,18 @@
 
 from tests.model.history import Promise
 
+_ANY_LOT = (0, 100)
+
+
+def _identity(call):
+    """What keeps a call's side. An anonymous modern call has nothing, and draws its own lot."""
+    return call.caller or (call.session and call.session.name)
+
 
 def judge_first_side(history, attempt, side):
     """A call that waited through a reload may go by the plan of any moment of its wait."""
     call, plans = attempt.call, history.plans_since(attempt.began)
-    who = call.caller or (call.session and call.session.name)  # An anonymous modern call draws its own lot.
-    lots = history.lots.get(who, (0, 100))
+    lots = history.lots.get(who := _identity(call), _ANY_LOT)
     possible = [found for plan in plans if (found := _lots_that_lead_to(side, plan, call.caller, lots))]
     history.require(possible, Promise.SIDE, "a call on the wrong side", call.tag, side.number, lots)
     if not possible or len(plans) > 1 or plans[0].next is None:
@@ -48,7 +54,7 @@ def judge_retry_side(history, attempt, side):
     elif side not in plan.sides:
         history.note(f"{attempt.call.pairing}: retry on a side that has been removed", tag)
     elif plan.next:
-        lots = history.lots.get(attempt.call.caller, (0, 100))
+        lots = history.lots.get(_identity(attempt.call), _ANY_LOT)
         if not _lots_that_lead_to(side, plan, attempt.call.caller, lots):
             history.note(f"{attempt.call.pairing}: retry on the side that its caller has left", tag)
 

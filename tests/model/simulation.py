@@ -29,7 +29,11 @@ def simulate(seed):
         patch.object(secrets, "token_bytes", chance.randbytes),
         _log_into(history),
     ):
-        trio.run(World(history).run, clock=clock)
+        try:
+            trio.run(World(history).run, clock=clock)
+        except Exception as error:
+            error.add_note(f"{history.report()}\nThe seed was {seed}.")
+            raise
     return history
 
 

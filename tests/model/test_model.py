@@ -1,6 +1,6 @@
 """The promises, under seeded interleavings of all that clients, servers and rollouts of both eras may do.
 
-MCP_BRIDGE_MODEL_SEEDS=2000 runs more seeds (ten a second, so raise --timeout), and 1234:2000 starts at that
+MCP_BRIDGE_MODEL_SEEDS=2000 runs more seeds (about eight a second, so raise --timeout), and 1234:2000 starts at that
 one. A failure prints the run's whole history.
 """
 
@@ -13,7 +13,7 @@ from tests.model.events import EVENTS
 from tests.model.history import Promise
 from tests.model.simulation import simulate
 
-USUAL_SEEDS = range(160)
+USUAL_SEEDS = range(200)
 SPARE_SEEDS = 300
 CHOSEN = os.environ.get("MCP_BRIDGE_MODEL_SEEDS")
 SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else USUAL_SEEDS
@@ -38,7 +38,7 @@ def test_the_promises_hold_however_events_interleave():
 
 
 def test_a_seed_always_goes_the_same_way():
-    for seed in range(8):
+    for seed in range(10):
         assert simulate(seed).trace == simulate(seed).trace
 
 
