@@ -1,7 +1,7 @@
 """Coverage-guided fuzzing: `python -m tests.fuzz TARGET [SECONDS]`. Needs the `fuzz` extra.
 
 It stops at the first input that breaks a promise, and prints it.
-Keep that in tests/unit/test_fuzz_findings.py.
+Keep that as a test in tests/unit, in the file of its subject.
 """
 
 import argparse

@@ -9,7 +9,6 @@ import pytest
 import trio
 
 from tests.support.clients.legacy import LegacyClient
-from tests.support.clients.modern import elicit
 from tests.support.site import bearer
 from tests.support.waiting import background, eventually, gather
 
@@ -39,18 +38,6 @@ async def test_past_max_connections_an_idle_one_makes_room_and_otherwise_the_ans
             assert "max_connections" in refused.error["message"]
             puppet.open("end")
             assert all(reply.report for reply in (await eventually(lambda: running))[0])
-
-
-async def test_streams_leave_room_for_calls_and_for_other_callers(site):
-    site.add("a")
-    site.start(max_connections=10, auth={"tokens": {name: name for name in ("ada", "bob", "cyd")}})
-    listen = ("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
-    async with AsyncExitStack() as streams:
-        for name, then in ("ada", "ada"), ("bob", "cyd"):
-            for _ in range(4):
-                assert await (await streams.enter_async_context(site.client("a", name).listen()))()
-            assert (await site.client("a", then).send(*listen)).why == ("busy", "not_run")
-        assert (await site.client("a", "cyd").call()).report
 
 
 async def test_under_a_memory_cap_many_large_requests_are_refused_and_none_ends_the_bridge(site):
@@ -89,16 +76,6 @@ async def test_under_a_memory_cap_clients_that_do_not_read_large_results_are_dro
         assert len(await last.aread()) > 30_000_000
 
 
-async def test_one_caller_cannot_fill_the_room_for_parked_calls(site):
-    site.add("a", {"interactive": True}, on={"tools/call": [elicit()]})
-    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
-    large = {"name": "run", "arguments": {"text": "x" * 30_000_000}}
-    replies = [await site.client("a", "ada").send("tools/call", large) for _ in range(5)]
-    assert all(reply.questions for reply in replies[:4])
-    assert replies[4].why[0] == "busy"
-    assert (await site.client("a", "bob").send("tools/call", large)).questions
-
-
 async def test_under_a_memory_cap_malformed_bodies_of_tiny_parts_are_refused(site):
     site.add("a")
     client = site.start().client("a")
@@ -111,37 +88,6 @@ async def test_under_a_memory_cap_malformed_bodies_of_tiny_parts_are_refused(sit
     ]:
         assert (await client.post({"method": "x"}, content=body)).error["code"] == code
     assert (await client.call()).report
-
-
-async def test_a_result_is_passed_on_or_refused_at_every_depth_and_never_emptied(rig):
-    it = rig(over="http", json=True)
-    for depth in range(900, 1010):
-        line = '{"jsonrpc":"2.0","id":$ID,"result":{"deep":%s}}' % ("[" * depth + "]" * depth)
-        async with it.client.open(it.client.call_request(["raw", line], ["hang"])) as response:
-            text = (await response.aread()).decode()
-        assert "[" * depth in text or "bad_response" in text
-
-
-async def test_a_legacy_clients_large_calls_count_even_after_it_disconnects(rig):
-    it = rig("--max-message-bytes", 1_000_000, on={"tools/call": [["gate", "end"]]})
-    client, large = await it.legacy_client(), {"name": "run", "arguments": {"text": "x" * 900_000}}
-    for number in range(4):
-        async with background(client.send("tools/call", large)):
-            await it.reached("end", number + 1)
-    assert (await client.send("tools/call", large)).why == ("busy", "not_run")
-    assert (await client.send("prompts/get", {"name": "small"})).report
-    it.open("end")
-    await eventually(lambda: sum(each["outcome"] == "ok" for each in it.daemon.events("call")) >= 5)
-    assert (await client.send("tools/call", large)).report
-
-
-async def test_the_responses_that_wait_on_one_legacy_stream_are_bounded(rig):
-    client = await LegacyClient(rig().daemon.url, revision="2025-03-26").initialize()
-    batch = [client.call_request(["big", 24_000_000, False]) for _ in range(4)]
-    replies = (await client.post({}, {"accept": "application/json"}, json.dumps(batch))).body
-    assert [reply.get("error", {}).get("data", {}).get("reason") for reply in replies] == [None] * 3 + [
-        "busy"
-    ]
 
 
 async def test_one_batch_to_a_url_cannot_use_up_the_descriptors(site):

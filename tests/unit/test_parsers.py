@@ -1,0 +1,13 @@
+"""The fuzzer's targets, over their seeds."""
+
+import pytest
+
+from tests.fuzz import targets
+
+
+@pytest.mark.parametrize("name", targets.TARGETS)
+def test_each_parser_keeps_its_promises_over_the_seeds(name):
+    check, seeds = targets.TARGETS[name]
+    assert seeds
+    for seed in seeds:
+        check(seed)
