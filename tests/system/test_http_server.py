@@ -36,8 +36,18 @@ async def read_until(stream, text, count=1):
 
 
 def descriptors(it):
-    """Just after the start, this may count a file that is open for a moment."""
     return psutil.Process(it.daemon.process.pid).num_fds()
+
+
+async def descriptors_at_rest(it):
+    """Count once the bridge has answered a request.
+
+    It logs "serving" just before it duplicates its listening socket, so an earlier count may be one short.
+    """
+    async with await connect(it) as stream:
+        await stream.send_all(b"GET /nothing HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert b"connection: close" not in (await read_until(stream, b"}")).lower()
+        return descriptors(it) - 1  # for this connection
 
 
 async def test_no_request_ends_the_process_and_none_is_upgraded(rig):
@@ -86,7 +96,7 @@ async def test_a_reader_that_stalls_does_not_hold_up_shutdown(rig):
 )
 async def test_a_large_body_is_refused_unread_and_its_socket_freed(rig, changes, status):
     it = rig("--max-message-bytes", 100_000)
-    before, size = descriptors(it), 8_000_000
+    before, size = await descriptors_at_rest(it), 8_000_000
     async with await connect(it) as stream:
         head = wire(it, {}, **{"content-length": size} | changes)[:-2]
         await stream.send_all(
@@ -95,17 +105,17 @@ async def test_a_large_body_is_refused_unread_and_its_socket_freed(rig, changes,
         response = await read_until(stream, b"never")
         assert response.startswith(b"HTTP/1.1 " + status)
         assert b"connection: close" in response.lower()
-        await eventually(lambda: descriptors(it) <= before)
+        await eventually(lambda: descriptors(it) == before)
 
 
 async def test_a_closed_connection_frees_its_descriptor_at_once(rig):
     it = rig()
-    before = descriptors(it)
+    before = await descriptors_at_rest(it)
     for _ in range(30):
         async with await connect(it) as stream:
             await stream.send_all(HEALTH + b"\r\n")
             await read_until(stream, b"ok")
-    await eventually(lambda: descriptors(it) <= before)
+    await eventually(lambda: descriptors(it) == before)
 
 
 @pytest.mark.parametrize("after", [b"\r\n", HEALTH + b"\r\n"])
