@@ -2,7 +2,7 @@
 
 import json
 import resource
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -105,3 +105,48 @@ async def test_one_batch_to_a_url_cannot_use_up_the_descriptors(site):
     refused = [reply["error"]["data"] for reply in replies if "error" in reply]
     assert {(each["reason"], each["outcome"]) for each in refused} == {("busy", "not_run")}
     assert puppet.runs == 257 - len(refused)
+
+
+@asynccontextmanager
+async def way_in(site, kind):
+    """Yields the path and the headers with which a client of this kind sends a call."""
+    client = await site.connect("legacy" if kind == "legacy" else "modern", "a")
+    if kind != "sse":
+        yield urlsplit(client.url).path, client.headers(client.call_request())
+        return
+    async with LegacyClient(f"{site.root}/servers/a/sse").open({}, content=b"", method="GET") as response:
+        async with aclosing(response.aiter_lines()) as lines:
+            while not (line := await anext(lines)).startswith("data: "):
+                pass
+            yield line.removeprefix("data: "), {"content-type": "application/json"}
+
+
+@pytest.mark.parametrize("kind", ["modern", "legacy", "sse"])
+async def test_an_upload_takes_room_as_it_arrives_and_gives_it_back_at_a_disconnect(site, kind):
+    size, statuses, gates = 1_000_000, [], map(str, range(2000))
+    puppet = site.add("a", {"interactive": False, "max_message_bytes": size})
+    client = site.start().client("a")
+
+    async def upload_most(path, headers):
+        head = "".join(f"{k}: {v}\r\n" for k, v in (headers | {"content-length": size}).items())
+        async with await trio.open_tcp_stream("127.0.0.1", urlsplit(site.root).port) as stream:
+            await stream.send_all(f"POST {path} HTTP/1.1\r\nhost: localhost\r\n{head}\r\n".encode())
+            await stream.send_all(b" " * (size - 1))
+            statuses.append((await stream.receive_some())[:12])
+
+    async def four_of_the_largest_fit():
+        async def call():
+            replies.append(await client.post(request, content=json.dumps(request).ljust(size)))
+
+        request, replies = client.call_request(["gate", gate := next(gates)]), []
+        async with trio.open_nursery() as nursery:
+            for _ in range(4):
+                nursery.start_soon(call)
+            await eventually(lambda: len(replies) + len(puppet.marks(f"at {gate}")) == 4)
+            puppet.open(gate)
+        return all("result" in reply.body for reply in replies)
+
+    async with way_in(site, kind) as (path, headers):
+        async with background(gather(*(upload_most(path, headers) for _ in range(5)))):
+            assert (await eventually(lambda: statuses))[0] == b"HTTP/1.1 503"
+        await eventually(four_of_the_largest_fit)

@@ -1,0 +1,306 @@
+"""The room for large requests: a budget for each server, half of it for a caller, and one for the process.
+
+A server's budget is four messages of the largest size. Each request here has an exact size, so the tests
+notice a single byte that was not given back.
+"""
+
+import itertools
+import json
+from collections import defaultdict
+from contextlib import suppress
+
+import httpx2
+import pytest
+import trio
+
+from tests.support.clients.legacy import LegacyClient
+from tests.support.clients.modern import Client, Reply
+from tests.support.site import bearer
+from tests.support.waiting import eventually, settle
+
+MB = 1_000_000
+JUST_LARGE = 64 * 2**10 + 1
+TOKENS = {"tokens": {"ada": "ada", "bob": "bob", "cyd": "cyd"}}
+
+EVERY_CLIENT = pytest.mark.parametrize("kind", ["modern", "legacy", "sse"])
+LEGACY_CLIENTS = pytest.mark.parametrize("kind", ["legacy", "sse"])
+
+
+class SseClient(LegacyClient):
+    """A client of HTTP+SSE, whose `post` waits for the response to come on the stream."""
+
+    async def listen_to_stream(self, task_status):
+        self.stream_scope, self._replies, self._arrived = trio.CancelScope(), {}, defaultdict(trio.Event)
+        with self.stream_scope, suppress(httpx2.RemoteProtocolError):
+            async with self.open({}, content=b"", method="GET") as response:
+                async for line in response.aiter_lines():
+                    if line.startswith("data: /"):
+                        self.url = str(httpx2.URL(self.url).join(line[6:]))
+                        task_status.started()
+                    elif line.startswith("data: ") and (id := id_of(json.loads(line[6:]))):
+                        self._replies[id] = line[6:]
+                        self._arrived[id].set()
+
+    async def initialize(self):
+        assert (await self.post(self.greeting())).result
+        return self
+
+    async def post(self, request, headers=None, content=None):
+        reply = await super().post(request, headers, content)
+        if reply.status != 202 or not (id := id_of(request)):
+            return reply
+        await self._arrived[id].wait()
+        return Reply(request, 202, httpx2.Headers(), self._replies[id])
+
+
+def id_of(message):
+    """A batch goes by the lowest id in it."""
+    return min(each["id"] for each in message) if isinstance(message, list) else message.get("id")
+
+
+def padded(message, size):
+    """Return the message as exactly `size` bytes."""
+    text = json.dumps(message)
+    assert len(text) <= size
+    return text.replace('"script"', '"pad": "%s", "script"' % ("x" * (size - len(text) - 11)), 1).ljust(size)
+
+
+class HeldCall:
+    """A call that waits at a gate of its own in the server, unless it was refused."""
+
+    def __init__(self, client, request, gate):
+        self.client, self.request, self.gate = client, request, gate
+        self.reply, self.scope = None, trio.CancelScope()
+
+    async def run(self, size):
+        with self.scope:
+            self.reply = await self.client.post(self.request, content=padded(self.request, size))
+
+    async def finish(self):
+        self.client.puppet.open(self.gate)
+        assert (await eventually(lambda: self.reply)).report
+
+
+class Scene:
+    """A bridge, and clients of one kind that fill its budgets."""
+
+    def __init__(self, site, machine, kind):
+        self.site, self._machine, self._kind = site, machine, kind
+        self._puppets, self._gates = {}, map(str, itertools.count())
+
+    def add(self, name, max_message_bytes=MB, **options):
+        keys = {"interactive": False, "max_message_bytes": max_message_bytes}
+        self._puppets[name] = self.site.add(name, keys, **options)
+        return self._puppets[name]
+
+    async def connect(self, server, token=None, *, kind=None, initialize=True, **options):
+        url, kind = self.site.url(server), kind or self._kind
+        if kind == "sse":
+            client = SseClient(url.removesuffix("mcp") + "sse", headers=bearer(token), **options)
+            await self._machine.nursery.start(client.listen_to_stream)
+        else:
+            client = (Client if kind == "modern" else LegacyClient)(url, headers=bearer(token), **options)
+        client.puppet = self._puppets[server]
+        return await client.initialize() if initialize and kind != "modern" else client
+
+    async def send(self, client, size):
+        gate = next(self._gates)
+        call = HeldCall(client, client.call_request(["gate", gate]), gate)
+        self._machine.nursery.start_soon(call.run, size)
+        await eventually(lambda: call.reply or client.puppet.marks(f"at {gate}"))
+        return call
+
+    async def hold(self, client, *sizes):
+        calls = [await self.send(client, size) for size in sizes]
+        assert [call.reply for call in calls] == [None] * len(sizes)
+        return calls
+
+    async def is_refused(self, client, size):
+        call = await self.send(client, size)
+        if not call.reply:
+            await call.finish()
+            return False
+        assert (call.reply.status, call.reply.why) == (503, ("busy", "not_run"))
+        assert "Too many large requests" in call.reply.error["message"]
+        assert not client.puppet.marks(f"at {call.gate}")
+        return True
+
+    async def assert_room_is(self, client, *sizes):
+        """These fit at once, and nothing large fits beside them."""
+        calls = await self.hold(client, *sizes)
+        assert await self.is_refused(client, JUST_LARGE)
+        for call in calls:
+            await call.finish()
+
+    async def assert_all_room_is_free(self, server="a"):
+        await settle()
+        await self.assert_room_is(await self.connect(server), MB, MB, MB, MB)
+
+
+@pytest.fixture
+def scene(site, machine, kind):
+    return Scene(site, machine, kind)
+
+
+async def one_server(scene, **options):
+    scene.add("a")
+    scene.site.start()
+    return await scene.connect("a", **options)
+
+
+# Whose room it is
+
+
+@EVERY_CLIENT
+async def test_a_slow_large_call_to_one_server_takes_no_room_from_a_server_with_a_low_limit(scene):
+    scene.add("a", 32 * MB)
+    scene.add("b")
+    scene.site.start()
+    await scene.hold(await scene.connect("a"), 5 * MB)
+    assert not await scene.is_refused(await scene.connect("b"), 100_000)
+    await scene.assert_all_room_is_free("b")
+
+
+@EVERY_CLIENT
+async def test_a_full_server_takes_small_calls_and_leaves_another_server_all_its_room(scene):
+    scene.add("a")
+    scene.add("b")
+    scene.site.start()
+    await scene.hold(client := await scene.connect("a"), MB, MB, MB, MB)
+    assert await scene.is_refused(client, JUST_LARGE)
+    assert not await scene.is_refused(client, JUST_LARGE - 1)
+    await scene.assert_all_room_is_free("b")
+
+
+@EVERY_CLIENT
+async def test_a_named_caller_may_take_half_and_another_still_gets_in(scene):
+    scene.add("a")
+    scene.site.start(auth=TOKENS)
+    ada, ada_again, bob, cyd = [await scene.connect("a", name) for name in ("ada", "ada", "bob", "cyd")]
+    first, _ = await scene.hold(ada, MB, MB)
+    assert await scene.is_refused(ada_again, JUST_LARGE)
+    await scene.hold(bob, MB, MB)
+    assert await scene.is_refused(cyd, JUST_LARGE)
+    await first.finish()
+    await scene.assert_room_is(ada, MB)
+
+
+@EVERY_CLIENT
+async def test_all_servers_together_hold_twice_the_budget_of_the_largest(scene):
+    scene.add("a", MB // 2)
+    scene.add("b")
+    scene.add("c")
+    scene.site.start()
+    a, b, c = [await scene.connect(name) for name in "abc"]
+    on_a = await scene.hold(a, *[MB // 2] * 4)
+    await scene.hold(b, MB, MB, MB, MB)
+    await scene.assert_room_is(c, MB, MB)
+    for call in on_a:
+        await call.finish()
+    await scene.assert_all_room_is_free("c")
+
+
+@EVERY_CLIENT
+async def test_a_reload_of_max_message_bytes_resizes_the_room_and_calls_in_flight_still_count(scene):
+    async def reload(size):
+        scene.site.config["servers"]["a"]["max_message_bytes"] = size
+        assert (await scene.site.reload())["event"] == "reloaded"
+
+    client = await one_server(scene)
+    [old] = await scene.hold(client, MB)
+    await reload(3 * MB)  # 12 MB is also more than the process had room for
+    await scene.assert_room_is(client, 3 * MB, 3 * MB, 3 * MB, 2 * MB)
+    await reload(MB // 2)
+    await scene.assert_room_is(client, MB // 2, MB // 2)
+    await old.finish()
+    await scene.assert_room_is(client, *[MB // 2] * 4)
+
+
+# When it comes back. A disconnect in mid-upload needs a socket, and is in tests/system/test_limits.py.
+
+
+@EVERY_CLIENT
+async def test_the_room_comes_back_after_calls_that_succeed_or_that_find_no_room(scene):
+    client = await one_server(scene)
+    calls = await scene.hold(client, MB, MB, MB, MB // 2)
+    assert await scene.is_refused(client, MB)  # when half of it has been read
+    await scene.assert_room_is(client, MB // 2)
+    for call in calls:
+        await call.finish()
+    await scene.assert_all_room_is_free()
+
+
+@EVERY_CLIENT
+async def test_the_room_comes_back_after_requests_that_are_refused_or_fail(scene):
+    async def error_for(request, size=MB, spoil=str):
+        return (await client.post(request, content=spoil(padded(request, size)))).error
+
+    client = await one_server(scene)
+    assert (await error_for(client.call_request(), spoil=lambda text: text[:-1]))["code"] == -32700
+    assert (await error_for(client.call_request(), MB + 1))["data"]["reason"] == "too_large"
+    assert (await error_for(client.request("vendor/none", {"script": []})))["code"] == -32601
+    assert (await error_for(client.call_request(["finish", {"error": {"code": 7, "message": ""}}])))[
+        "code"
+    ] == 7
+    assert (await error_for(client.call_request(["exit"])))["data"]["outcome"] == "unknown"
+    await scene.assert_all_room_is_free()
+
+
+@EVERY_CLIENT
+async def test_the_room_comes_back_when_a_call_is_cancelled(scene, kind):
+    client = await one_server(scene)
+    for call in await scene.hold(client, MB, MB, MB, MB):
+        if kind == "modern":
+            call.scope.cancel()
+        else:
+            await client.tell("notifications/cancelled", requestId=call.request["id"])
+    await scene.assert_all_room_is_free()
+
+
+@LEGACY_CLIENTS
+async def test_a_batch_counts_once_and_until_its_last_call_has_ended(scene, kind):
+    client = await one_server(scene, revision="2025-03-26")
+    batch = [client.call_request(["gate", gate]) for gate in ("first", "first", "last")]
+    batch.append(client.request("ping"))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(client.post, batch, None, padded(batch, MB))
+        await client.puppet.reached("last")
+        await scene.assert_room_is(client, MB, MB, MB)
+        client.puppet.open("first")
+        await scene.site.until("a", running=1)
+        await scene.assert_room_is(client, MB, MB, MB)
+        client.puppet.open("last")
+    await scene.assert_all_room_is_free()
+
+
+@LEGACY_CLIENTS
+async def test_the_room_comes_back_when_a_client_ends_its_session_in_mid_call(scene, kind):
+    client = await one_server(scene)
+    await scene.hold(client, MB, MB, MB, MB)
+    if kind == "sse":
+        client.stream_scope.cancel()
+    else:
+        assert (await client.delete()).status == 200
+    await scene.assert_all_room_is_free()
+
+
+@pytest.mark.parametrize("kind", ["sse"])
+@pytest.mark.parametrize("small_ones", [0, 14], ids=["queued", "also waiting for a place in the queue"])
+async def test_the_room_comes_back_when_a_stream_closes_with_messages_queued(scene, small_ones):
+    async def post(request, size):
+        await LegacyClient.post(client, request, content=padded(request, size))
+
+    puppet = scene.add("a", on={"initialize": [["gate", "start"]]})
+    scene.site.start()
+    client = await scene.connect("a", initialize=False)
+    await LegacyClient.post(client, client.greeting())
+    await puppet.reached("start")
+    async with trio.open_nursery() as nursery:
+        for size in [1000] * small_ones + [MB] * 4:
+            nursery.start_soon(post, client.call_request(), size)
+            await settle()
+        assert await scene.is_refused(await scene.connect("a", kind="modern"), JUST_LARGE)
+        client.stream_scope.cancel()
+    puppet.open("start")
+    await scene.assert_all_room_is_free()
+    assert puppet.runs == 4
