@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tomllib
 
 import pytest
 
@@ -85,7 +86,6 @@ UNUSABLE = [
     ('{"servers": {"a": {"command": "a", "env": {"\\ud83d": "b"}}}}', "this holds half a surrogate"),
     (DOTTED + "version = " + "9" * 5000, "this is not valid TOML"),
     (DOTTED + "listen = 0x" + "9" * 5000, "listen: this number is too long"),
-    (DOTTED + "a." * 1500 + "a = 1", "its tables are nested too deeply|more than the allowed"),
 ]
 
 
@@ -100,3 +100,25 @@ def test_an_escaped_emoji_in_a_clients_file_is_one_character_and_half_of_one_els
     document = {"mcpServers": {"a": {"command": "a", "args": ["/srv/😀"]}}, "history": ["\ud83d"]}
     (path := tmp_path / "mcp.json").write_text(json.dumps(document))
     assert load(path, {}).servers[0].args == ("/srv/😀",)
+
+
+@pytest.mark.parametrize(
+    ("depth", "says"), [(50, "a: there is no such key here"), (900, "its tables are nested too deeply")]
+)
+def test_tables_that_are_nested_too_deeply_are_a_mistake_of_their_own(tmp_path, depth, says):
+    # A header and a key each give half of the depth, since tomllib may itself refuse a key of 1,000 parts.
+    key = ".".join("a" * depth)
+    (path := tmp_path / "config").write_text(f"{DOTTED}[{key}]\n{key} = 1")
+    with pytest.raises(ConfigError, match=says):
+        load(path, {})
+
+
+def test_one_key_of_very_many_parts_is_refused_by_the_bridge_if_not_by_tomllib(tmp_path):
+    (path := tmp_path / "config").write_text(text := DOTTED + "a." * 1500 + "a = 1")
+    try:
+        tomllib.loads(text)
+        says = "its tables are nested too deeply"
+    except RecursionError:
+        says = "this is not valid TOML: .*more than the allowed"
+    with pytest.raises(ConfigError, match=says):
+        load(path, {})
