@@ -1,7 +1,10 @@
 """What the admin listener reports: who uses each server, the verdict on it, and a refused reload."""
 
+import html
 import json
 import time
+
+import pytest
 
 from tests.support.clients.legacy import LegacyClient
 from tests.support.observe import fetch
@@ -52,3 +55,42 @@ async def test_a_long_stop_is_no_quiet_time_and_a_second_bridge_leaves_the_count
     await settle()
     assert site.daemon.events("usage counts will not be kept")
     assert (await report(site))["usage"]["clients"] == []
+
+
+@pytest.mark.parametrize(
+    ("current_is_reached", "which"), [(True, "next"), (False, "the server")], ids=["next", "both sides"]
+)
+async def test_there_is_no_verdict_until_each_side_that_takes_calls_has_been_reached(
+    site, current_is_reached, which
+):
+    async def verdict():
+        found = (await report(site))["verdict"]
+        return found["state"], found["text"]
+
+    site.add("a", era="modern")
+    site.start()
+    if current_is_reached:
+        assert (await site.client("a").call()).report
+    site.config["servers"]["a"]["next"] = {"url": "http://127.0.0.1:1/mcp", "percent": 50}
+    await site.reload()
+    assert await verdict() == ("undecided", f"undecided: {which} has not been reached yet")
+    site.config["servers"]["a"]["next"]["percent"] = 0
+    await site.reload()
+    assert (await site.client("a").call()).report
+    assert (await verdict())[1].startswith("too early to tell")
+
+
+async def test_the_page_says_why_a_reload_was_refused_until_one_succeeds(site):
+    async def page():
+        return (await fetch(site.admin)).text
+
+    site.add("a")
+    site.start()
+    assert "reload" not in await page()
+    why = (await site.reload('[servers."<b>"]\ncommand = "a"'))["why"]
+    assert "<b>" in why
+    assert f"The latest reload was refused: {why}</p>" in html.unescape(await page())
+    assert "<b>" not in (await page()).partition("The latest reload")[2].partition("</p>")[0]
+    assert (await fetch(f"{site.admin}/status")).json()["refused_reload"] == why
+    await site.reload()
+    assert "reload" not in await page()

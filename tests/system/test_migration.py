@@ -4,6 +4,7 @@ import json
 import time
 import tomllib
 
+import pytest
 import trio
 
 from tests.support.clients.modern import LIST_ROOTS, ROOTS, SAMPLE, SAMPLED, accept, elicit
@@ -171,3 +172,20 @@ async def test_status_shows_health_sessions_and_waiting_calls(site):
         ["a", "ok", "legacy", "1", "0", "1", "1"],
         ["b", "down", "(start_failed)", "-", "0", "0", "0"],
     ]
+
+
+@pytest.mark.parametrize("command", ["status", "report"])
+async def test_a_command_that_the_admin_listener_refuses_says_what_to_check(site, command):
+    site.add("a")
+    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}}, admin_allow=["ada"])
+    for address, token, status, hint in [
+        (site.admin, "", 401, "Set $MCP_BRIDGE_TOKEN."),
+        (site.admin, "wrong", 401, "It refused $MCP_BRIDGE_TOKEN."),
+        (site.admin, "bob", 403, "Is this caller in admin_allow, and this host name in allowed_hosts?"),
+        (site.root, "ada", 404, "Is that a running bridge's admin_listen?"),
+    ]:
+        done = await site.run(command, "--admin", address, MCP_BRIDGE_TOKEN=token)
+        assert done.returncode == 1
+        assert done.stderr.startswith(f"mcp-bridge: {address} ")
+        assert f"HTTP {status}" in done.stderr
+        assert done.stderr.endswith(f". {hint}\n")
