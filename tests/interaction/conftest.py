@@ -13,6 +13,9 @@ Naming `era` (the server's), `client_era` or `over` runs the test once for each 
 `client.converse(*script, answers=[...])` makes a call and answers its questions, and
 `client.asked_call(*script)` holds one at its first question.
 
+clients/ tests the side that faces clients, servers/ the side that faces servers, and operations/ what an
+operator does and sees. The files beside this one test features that span both sides.
+
 Never sleep. Wait for a state with `until`, `reached` or `eventually`, call `settle()` before asserting that
 something has not happened, and move the clock with `advance`. The clock also jumps whenever everything waits,
 so a test that hangs fails at once. A test that needs a real process, socket or thread belongs in system/.

@@ -30,8 +30,8 @@ def refusal(reply):
     return text
 
 
-async def test_the_tools_gain_a_required_handle_but_not_for_a_client_that_has_a_session(site):
-    site.add("a", HANDLES, tools=[RUN])
+async def test_the_tools_gain_a_required_handle_but_not_for_a_client_that_has_a_session(site, era):
+    site.add("a", HANDLES, tools=[RUN], era=era)
     site.start()
     opening, closing, tool = (await site.client("a").send("tools/list")).result["tools"]
     assert (opening["name"], closing["name"]) == ("open_session", "close_session")
@@ -60,8 +60,8 @@ async def test_each_handle_is_a_session_of_its_own_until_it_is_closed(site, era)
     assert (await use(client, second)).report["session"] == other
 
 
-async def test_a_bad_handle_is_a_tool_error_and_touches_nothing(site):
-    puppet = site.add("a", HANDLES)
+async def test_a_bad_handle_is_a_tool_error_and_touches_nothing(site, era):
+    puppet = site.add("a", HANDLES, era=era)
     site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
     ada, bob = site.client("a", "ada"), site.client("a", "bob")
     handle = await opened(ada)
@@ -72,23 +72,25 @@ async def test_a_bad_handle_is_a_tool_error_and_touches_nothing(site):
     assert (await use(ada, handle)).report
 
 
-async def test_a_handle_never_leads_to_a_fresh_session_in_place_of_its_own(site):
-    puppet = site.add("a", HANDLES | {"idle_timeout": 1})
+async def test_a_handle_never_leads_to_a_fresh_session_in_place_of_its_own(site, era):
+    puppet = site.add("a", HANDLES | {"idle_timeout": 1}, era=era)
     client = site.start().client("a")
     assert (await use(client, crashed := await opened(client), ["exit"])).why == ("server_exited", "unknown")
     assert refusal(await use(client, crashed))
     idle = await opened(client)
     await eventually(lambda: not alive(puppet.pids[1]))
     assert refusal(await use(client, idle))
-    replaced, new = await opened(client), site.add("a", HANDLES)
+    replaced, new = await opened(client), site.add("a", HANDLES, era=era)
     await use(client, replaced, elicit())  # which keeps the old server running
     await site.reload()
     assert refusal(await use(client, replaced))
     assert (len(puppet.pids), new.pids) == (3, [])
 
 
-async def test_at_max_sessions_the_model_is_told_to_close_one_and_can_still_list(site):
-    puppet = site.add("a", HANDLES | {"max_sessions": 2, "queue_timeout": 1}, at_start=[["gate", "start"]])
+async def test_at_max_sessions_the_model_is_told_to_close_one_and_can_still_list(site, era):
+    puppet = site.add(
+        "a", HANDLES | {"max_sessions": 2, "queue_timeout": 1}, at_start=[["gate", "start"]], era=era
+    )
     async with background(opened(client := site.start().client("a"))):
         await puppet.reached("start")
     await eventually(lambda: site.daemon.events("call"))
@@ -101,9 +103,9 @@ async def test_at_max_sessions_the_model_is_told_to_close_one_and_can_still_list
     assert (await use(client, handle)).report
 
 
-async def test_a_name_that_clashes_is_reported_and_can_be_changed(site):
+async def test_a_name_that_clashes_is_reported_and_can_be_changed(site, era):
     own = {"name": "login", "inputSchema": {"type": "object", "properties": {"session": {"type": "string"}}}}
-    puppet = site.add("a", HANDLES, tools=[own, RUN | {"name": "open_session"}])
+    puppet = site.add("a", HANDLES, tools=[own, RUN | {"name": "open_session"}], era=era)
     client = site.start().client("a")
     assert len((await client.send("tools/list")).result["tools"]) == 2
     assert [event["tool"] for event in site.daemon.events("hid a tool whose name clashes")] == [

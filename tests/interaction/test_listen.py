@@ -1,9 +1,9 @@
-"""`subscriptions/listen` over a legacy server's notifications."""
+"""`subscriptions/listen` and the server's notifications that feed it."""
 
 from contextlib import AsyncExitStack
 
-from tests.support.clients.modern import META
-from tests.support.waiting import background, eventually
+from tests.support.clients.modern import META, Client
+from tests.support.waiting import background, eventually, settle
 
 TOOLS, PROMPTS = "notifications/tools/list_changed", "notifications/prompts/list_changed"
 UPDATED = "notifications/resources/updated"
@@ -35,8 +35,8 @@ async def test_a_listener_is_acknowledged_first_and_gets_only_what_it_chose_tagg
         ]
 
 
-async def test_a_resource_that_the_server_refuses_is_not_acknowledged(rig):
-    async with rig().client.listen(resourceSubscriptions=["a://missing", "a://b"]) as receive:
+async def test_a_resource_that_the_server_refuses_is_not_acknowledged(rig, era):
+    async with rig(era=era).client.listen(resourceSubscriptions=["a://missing", "a://b"]) as receive:
         assert (await receive())["params"]["notifications"] == {"resourceSubscriptions": ["a://b"]}
 
 
@@ -55,6 +55,7 @@ async def test_listeners_share_one_process_and_one_subscription(rig):
                 assert (await receive())["method"] == UPDATED
         await it.call(update("a://b"))
         assert [(await last())["method"] for _ in range(2)] == [UPDATED] * 2
+        await settle()
         assert it.received("resources/unsubscribe") == []
     await eventually(lambda: it.received("resources/unsubscribe"))
     assert (len(it.pids), len(it.received("resources/subscribe"))) == (1, 1)
@@ -78,13 +79,13 @@ async def test_a_listeners_session_is_idle_only_once_it_has_left(rig):
     it = rig("--idle-timeout", 0.2, over="http")
     async with it.client.listen(toolsListChanged=True) as receive:
         await receive()
-        await type(it.client)(it.daemon.url, {}).call()
+        await Client(it.daemon.url, {}).call()
         await eventually(lambda: list(it.http.sessions) == ["session-1"])
     await eventually(lambda: not it.http.sessions)
 
 
-async def test_a_stream_ends_with_its_result_at_shutdown(rig):
-    it = rig()
+async def test_a_stream_ends_with_its_result_at_shutdown(rig, era):
+    it = rig(era=era)
     async with it.client.listen(toolsListChanged=True) as receive:
         await receive()
         it.daemon.process.terminate()
@@ -96,8 +97,8 @@ async def test_a_stream_ends_with_its_result_at_shutdown(rig):
     assert await it.daemon.process.wait(30) == 0
 
 
-async def test_a_listener_that_does_not_read_is_dropped_and_slows_nobody(rig):
-    it = rig()
+async def test_a_listener_that_does_not_read_is_dropped_and_slows_nobody(rig, era):
+    it = rig(era=era)
     async with it.client.listen(toolsListChanged=True) as receive:
         await receive()
         assert (await it.call(["repeat", 8000, ["announce", TOOLS, {"pad": "x" * 5000}]])).report

@@ -7,18 +7,20 @@ from tests.support.waiting import eventually
 AT_START = {"notifications/initialized": [LIST_ROOTS]}
 
 
-async def test_by_default_a_command_is_not_offered_roots(rig):
+async def test_by_default_a_command_is_not_offered_roots(rig, client_era):
     it = rig()
-    done = await it.call(LIST_ROOTS, LIST_ROOTS)
+    client = await it.connect(client_era)
+    done = await client.call(LIST_ROOTS, LIST_ROOTS)
     assert "roots" not in done.report["offered"]
     assert [answer["code"] for answer in done.report["answers"]] == [-32601, -32601]
     [warning] = it.daemon.events("refused roots/list")
     assert "roots" in warning["advice"]
 
 
-async def test_by_default_a_url_may_ask_the_client(rig):
-    it = rig(over="http")
-    assert (await it.answer(await it.call(LIST_ROOTS), ROOTS)).report["answers"] == [ROOTS]
+async def test_by_default_a_url_may_ask_the_client(rig, era, client_era):
+    it = rig(over="http", era=era)
+    client = await it.connect(client_era)
+    assert (await client.converse(LIST_ROOTS, answers=[ROOTS])).report["answers"] == [ROOTS]
 
 
 async def test_configured_directories_are_the_answer_at_any_time_for_any_client(rig, tmp_path):

@@ -1,7 +1,7 @@
 """URL elicitation: as a question, and as error -32042."""
 
 from tests.support.clients.modern import Client
-from tests.support.waiting import background, eventually
+from tests.support.waiting import background, eventually, settle
 
 URL = {"mode": "url", "message": "Sign in", "url": "https://example.com/in"}
 VISIT = ["ask", "elicitation/create", URL | {"elicitationId": "e1"}]
@@ -39,6 +39,7 @@ async def test_a_second_refusal_waits_for_the_completion(rig):
     async with background(it.answer(asked, ACCEPT)) as done:
         await eventually(lambda: it.runs == 2)
         await it.send("tools/list")
+        await settle()
         assert (it.runs, done) == (2, [])
         await it.call(["notify", "notifications/elicitation/complete", {"elicitationId": "e1"}], name="other")
         await eventually(lambda: done)

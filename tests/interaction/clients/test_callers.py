@@ -13,8 +13,8 @@ WELL_KNOWN = "/.well-known/oauth-protected-resource"
 TOOLS = "notifications/tools/list_changed"
 
 
-async def test_only_a_known_token_of_an_allowed_caller_reaches_a_server(site):
-    puppet = site.add("a", {"allow": ["ada"]}, over="http")
+async def test_only_a_known_token_of_an_allowed_caller_reaches_a_server(site, era):
+    puppet = site.add("a", {"allow": ["ada"]}, over="http", era=era)
     site.start(auth=TOKENS)
     for token, status, challenge in [
         (None, 401, 'Bearer realm="mcp-bridge"'),
@@ -59,8 +59,8 @@ async def test_one_caller_can_use_nothing_of_anothers(site, era):
     assert not any("Bob" in entry.get("line", "") for entry in puppet.journal)
 
 
-async def test_callers_share_sessions_only_when_told_to_and_never_a_parked_call(site):
-    site.add("a", {"isolate_callers": False})
+async def test_callers_share_sessions_only_when_told_to_and_never_a_parked_call(site, era):
+    site.add("a", {"isolate_callers": False}, era=era)
     site.start(auth=TOKENS | {"anonymous": True})
     ada, nobody = site.client("a", "ada-token"), site.client("a")
     assert (await ada.call()).report["session"] == (await nobody.call()).report["session"]
@@ -69,15 +69,15 @@ async def test_callers_share_sessions_only_when_told_to_and_never_a_parked_call(
 
 
 @pytest.mark.parametrize(("proxies", "status"), [(["127.0.0.0/8"], 200), (["192.0.2.1", "unix"], 401)])
-async def test_a_header_names_the_caller_only_from_a_trusted_proxy(site, proxies, status):
-    site.add("a", {"allow": ["ada"]})
+async def test_a_header_names_the_caller_only_from_a_trusted_proxy(site, proxies, status, era):
+    site.add("a", {"allow": ["ada"]}, era=era)
     site.start(auth={"header": {"name": "X-User", "trusted_proxies": proxies}})
     assert (await Client(site.url("a"), headers={"x-user": "ada"}).call()).status == status
     assert (await site.client("a").call()).status == 401
 
 
-async def test_a_reload_that_takes_a_token_from_a_caller_ends_its_streams(site):
-    site.add("a")
+async def test_a_reload_that_takes_a_token_from_a_caller_ends_its_streams(site, era):
+    site.add("a", era=era)
     site.start(auth=TOKENS)
     ada, bob = site.client("a", "ada-token"), site.client("a", "bob-token")
     async with ada.listen(toolsListChanged=True) as ada_hears, bob.listen(toolsListChanged=True) as bob_hears:
@@ -89,8 +89,8 @@ async def test_a_reload_that_takes_a_token_from_a_caller_ends_its_streams(site):
         assert (await ada_hears())["method"] == TOOLS
 
 
-async def test_an_allowed_origin_gets_cors_and_no_other_gets_in(site):
-    site.add("a")
+async def test_an_allowed_origin_gets_cors_and_no_other_gets_in(site, era):
+    site.add("a", era=era)
     site.start(auth=TOKENS, allowed_origins=["https://app.example"], public_url="https://mcp.example")
     asking = {"origin": "https://app.example", "access-control-request-headers": "authorization, mcp-param-x"}
     preflight = await fetch(site.url("a"), "OPTIONS", headers=asking)
@@ -161,3 +161,24 @@ async def test_with_forward_auth_the_server_decides_and_callers_share_nothing(si
 
     intercept(puppet, lambda request: request.path == f"{WELL_KNOWN}/mcp", 200, '{"resource": "theirs"}')
     assert (await site.get(f"{WELL_KNOWN}/mcp")).json() == {"resource": "theirs"}
+
+
+async def test_host_and_origin_must_be_loopback_or_allowed(rig, era, client_era):
+    it = rig("--allowed-host", "mcp.example.com", "--allowed-origin", "https://app.example.com", era=era)
+    client = await it.connect(client_era)
+    for header, value, status in [
+        ("host", "localhost:1", 200),
+        ("host", "[::1]:80", 200),
+        ("host", "MCP.example.com:443", 200),
+        ("host", "evil.example.com", 403),
+        ("host", "localhost.example.com", 403),
+        ("host", "evil.example.com@localhost", 403),
+        ("origin", "http://localhost:3000", 200),
+        ("origin", "https://app.example.com", 200),
+        ("origin", "http://app.example.com", 403),
+        ("origin", "null", 403),
+        ("origin", "http://[", 403),
+    ]:
+        reply = await client.post(client.request("tools/list"), {header: value})
+        assert reply.status == status, value
+        assert status == 200 or f"allowed_{header}s" in reply.error["message"]

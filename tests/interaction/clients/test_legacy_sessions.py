@@ -34,8 +34,8 @@ async def test_one_url_serves_discover_and_initialize_and_a_call_needs_no_initia
     assert (await client.send("server/discover")).error["code"] == -32601
 
 
-async def test_a_request_needs_a_session_that_exists(rig):
-    it = rig()
+async def test_a_request_needs_a_session_that_exists(rig, era):
+    it = rig(era=era)
     client = await it.legacy_client()
     ping = client.request("ping")
     for headers, status in [

@@ -49,8 +49,8 @@ async def test_a_broken_stream_is_resumed_with_only_its_own_events(rig, era):
         assert (await receive())["error"]["data"]["reason"] == "interrupted"
 
 
-async def test_only_clients_that_know_them_get_priming_events(rig):
-    it = rig()
+async def test_only_clients_that_know_them_get_priming_events(rig, era):
+    it = rig(era=era)
     for revision, primed in [("2025-11-25", True), ("2025-06-18", False)]:
         done = await (await it.legacy_client(revision=revision)).call(
             ["progress", 1], meta={"progressToken": 1}
@@ -102,8 +102,8 @@ async def test_a_legacy_client_gets_no_question_on_the_stream_of_another_of_its_
     assert bystander[0].notes == []
 
 
-async def test_a_get_stream_that_is_never_read_loses_notifications_at_a_bound_and_holds_up_no_call(rig):
-    client = await rig().legacy_client()
+async def test_a_get_stream_that_is_never_read_loses_notifications_at_a_bound_and_holds_up_no_call(rig, era):
+    client = await rig(era=era).legacy_client()
     async with client.stream() as receive:
         assert (await client.call(["repeat", 800, ["announce", TOOLS, {"pad": "x" * 50_000}]])).report
         await client.delete()
@@ -113,8 +113,8 @@ async def test_a_get_stream_that_is_never_read_loses_notifications_at_a_bound_an
     assert 0 < count < 800
 
 
-async def test_a_legacy_client_gets_its_ids_back_in_a_form_that_it_accepts(rig):
-    it = rig()
+async def test_a_legacy_client_gets_its_ids_back_in_a_form_that_it_accepts(rig, era):
+    it = rig(era=era)
     client = await it.legacy_client()
     for id, accepted, expected in [
         (0, None, "application/json"),

@@ -64,8 +64,8 @@ async def test_what_need_not_change_passes_on_as_it_was_sent(rig, over):
     assert done.result["_meta"]["vendor/key"] == 1
 
 
-async def test_notifications_are_accepted_and_unknown_ones_passed_on(rig):
-    it = rig()
+async def test_notifications_are_accepted_and_unknown_ones_passed_on(rig, era):
+    it = rig(era=era)
     for method in ("notifications/cancelled", "vendor/hello"):
         accepted = await it.client.post({"jsonrpc": "2.0", "method": method, "params": {"requestId": 1}})
         assert (accepted.status, accepted.text) == (202, "")
@@ -82,10 +82,11 @@ async def test_ids_come_back_as_sent_even_when_they_overlap(rig):
     assert sorted(run["id"] for run in it.received("tools/call")) == list(range(4, 4 + len(ids)))
 
 
-async def test_half_a_surrogate_pair_does_not_stop_a_call(rig):
+async def test_half_a_surrogate_pair_does_not_stop_a_call(rig, client_era):
     it = rig()
-    assert (await it.send("vendor/echo", {"text": "a\ud83d"})).result["echo"] == {"text": "a\ufffd"}
-    done = await it.call(*reply_with(r'"result":{"text":"\ude00 \\ud83d \ud83d\ude00"}'))
+    client = await it.connect(client_era)
+    assert (await client.send("vendor/echo", {"text": "a\ud83d"})).result["echo"] == {"text": "a\ufffd"}
+    done = await client.call(*reply_with(r'"result":{"text":"\ude00 \\ud83d \ud83d\ude00"}'))
     assert done.result["text"] == "\ufffd \\ud83d 😀"
 
 
@@ -122,8 +123,8 @@ async def test_a_servers_errors_keep_their_meaning_in_the_modern_era(rig):
     }
 
 
-async def test_the_response_is_json_unless_a_notification_goes_first(rig, over):
-    it = rig(over=over)
+async def test_the_response_is_json_unless_a_notification_goes_first(rig, over, era):
+    it = rig(over=over, era=era)
     plain = await it.call(["progress", 1])
     assert plain.headers["content-type"] == "application/json"
     streamed = await it.call(["progress", 1], ["progress", 2], meta={"progressToken": 0})
@@ -165,8 +166,8 @@ async def test_a_disconnect_cancels_the_call(rig, over):
     assert cancel["params"]["requestId"] == it.received("tools/call")[0]["id"]
 
 
-async def test_each_accept_header_gets_a_form_that_it_accepts(rig):
-    it = rig()
+async def test_each_accept_header_gets_a_form_that_it_accepts(rig, era):
+    it = rig(era=era)
     for accept, script, expected in [
         (None, [], "application/json"),
         ("*/*", [["progress", 1]], "text/event-stream"),
@@ -180,8 +181,8 @@ async def test_each_accept_header_gets_a_form_that_it_accepts(rig):
         assert "mcp-session-id" not in done.headers
 
 
-async def test_bad_input_gets_its_status_and_code_and_disturbs_no_other_call(rig):
-    it = rig("--max-message-bytes", 300_000)
+async def test_bad_input_gets_its_status_and_code_and_disturbs_no_other_call(rig, era):
+    it = rig("--max-message-bytes", 300_000, era=era)
     client = it.client
     call = client.call_request(name="bad")
     bare = {"jsonrpc": "2.0", "id": 9, "method": "tools/list"}
@@ -260,14 +261,14 @@ async def test_bad_input_gets_its_status_and_code_and_disturbs_no_other_call(rig
 
 
 @pytest.mark.parametrize("name", ["世界", " padded ", "two\nlines", "=?base64?literal?="])
-async def test_a_name_may_be_sent_in_base64(rig, name):
-    it = rig()
+async def test_a_name_may_be_sent_in_base64(rig, name, era):
+    it = rig(era=era)
     assert (await it.client.post(it.client.call_request(name=name), {"mcp-name": sentinel(name)})).report
     assert it.received("tools/call")[0]["params"]["name"] == name
 
 
-async def test_the_server_gets_the_name_that_was_checked(rig):
-    it = rig()
+async def test_the_server_gets_the_name_that_was_checked(rig, era):
+    it = rig(era=era)
     request = it.client.call_request(name="safe")
     await it.client.post(request, content=json.dumps(request).replace('"name"', '"name": "unsafe", "name"'))
     assert "unsafe" not in it.received("tools/call")[0]["line"]
@@ -300,28 +301,8 @@ async def test_param_headers_are_checked_against_the_tools_schema(rig):
     assert (it.runs, len(it.received("tools/list"))) == (2, 1)
 
 
-async def test_host_and_origin_must_be_loopback_or_allowed(rig):
-    it = rig("--allowed-host", "mcp.example.com", "--allowed-origin", "https://app.example.com")
-    for header, value, status in [
-        ("host", "localhost:1", 200),
-        ("host", "[::1]:80", 200),
-        ("host", "MCP.example.com:443", 200),
-        ("host", "evil.example.com", 403),
-        ("host", "localhost.example.com", 403),
-        ("host", "evil.example.com@localhost", 403),
-        ("origin", "http://localhost:3000", 200),
-        ("origin", "https://app.example.com", 200),
-        ("origin", "http://app.example.com", 403),
-        ("origin", "null", 403),
-        ("origin", "http://[", 403),
-    ]:
-        reply = await it.client.post(it.client.request("tools/list"), {header: value})
-        assert reply.status == status, value
-        assert status == 200 or f"allowed_{header}s" in reply.error["message"]
-
-
-async def test_the_endpoint_has_two_paths_with_or_without_a_slash(rig):
-    base = rig().daemon.url.removesuffix("/mcp")
+async def test_the_endpoint_has_two_paths_with_or_without_a_slash(rig, era):
+    base = rig(era=era).daemon.url.removesuffix("/mcp")
     paths = ["/mcp/", "/servers/default/mcp", "/servers/default/mcp/", "/servers/other/mcp", "/"]
     assert [(await Client(base + path).call()).status for path in paths] == [200, 200, 200, 404, 404]
 

@@ -39,9 +39,10 @@ async def test_a_drain_refuses_new_calls_ends_streams_and_finishes_what_is_in_fl
     assert not any(map(alive, puppet.pids))
 
 
-async def test_with_nothing_in_flight_it_does_not_wait(site):
-    site.add("a")
-    await site.start(drain_timeout=600).client("a").call()
+async def test_with_nothing_in_flight_it_does_not_wait(site, era, client_era):
+    site.add("a", era=era)
+    client = await site.start(drain_timeout=600).connect(client_era, "a")
+    await client.call()
     await site.drain()
     assert await site.exited() == 0
 
@@ -55,8 +56,8 @@ async def test_a_call_still_parked_at_drain_timeout_is_given_up(site):
     assert not alive(puppet.pids[0])
 
 
-async def test_a_second_signal_cuts_the_drain_short(site):
-    site.add("a")
+async def test_a_second_signal_cuts_the_drain_short(site, era):
+    site.add("a", era=era)
     await site.start(drain_timeout=600).client("a").call(elicit())
     await site.drain()
     site.daemon.process.terminate()
@@ -87,9 +88,10 @@ async def test_a_drain_waits_for_a_childs_own_task(site, era):
     assert await site.exited() == 0
 
 
-async def test_a_running_call_is_answered_at_shutdown(rig):
-    it = rig("--drain-timeout", 0.2)
-    async with background(it.call(["gate", "never"])) as running:
+async def test_a_running_call_is_answered_at_shutdown(rig, era, client_era):
+    it = rig("--drain-timeout", 0.2, era=era)
+    client = await it.connect(client_era)
+    async with background(client.call(["gate", "never"])) as running:
         await it.reached("never")
         it.daemon.process.terminate()
         await eventually(lambda: running)

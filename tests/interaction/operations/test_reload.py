@@ -67,9 +67,9 @@ async def test_an_unchanged_server_keeps_its_sessions_and_listeners_of_a_changed
     assert (await site.client("added", "t").call()).report
 
 
-async def test_a_removed_server_takes_no_new_call_and_finishes_the_parked_one(site):
-    removed = site.add("removed")
-    site.add("kept")
+async def test_a_removed_server_takes_no_new_call_and_finishes_the_parked_one(site, era):
+    removed = site.add("removed", era=era)
+    site.add("kept", era=era)
     client = site.start().client("removed")
     asked = await client.call(elicit())
     del site.config["servers"]["removed"]
@@ -81,9 +81,9 @@ async def test_a_removed_server_takes_no_new_call_and_finishes_the_parked_one(si
     assert (await client.call()).status == 404
 
 
-async def test_a_server_that_is_put_back_before_it_has_left_has_lost_nothing(site):
-    site.add("a")
-    site.add("b")
+async def test_a_server_that_is_put_back_before_it_has_left_has_lost_nothing(site, era):
+    site.add("a", era=era)
+    site.add("b", era=era)
     client = site.start().client("a")
     asked, table = await client.call(elicit()), site.config["servers"].pop("a")
     await site.reload()
@@ -116,8 +116,8 @@ async def test_a_sticky_legacy_client_finishes_its_call_and_then_learns_that_its
         assert "result" in await receive()
 
 
-async def test_a_single_server_never_runs_beside_its_old_self(site):
-    puppet = site.add("a", {"sessions": "single"})
+async def test_a_single_server_never_runs_beside_its_old_self(site, era):
+    puppet = site.add("a", {"sessions": "single"}, era=era)
     client = site.start().client("a")
     asked = await client.call(elicit())
     site.config["servers"]["a"]["env"] = {"NEW": "1"}
@@ -135,9 +135,9 @@ async def test_a_single_server_never_runs_beside_its_old_self(site):
     "text",
     ["[servers.a", '[servers.a]\ncomand = "x"', 'tls_cert = "x"\ntls_key = "x"\n[servers.a]\ncommand = "x"'],
 )
-async def test_a_bad_file_is_refused_and_the_old_one_stays(site, text):
-    site.add("a")
-    client = site.start().client("a")
+async def test_a_bad_file_is_refused_and_the_old_one_stays(site, text, era, client_era):
+    site.add("a", era=era)
+    client = await site.start().connect(client_era, "a")
     session = (await client.call()).report["session"]
     assert (await site.reload(text))["event"] == "refused the new configuration"
     assert (await client.call()).report["session"] == session

@@ -25,8 +25,8 @@ async def on_next(client):
     return (await client.call()).report["session"].isdecimal()
 
 
-async def test_a_caller_keeps_its_side_and_a_larger_share_only_adds_callers(site):
-    roll_out(site, {"isolate_callers": False})
+async def test_a_caller_keeps_its_side_and_a_larger_share_only_adds_callers(site, era):
+    roll_out(site, {"isolate_callers": False}, era=era)
     site.start(auth={"tokens": {name: name for name in CALLERS}})
 
     async def moved():
@@ -44,8 +44,8 @@ async def test_a_caller_keeps_its_side_and_a_larger_share_only_adds_callers(site
     assert metrics[series.format("current")] + metrics[series.format("next")] == 120
 
 
-async def test_anonymous_modern_calls_go_one_by_one_and_a_legacy_session_stays_put(site):
-    roll_out(site)
+async def test_anonymous_modern_calls_go_one_by_one_and_a_legacy_session_stays_put(site, era):
+    roll_out(site, era=era)
     client, old = site.start().client("a"), await site.legacy_client("a")
     assert {await on_next(client) for _ in range(40)} == {True, False}
     assert len({await on_next(old) for _ in range(10)}) == 1
@@ -79,8 +79,8 @@ async def test_a_retry_task_and_cursor_stay_with_the_side_that_issued_them(site,
     )
 
 
-async def test_a_handle_stays_with_its_side(site):
-    roll_out(site, {"sessions": "handles"})
+async def test_a_handle_stays_with_its_side(site, era):
+    roll_out(site, {"sessions": "handles"}, era=era)
     client = site.start().client("a")
     await share(site, percent=100)
     handle = (await client.send("tools/call", {"name": "open_session"})).result["structuredContent"]
@@ -90,8 +90,8 @@ async def test_a_handle_stays_with_its_side(site):
     )
 
 
-async def test_a_listener_moves_with_its_share_and_promoting_next_keeps_its_sessions(site):
-    _, new = roll_out(site)
+async def test_a_listener_moves_with_its_share_and_promoting_next_keeps_its_sessions(site, era):
+    _, new = roll_out(site, era=era)
     site.config["servers"]["a"]["next"]["percent"] = 0
     client = site.start().client("a")
     async with client.listen(toolsListChanged=True) as receive:

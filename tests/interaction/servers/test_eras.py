@@ -30,9 +30,10 @@ def refusal(code, **data):
     ],
     ids=range(7),
 )
-async def test_any_reply_but_a_modern_one_means_legacy_in_the_same_process(rig, script):
+async def test_any_reply_but_a_modern_one_means_legacy_in_the_same_process(rig, script, client_era):
     it = rig(on={PROBE: script})
-    assert (await it.call()).report
+    client = await it.connect(client_era)
+    assert (await client.call()).report
     assert (found(it), len(it.pids)) == (["legacy"], 1)
 
 
@@ -47,42 +48,44 @@ async def test_a_server_that_dies_on_the_probe_is_legacy_and_is_never_probed_aga
     assert len(it.received(PROBE)) == 1
 
 
-async def test_a_slow_modern_server_is_modern_though_initialize_was_tried(rig):
+async def test_a_slow_modern_server_is_modern_though_initialize_was_tried(rig, client_era):
     it = rig(era="modern", at_start=[["sleep", 5.5]])
-    assert (await it.call()).report
+    client = await it.connect(client_era)
+    assert (await client.call()).report
     assert (found(it), len(it.pids), len(it.received("initialize"))) == (["modern"], 1, 1)
 
 
-async def test_a_server_with_only_later_revisions_is_an_error_that_lists_them(rig):
+async def test_a_server_with_only_later_revisions_is_an_error_that_lists_them(rig, client_era):
     it = rig(on={PROBE: refusal(-32022, supported=["2099-01-01"])})
-    assert "2099-01-01" in (await it.call()).error["message"]
+    assert "2099-01-01" in (await it.first_reply(client_era)).error["message"]
     assert it.received("initialize") == []
 
 
-async def test_a_fixed_era_sends_nothing_of_the_other(rig, era):
+async def test_a_fixed_era_sends_nothing_of_the_other(rig, era, client_era):
     it = rig("--era", "legacy" if era == "modern" else "modern", era=era)
-    assert (await it.call()).why == ("start_failed", "not_run")
+    assert (await it.first_reply(client_era)).why == ("start_failed", "not_run")
     assert [entry["method"] for entry in it.journal if "method" in entry] == [
         "initialize" if era == "modern" else PROBE
     ]
 
 
 @pytest.mark.parametrize("answer", [(404, "<html>"), (405,), (400, error_body("no", -32000))], ids=str)
-async def test_an_http_refusal_of_the_probe_means_legacy(rig, answer):
+async def test_an_http_refusal_of_the_probe_means_legacy(rig, answer, client_era):
     it = rig(over="http")
     intercept(it, PROBE, *answer)
-    assert (await it.call()).report
+    client = await it.connect(client_era)
+    assert (await client.call()).report
     assert found(it) == ["legacy"]
 
 
 @pytest.mark.parametrize("status", [401, 429, 503])
-async def test_trouble_is_an_error_and_no_era_is_remembered(rig, status):
+async def test_trouble_is_an_error_and_no_era_is_remembered(rig, status, client_era):
     it = rig(over="http", era="modern")
     intercept(it, PROBE, status, lambda request: error_body("later", -32603, request.message["id"]))
-    assert (await it.call()).why[1] == "not_run"
+    assert (await it.first_reply(client_era)).why[1] == "not_run"
     assert (found(it), posts(it, "initialize")) == ([], [])
     intercept(it, "nothing")
-    assert (await it.call()).report
+    assert (await (await it.connect(client_era)).call()).report
     assert found(it) == ["modern"]
 
 
@@ -114,12 +117,13 @@ async def test_an_upgrade_and_a_rollback_at_one_url_fail_no_call_and_lose_no_lis
     assert found(it) == ["legacy", "modern", "legacy", "modern"]
 
 
-async def test_a_command_that_is_upgraded_is_followed_when_it_next_starts(rig):
+async def test_a_command_that_is_upgraded_is_followed_when_it_next_starts(rig, client_era):
     it = rig()
+    client = await it.connect(client_era)
     for era in ("modern", "legacy"):
-        await it.call(["exit"])
+        await client.call(["exit"])
         it.become(era)
-        assert (await it.answer(await it.call(elicit()), accept())).report["answers"] == [accept()]
+        assert (await client.converse(elicit(), answers=[accept()])).report["answers"] == [accept()]
     assert (found(it), len(it.pids)) == (["legacy", "modern", "legacy"], 3)
 
 
@@ -131,21 +135,22 @@ async def test_a_modern_servers_state_is_never_run_as_a_new_call_after_a_rollbac
     assert it.runs == 1
 
 
-async def test_http_sse_is_found_last_and_carries_questions(rig):
+async def test_http_sse_is_found_last_and_carries_questions(rig, client_era):
     it = rig(over="http", sse=True, revision="2024-11-05")
-    assert (await it.answer(await it.call(elicit()), accept())).report["answers"] == [accept()]
+    client = await it.connect(client_era)
+    assert (await client.converse(elicit(), answers=[accept()])).report["answers"] == [accept()]
     opening = [(request.command, request.message.get("method")) for request in it.http.requests[:3]]
     assert opening == [("POST", PROBE), ("POST", "initialize"), ("GET", None)]
     assert it.http.requests[-1].path == "/messages?to=session-1"
-    assert (await it.call(["hang_up"], ["hang"])).why == ("interrupted", "unknown")
-    assert (await it.call()).report["session"] == "session-2"
+    assert (await client.call(["hang_up"], ["hang"])).why == ("interrupted", "unknown")
+    assert (await client.call()).report["session"] == "session-2"
     assert found(it) == ["sse"]
 
 
-async def test_an_sse_endpoint_at_another_origin_is_refused(rig, tmp_path, http_puppet):
+async def test_an_sse_endpoint_at_another_origin_is_refused(rig, tmp_path, http_puppet, client_era):
     elsewhere = http_puppet(tmp_path, {})
     it = rig("--transport", "sse", over="http", sse=True, endpoint=elsewhere.url)
-    refused = await it.call()
+    refused = await it.first_reply(client_era)
     elsewhere.close()
     assert "another origin" in refused.error["message"]
     assert (elsewhere.requests, [request.command for request in it.http.requests]) == ([], ["GET"])
@@ -158,14 +163,14 @@ async def test_a_url_whose_era_is_given_as_legacy_is_never_probed(rig):
     assert posts(it, "server/discover") == []
 
 
-async def test_no_connection_and_then_a_403_settle_no_era(rig, http_puppet):
+async def test_no_connection_and_then_a_403_settle_no_era(rig, http_puppet, client_era):
     it = rig(over="http", era="modern")
     it.http.close()
-    assert (await it.call()).why == ("unreachable", "not_run")
+    assert (await it.first_reply(client_era)).why == ("unreachable", "not_run")
     it.http = http_puppet(it.home, {}, it.http.server_port)
     intercept(it, "server/discover", 403)
-    assert (await it.call()).why == ("upstream_auth", "not_run")
+    assert (await it.first_reply(client_era)).why == ("upstream_auth", "not_run")
     assert it.daemon.events("found the server's era") == []
     intercept(it, "nothing")
-    assert (await it.call()).report["session"] == "modern"
+    assert (await (await it.connect(client_era)).call()).report["session"] == "modern"
     assert posts(it, "initialize") == []

@@ -15,14 +15,14 @@ async def test_every_legacy_revision_is_served(rig, over, revision):
 
 
 @pytest.mark.parametrize("revision", ["2026-07-28", "1999-01-01"])
-async def test_no_other_revision_is_accepted_through_initialize(rig, revision):
-    refused = await rig(revision=revision).call()
+async def test_no_other_revision_is_accepted_through_initialize(rig, revision, client_era):
+    refused = await rig(revision=revision).first_reply(client_era)
     assert refused.why == ("start_failed", "not_run")
     assert revision in refused.error["message"]
 
 
-async def test_a_child_that_dies_on_a_cancel_hangs_nobody(rig):
-    it = rig("--interactive", "false", on={"notifications/cancelled": [["exit"]]})
+async def test_a_child_that_dies_on_a_cancel_hangs_nobody(rig, era):
+    it = rig("--interactive", "false", on={"notifications/cancelled": [["exit"]]}, era=era)
     async with background(it.call(["gate", "never"])) as bystander:
         async with background(it.call(["gate", "never"])):
             await it.reached("never", 2)
@@ -31,47 +31,55 @@ async def test_a_child_that_dies_on_a_cancel_hangs_nobody(rig):
     assert (await it.call()).report["answers"] == []
 
 
-async def test_a_child_that_never_answers_is_stopped_and_may_recover(rig):
+async def test_a_child_that_never_answers_is_stopped_and_may_recover(rig, client_era):
     it = rig("--start-timeout", 1.5, on={"initialize": [["gate", "ready"]]})
-    refused = await it.call()
+    refused = await it.first_reply(client_era)
     assert refused.why == ("start_failed", "not_run")
     assert "start_timeout" in refused.error["message"]
     it.open("ready")
-    assert (await it.call()).report["session"] == str(it.pids[1])
+    assert (await (await it.connect(client_era)).call()).report["session"] == str(it.pids[1])
     assert not alive(it.pids[0])
     assert (await it.get("/servers/default/healthz")).status_code == 200
 
 
-async def test_a_slow_start_does_not_count_against_queue_timeout(rig):
+async def test_a_slow_start_does_not_count_against_queue_timeout(rig, client_era):
     it = rig("--queue-timeout", 0.2, on={"initialize": [["sleep", 1]]})
-    assert all(reply.report for reply in await gather(it.call(), it.call()))
+
+    async def call():
+        return await (await it.connect(client_era)).call()
+
+    assert all(reply.report for reply in await gather(call(), call()))
 
 
-async def test_other_lines_on_stdout_are_skipped_and_logged(rig):
-    it = rig(at_start=[["raw", "Welcome \x1b[31m!"], ["raw", ""], ["raw", "[1, 2]"]], newline="\r\n")
-    assert (await it.call(["raw", '{"id": $ID, "error": "a log line"}'])).report["answers"] == []
+async def test_other_lines_on_stdout_are_skipped_and_logged(rig, era, client_era):
+    it = rig(at_start=[["raw", "Welcome \x1b[31m!"], ["raw", ""], ["raw", "[1, 2]"]], newline="\r\n", era=era)
+    client = await it.connect(client_era)
+    assert (await client.call(["raw", '{"id": $ID, "error": "a log line"}'])).report["answers"] == []
     assert it.daemon.events("skipped a line on stdout")[0]["text"] == "Welcome \x1b[31m!"
     assert "\x1b" not in it.daemon.log
 
 
-async def test_a_flood_on_stderr_is_drained_and_limited(rig):
-    it = rig()
-    assert (await it.call(["stderr", "noise\n", 100_000])).report
+async def test_a_flood_on_stderr_is_drained_and_limited(rig, era, client_era):
+    it = rig(era=era)
+    client = await it.connect(client_era)
+    assert (await client.call(["stderr", "noise\n", 100_000])).report
     assert 0 < len(it.daemon.events("stderr")) < 2000
 
 
 @pytest.mark.parametrize("where", [{}, {"over": "http"}, {"over": "http", "json": True}], ids=str)
-async def test_a_message_over_the_limit_fails_only_its_call(rig, where):
-    it = rig("--max-message-bytes", 100_000, "--interactive", "false", **where)
-    async with background(it.call(["gate", "go"])) as bystander:
+async def test_a_message_over_the_limit_fails_only_its_call(rig, where, era, client_era):
+    it = rig("--max-message-bytes", 100_000, "--interactive", "false", **where, era=era)
+    client = await it.connect(client_era)
+    async with background(client.call(["gate", "go"])) as bystander:
         await it.reached("go")
         for id_last in (False, True):
-            assert (await it.call(["big", 2_000_000, id_last])).why == ("too_large", "unknown")
+            assert (await client.call(["big", 2_000_000, id_last])).why == ("too_large", "unknown")
         it.open("go")
         await eventually(lambda: bystander)
     assert bystander[0].report["answers"] == []
 
 
-async def test_a_reply_that_is_not_json_fails_its_call(rig, over):
-    reply = await rig(over=over).call(["raw", '{"jsonrpc":"2.0","id":$ID,"result":{"x":NaN}}'], ["hang"])
+async def test_a_reply_that_is_not_json_fails_its_call(rig, era, client_era, over):
+    client = await rig(over=over, era=era).connect(client_era)
+    reply = await client.call(["raw", '{"jsonrpc":"2.0","id":$ID,"result":{"x":NaN}}'], ["hang"])
     assert reply.why == ("bad_response", "unknown")
