@@ -68,3 +68,12 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     assert [path.name for path in PAGES if f"(docs/{path.name})" not in PAGES[ROOT / "README.md"]] == [
         "README.md"
     ]
+
+
+@pytest.mark.parametrize(
+    "words", [("1.9.0", "--era legacy"), ("TypeScript SDK", "60 s")], ids=["probe", "question"]
+)
+def test_the_manual_names_what_the_bridge_cannot_cure(words):
+    pages = (ROOT / "docs").glob("*.md")
+    paragraphs = [paragraph for page in pages for paragraph in page.read_text("utf-8").split("\n\n")]
+    assert any(all(word in paragraph for word in words) for paragraph in paragraphs)

@@ -103,3 +103,11 @@ async def test_notifications_for_a_server_that_is_not_reading_end_no_call(rig):
         it.open("bystander")
         await eventually(lambda: bystander)
     assert bystander[0].report
+
+
+async def test_a_server_runs_in_the_cwd_that_a_clients_file_gives_it(site, serve):
+    (work := site.directory / "work").mkdir()
+    (path := site.directory / ".cursor/mcp.json").parent.mkdir()
+    path.write_text(json.dumps({"mcpServers": {"a": site.puppet().table | {"cwd": "work"}}}))
+    done = await Client(serve("--config", path).url).call()
+    assert work.samefile(psutil.Process(int(done.report["session"])).cwd())

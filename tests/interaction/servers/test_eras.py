@@ -1,8 +1,10 @@
 """Finding a server's era and transport, and following it when they change."""
 
+import json
+
 import pytest
 
-from tests.support.clients.modern import accept, elicit
+from tests.support.clients.modern import Client, accept, elicit
 from tests.support.puppet.intercept import error_body, intercept, posts
 from tests.support.waiting import background, eventually, gather
 
@@ -174,3 +176,9 @@ async def test_no_connection_and_then_a_403_settle_no_era(rig, http_puppet, clie
     intercept(it, "nothing")
     assert (await (await it.connect(client_era)).call()).report["session"] == "modern"
     assert posts(it, "initialize") == []
+
+
+async def test_a_url_in_geminis_file_reaches_an_sse_server(site, serve):
+    (path := site.directory / ".gemini/settings.json").parent.mkdir()
+    path.write_text(json.dumps({"mcpServers": {"a": site.puppet(over="http", sse=True).table}}))
+    assert (await Client(serve("--config", path).url).call()).report["session"] == "session-1"

@@ -1,25 +1,12 @@
-"""What real clients and servers do to a proxy, where no other file's subject covers it."""
+"""Reading the JSON files in which MCP clients list their servers."""
 
 import json
-from pathlib import Path
 
-import psutil
 import pytest
 
 from bridge.config.load import load
-from tests.support.clients.modern import Client
 
-TOOLS = "notifications/tools/list_changed"
 URL = "http://127.0.0.1:1/mcp"
-
-
-@pytest.mark.parametrize(
-    "words", [("1.9.0", "--era legacy"), ("TypeScript SDK", "60 s")], ids=["probe", "question"]
-)
-def test_the_manual_names_what_the_bridge_cannot_cure(words):
-    pages = (Path(__file__).parents[2] / "docs").glob("*.md")
-    paragraphs = [paragraph for page in pages for paragraph in page.read_text("utf-8").split("\n\n")]
-    assert any(all(word in paragraph for word in words) for paragraph in paragraphs)
 
 
 def saved(path, entry, **others):
@@ -42,18 +29,6 @@ def test_each_clients_way_to_name_a_url_and_a_variable_is_read(tmp_path, monkeyp
     [server] = settings.servers
     assert (server.url, server.headers, server.transport) == (URL, {"Key": "filled"}, "auto")
     assert settings.notes == ()
-
-
-async def test_a_url_in_geminis_file_reaches_an_sse_server(site, serve):
-    path = saved(site.directory / ".gemini/settings.json", site.puppet(over="http", sse=True).table)
-    assert (await Client(serve("--config", path).url).call()).report["session"] == "session-1"
-
-
-async def test_a_server_runs_in_the_cwd_that_a_clients_file_gives_it(site, serve):
-    (work := site.directory / "work").mkdir()
-    path = saved(site.directory / ".cursor/mcp.json", site.puppet().table | {"cwd": "work"})
-    done = await Client(serve("--config", path).url).call()
-    assert work.samefile(psutil.Process(int(done.report["session"])).cwd())
 
 
 @pytest.mark.parametrize("restriction", [{"sandboxEnabled": True}, {"includeTools": []}], ids=str)
