@@ -49,6 +49,7 @@ class LegacyClient:
                 await self._delete(rng.choice([0, 1]))
             self._session.dropped_a_stream = True
             self._chores.cancel_scope.cancel()
+        await self._judge.finish()
 
     async def _initialize(self):
         session, id = self._session, next(self._ids)

@@ -15,6 +15,7 @@ class LegacyJudge(Judge):
         self.tokens = {}  # each call's progress token
         self._session = session
         self._given = {}  # the client's first reply to each question
+        self._unexplained = []  # each 404 that had no cause yet, with its time and the sticky processes
 
     def greeting(self, reply):
         session = self._session
@@ -45,16 +46,22 @@ class LegacyJudge(Judge):
         )
 
     def session_gone(self):
-        """The client got 404."""
-        session = self._session
-        if not session.deleted:
-            self._history.note("sticky state lost", session.name)
-            plans = self._history.plans_since(session.began)
-            lost = any(
-                each.side.sessions == "sticky" and (each.inspector.is_closing or len(plans) > 1)
-                for each in session.processes
-            )
-            self._require(lost, Promise.ANSWERED, "404 for a session that has not ended", session.name)
+        """The client got 404. Unless it ended the session itself, a sticky process must have been lost."""
+        session, history = self._session, self._history
+        if session.deleted:
+            return
+        history.note("sticky state lost", session.name)
+        sticky = [each for each in session.processes if each.side.sessions == "sticky"]
+        moved = len(history.plans_since(session.began)) > 1
+        if not (sticky and moved) and not any(each.inspector.is_closing for each in sticky):
+            self._unexplained.append((trio.current_time(), sticky))
+
+    async def finish(self):
+        """A 404 may come just before its process stops, in the same instant, so it is judged afterwards."""
+        await trio.sleep(SLACK)
+        for when, processes in self._unexplained:
+            lost = any(each.inspector.stopped_at == when for each in processes)
+            self._require(lost, Promise.ANSWERED, "404 for a session that had not ended", self._session.name)
 
     # What the server sends
 
