@@ -285,8 +285,14 @@ async def test_the_room_comes_back_when_a_client_ends_its_session_in_mid_call(sc
 
 
 @pytest.mark.parametrize("kind", ["sse"])
-@pytest.mark.parametrize("small_ones", [0, 14], ids=["queued", "also waiting for a place in the queue"])
-async def test_the_room_comes_back_when_a_stream_closes_with_messages_queued(scene, small_ones):
+@pytest.mark.parametrize(
+    ("small_ones", "posts_give_up"),
+    [(0, False), (14, False), (14, True)],  # the queue has 16 places
+    ids=["queued", "waiting for a place", "gave up waiting for a place"],
+)
+async def test_the_room_comes_back_when_a_stream_closes_with_messages_queued(
+    scene, small_ones, posts_give_up
+):
     async def post(request, size):
         await LegacyClient.post(client, request, content=padded(request, size))
 
@@ -300,7 +306,10 @@ async def test_the_room_comes_back_when_a_stream_closes_with_messages_queued(sce
             nursery.start_soon(post, client.call_request(), size)
             await settle()
         assert await scene.is_refused(await scene.connect("a", kind="modern"), JUST_LARGE)
-        client.stream_scope.cancel()
+        (nursery.cancel_scope if posts_give_up else client.stream_scope).cancel()
+    await settle()
+    client.stream_scope.cancel()
+    await settle()
     puppet.open("start")
     await scene.assert_all_room_is_free()
     assert puppet.runs == 4
