@@ -3,8 +3,7 @@
 import importlib
 import math
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 import trio
@@ -17,9 +16,10 @@ from bridge.core.interface import Caller
 from bridge.core.limits import Budget, OverBudget, Reservation
 from bridge.daemon.context import DaemonContext
 from bridge.fleet import forwarded_header
+from bridge.front.endpoint import ClassifiedRequest, RequestKind
 from bridge.http.connection import App
 from bridge.http.exchange import RETRY_SOON, Exchange, HttpError, Receive, Scope, Send
-from bridge.routing.server import Server, is_sse
+from bridge.routing.server import Server
 
 if TYPE_CHECKING:
     from bridge.fleet.router import Router
@@ -39,17 +39,14 @@ class Application:
     async def main(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         path = exchange.path
-        if forwarded_header.HEADER in exchange.headers:
-            exchange.extra_headers.append(
-                (forwarded_header.HEADER, b"1")
-            )  # so that the forwarder knows that it reached a bridge
+        forwarded = forwarded_header.HEADER in exchange.headers
+        if forwarded:  # the forwarder looks for this, to know that it has reached a bridge
+            exchange.extra_headers.append((forwarded_header.HEADER, b"1"))
         try:
             # Probes come with any Host, and like metadata they learn nothing worth guarding.
             if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
                 await self._page("daemon.health", scope, receive, send)
-            elif forwarded_header.HEADER not in exchange.headers and self._daemon.policy.guard.check(
-                exchange
-            ):
+            elif not forwarded and self._daemon.policy.guard.check(exchange):
                 await exchange.finish(204)
             elif server := self._daemon.server_at(path):
                 await self._serve(exchange, server)
@@ -87,38 +84,36 @@ class Application:
 
     async def _serve(self, exchange: Exchange, server: Server) -> None:
         vouched = None
-        if (
-            forwarded_header.HEADER in exchange.headers
-        ):  # in place of the guard, which the first replica applied
-            vouched = forwarded_header.verify(server.fronts.sealer, exchange.headers[forwarded_header.HEADER])
+        # A replica's word takes the place of the Host and Origin checks, which that replica has made.
+        if (header := exchange.headers.get(forwarded_header.HEADER)) is not None:
+            vouched = forwarded_header.verify(server.fronts.sealer, header)
             exchange.forwarded, exchange.peer = True, vouched.peer
         admission = await self._admit(exchange, server)
         if vouched and vouched.caller != admission.caller.name:
             raise HttpError(403, "The replicas disagree on who the caller is. Give them the same [auth].")
-        serve = partial(server.serve, exchange, admission.caller)
-        if self._router:
-            serve = partial(self._router.serve, exchange, server, admission.caller, serve)
         exchange.reservation = room = Reservation(server.large_requests, admission.caller)
         try:
-            if exchange.method == "GET" or exchange.headers.get(b"mcp-method") == b"subscriptions/listen":
-                await self._serve_stream(exchange, server, admission, serve)
-            else:
-                with self.requests:
-                    await serve()
+            with self.requests:
+                request = await server.endpoint.classify(exchange, admission.caller)
+                if not request.is_endless and request.kind is not RequestKind.SESSION_RESUME:
+                    return await self._route(request, server)
+            await self._serve_stream(request, server, admission)
         finally:
             room.release()
 
-    async def _serve_stream(
-        self, exchange: Exchange, server: Server, admission: Admission, serve: Callable[[], Awaitable[None]]
-    ) -> None:
+    def _route(self, request: ClassifiedRequest, server: Server) -> Awaitable[None]:
+        return self._router.serve(request, server) if self._router else server.endpoint.serve(request)
+
+    async def _serve_stream(self, request: ClassifiedRequest, server: Server, admission: Admission) -> None:
+        exchange = request.exchange
         # A stream has no end of its own, so it is given that of its caller's right to it. Ending an
         # HTTP+SSE stream would end its session too, whose client can renew its token for each POST.
-        left = math.inf if is_sse(exchange) else admission.until - time.time()
+        left = math.inf if request.kind is RequestKind.SSE_GET else admission.until - time.time()
         self._take_stream(server, admission.caller)
         with trio.move_on_after(max(left, 0)) as scope:
             self._streams[scope] = exchange, server, admission
             try:
-                await serve()
+                await self._route(request, server)
             finally:
                 del self._streams[scope]
                 self._stream_budget.give_back(admission.caller, 1)

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 import trio
 
 from bridge.core.errors import BridgeError
-from bridge.core.interface import ANONYMOUS, Caller
+from bridge.core.interface import ANONYMOUS
 from bridge.core.settings import ServerSettings
 from bridge.core.tokens import Node
 from bridge.fleet import forwarded_header
 from bridge.fleet.forwarder import Broken, Forwarder, Unreached
 from bridge.fleet.locks import DirectoryError, Lock, lock_for
+from bridge.front.endpoint import ClassifiedRequest, RequestKind
 from bridge.front.legacy.session_ids import LIFETIME, SessionId
 from bridge.front.legacy.session_store import SESSION_GONE
 from bridge.front.modern.listen import closing
-from bridge.front.whereabouts import Affinity
-from bridge.http.exchange import Exchange, HttpError
+from bridge.http.exchange import HttpError
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Response
 from bridge.routing.server import Server
@@ -32,6 +32,8 @@ _WAIT = 0.1  # between looks at a claim whose holder is stopping or gone
 
 
 class Router:
+    """Serves each request here, or forwards it to the replica that holds its state."""
+
     def __init__(self, forwarder: Forwarder, directory: "Directory | None", metrics: Metrics) -> None:
         self.forwarder = forwarder
         self.directory = directory
@@ -42,58 +44,43 @@ class Router:
         for scope in self.streams:
             scope.cancel()
 
-    async def serve(
-        self, exchange: Exchange, server: Server, caller: Caller, locally: Callable[[], Awaitable[None]]
-    ) -> None:
-        affinity = await server.affinity(exchange, caller)
-        await _RoutedRequest(self, exchange, server, caller, affinity, locally).serve()
+    async def serve(self, request: ClassifiedRequest, server: Server) -> None:
+        await _RoutedRequest(self, request, server).serve()
 
 
 class _RoutedRequest:
-    """One request's."""
+    """Tracks one request while the router decides which replica serves it."""
 
-    def __init__(
-        self,
-        router: Router,
-        exchange: Exchange,
-        server: Server,
-        caller: Caller,
-        affinity: Affinity,
-        locally: Callable[[], Awaitable[None]],
-    ) -> None:
+    def __init__(self, router: Router, request: ClassifiedRequest, server: Server) -> None:
         self._router = router
         self._directory = router.directory
-        self._exchange = exchange
+        self._request = request
+        self._exchange = request.exchange
         self._server = server
         self._context = server.fronts
-        self._caller = caller
-        self._affinity = affinity
-        self._locally = locally
+        self._caller = request.caller
+        self._locally: Callable[[], Awaitable[None]] = partial(server.endpoint.serve, request)
 
     async def serve(self) -> None:
-        affinity, settings = self._affinity, self._context.settings
+        affinity, session, settings = self._request.affinity, self._request.session, self._context.settings
         modes = {side.settings.sessions: side.settings for side in self._server.rollout.sides}
         if (refusal := self._context.refusal) and not affinity.follows_up:
-            if (
-                affinity.endless
-                and affinity.session
-                and affinity.session.home.address == self._context.node.address
-            ):
+            if self._request.is_endless and session and session.home.address == self._context.node.address:
                 return await self._locally()  # a call that is still running here may need this stream
             raise self._refusal(refusal)
         if affinity.owner and await self._forward(affinity.owner):
             return None
         if affinity.owner and affinity.only_there:
             return await self._locally()  # which serves it, or says that its owner is gone
-        if affinity.session and self._directory:
-            self._locally = partial(self._unless_ended, self._directory, affinity.session, self._locally)
+        if session and self._directory:
+            self._locally = partial(self._unless_ended, self._directory, session, self._locally)
         if self._directory and "single" in modes:
             return await self._by_lock(self._directory, lock_for(self._server, None), modes["single"])
-        if self._directory and "sticky" in modes and not (affinity.session and affinity.session.stateful):
+        if self._directory and "sticky" in modes and not (session and session.stateful):
             # Also a legacy client, since it shares its caller's process if the server is modern.
             caller = self._caller if settings.isolate_callers else ANONYMOUS
             return await self._by_lock(self._directory, lock_for(self._server, caller), modes["sticky"])
-        return await (self._to_session(affinity.session) if affinity.session else self._locally())
+        return await (self._to_session(session) if session else self._locally())
 
     async def _to_session(self, session: SessionId) -> None:
         """Its home, if that answers. Otherwise one replica takes over, or with no directory any."""
@@ -120,7 +107,7 @@ class _RoutedRequest:
         with suppress(DirectoryError):
             if session.home != self._context.node and await directory.has_ended(session.nonce):
                 raise HttpError(404, SESSION_GONE)
-            if self._exchange.method == "DELETE":
+            if self._request.kind is RequestKind.SESSION_DELETE:
                 await directory.end_session(session.nonce, session.issued + LIFETIME - time.time())
         await serve()
 
@@ -148,23 +135,23 @@ class _RoutedRequest:
             await trio.sleep(_WAIT)
 
     async def _under(self, lock: Lock) -> None:
-        with lock.use(self._affinity.endless) as scope:
+        with lock.use(self._request.is_endless) as scope:
             await self._locally()
         if scope.cancelled_caught:
             await self._conclude(gracefully=True)
 
     def _refusal(self, cause: BridgeError) -> HttpError:
-        cause.id = self._affinity.requests[0].id if self._affinity.requests else None
+        cause.id = self._request.requests[0].id if self._request.requests else None
         return HttpError(503, cause)
 
     async def _forward(self, node: Node) -> bool:
         """Returns whether the request has been answered. If not, nothing has run."""
-        exchange, context, affinity, router = self._exchange, self._context, self._affinity, self._router
+        exchange, context, request, router = self._exchange, self._context, self._request, self._router
         if exchange.forwarded or node.address in ("", context.node.address):
             return False
         outcome = "ok"
-        with trio.CancelScope() as scope, nullcontext() if affinity.endless else context.work:
-            if affinity.endless:
+        with trio.CancelScope() as scope, nullcontext() if request.is_endless else context.work:
+            if request.is_endless:
                 router.streams.add(scope)
             try:
                 await router.forwarder.forward(
@@ -178,7 +165,7 @@ class _RoutedRequest:
                 router.streams.discard(scope)
                 router.metrics.forwards.labels(self._server.name, outcome).inc()
         if outcome == "unreached" or (
-            outcome == "broken" and not affinity.requests and not exchange.streaming
+            outcome == "broken" and not request.requests and not exchange.streaming
         ):
             return False
         if outcome == "broken" or scope.cancelled_caught:
@@ -187,7 +174,7 @@ class _RoutedRequest:
 
     async def _conclude(self, gracefully: bool) -> None:
         """End a response that its owner did not."""
-        exchange, requests = self._exchange, self._affinity.requests
+        exchange, requests = self._exchange, self._request.requests
         text = "The replica that had the call stopped answering. It was not run again."
         lost = self._context.settings.error("interrupted", text, may_have_run=True).reply
         responses = [Response(each.id, closing(each.id) if gracefully else lost) for each in requests]

@@ -1,20 +1,28 @@
-"""One server's MCP endpoint: Streamable HTTP, for clients of both eras."""
+"""One server's HTTP endpoint, for clients of both eras.
 
-from msgspec import Raw
+Each request is classified once: its kind, which gives its era, and the replica that owns its state. The
+daemon, the fleet and the fronts all act on that one `ClassifiedRequest`.
+"""
+
+from enum import Enum, auto
+
+from msgspec import Struct
 
 from bridge.core.interface import Caller
+from bridge.core.tokens import Node
 from bridge.front.context import FrontContext
-from bridge.front.legacy.streamable_http import SESSION_HEADER, StreamableHttp
+from bridge.front.legacy import sse
+from bridge.front.legacy.session_ids import SessionId
+from bridge.front.legacy.streamable_http import SESSION_HEADER, StreamableHttp, resumes_request, starts_calls
 from bridge.front.modern.handler import ModernFront
 from bridge.front.modern.response import ModernResponse
-from bridge.front.whereabouts import Affinity
 from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import is_modern
 from bridge.protocol.headers import Headers
-from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
-from bridge.protocol.raw_json import member, raw
-from bridge.protocol.revisions import LEGACY, MODERN
+from bridge.protocol.jsonrpc import Body, Message, Notification, ProtocolError, Request, Response
+from bridge.protocol.raw_json import member, raw, read
+from bridge.protocol.revisions import ASKING, LEGACY, LEGACY_TASK_REQUESTS, MODERN, MODERN_TASK_REQUESTS
 
 # Statuses that the specification ties to an error code, whoever sends the error.
 _STATUSES = {
@@ -35,69 +43,185 @@ def _status(response: ModernResponse) -> int:
     return _STATUSES.get(code, 400 if response.refused and code != jsonrpc.INTERNAL_ERROR else 200)
 
 
-def _is_opening(request: Request) -> bool:
-    return request.method == "initialize" and not is_modern(request)
+class RequestKind(Enum):
+    """What an HTTP request is for."""
+
+    # From a modern client
+    CALL = auto()
+    LISTEN = auto()
+    NOTIFICATION = auto()
+    # From a legacy client, over Streamable HTTP
+    INITIALIZE = auto()
+    SESSION_POST = auto()
+    SESSION_GET = auto()
+    SESSION_RESUME = auto()  # a GET for the rest of one request's stream
+    SESSION_DELETE = auto()
+    # From a legacy client, over HTTP+SSE
+    SSE_GET = auto()
+    SSE_POST = auto()
 
 
-def _is_legacy(headers: Headers, body: Message | list[Raw]) -> bool:
+_ENDLESS = (RequestKind.LISTEN, RequestKind.SESSION_GET, RequestKind.SSE_GET)
+
+
+class Affinity(Struct, frozen=True):
+    """Where a request belongs, for a bridge that has replicas."""
+
+    owner: Node | None = None  # the replica that holds its state, by a token that verifies
+    only_there: bool = False  # no other replica could serve it, if its owner is gone
+    follows_up: bool = False  # it starts nothing, so a draining replica still takes it
+
+
+class ClassifiedRequest(Struct, frozen=True):
+    """An HTTP request that has been read and understood."""
+
+    kind: RequestKind
+    exchange: Exchange
+    caller: Caller
+    affinity: Affinity = Affinity()
+    body: Body | None = None  # of a POST
+    messages: list[Message] = []  # that the body holds
+    refusals: list[Response] = []  # for the members of a batch that are not messages
+    session: SessionId | None = None  # what a legacy client's `Mcp-Session-Id` says
+
+    @property
+    def requests(self) -> list[Request]:
+        """The JSON-RPC requests that its response must answer."""
+        return [message for message in self.messages if isinstance(message, Request)]
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether its response is a stream with no end of its own."""
+        return self.kind in _ENDLESS
+
+
+def _is_legacy(headers: Headers, body: Body) -> bool:
     """A request's era is decided by its envelope, never by its method."""
     version = headers.get(b"mcp-protocol-version", b"").decode("latin-1")
-    if version in MODERN:
-        return False
-    if isinstance(body, Request | Notification) and is_modern(body):
+    if version in MODERN or (isinstance(body, Request | Notification) and is_modern(body)):
         return False
     return version in LEGACY or SESSION_HEADER in headers
 
 
 class Endpoint:
-    def __init__(self, context: FrontContext, modern: ModernFront, legacy: StreamableHttp) -> None:
+    """Classifies each HTTP request to one server, and hands it to the front for its era."""
+
+    def __init__(
+        self, context: FrontContext, modern: ModernFront, legacy: StreamableHttp, legacy_sse: sse.SseEndpoint
+    ) -> None:
         self._context = context
         self._modern = modern
         self._legacy = legacy
+        self._sse = legacy_sse
 
-    async def affinity(self, exchange: Exchange, caller: Caller) -> Affinity:
+    async def classify(self, exchange: Exchange, caller: Caller) -> ClassifiedRequest:
+        """Read a request. Raises `HttpError` for one that no replica would serve."""
+        if exchange.path.endswith(("/sse", "/sse/")):
+            return await self._classify_sse(exchange, caller)
+        if exchange.method in ("GET", "DELETE") and SESSION_HEADER in exchange.headers:
+            return self._classify_in_session(exchange, caller, None)
         if exchange.method != "POST":
-            if SESSION_HEADER in exchange.headers:
-                return self._legacy.affinity(exchange, None, caller)
-            return Affinity(self._context.node, only_there=True)
-        body = await exchange.read_message(self._context.settings)
-        if isinstance(body, Request) and _is_opening(body):
-            return Affinity(requests=[body])
-        if _is_legacy(exchange.headers, body):
-            return self._legacy.affinity(exchange, body, caller)
-        return self._modern.affinity(body, caller) if isinstance(body, Request) else Affinity()
-
-    async def serve(self, exchange: Exchange, caller: Caller) -> None:
-        """Raises `HttpError` for a request that is refused before it is understood."""
-        if exchange.method == "POST":
-            await self._post(exchange, caller)
-        elif exchange.method == "GET" and SESSION_HEADER in exchange.headers:
-            await self._legacy.get(exchange, caller)
-        elif exchange.method == "DELETE" and SESSION_HEADER in exchange.headers:
-            await self._legacy.delete(exchange, caller)
-        else:
             # Not 400, at which some clients reconnect for ever.
             raise HttpError(405, "Without a session, this endpoint takes only POST.", [(b"allow", b"POST")])
-
-    async def _post(self, exchange: Exchange, caller: Caller) -> None:
         if not exchange.accepts_json and not exchange.accepts_stream:
             raise HttpError(406, "Accept must allow application/json or text/event-stream.")
-        body = await exchange.read_message(self._context.settings)
-        if isinstance(body, Request) and _is_opening(body):
-            await self._legacy.initialize(exchange, body, caller)
+        body, affinity = await exchange.read_message(self._context.settings), Affinity()
+        if isinstance(body, Request) and body.method == "initialize" and not is_modern(body):
+            kind = RequestKind.INITIALIZE
         elif _is_legacy(exchange.headers, body):
-            await self._legacy.post(exchange, body, caller)
+            return self._classify_in_session(exchange, caller, body)
         elif isinstance(body, Request):
-            if body.method == "subscriptions/listen" and not exchange.accepts_stream:
-                text = "subscriptions/listen needs Accept: text/event-stream."
-                raise HttpError(406, ProtocolError(jsonrpc.INVALID_REQUEST, text, id=body.id))
-            response = await self._modern.serve(body, caller, exchange.headers, exchange)
-            await exchange.respond(_status(response), Response(body.id, response.reply))
+            kind = RequestKind.LISTEN if body.method == "subscriptions/listen" else RequestKind.CALL
+            affinity = self._modern_affinity(body, caller)
         elif isinstance(body, Notification):
-            try:
-                await self._modern.accept(body, caller)
-            except ProtocolError as cause:
-                raise HttpError(503, cause) from None
-            await exchange.finish(202)
+            kind = RequestKind.NOTIFICATION
         else:
             raise HttpError(400, "Without a session, the body must be one JSON-RPC request or notification.")
+        return ClassifiedRequest(kind, exchange, caller, affinity, body, [body])
+
+    async def _classify_sse(self, exchange: Exchange, caller: Caller) -> ClassifiedRequest:
+        if exchange.method == "GET":
+            return ClassifiedRequest(RequestKind.SSE_GET, exchange, caller)
+        if exchange.method != "POST" or (id := sse.session_id(exchange)) is None:
+            # A client that tries Streamable HTTP first takes this as its sign to fall back.
+            raise HttpError(405, "This is the HTTP+SSE endpoint. Open it with GET.", [(b"allow", b"GET")])
+        affinity = Affinity(self._context.owner_of(id), only_there=True, follows_up=True)
+        # Its `messages` are left out, since their responses go on the GET's stream.
+        body = await exchange.read_message(self._context.settings)
+        return ClassifiedRequest(RequestKind.SSE_POST, exchange, caller, affinity, body)
+
+    def _classify_in_session(
+        self, exchange: Exchange, caller: Caller, body: Body | None
+    ) -> ClassifiedRequest:
+        session = self._legacy.session_of(exchange, caller)
+        messages: list[Message] = []
+        refusals: list[Response] = []
+        if body is not None:
+            kind = RequestKind.SESSION_POST
+            try:
+                messages, refusals = jsonrpc.unbatch(body, LEGACY[session.initialize_params.revision])
+            except ProtocolError as cause:
+                raise HttpError(400, cause) from None
+        elif exchange.method == "DELETE":
+            kind = RequestKind.SESSION_DELETE
+        else:
+            kind = RequestKind.SESSION_RESUME if resumes_request(exchange) else RequestKind.SESSION_GET
+        owner = None
+        if isinstance(body, Response):
+            owner = self._context.owner_of(body.id)
+        elif isinstance(body, Request) and body.method in LEGACY_TASK_REQUESTS:
+            task = self._context.tasks.open(caller, read(body.params, "taskId", str) or "")
+            owner = task.node if task else None
+        elif self._legacy.is_running_here(exchange, session, body):
+            owner = self._context.node
+        affinity = Affinity(owner, True, follows_up=kind not in _ENDLESS and not starts_calls(messages))
+        return ClassifiedRequest(kind, exchange, caller, affinity, body, messages, refusals, session)
+
+    def _modern_affinity(self, request: Request, caller: Caller) -> Affinity:
+        method, params = request.method, request.params
+        listens = method == "subscriptions/listen"
+        ids = read(member(params, "notifications"), "taskIds", list[str]) if listens else None
+        task_id = read(params, "taskId", str) if method in MODERN_TASK_REQUESTS else ids and ids[0]
+        token = read(params, "requestState", str) if method in ASKING else None
+        issuer, only_there, follows_up = None, False, False
+        if task_id and (task := self._context.tasks.open(caller, task_id)):
+            issuer, only_there, follows_up = task.node, task.inner is None or bool(task.handle), not listens
+        elif token and (state := self._modern.states.open(token)):
+            issuer, only_there, follows_up = state.node, state.era == "legacy", True
+        if method == "tools/call" and (holder := self._modern.handles.owner(params, caller)):
+            issuer, only_there = holder, True
+        # A modern server's own state is good anywhere, except that a child process may keep it to itself.
+        return Affinity(
+            issuer if only_there or self._context.settings.has_command else None, only_there, follows_up
+        )
+
+    async def serve(self, request: ClassifiedRequest) -> None:
+        """Serve a request in this process. Raises `HttpError`."""
+        exchange, caller, body, session = request.exchange, request.caller, request.body, request.session
+        match request.kind:
+            case RequestKind.CALL | RequestKind.LISTEN if isinstance(body, Request):
+                if request.is_endless and not exchange.accepts_stream:
+                    text = "subscriptions/listen needs Accept: text/event-stream."
+                    raise HttpError(406, ProtocolError(jsonrpc.INVALID_REQUEST, text, id=body.id))
+                response = await self._modern.serve(body, caller, exchange.headers, exchange)
+                await exchange.respond(_status(response), Response(body.id, response.reply))
+            case RequestKind.NOTIFICATION if isinstance(body, Notification):
+                try:
+                    await self._modern.accept(body, caller)
+                except ProtocolError as cause:
+                    raise HttpError(503, cause) from None
+                await exchange.finish(202)
+            case RequestKind.INITIALIZE if isinstance(body, Request):
+                await self._legacy.initialize(exchange, body, caller)
+            case RequestKind.SESSION_POST if session and body is not None:
+                await self._legacy.post(exchange, session, caller, body, request.messages, request.refusals)
+            case RequestKind.SESSION_GET | RequestKind.SESSION_RESUME if session:
+                await self._legacy.get(exchange, session, caller)
+            case RequestKind.SESSION_DELETE if session:
+                await self._legacy.delete(exchange, session, caller)
+            case RequestKind.SSE_GET:
+                await self._sse.stream(exchange, caller)
+            case RequestKind.SSE_POST if body is not None:
+                await self._sse.post(exchange, caller, body)
+            case _:
+                raise AssertionError(f"{request.kind} lacks what `classify` gives it")

@@ -3,12 +3,10 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
-from msgspec import Raw
-
 from bridge.core.limits import OverBudget, Reservation
 from bridge.core.settings import FrontSettings
 from bridge.protocol import framing, jsonrpc
-from bridge.protocol.jsonrpc import HttpResponse, Message, ProtocolError, Response
+from bridge.protocol.jsonrpc import Body, HttpResponse, ProtocolError, Response
 
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -64,7 +62,6 @@ class Exchange:
         self.reservation: Reservation | None = None  # for its body, once its server and caller are known
         self.forwarded = False  # by another replica
         self.body = b""  # once it has been read
-        self._message: Message | list[Raw] | None = None
         self._receive = receive
         self._send = send
         accept = self.headers.get(b"accept") or b"*/*"
@@ -72,9 +69,7 @@ class Exchange:
         self.accepts_json = usual or _accepts(accept, b"application/json")
         self.accepts_stream = usual or _accepts(accept, b"text/event-stream")
 
-    async def read_message(self, settings: FrontSettings) -> Message | list[Raw]:
-        if self._message is not None:
-            return self._message
+    async def read_message(self, settings: FrontSettings) -> Body:
         if self.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
             raise HttpError(415, "Content-Type must be application/json.")
         try:
@@ -83,11 +78,11 @@ class Exchange:
             raise HttpError(503, settings.too_many_large_requests(), [RETRY_SOON]) from None
         if body is None:
             raise HttpError(413, settings.request_too_large())
+        self.body = body
         try:
-            self.body, self._message = body, jsonrpc.from_client(body)
+            return jsonrpc.from_client(body)
         except ProtocolError as cause:
             raise HttpError(400, cause) from None
-        return self._message
 
     async def _read_body(self, limit: int) -> bytes | None:
         """The body, or None if it is over `limit`."""

@@ -73,6 +73,7 @@ class Response(Struct, frozen=True):
 
 
 Message = Request | Notification | Response
+Body = Message | list[Raw]  # what a client sends at once: a message, or the undecoded members of a batch
 
 
 def result(**members: object) -> Reply:
@@ -144,7 +145,7 @@ def _message(envelope: _Envelope) -> Message | None:
     return Notification(envelope.method, params) if id is None else Request(id, envelope.method, params)
 
 
-def from_client(data: bytes) -> Message | list[Raw]:
+def from_client(data: bytes) -> Body:
     """One message, or the undecoded members of a batch."""
     try:
         data = data if data.isascii() else data.decode("utf-8-sig").encode()
@@ -172,7 +173,7 @@ def from_client(data: bytes) -> Message | list[Raw]:
     return message
 
 
-def unbatch(body: Message | list[Raw], revision: Revision) -> tuple[list[Message], list[Response]]:
+def unbatch(body: Body, revision: Revision) -> tuple[list[Message], list[Response]]:
     """The messages that a legacy client sent, and the errors for members of a batch that are none."""
     if not isinstance(body, list):
         return [body], []

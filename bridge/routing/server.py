@@ -5,7 +5,7 @@ from functools import partial
 import trio
 
 from bridge.core import limits
-from bridge.core.interface import Caller, Client, Middleware, Upstream
+from bridge.core.interface import Client, Middleware, Upstream
 from bridge.core.limits import Budget
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import server_file
@@ -15,8 +15,6 @@ from bridge.front.legacy.session_ids import RevokedSessions, SessionIdSealer
 from bridge.front.legacy.sse import SseEndpoint
 from bridge.front.legacy.streamable_http import StreamableHttp
 from bridge.front.modern.handler import ModernFront
-from bridge.front.whereabouts import Affinity
-from bridge.http.exchange import Exchange
 from bridge.routing.dispatch import Dispatcher
 from bridge.routing.generation import ProcessContext
 from bridge.routing.rollout import Rollout
@@ -26,10 +24,6 @@ from bridge.telemetry.usage import UsageStore
 
 _SWEEP_INTERVAL = 10
 LAST_RESPONSES = 2  # seconds for clients to read their last responses
-
-
-def is_sse(exchange: Exchange) -> bool:
-    return exchange.path.endswith(("/sse", "/sse/"))
 
 
 def _room_for_large_requests(settings: ServerSettings) -> int:
@@ -42,7 +36,7 @@ class Server:
     fronts: FrontContext
     modern: ModernFront
     endpoint: Endpoint
-    sse: SseEndpoint
+    _sse: SseEndpoint
     _legacy: StreamableHttp
 
     def __init__(self, settings: ServerSettings, process: ProcessContext, telemetry: Telemetry) -> None:
@@ -51,7 +45,7 @@ class Server:
         self._first_settings = settings
         self._process = process
         self._telemetry = telemetry
-        self._ended = RevokedSessions(server_file(process.state_dir, settings.name, ".ended"))
+        self._revoked = RevokedSessions(server_file(process.state_dir, settings.name, ".ended"))
         self.usage_store = UsageStore(
             server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
         )
@@ -81,29 +75,21 @@ class Server:
                 )
                 fronts.note_presence = self._note_presence
                 self.modern = ModernFront(fronts)
-                self._legacy = StreamableHttp(fronts, SessionIdSealer(fronts, self._ended))
-                self.endpoint = Endpoint(fronts, self.modern, self._legacy)
-                self.sse = SseEndpoint(fronts, self.usage_store.count_use)
+                self._legacy = StreamableHttp(fronts, SessionIdSealer(fronts, self._revoked))
+                self._sse = SseEndpoint(fronts, self.usage_store.count_use)
+                self.endpoint = Endpoint(fronts, self.modern, self._legacy, self._sse)
                 task_status.started()
                 while True:
                     await trio.sleep(_SWEEP_INTERVAL)
                     self.modern.sweep()
                     fronts.tasks.sweep()
                     self._legacy.sweep()
-                    self.sse.sweep()
+                    self._sse.sweep()
                     await self.usage_store.save()
 
     def _note_presence(self, client: Client) -> None:
         self.usage_store.note_presence(
             self._telemetry.program_of(bytes(client.info or b""), client.revision.name)
-        )
-
-    async def serve(self, exchange: Exchange, caller: Caller) -> None:
-        await (self.sse if is_sse(exchange) else self.endpoint).serve(exchange, caller)
-
-    async def affinity(self, exchange: Exchange, caller: Caller) -> Affinity:
-        return await (
-            self.sse.affinity(exchange) if is_sse(exchange) else self.endpoint.affinity(exchange, caller)
         )
 
     def snapshot(self) -> ServerSnapshot:
@@ -129,13 +115,13 @@ class Server:
         self.fronts.draining = why
         self.modern.end_streams()
         self._legacy.end_idle_streams()
-        self.sse.end_idle_streams()
+        self._sse.end_idle_streams()
 
     async def stop(self, why: str) -> None:
         """Interrupt what is running, and wait until every child is gone."""
         self.drain(why)
         self._legacy.stop()
-        self.sse.stop()
+        self._sse.stop()
         await self.rollout.stop(why)
         await self.usage_store.save()
         self._life.relative_deadline = LAST_RESPONSES

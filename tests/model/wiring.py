@@ -50,7 +50,8 @@ class Bridge:
         scope = {"method": method, "path": "/mcp", "query_string": b"", "client": None, "headers": pairs}
         exchange = Exchange(scope, receive, send)
         try:
-            await self._server.serve(exchange, Caller(caller))
+            endpoint = self._server.endpoint
+            await endpoint.serve(await endpoint.classify(exchange, Caller(caller)))
         except HttpError as error:
             await exchange.refuse(error)
 

@@ -4,7 +4,6 @@ import secrets
 from contextlib import suppress
 
 import trio
-from msgspec import Raw
 
 from bridge.core.interface import Caller
 from bridge.core.limits import Reservation
@@ -12,9 +11,7 @@ from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
 from bridge.front.legacy.session import ClientSession, InitializeParams
 from bridge.protocol import jsonrpc
-from bridge.protocol.jsonrpc import Message, ProtocolError, Request, Response
-
-Body = Message | list[Raw]
+from bridge.protocol.jsonrpc import Body, ProtocolError, Request, Response
 
 
 class ChannelSession:

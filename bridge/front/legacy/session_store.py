@@ -75,17 +75,22 @@ class ClientSessionStore:
             self._add(claims, session)
         return reply, token
 
-    def find(self, token: bytes, caller: Caller) -> tuple[SessionId | None, SessionEntry | None]:
-        claims = self._ids.verify(token.decode("latin-1"), caller)
-        return claims, self._entries.get(claims.nonce) if claims else None
+    def verify(self, token: str, caller: Caller) -> SessionId:
+        """What a session id says. Raises `HttpError` unless it was issued to this caller for this server."""
+        if (claims := self._ids.verify(token, caller)) is None:
+            raise HttpError(404, f"{SESSION_GONE} Its id {self._context.sealer.why_unopened(token)}")
+        return claims
+
+    def find(self, claims: SessionId) -> SessionEntry | None:
+        return self._entries.get(claims.nonce)
 
     @contextmanager
-    def use(self, token: bytes, caller: Caller, to_finish: bool = False) -> Iterator[SessionEntry]:
+    def use(self, claims: SessionId, caller: Caller, to_finish: bool = False) -> Iterator[SessionEntry]:
         """`to_finish` is for what starts nothing, and so is still taken when a session's state is gone."""
-        claims, entry = self.find(token, caller)
+        entry = self.find(claims)
         if entry:
             self._entries[entry.claims.nonce] = self._entries.pop(entry.claims.nonce)
-        elif claims and not self._ids.has_ended(claims):
+        elif not self._ids.has_ended(claims):
             entry = self._add(
                 claims,
                 ClientSession(
@@ -94,8 +99,7 @@ class ClientSessionStore:
             )
             entry.session.advance("hear")
         if entry is None or (entry.session.ended and not to_finish):
-            doubt = "" if claims else f" Its id {self._context.sealer.why_unopened(token.decode('latin-1'))}"
-            raise HttpError(404, SESSION_GONE + doubt)
+            raise HttpError(404, SESSION_GONE)
         self._context.note_presence(entry.session.client)
         entry.users += 1
         try:

@@ -8,9 +8,9 @@ import trio
 from bridge.core.interface import Caller, Feature
 from bridge.front.context import FrontContext
 from bridge.front.legacy.channel import ChannelSession
-from bridge.front.whereabouts import Affinity
 from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import framing
+from bridge.protocol.jsonrpc import Body
 
 
 class SseEndpoint:
@@ -33,31 +33,17 @@ class SseEndpoint:
         for channel in self._channels.values():
             self._context.nursery.start_soon(_close, channel)
 
-    async def affinity(self, exchange: Exchange) -> Affinity:
-        if exchange.method != "POST":
-            return Affinity(endless=True)
-        await exchange.read_message(self._context.settings)
-        return Affinity(self._context.owner_of(_session_id(exchange)), only_there=True, follows_up=True)
+    async def post(self, exchange: Exchange, caller: Caller, body: Body) -> None:
+        channel = self._channels.get(session_id(exchange) or "")
+        if channel is None or channel.caller != caller:
+            raise HttpError(404, "This session has ended, or never existed.")
+        try:
+            await channel.put(body, exchange.reservation)
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            raise HttpError(404, "This session has ended.") from None
+        await exchange.finish(202)
 
-    async def serve(self, exchange: Exchange, caller: Caller) -> None:
-        id = _session_id(exchange)
-        if exchange.method == "GET":
-            await self._stream(exchange, caller)
-        elif exchange.method == "POST" and id is not None:
-            channel = self._channels.get(id)
-            if channel is None or channel.caller != caller:
-                raise HttpError(404, "This session has ended, or never existed.")
-            body = await exchange.read_message(self._context.settings)
-            try:
-                await channel.put(body, exchange.reservation)
-            except (trio.BrokenResourceError, trio.ClosedResourceError):
-                raise HttpError(404, "This session has ended.") from None
-            await exchange.finish(202)
-        else:
-            # A client that tries Streamable HTTP first takes this as its sign to fall back.
-            raise HttpError(405, "This is the HTTP+SSE endpoint. Open it with GET.", [(b"allow", b"GET")])
-
-    async def _stream(self, exchange: Exchange, caller: Caller) -> None:
+    async def stream(self, exchange: Exchange, caller: Caller) -> None:
         if not exchange.accepts_stream:
             raise HttpError(406, "A GET needs Accept: text/event-stream.")
         if refusal := self._context.refusal:
@@ -81,7 +67,7 @@ class SseEndpoint:
         await exchange.stream(b"", more=False)
 
 
-def _session_id(exchange: Exchange) -> str | None:
+def session_id(exchange: Exchange) -> str | None:
     return parse_qs(exchange.query.decode("latin-1")).get("sessionId", [None])[0]
 
 

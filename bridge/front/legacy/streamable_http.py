@@ -3,24 +3,21 @@
 import base64
 import re
 import secrets
-from contextlib import suppress
 from functools import partial
 
 import trio
-from msgspec import Raw
 
 from bridge.core import limits
 from bridge.core.cache import ExpiringCache
 from bridge.core.interface import Caller
 from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
-from bridge.front.legacy.session_ids import SessionIdSealer
+from bridge.front.legacy.session_ids import SessionId, SessionIdSealer
 from bridge.front.legacy.session_store import ClientSessionStore, SessionEntry
-from bridge.front.whereabouts import Affinity
 from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import framing, jsonrpc
-from bridge.protocol.jsonrpc import Message, Notification, ProtocolError, Request, Response
-from bridge.protocol.raw_json import encode, read, value_of
+from bridge.protocol.jsonrpc import Body, Message, Notification, ProtocolError, Request, Response
+from bridge.protocol.raw_json import encode, value_of
 from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS
 
 SESSION_HEADER = b"mcp-session-id"
@@ -61,55 +58,43 @@ class StreamableHttp:
             refusal.id = request.id if isinstance(request, Request) else None
             raise HttpError(503, refusal)
 
-    def _token(self, exchange: Exchange) -> bytes:
+    def session_of(self, exchange: Exchange, caller: Caller) -> SessionId:
+        """Raises `HttpError` unless the request has the headers of a session, and a genuine id."""
         if SESSION_HEADER not in exchange.headers:
             raise HttpError(400, "The Mcp-Session-Id header is missing. Send initialize to get one.")
         version = exchange.headers.get(b"mcp-protocol-version")
         if version is not None and version.decode("latin-1") not in LEGACY:
             raise HttpError(400, f"In a session, MCP-Protocol-Version must be one of {', '.join(LEGACY)}.")
-        return exchange.headers[SESSION_HEADER]
+        return self._sessions.verify(exchange.headers[SESSION_HEADER].decode("latin-1"), caller)
 
-    def affinity(self, exchange: Exchange, body: Message | list[Raw] | None, caller: Caller) -> Affinity:
-        claims, entry = self._sessions.find(self._token(exchange), caller)
-        if claims is None:
-            return Affinity(self._context.node, only_there=True)
-        owner, messages = None, []
-        if body is not None:
-            with suppress(ProtocolError):
-                messages = jsonrpc.unbatch(body, LEGACY[claims.initialize_params.revision])[0]
-        requests = [each for each in messages if isinstance(each, Request)]
-        resumed = _resumed(exchange)
-        if isinstance(body, Response):
-            owner = self._context.owner_of(body.id)
-        elif isinstance(body, Request) and body.method in LEGACY_TASK_REQUESTS:
-            task = self._context.tasks.open(caller, read(body.params, "taskId", str) or "")
-            owner = task.node if task else None
-        elif (
-            entry
-            and isinstance(body, Notification)
-            and entry.session.is_running(value_of(body.params.get("requestId")))
-        ) or (entry and resumed and resumed[1] in entry.streams):
-            owner = self._context.node
-        endless = exchange.method == "GET" and not (resumed and resumed[1].startswith("p"))
-        follows_up = not endless and all(each.method in LEGACY_TASK_REQUESTS for each in requests)
-        return Affinity(owner, True, claims, requests, follows_up, endless)
+    def is_running_here(self, exchange: Exchange, claims: SessionId, body: Body | None) -> bool:
+        """Whether a request cancels a call, or resumes a stream, that is in this process."""
+        if (entry := self._sessions.find(claims)) is None:
+            return False
+        if isinstance(body, Notification) and entry.session.is_running(
+            value_of(body.params.get("requestId"))
+        ):
+            return True
+        return (resumed := _resumed(exchange)) is not None and resumed[1] in entry.streams
 
-    async def delete(self, exchange: Exchange, caller: Caller) -> None:
-        with self._sessions.use(self._token(exchange), caller) as entry:
+    async def delete(self, exchange: Exchange, claims: SessionId, caller: Caller) -> None:
+        with self._sessions.use(claims, caller) as entry:
             self._sessions.delete(entry)
         await exchange.finish(200)
 
-    async def post(self, exchange: Exchange, body: Message | list[Raw], caller: Caller) -> None:
+    async def post(
+        self,
+        exchange: Exchange,
+        claims: SessionId,
+        caller: Caller,
+        body: Body,
+        messages: list[Message],
+        refusals: list[Response],
+    ) -> None:
         to_finish = isinstance(body, Response | Notification)
-        with self._sessions.use(self._token(exchange), caller, to_finish) as entry:
-            try:
-                messages, refusals = jsonrpc.unbatch(body, entry.session.client.revision)
-            except ProtocolError as cause:
-                raise HttpError(400, cause) from None
+        with self._sessions.use(claims, caller, to_finish) as entry:
             owed = len(refusals) + sum(isinstance(message, Request) for message in messages)
-            if any(
-                isinstance(each, Request) and each.method not in LEGACY_TASK_REQUESTS for each in messages
-            ):
+            if starts_calls(messages):
                 self._admit(body)
             stream = EventStream(owed=owed)
             stream.takes_messages = exchange.accepts_stream
@@ -138,7 +123,7 @@ class StreamableHttp:
             self._make_resumable(entry, stream, body)
             await self._deliver(exchange, entry, stream, None)
 
-    def _make_resumable(self, entry: SessionEntry, stream: EventStream, body: Message | list[Raw]) -> None:
+    def _make_resumable(self, entry: SessionEntry, stream: EventStream, body: Body) -> None:
         def keep() -> None:
             entry.streams.pop(stream.name, None)
             until = trio.current_time() + _RESUMABLE_FOR
@@ -154,13 +139,13 @@ class StreamableHttp:
         if stream.finished:
             keep()
 
-    async def get(self, exchange: Exchange, caller: Caller) -> None:
-        with self._sessions.use(self._token(exchange), caller) as entry:
+    async def get(self, exchange: Exchange, claims: SessionId, caller: Caller) -> None:
+        with self._sessions.use(claims, caller) as entry:
             if not exchange.accepts_stream:
                 raise HttpError(406, "A GET needs Accept: text/event-stream.")
             session = entry.session
             named = _resumed(exchange)
-            if named and named[1].startswith("p"):
+            if named and resumes_request(exchange):
                 stream = entry.streams.get(named[1]) or self._finished.get((session.nonce, named[1]))
                 if stream is None:
                     await exchange.respond_in_stream(self._lost(named[2]))
@@ -203,6 +188,16 @@ class StreamableHttp:
         finally:
             stream.detach(reader)
         await exchange.stream(b"", more=False)
+
+
+def starts_calls(messages: list[Message]) -> bool:
+    """Whether any is new work, which a draining bridge refuses. Asking after a task is not."""
+    return any(isinstance(each, Request) and each.method not in LEGACY_TASK_REQUESTS for each in messages)
+
+
+def resumes_request(exchange: Exchange) -> bool:
+    """Whether a GET is for the rest of one request's stream, and not for the session's own."""
+    return (resumed := _resumed(exchange)) is not None and resumed[1].startswith("p")
 
 
 def _resumed(exchange: Exchange) -> re.Match[str] | None:

@@ -14,7 +14,6 @@ from bridge.front.modern.parked_call import ParkedCall
 from bridge.front.modern.parking import Parking, RequestState, RequestStateSealer
 from bridge.front.modern.response import ModernResponse
 from bridge.front.modern.task_methods import ModernTaskMethods
-from bridge.front.whereabouts import Affinity
 from bridge.protocol import jsonrpc, to_modern
 from bridge.protocol.capabilities import Profile, profile_of
 from bridge.protocol.envelope import Envelope, open_envelope, revision_of
@@ -40,10 +39,10 @@ class ModernFront:
     def __init__(self, context: FrontContext) -> None:
         self._context = context
         self._upstream = context.upstream
-        self._states = RequestStateSealer(context)
-        self.parking = Parking(context, self._states)
+        self.states = RequestStateSealer(context)
+        self.parking = Parking(context, self.states)
         self._tasks = ModernTaskMethods(context)
-        self._handles = Handles(context)
+        self.handles = Handles(context)
         self._listen_streams = ListenStreams(context, self._tasks)
         self._cached_profile = functools.lru_cache(maxsize=256)(_profile)
 
@@ -61,26 +60,6 @@ class ModernFront:
             return await self._serve(request, caller, headers, Outbox(stream, self._context.timers))
         except ProtocolError as cause:
             return ModernResponse.refusal(cause)
-
-    def affinity(self, request: Request, caller: Caller) -> Affinity:
-        method, params, affinity = request.method, request.params, Affinity(requests=[request])
-        # A modern server's own state is good anywhere, except that a child process may keep it to itself.
-        local = self._context.settings.has_command
-        affinity.endless = method == "subscriptions/listen"
-        ids = read(member(params, "notifications"), "taskIds", list[str]) if affinity.endless else None
-        task_id = read(params, "taskId", str) if method in MODERN_TASK_REQUESTS else ids and ids[0]
-        if task_id and (task := self._context.tasks.open(caller, task_id)):
-            affinity.follows_up, affinity.only_there = (
-                not affinity.endless,
-                task.inner is None or bool(task.handle),
-            )
-            affinity.owner = task.node if affinity.only_there or local else None
-        elif method in ASKING and (state := self._states.open(read(params, "requestState", str) or "")):
-            affinity.follows_up, affinity.only_there = True, state.era == "legacy"
-            affinity.owner = state.node if affinity.only_there or local else None
-        if method == "tools/call" and (holder := self._handles.owner(params, caller)):
-            affinity.owner, affinity.only_there = holder, True
-        return affinity
 
     async def accept(self, notification: Notification, caller: Caller) -> None:
         if notification.method not in SESSION_NOTIFICATIONS:
@@ -127,12 +106,12 @@ class ModernFront:
         if method in MODERN_TASK_REQUESTS:
             return ModernResponse(await self._tasks.serve(call))
         if state != NULL:
-            claims = self._states.verify(read(request.params, "requestState", str) or "", call)
+            claims = self.states.verify(read(request.params, "requestState", str) or "", call)
             if claims.era == "legacy":
                 return await self._resume(claims, call, outbox, envelope)
             inner = {} if claims.inner is None else fields(requestState=claims.inner)
             call = structs.replace(call, retry=retry | inner, resumes=True, origin=claims.origin)
-        if isinstance(plan := self._handles.plan(call), Reply):
+        if isinstance(plan := self.handles.plan(call), Reply):
             return ModernResponse(plan)
         if not call.resumes:
             self._context.admit()
@@ -173,7 +152,7 @@ class ModernFront:
             return ModernResponse(outcome)
         reply = outcome.reply
         if outcome.server.era == "modern" and call.method in ASKING and is_input_required(reply):
-            state = self._states.wrap(sent, read(reply.body, "requestState", str), outcome.origin)
+            state = self.states.wrap(sent, read(reply.body, "requestState", str), outcome.origin)
             return ModernResponse(Reply(reply.body | fields(requestState=state)))
         if outcome.server.era == "modern" and is_task(reply):
             return ModernResponse(self._tasks.wrap(call, outcome))
