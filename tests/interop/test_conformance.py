@@ -47,7 +47,7 @@ def server(tmp_path):
     node = cache.node()
     with ExitStack() as stack:
         yield lambda era: stack.enter_context(
-            listening(tmp_path / "server.log", node, PEERS / f"typescript_{era}_server.mjs", "http")
+            listening(tmp_path / "server.log", node, PEERS / f"typescript/{era}_server.mjs", "http")
         )
 
 

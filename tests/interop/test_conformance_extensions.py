@@ -27,7 +27,7 @@ def suite():
 @pytest.fixture
 def bridged(era, site, tmp_path):
     """The bridge's URL for a server with tasks. A modern one declares its routing header itself."""
-    script = PEERS / f"typescript_{era}_task_server.mjs"
+    script = PEERS / f"typescript/{era}_task_server.mjs"
     with listening(tmp_path / "server.log", cache.node(), script, "http") as url:
         headers = {"header_params": {"route": {"region": "Region"}}} if era == "legacy" else {}
         yield site.start(servers={"jobs": {"url": url, **headers}}).url("jobs")

@@ -7,7 +7,7 @@ import pytest
 from tests.interop.peers.clients import User, play_python, text, tool
 from tests.support.real import cache
 
-SERVER = Path(__file__).parent / "peers/python_old_server.py"
+SERVER = Path(__file__).parent / "peers/python/old_server.py"
 
 
 @pytest.fixture(params=["1.2.0", "1.9.0"])

@@ -55,10 +55,10 @@ def player(sdk):
 def start_server(stack, home, server):
     """Give the flags that put a bridge in front of it. They name neither its era nor its transport."""
     if server.sdk == "typescript":
-        command = [cache.node(), PEERS / f"typescript_{server.era}_server.mjs"]
+        command = [cache.node(), PEERS / f"typescript/{server.era}_server.mjs"]
     else:
         python = sys.executable if server.era == "modern" else cache.python_with("mcp", "1.30.0")
-        command = [python, PEERS / f"python_{server.era}_server.py"]
+        command = [python, PEERS / f"python/{server.era}_server.py"]
     if server.transport == "stdio":
         return ["--roots", "client", "--", *map(str, command), "stdio"]
     return ["--url", stack.enter_context(listening(home / "server.log", *command, server.transport))]

@@ -40,7 +40,7 @@ def everything(serve):
 
 @pytest.fixture
 def modern_jobs(serve, node):
-    return serve("--", node, PEERS / "typescript_modern_task_server.mjs", "stdio")
+    return serve("--", node, PEERS / "typescript/modern_task_server.mjs", "stdio")
 
 
 def test_modern_clients_get_everythings_research_as_tasks_and_each_answers_its_own(play, everything):
@@ -166,7 +166,7 @@ async def test_another_caller_can_neither_use_nor_close_a_handle(thinker):
 def app_server(era, node):
     if era == "legacy":
         return [str(node), str(cache.node_modules() / "server-basic-vanillajs-1/dist/index.js"), "--stdio"]
-    return [str(node), str(PEERS / "typescript_modern_app_server.mjs"), "stdio"]
+    return [str(node), str(PEERS / "typescript/modern_app_server.mjs"), "stdio"]
 
 
 def test_an_app_reaches_a_client_of_the_other_era_as_it_does_one_of_its_own(

@@ -53,7 +53,7 @@ def journal(tmp_path):
 
 @pytest.fixture(params=["stdio", "http"])
 def python_server(request, journal, over_http, serve):
-    command = [cache.python_with("mcp", "1.30.0"), PEERS / "python_sdk1_server.py", request.param, journal]
+    command = [cache.python_with("mcp", "1.30.0"), PEERS / "python/sdk1_server.py", request.param, journal]
     return serve(
         "--roots", "client", *(["--", *command] if request.param == "stdio" else over_http(*command))
     )

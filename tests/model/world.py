@@ -4,12 +4,12 @@ import random
 
 import trio
 
+from tests.model.clients.legacy_client import LegacyClient
+from tests.model.clients.modern_client import ModernClient
 from tests.model.history import Promise
-from tests.model.legacy_client import LegacyClient
 from tests.model.mix import draw
-from tests.model.modern_client import ModernClient
 from tests.model.plan import Operator
-from tests.model.process import Process
+from tests.model.servers.process import Process
 from tests.model.wiring import run_bridge
 
 _STEPS = 30

@@ -1,4 +1,4 @@
-"""A legacy-only server on the official Python SDK 1.30: `python_legacy_server.py stdio|http|sse`."""
+"""A legacy-only server on the official Python SDK 1.30: `legacy_server.py stdio|http|sse`."""
 
 import sys
 from weakref import WeakKeyDictionary
@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from mcp import McpError, types
 from mcp.server.fastmcp import FastMCP
 from mcp.shared.message import ServerMessageMetadata
-from python_offers import LISTING, TOOLS, listen
+from offers import LISTING, TOOLS, listen
 
 ANSWERS = {
     "elicitation/create": types.ElicitResult,

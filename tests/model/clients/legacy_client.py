@@ -10,9 +10,9 @@ from functools import partial
 
 import trio
 
+from tests.model.clients.http_request import PATIENCE, HttpRequest
+from tests.model.clients.legacy_judge import LegacyJudge
 from tests.model.history import ClientSession, Promise
-from tests.model.http_request import PATIENCE, HttpRequest
-from tests.model.legacy_judge import LegacyJudge
 from tests.model.wire import CALLS, TOOLS, answer_to, unknown_fields
 
 _MOMENTS = (0, 0.01, 0.025, 0.1, 0.5, 1, 3)

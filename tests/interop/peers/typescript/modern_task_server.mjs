@@ -1,7 +1,7 @@
 // A modern-only server with the tasks extension of the official TypeScript SDK 2.x:
-// `typescript_modern_task_server.mjs stdio|http`.
-import { inputSchemaOf, JOBS, POLL_MS } from "./typescript_jobs.mjs";
-import { require, sdk, serve } from "./typescript_modern_sdk.mjs";
+// `modern_task_server.mjs stdio|http`.
+import { inputSchemaOf, JOBS, POLL_MS } from "./jobs.mjs";
+import { require, sdk, serve } from "./modern_sdk.mjs";
 
 const { declaresTasksExtension, InMemoryTaskStore, TasksExtension } = require("@modelcontextprotocol/server/ext/tasks");
 const store = new InMemoryTaskStore();

@@ -1,5 +1,5 @@
 // What the TypeScript servers of both eras offer: all that the conformance suite's required scenarios
-// call for, and the tools of python_offers.py.
+// call for, and the tools of ../python/offers.py.
 import { once } from "node:events";
 import { writeFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";

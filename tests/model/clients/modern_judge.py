@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import trio
 
+from tests.model.clients.judge import SLACK, Judge
 from tests.model.history import Promise
-from tests.model.judge import SLACK, Judge
 from tests.model.sides import may_be_gone
 from tests.model.wire import is_intact, mark_of, reason_of, unknown_fields
 

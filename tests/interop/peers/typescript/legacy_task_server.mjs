@@ -1,7 +1,7 @@
 // A legacy-only server with the experimental tasks of the official TypeScript SDK 1.x:
-// `typescript_legacy_task_server.mjs stdio|http`.
-import { inputSchemaOf, JOBS, POLL_MS } from "./typescript_jobs.mjs";
-import { schemaOf, sdk, serve } from "./typescript_legacy_sdk.mjs";
+// `legacy_task_server.mjs stdio|http`.
+import { inputSchemaOf, JOBS, POLL_MS } from "./jobs.mjs";
+import { schemaOf, sdk, serve } from "./legacy_sdk.mjs";
 
 const { Server } = sdk("server/index");
 const { InMemoryTaskMessageQueue, InMemoryTaskStore } = sdk("experimental/tasks/stores/in-memory");

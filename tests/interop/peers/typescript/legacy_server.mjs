@@ -1,8 +1,8 @@
-// A legacy-only server on the official TypeScript SDK 1.x: `typescript_legacy_server.mjs stdio|http|sse`.
+// A legacy-only server on the official TypeScript SDK 1.x: `legacy_server.mjs stdio|http|sse`.
 import { randomUUID } from "node:crypto";
 
-import { schemaOf, sdk, serve } from "./typescript_legacy_sdk.mjs";
-import { CAPABILITIES, HANDLERS } from "./typescript_offers.mjs";
+import { schemaOf, sdk, serve } from "./legacy_sdk.mjs";
+import { CAPABILITIES, HANDLERS } from "./offers.mjs";
 
 const { Server } = sdk("server/index");
 const types = sdk("types");

@@ -4,9 +4,9 @@ import math
 
 import trio
 
+from tests.model.clients.http_request import PATIENCE, HttpRequest
+from tests.model.clients.modern_judge import ModernJudge
 from tests.model.history import Promise
-from tests.model.http_request import PATIENCE, HttpRequest
-from tests.model.modern_judge import ModernJudge
 from tests.model.wire import (
     CALLS,
     CAPABILITIES,

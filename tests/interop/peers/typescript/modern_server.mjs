@@ -1,9 +1,9 @@
-// A modern-only server on the official TypeScript SDK 2.x: `typescript_modern_server.mjs stdio|http`.
+// A modern-only server on the official TypeScript SDK 2.x: `modern_server.mjs stdio|http`.
 import { randomBytes } from "node:crypto";
 import { setImmediate } from "node:timers/promises";
 
-import { sdk, serve } from "./typescript_modern_sdk.mjs";
-import { CAPABILITIES, HANDLERS } from "./typescript_offers.mjs";
+import { sdk, serve } from "./modern_sdk.mjs";
+import { CAPABILITIES, HANDLERS } from "./offers.mjs";
 
 const codec = sdk.createRequestStateCodec({ key: randomBytes(32) });
 

@@ -3,7 +3,7 @@
 import trio
 
 from tests.model.history import Question, Round
-from tests.model.tool import Tool
+from tests.model.servers.tool import Tool
 from tests.model.wire import CAPABILITIES, TOOLS, unknown_fields
 
 _MOST_ROUNDS = 4

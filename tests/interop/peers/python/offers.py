@@ -1,6 +1,6 @@
 """What the Python servers of both eras offer, in wire form, and how they listen.
 
-Each tool takes its era's means to reach the client, as in typescript_offers.mjs.
+Each tool takes its era's means to reach the client, as in ../typescript/offers.mjs.
 """
 
 import socket

@@ -1,4 +1,4 @@
-"""A legacy server on the official Python SDK 1.30: `python_sdk1_server.py stdio|http JOURNAL`.
+"""A legacy server on the official Python SDK 1.30: `sdk1_server.py stdio|http JOURNAL`.
 
 Each handler first appends a line to the file JOURNAL, so that runs can be counted across processes.
 """
@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mcp.server.fastmcp import Context, FastMCP
 from mcp.types import SamplingMessage, TextContent
+from offers import listen
 from pydantic import BaseModel
-from python_offers import listen
 
 transport, journal = sys.argv[1:]
 server = FastMCP("python-sdk1", log_level="WARNING")

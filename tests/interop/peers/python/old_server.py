@@ -1,4 +1,4 @@
-"""A stdio server for the earliest Python SDKs: `python_old_server.py JOURNAL`.
+"""A stdio server for the earliest Python SDKs: `old_server.py JOURNAL`.
 
 Each start and each call appends a line to the file JOURNAL, and so does a death by `server/discover`.
 """

@@ -6,9 +6,9 @@ import math
 import trio
 
 from tests.model.history import Question
-from tests.model.inspector import Inspector
-from tests.model.legacy_tool import LegacyTool
-from tests.model.modern_tool import ModernTool
+from tests.model.servers.inspector import Inspector
+from tests.model.servers.legacy_tool import LegacyTool
+from tests.model.servers.modern_tool import ModernTool
 from tests.model.wire import MODERN, TOOLS, decode, encode
 
 _PIPE_DELAYS = (0, 0, 0, 0.001, 0.025)

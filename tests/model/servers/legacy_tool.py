@@ -6,7 +6,7 @@ cancel than the bridge remembers the call.
 
 import trio
 
-from tests.model.tool import Tool
+from tests.model.servers.tool import Tool
 from tests.model.wire import TOOLS
 
 _STICKY_MEMORY = 10

@@ -2,8 +2,8 @@
 
 import trio
 
+from tests.model.clients.judge import SLACK, Judge
 from tests.model.history import Promise
-from tests.model.judge import SLACK, Judge
 from tests.model.wire import is_intact, mark_of, reason_of, unknown_fields
 
 

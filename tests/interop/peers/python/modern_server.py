@@ -1,4 +1,4 @@
-"""A modern-only server on the official Python SDK 2.x: `python_modern_server.py stdio|http`."""
+"""A modern-only server on the official Python SDK 2.x: `modern_server.py stdio|http`."""
 
 import sys
 
@@ -7,7 +7,7 @@ from mcp import MCPError, stdio_server, types
 from mcp.server import Server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 from mcp.shared.subscriptions import ResourceUpdated, ToolsListChanged
-from python_offers import LISTING, TOOLS, listen
+from offers import LISTING, TOOLS, listen
 
 bus = InMemorySubscriptionBus()
 
