@@ -64,7 +64,7 @@ def rig(serve, http_puppet, tmp_path):
     """`rig(*flags, over="stdio" or "http", **puppet_options)` starts a bridge in front of a puppet."""
     rigs = []
 
-    def start(*flags, over="stdio", env=None, **options):
+    def start(*flags, over="stdio", env=None, serve=serve, **options):
         rigs.append(new := Rig(tmp_path / f"puppet-{len(rigs)}", options))
         if over == "http":
             new.http = http_puppet(new.home, options)

@@ -132,7 +132,7 @@ class HttpEndpoint:
                 stream.add(None, last=True)
 
         session = ModernSession(self.runtime, self.home, self.options, "modern", write, self.listeners)
-        if request.headers["mcp-protocol-version"] != MODERN:
+        if request.headers["mcp-protocol-version"] != self.options.get("modern_revision", MODERN):
             refusal = session.reply("", {}, None)
             request.answer(400, json.dumps({"jsonrpc": "2.0", "id": request.message["id"], **refusal}))
             return

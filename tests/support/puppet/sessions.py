@@ -124,8 +124,9 @@ class ModernSession(Session):
 
     def reply(self, method, params, run):
         self.capabilities = params.get("_meta", {}).get(META + "clientCapabilities")
-        if self.capabilities is None:
-            data = {"supported": [MODERN], "requested": params.get("protocolVersion", "")}
+        revision = self.options.get("modern_revision", MODERN)
+        if self.capabilities is None or params["_meta"].get(META + "protocolVersion") != revision:
+            data = {"supported": [revision], "requested": params.get("protocolVersion", "")}
             return {"error": {"code": -32022, "message": "Unsupported protocol version", "data": data}}
         if method == "subscriptions/listen":
             uris = [
@@ -142,7 +143,7 @@ class ModernSession(Session):
             capabilities = self.options.get("capabilities", CAPABILITIES)
             reply = {
                 "result": {
-                    "supportedVersions": [MODERN],
+                    "supportedVersions": [revision],
                     "capabilities": capabilities,
                     "instructions": "Pull.",
                 }
