@@ -1,9 +1,10 @@
-"""The side that faces clients.
+"""The fronts: they take a client's requests, make calls of them, and answer in the client's own era.
 
-The modern front serves each request by itself. When the server asks a question, the call is *parked*:
-the request ends with `input_required`, and the call goes on running until a retry brings the answers.
-A *round* is one such result and its retry. An *outbox* holds what is on its way to one client.
-
-The legacy front holds *sessions*. It puts questions to its client as requests, and so parks nothing. An
-*event stream* carries messages to a legacy client, and can be resumed.
+endpoint.py        classifies each HTTP request, and hands it to the front for its era
+stdio.py           does the same for one client on a pair of pipes
+modern/            the front for modern clients
+legacy/            the front for legacy clients
+context.py         what all the fronts of one server share
+task_store.py      the tasks that the bridge runs on behalf of clients of either era
+open_questions.py  the questions of one call that a modern client has yet to answer
 """

@@ -15,6 +15,8 @@ from bridge.front.task_store import TaskStore
 
 
 class FrontContext:
+    """Gives the fronts of one server their settings, their upstream and the state that they share."""
+
     def __init__(
         self,
         settings: FrontSettings,
@@ -29,26 +31,29 @@ class FrontContext:
         self.sealer = sealer
         self.node = node
         self.nursery = nursery  # owns the calls, which may outlive their requests
-        self.work = WaitGroup()  # what a drain waits for
+        self.work = WaitGroup()  # counts the running calls, which a drain waits for
         self.large_requests = large_requests
-        self.draining: str | None = None  # why no new call is taken
-        self.note_presence: Callable[[Client], None] = lambda _: None  # of a legacy client between calls
+        self.draining: str | None = None  # while the server takes no new call, the reason
+        # Tells the usage counts that a legacy client is still connected, though it makes no call.
+        self.note_presence: Callable[[Client], None] = lambda _: None
         self.tasks = TaskStore(settings, sealer, node)
         self.timers = CoarseTimers()
         nursery.start_soon(self.timers.run)
 
     def new_id(self) -> str:
-        """An unguessable id, from which another replica can tell that it is this one's."""
+        """Make an unguessable id, from which another replica can tell that this one issued it."""
         return self.sealer.seal("id", self.node) if self.node.address else secrets.token_urlsafe(18)
 
     def owner_of(self, id: object) -> Node | None:
+        """The replica that issued an id from `new_id`, or None if the id names none."""
         return self.sealer.open("id", id, Node) if isinstance(id, str) else None
 
     @property
     def refusal(self) -> BridgeError | None:
+        """The error that a new call would get now, or None if it may begin."""
         return self.settings.error("draining", self.draining, may_have_run=False) if self.draining else None
 
     def admit(self) -> None:
         """Raises `BridgeError` unless a new call may begin."""
-        if self.draining:
-            raise self.settings.error("draining", self.draining, may_have_run=False)
+        if refusal := self.refusal:
+            raise refusal

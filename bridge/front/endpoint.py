@@ -35,6 +35,7 @@ _DRAINING = raw("draining")
 
 
 def _status(response: ModernResponse) -> int:
+    """The HTTP status that goes with a modern response."""
     code = response.reply.code
     if code is None:
         return 200
@@ -67,7 +68,7 @@ _ENDLESS = (RequestKind.LISTEN, RequestKind.SESSION_GET, RequestKind.SSE_GET)
 class Affinity(Struct, frozen=True):
     """Where a request belongs, for a bridge that has replicas."""
 
-    owner: Node | None = None  # the replica that holds its state, by a token that verifies
+    owner: Node | None = None  # the replica that holds its state, as a verified token says
     only_there: bool = False  # no other replica could serve it, if its owner is gone
     follows_up: bool = False  # it starts nothing, so a draining replica still takes it
 
@@ -80,9 +81,9 @@ class ClassifiedRequest(Struct, frozen=True):
     caller: Caller
     affinity: Affinity = Affinity()
     body: Body | None = None  # of a POST
-    messages: list[Message] = []  # that the body holds
+    messages: list[Message] = []  # the JSON-RPC messages in the body
     refusals: list[Response] = []  # for the members of a batch that are not messages
-    session: SessionId | None = None  # what a legacy client's `Mcp-Session-Id` says
+    session: SessionId | None = None  # the claims of a legacy client's `Mcp-Session-Id`
 
     @property
     def requests(self) -> list[Request]:
@@ -153,6 +154,7 @@ class Endpoint:
     def _classify_in_session(
         self, exchange: Exchange, caller: Caller, body: Body | None
     ) -> ClassifiedRequest:
+        """Classify a Streamable HTTP request that belongs to a client session."""
         session = self._legacy.session_of(exchange, caller)
         messages: list[Message] = []
         refusals: list[Response] = []
@@ -178,6 +180,7 @@ class Endpoint:
         return ClassifiedRequest(kind, exchange, caller, affinity, body, messages, refusals, session)
 
     def _modern_affinity(self, request: Request, caller: Caller) -> Affinity:
+        """Find the replica that a modern request's task id, `requestState` or handle names."""
         method, params = request.method, request.params
         listens = method == "subscriptions/listen"
         ids = read(member(params, "notifications"), "taskIds", list[str]) if listens else None

@@ -13,12 +13,16 @@ from bridge.protocol.raw_json import Fields, as_object
 
 
 class _Asked(Struct):
+    """A question whose asker is waiting. Cancelling `wait` wakes the asker."""
+
     question: Question
     wait: trio.CancelScope
     answer: Reply | None = None
 
 
 class OpenQuestions:
+    """Holds each question, and keeps its asker waiting, until it is answered, withdrawn or expired."""
+
     def __init__(self, settings: FrontSettings) -> None:
         self._settings = settings
         self._open: dict[str, _Asked] = {}
@@ -29,9 +33,11 @@ class OpenQuestions:
 
     @property
     def requests(self) -> dict[str, Question]:
+        """The open questions, as the value of `inputRequests`."""
         return {key: for_modern_client(asked.question) for key, asked in self._open.items()}
 
     async def ask(self, question: Question, deadline: float, on_open: Callable[[], None]) -> Reply:
+        """Add a question, call `on_open`, and wait until the client answers or `deadline` passes."""
         key = f"{question.method.partition('/')[0]}-{next(self._numbers)}"
         self._open[key] = asked = _Asked(question, trio.CancelScope(deadline=deadline))
         on_open()

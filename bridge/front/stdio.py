@@ -1,4 +1,4 @@
-"""One client of either era, on a pair of pipes."""
+"""Serves one client of either era on a pair of pipes."""
 
 from contextlib import suppress
 
@@ -14,11 +14,13 @@ from bridge.protocol.framing import LineReader, Oversized
 from bridge.protocol.jsonrpc import Id, Notification, ProtocolError, Request, Response
 from bridge.protocol.raw_json import fields, value_of
 
-_LAST_REQUESTS = 5  # seconds, after the end of input, for what was already asked
+_LAST_REQUESTS = 5  # seconds that running requests have to finish after the input ends
 _READ_BYTES = 2**16
 
 
 class StdioFront:
+    """Reads a client's lines, hands each to the front for its era, and writes what comes back."""
+
     _nursery: trio.Nursery
 
     def __init__(self, context: FrontContext, modern: ModernFront) -> None:
@@ -37,7 +39,7 @@ class StdioFront:
         async with trio.open_nursery() as outer:
             outer.start_soon(self._write, stdout, outer.cancel_scope)
             async with trio.open_nursery() as self._nursery:
-                self._nursery.start_soon(self._converse)
+                self._nursery.start_soon(self._serve_legacy)
                 with self._reading, self._legacy.inbox:
                     await self._read(stdin)
                 self._modern.end_streams()
@@ -45,7 +47,7 @@ class StdioFront:
             self._stream.close()
             outer.cancel_scope.relative_deadline = 2
 
-    async def _converse(self) -> None:
+    async def _serve_legacy(self) -> None:
         await self._legacy.run()
         if session := self._legacy.session:
             session.give_up_asking()
@@ -76,7 +78,7 @@ class StdioFront:
                     await self._refuse(line)
                 elif line.strip():
                     try:
-                        await self._take(line)
+                        await self._dispatch(line)
                     except ProtocolError as cause:
                         self._stream.put(Response(cause.id, cause.reply))
 
@@ -88,7 +90,7 @@ class StdioFront:
             case found:
                 self._stream.put(Response(found[1] if found else None, refusal))
 
-    async def _take(self, line: bytes) -> None:
+    async def _dispatch(self, line: bytes) -> None:
         body = jsonrpc.from_client(line)
         if isinstance(body, Notification) and body.method == "notifications/cancelled":
             id = value_of(body.params.get("requestId"))

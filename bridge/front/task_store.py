@@ -21,6 +21,7 @@ from bridge.protocol.raw_json import Fields, fields, read, size_of, with_meta
 from bridge.protocol.tasks import LONGEST_TTL, TaskState
 
 _DEFAULT_TTL = 3600.0
+_COLLECTION = 5  # seconds, besides two polls, for which a drain waits for an outcome to be collected
 
 
 def _timestamp(seconds: float) -> str:
@@ -28,10 +29,15 @@ def _timestamp(seconds: float) -> str:
 
 
 class Task:
+    """A call that its client follows by polling, with its status and outcome in the form of each era."""
+
     def __init__(
         self, id: str, scope: trio.CancelScope, state: TaskState, questions: OpenQuestions | None
     ) -> None:
-        """`scope` is around its upstream call. A legacy client gets requests, so it has no `questions`."""
+        """Cancelling `scope` cancels the task's upstream call.
+
+        `questions` is None for a legacy client, which is sent its questions as requests.
+        """
         self.id = id
         self.state = state
         self.questions = questions
@@ -41,14 +47,14 @@ class Task:
         self.cancelled = False
         self.ended = trio.Event()
         self.collected = trio.Event()  # the client has seen how it ended
-        self.watchers: set[Callable[[], None]] = set()
+        self.subscribers: set[Callable[[], None]] = set()
         self._scope = scope
         self._ttl = state.ttl or _DEFAULT_TTL
         self._created = self._updated = time.time()
 
     @property
     def ttl(self) -> float:
-        """It grows as the task runs, so that there is always time to collect the outcome."""
+        """The task's lifetime. It grows as the task runs, so there is always time to collect the outcome."""
         age = (self._updated if self.ended.is_set() else time.time()) - self._created
         return max(self._ttl, age + min(age, LONGEST_TTL / 24))
 
@@ -62,11 +68,12 @@ class Task:
             self._announce()
 
     def _announce(self) -> None:
-        for watcher in list(self.watchers):
-            watcher()
+        for subscriber in list(self.subscribers):
+            subscriber()
 
     @contextmanager
     def waiting_for_input(self) -> Iterator[None]:
+        """Show the task as `input_required` while a legacy client is being asked a question."""
         self._asking += 1
         self.changed()
         try:
@@ -104,6 +111,7 @@ class Task:
         return "failed" if failed else "completed"
 
     def _described(self, status: str, suffix: str) -> Fields:
+        """The fields that both eras share. `suffix` ends the names of durations: "Ms" if modern."""
         failure = read(self.outcome.body, "message", str) if self.outcome and self.outcome.failed else None
         # A message from while it ran would mislead once it has ended.
         current = not self.ended.is_set() or self.state.status not in ("working", "input_required")
@@ -122,13 +130,13 @@ class Task:
         return self._described(self._status(tool_errors_fail=True), "")
 
     def created(self) -> Reply:
-        """Its `CreateTaskResult`."""
+        """The `CreateTaskResult` that tells the client of the task."""
         if self.questions is None:
             return Reply(with_meta(fields(task=self._described("working", "")), self.state.meta))
         return Reply(with_meta(fields(resultType="task") | self._described("working", "Ms"), self.state.meta))
 
     def for_modern(self) -> Fields:
-        """Its `DetailedTask`, which the client is then taken to have seen."""
+        """The task as a `DetailedTask`, which the client is then taken to have seen."""
         task = self._described(status := self._status(tool_errors_fail=False), "Ms")
         if status == "input_required" and self.questions:
             self.shown = set(requests := self.questions.requests)
@@ -140,20 +148,19 @@ class Task:
         return task
 
 
-_COLLECTION = 5  # seconds, besides two polls, for which a drain waits for an outcome to be collected
-
-
 class TaskId(Struct, array_like=True, frozen=True):
-    """Positional, so new claims go at the end, with defaults."""
+    """The claims of a task id. They are encoded by position, so new ones go at the end, with defaults."""
 
     node: Node
-    number: int = 0  # of a task that the bridge hosts
-    inner: str | None = None  # or a modern server's own id
+    number: int = 0  # set if the bridge itself runs the task
+    inner: str | None = None  # set if a modern server runs it: that server's own id
     origin: Origin | None = None
     handle: bytes = b""
 
 
 class TaskStore:
+    """Holds a server's running tasks and, until they expire, its finished ones."""
+
     def __init__(self, settings: FrontSettings, sealer: Sealer, node: Node) -> None:
         self._settings = settings  # only for the server's name, which no reload changes
         self._sealer = sealer
@@ -176,7 +183,7 @@ class TaskStore:
         return self._sealer.open(self._settings.purpose("taskId", caller.name), id, TaskId)
 
     def refusal(self, reason: Reason, text: str) -> BridgeError:
-        """Both eras want -32602 for a task that cannot be found, whatever the reason."""
+        """The error for a task that cannot be found. Both eras want code -32602, whatever the reason."""
         return self._settings.error(reason, text, may_have_run=True).with_code(INVALID_PARAMS)
 
     def unknown(self, id: str) -> BridgeError:
@@ -193,7 +200,7 @@ class TaskStore:
         return task
 
     async def end(self, task: Task, outcome: Reply) -> None:
-        """Its upstream call is over. Returns when the client has had its chance to learn that."""
+        """Record that a task's call is over, and wait a while for the client to collect the outcome."""
         task.finish(outcome)
         number, caller = self._numbered.pop(task)
         del self._running[number]
@@ -203,7 +210,7 @@ class TaskStore:
             await task.collected.wait()
 
     def find(self, claims: TaskId) -> Task:
-        """Raises `BridgeError`."""
+        """The task that an id names. Raises `BridgeError` if it has expired or is another process's."""
         if claims.node != self._node:
             raise self.refusal(
                 "interrupted", "The bridge that ran this task has stopped. It was not run again."

@@ -21,13 +21,15 @@ from bridge.protocol.questions import Question, fault_in_answer, input_requests,
 from bridge.protocol.raw_json import NULL, Fields, as_object, fields, member, raw, read
 from bridge.protocol.revisions import MAX_ROUNDS, Revision
 
-_LONGEST_PAUSE = 2  # between retries that carry only state
+_LONGEST_PAUSE = 2  # seconds between retries that carry only state, and no answers
 
 # Returns the client's reply, or None if none came in time.
 Ask = Callable[[Question], Awaitable[Reply | None]]
 
 
 class LegacyCall(CallPeer):
+    """Runs one call of a legacy client, as its peer, and translates the outcome for that client."""
+
     def __init__(
         self,
         settings: FrontSettings,
@@ -37,14 +39,14 @@ class LegacyCall(CallPeer):
         send: Sink,
         begin_task: Callable[[tasks.TaskState], Task],
     ) -> None:
-        self.server: ServerDescription | None = None  # the one that answered
+        self.server: ServerDescription | None = None  # the server that answered, once one has
         self._settings = settings
         self._upstream = upstream
         self._call = call
         self._ask_client = ask
         self._begin_task = begin_task
         self._task: Task | None = None
-        self._round: Origin | None = None  # of the latest `input_required`
+        self._round_origin: Origin | None = None  # where the latest `input_required` came from
         self._visited: list[str] = []  # the ids minted for the URLs that the user agreed to open
         self._send = send
         self._progress = self._progress_before_round = -math.inf
@@ -79,39 +81,40 @@ class LegacyCall(CallPeer):
             params = notification.params | {"progressToken": self._call.progress_token}
             notification = Notification(notification.method, params)
         if self._task:
-            notification = Notification(
-                notification.method, tasks.related(notification.params, self._task.id)
-            )
+            params = tasks.related(notification.params, self._task.id)
+            notification = Notification(notification.method, params)
         self._send(notification)
 
     async def run(self) -> Reply:
         call = self._call
         try:
-            outcome = await self._converse()
+            outcome = await self._run_rounds()
         except ProtocolError as cause:
             return to_legacy.error(call.method, self._explained(cause.reply))
         finally:
-            if self._round:
-                self._upstream.abandon(self._round)
+            if self._round_origin:
+                self._upstream.abandon(self._round_origin)
         self.server = outcome.server
-        reply, server = outcome.reply, outcome.server.revision
-        if server.era == "modern":
+        reply, server_revision = outcome.reply, outcome.server.revision
+        if server_revision.era == "modern":
             reply = self._explained(reply)
         if call.method == "tools/list" and tasks.runs_tasks(outcome.server):
-            reply = self._with_task_support(reply, server)
-        return to_legacy.reply(call.method, reply, server, call.client.revision, outcome.wraps_output)
+            reply = self._with_task_support(reply, server_revision)
+        client_revision = call.client.revision
+        return to_legacy.reply(call.method, reply, server_revision, client_revision, outcome.wraps_output)
 
-    def _with_task_support(self, page: Reply, server: Revision) -> Reply:
+    def _with_task_support(self, page: Reply, server_revision: Revision) -> Reply:
+        """Mark the tools of a list with the task support that this client can use."""
         client = self._call.client
-        if server.era == "modern":  # whose tools do not say which of them make tasks
-            return (
-                tasks.with_support(page, {None: "optional"}) if client.revision.experimental_tasks else page
-            )
+        if server_revision.era == "modern":  # its tools do not say which of them make tasks
+            has_tasks = client.revision.experimental_tasks
+            return tasks.with_support(page, {None: "optional"}) if has_tasks else page
         # The TypeScript client would refuse to make the plain call that the bridge can serve.
         knows_tasks = "tasks" in (as_object(client.capabilities) or {})
         return page if knows_tasks else tasks.with_support(page, {"required": "optional"})
 
-    async def _converse(self) -> Outcome:
+    async def _run_rounds(self) -> Outcome:
+        """Call the server, and retry with the client's answers for as long as it asks for input."""
         call, backoff = self._call, Backoff()
         for _ in range(MAX_ROUNDS):
             try:
@@ -127,7 +130,7 @@ class LegacyCall(CallPeer):
                 for id in self._visited:
                     self._send(Notification("notifications/elicitation/complete", fields(elicitationId=id)))
                 return outcome
-            self._round = outcome.origin
+            self._round_origin = outcome.origin
             state = outcome.reply.body.get("requestState", NULL)
             retry = {} if state == NULL else {"requestState": state}
             if questions := input_requests(outcome.reply):
@@ -139,6 +142,7 @@ class LegacyCall(CallPeer):
         raise self._settings.too_many_rounds()
 
     async def _ask_all(self, questions: dict[str, Question]) -> Fields:
+        """Put a round's questions to the client at once. The first failure withdraws the rest."""
         if len(questions) > limits.QUESTIONS_IN_A_ROUND:
             text = f"The server asked over {limits.QUESTIONS_IN_A_ROUND} questions at once."
             raise self._settings.error("bad_response", text, may_have_run=True)
@@ -162,6 +166,7 @@ class LegacyCall(CallPeer):
         return answers
 
     def _fault(self, question: Question, reply: Reply | None) -> ProtocolError | None:
+        """The error that ends the call if `reply` does not answer `question`, or else None."""
         if reply is None:
             seconds = self._settings.answer_timeout
             text = f"The client did not answer {question.method} within answer_timeout ({seconds:g} s)."
@@ -176,7 +181,7 @@ class LegacyCall(CallPeer):
         return None
 
     def _explained(self, reply: Reply) -> Reply:
-        """Error -32021, which a legacy client does not know, in words that its user can act on."""
+        """Put error -32021, which a legacy client does not know, in words that its user can act on."""
         if reply.code != jsonrpc.MISSING_CAPABILITY:
             return reply
         required = member(member(reply.body, "data"), "requiredCapabilities")
@@ -184,6 +189,5 @@ class LegacyCall(CallPeer):
         wanted = " and ".join(names)[:200] or "a capability"
         text = f"This call needs {wanted}, which this client lacks. Turn it on, or use one that does."
         error = self._settings.error("unanswerable", text, may_have_run=True).reply
-        return Reply(
-            error.body | fields(data=member(error.body, "data") | fields(requiredCapabilities=required)), True
-        )
+        data = member(error.body, "data") | fields(requiredCapabilities=required)
+        return Reply(error.body | fields(data=data), True)

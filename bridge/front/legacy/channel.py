@@ -1,4 +1,4 @@
-"""A legacy client whose session is its channel: stdio, or HTTP+SSE."""
+"""A client session that lasts as long as its channel: stdio, or HTTP+SSE."""
 
 import secrets
 from contextlib import suppress
@@ -9,12 +9,15 @@ from bridge.core.interface import Caller
 from bridge.core.limits import Reservation
 from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
-from bridge.front.legacy.session import ClientSession, InitializeParams
+from bridge.front.legacy.session import ClientSession
+from bridge.front.legacy.session_ids import InitializeParams
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Body, ProtocolError, Request, Response
 
 
 class ChannelSession:
+    """Takes a channel's messages in order, and makes a `ClientSession` when `initialize` comes."""
+
     def __init__(self, context: FrontContext, caller: Caller) -> None:
         self.caller = caller
         self.stream = EventStream()
@@ -23,41 +26,41 @@ class ChannelSession:
         # Whatever follows `initialize` waits here for it, however slowly the server starts.
         self.inbox, self._received = trio.open_memory_channel[tuple[Body, Reservation | None]](16)
 
-    async def put(self, body: Body, room: Reservation | None = None) -> None:
-        """Queue what the client sent. `room` is the reservation that it came with, if any."""
+    async def put(self, body: Body, reservation: Reservation | None = None) -> None:
+        """Queue what the client sent, and hold its reservation, if it has one, until it is served."""
         try:
-            await self.inbox.send((body, room and room.hold()))
+            await self.inbox.send((body, reservation and reservation.hold()))
         except BaseException:
-            if room:
-                room.release()
+            if reservation:
+                reservation.release()
             raise
 
     async def run(self) -> None:
         """Return when `inbox` has been closed and emptied."""
         with self._received:
             try:
-                async for body, room in self._received:
+                async for body, reservation in self._received:
                     try:
-                        await self._take(body, room)
+                        await self._dispatch(body, reservation)
                     except ProtocolError as cause:
                         self.stream.put(Response(body.id if isinstance(body, Request) else None, cause.reply))
                     finally:
-                        if room:
-                            room.release()
+                        if reservation:
+                            reservation.release()
             finally:
                 self._release_unread()
 
     def _release_unread(self) -> None:
         with suppress(trio.WouldBlock, trio.EndOfChannel):
             while True:
-                if room := self._received.receive_nowait()[1]:
-                    room.release()
+                if reservation := self._received.receive_nowait()[1]:
+                    reservation.release()
 
     def end(self) -> None:
         if self.session:
             self.session.end()
 
-    async def _take(self, body: Body, room: Reservation | None) -> None:
+    async def _dispatch(self, body: Body, reservation: Reservation | None) -> None:
         if isinstance(body, Request) and body.method == "initialize" and self.session is None:
             await self._initialize(body)
         elif self.session is None:
@@ -73,14 +76,13 @@ class ChannelSession:
             for refusal in refusals:
                 batch.put(refusal)
             for message in messages:
-                self.session.receive(message, batch, room)
+                self.session.receive(message, batch, reservation)
         else:
-            self.session.receive(body, self.stream, room)
+            self.session.receive(body, self.stream, reservation)
 
     async def _initialize(self, request: Request) -> None:
-        session = ClientSession(
-            self._context, self.caller, InitializeParams.of(request), secrets.token_bytes(12), EventStream()
-        )
+        params = InitializeParams.of(request)
+        session = ClientSession(self._context, self.caller, params, secrets.token_bytes(12), EventStream())
         try:
             reply, _ = await session.initialize()
         except BaseException:

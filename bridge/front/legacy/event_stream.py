@@ -12,19 +12,22 @@ from bridge.protocol import jsonrpc
 from bridge.protocol.framing import KEEP_ALIVE_INTERVAL
 from bridge.protocol.jsonrpc import HttpResponse, Message, Notification, Response
 
-# Takes the number of the first line, and the lines. No lines means a keep-alive.
+# A function that sends lines to the client, given the number of the first. No lines means a keep-alive.
 Write = Callable[[int, list[bytes]], Awaitable[None]]
 
 
 class EventStream:
+    """A numbered queue of encoded messages, with at most one reader at a time."""
+
     def __init__(self, name: str = "", owed: int | None = None) -> None:
-        """It ends after `owed` responses, or without that when it is closed."""
+        """The stream finishes after `owed` responses. If that is None, it lasts until it is closed."""
         self.name = name
         self.owed = owed
         self.size = 0
-        self.responses_only = True  # so far
-        self.challenge: HttpResponse | None = None  # of its latest response
-        self.takes_messages = True  # besides responses
+        self.responses_only = True  # nothing but responses has been put on it so far
+        # The server's HTTP challenge, if the latest response has one.
+        self.challenge: HttpResponse | None = None
+        self.takes_messages = True  # it may carry requests and notifications, as well as responses
         self.on_finished: Callable[[], None] | None = None
         self._lines: deque[bytes] = deque()
         self._last = 0  # the number of the newest line
@@ -55,9 +58,9 @@ class EventStream:
                 self.on_finished()
 
     def add(self, line: bytes, droppable: bool) -> None:
-        if droppable and self.unsent_size > (
-            limits.UNREAD_NOTIFICATION_BYTES if self.attached else limits.REPLAY_BYTES
-        ):
+        """Queue an encoded message. One that is `droppable` is dropped if the client is far behind."""
+        limit = limits.UNREAD_NOTIFICATION_BYTES if self.attached else limits.REPLAY_BYTES
+        if droppable and self.unsent_size > limit:
             return
         self._lines.append(line)
         self._last += 1
@@ -76,7 +79,7 @@ class EventStream:
             self._reader.wake()
 
     async def decide_form(self) -> bool:
-        """Wait until it is known whether the responses can go out as plain JSON."""
+        """Wait until it is known whether the responses can go out as plain JSON, and return that."""
         self._reader = wakeup = Wakeup()
         try:
             with trio.move_on_after(KEEP_ALIVE_INTERVAL if self.takes_messages else float("inf")):
@@ -87,7 +90,7 @@ class EventStream:
         return self.responses_only and self.finished
 
     def attach(self) -> Wakeup:
-        """Become the reader. Any earlier one ends."""
+        """Become the stream's reader. Any earlier reader's `deliver` returns."""
         if self._reader:
             self._reader.wake()
         self._reader = Wakeup()
@@ -103,6 +106,7 @@ class EventStream:
         return self._sent if after is None else min(max(after, oldest), self._sent)
 
     async def deliver(self, reader: Wakeup, write: Write, position: int) -> None:
+        """Write the lines after `position`, until the stream finishes or has another reader."""
         while self._reader is reader:
             if position < self._last:
                 lines = list(itertools.islice(reversed(self._lines), self._last - position))[::-1]

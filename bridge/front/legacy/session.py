@@ -1,4 +1,4 @@
-"""A legacy client's session, whatever transport it came by.
+"""A client session, whatever transport it came by.
 
 Theory of operation
 -------------------
@@ -18,7 +18,7 @@ from enum import Enum, auto
 from functools import partial
 
 import trio
-from msgspec import Raw, Struct, structs
+from msgspec import Raw, structs
 
 from bridge.core import limits
 from bridge.core.concurrency import log_exceptions
@@ -27,6 +27,7 @@ from bridge.core.limits import OverBudget, Reservation
 from bridge.front.context import FrontContext
 from bridge.front.legacy.call import LegacyCall
 from bridge.front.legacy.event_stream import EventStream
+from bridge.front.legacy.session_ids import InitializeParams
 from bridge.front.legacy.subscription import ChangeSubscription
 from bridge.front.legacy.task_methods import LegacyTaskMethods
 from bridge.front.task_store import Task
@@ -34,35 +35,9 @@ from bridge.protocol import jsonrpc, to_legacy
 from bridge.protocol.capabilities import ServerDescription, profile_of
 from bridge.protocol.jsonrpc import Id, Message, Notification, ProtocolError, Reply, Request, Response
 from bridge.protocol.questions import Question, unanswered
-from bridge.protocol.raw_json import as_object, fields, member, raw, read, size_of, value_of, without
-from bridge.protocol.revisions import (
-    LEGACY,
-    LEGACY_TASK_REQUESTS,
-    LOG_LEVELS,
-    NEWEST_LEGACY,
-    REQUEST_META,
-)
+from bridge.protocol.raw_json import as_object, fields, member, read, size_of, value_of, without
+from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS, LOG_LEVELS, REQUEST_META
 from bridge.protocol.tasks import TaskState, state_of
-
-
-class InitializeParams(Struct, array_like=True, frozen=True):
-    """What a client said of itself in `initialize`, with the revision that was agreed."""
-
-    revision: str
-    capabilities: bytes
-    info: bytes
-
-    @classmethod
-    def of(cls, initialize: Request) -> "InitializeParams":
-        params = initialize.params
-        if (revision := read(params, "protocolVersion", str)) is None:
-            raise ProtocolError(jsonrpc.INVALID_PARAMS, "initialize needs params.protocolVersion, a string.")
-        capabilities, info = (bytes(raw(member(params, key))) for key in ("capabilities", "clientInfo"))
-        return cls(
-            revision if revision in LEGACY else NEWEST_LEGACY.name,
-            capabilities,
-            b"" if info == b"{}" else info,
-        )
 
 
 class ClientSessionState(Enum):
@@ -85,6 +60,8 @@ _TRANSITIONS: dict[_State, dict[str, _State]] = {
 
 
 class _Asked:
+    """A question that waits for the client's reply. Cancelling `wait` wakes the asker."""
+
     def __init__(self) -> None:
         self.wait = trio.CancelScope()
         self.reply: Reply | None = None
@@ -102,13 +79,13 @@ class ClientSession:
         standalone: EventStream,
     ) -> None:
         self.nonce = nonce
-        self.standalone = standalone  # for what belongs to no request
+        self.standalone = standalone  # the stream for messages that belong to no request
         self.state = _State.INITIALIZING
-        self.kept_until = 0.0  # for the sake of a task on its own upstream session
-        self.idle_timeout = context.settings.longest_idle_timeout  # until its own side of a rollout is known
-        self.has_cancelled = False  # so an upstream session may be starting that no call waits for
-        self._upstream_sessions = 0  # two, while a reload replaces the server
-        # Set where the client can be told of a loss. On a channel it cannot, so the session goes on.
+        self.kept_until = 0.0  # a task on its upstream session may be polled until then
+        self.idle_timeout = context.settings.longest_idle_timeout  # until its generation is known
+        self.has_cancelled = False  # if so, an upstream session may be starting that no call waits for
+        self._upstream_sessions = 0  # it has two while a reload replaces the server
+        # Only Streamable HTTP sets this. A client on a channel cannot be told of a loss, so it goes on.
         self.on_state_lost: Callable[[], None] | None = None
         self.log_level: str | None = None
         self.subscription = ChangeSubscription(context.upstream, self.notify, context.nursery)
@@ -119,7 +96,7 @@ class ClientSession:
         self._context = context
         self._running: dict[trio.CancelScope, tuple[Id, EventStream]] = {}
         self._asked: dict[Id, _Asked] = {}
-        self._waiting: list[tuple[EventStream | None, Message]] = []  # with no stream to go on yet
+        self._waiting: list[tuple[EventStream | None, Message]] = []  # messages that have no stream yet
 
     def advance(self, event: str) -> None:
         self.state = _TRANSITIONS[self.state].get(event, self.state)
@@ -170,20 +147,23 @@ class ClientSession:
 
     async def finish_requests(self, seconds: float) -> None:
         with trio.move_on_after(seconds):
-            while self._running:  # noqa: ASYNC110 (only at the end of a session)
+            while self._running:  # noqa: ASYNC110 (only when a client session ends)
                 await trio.sleep(0.02)
 
     # From the client
 
-    def receive(self, message: Message, stream: EventStream, body: Reservation | None = None) -> None:
-        """For a request, `stream` is where the response goes, and `body` is the room that it already has."""
+    def receive(self, message: Message, stream: EventStream, reservation: Reservation | None = None) -> None:
+        """Take a client's message. A request's response goes on `stream`.
+
+        `reservation` is the room that the transport has already taken for the message, if any.
+        """
         if isinstance(message, Response):
             if message.id is not None and (asked := self._asked.pop(message.id, None)):
                 asked.reply = message.reply
                 asked.wait.cancel()
             return
         if isinstance(message, Request):
-            self._start(message, stream, body)
+            self._start(message, stream, reservation)
         elif message.method == "notifications/cancelled":
             id = value_of(message.params.get("requestId"))
             scopes = [scope for scope, (running, _) in self._running.items() if running == id]
@@ -195,7 +175,7 @@ class ClientSession:
         self.advance("hear")
         self.send_waiting()
 
-    def _start(self, request: Request, stream: EventStream, body: Reservation | None) -> None:
+    def _start(self, request: Request, stream: EventStream, reservation: Reservation | None) -> None:
         settings = self._context.settings
         if request.method == "ping":
             stream.put(Response(request.id, jsonrpc.result()))
@@ -204,7 +184,7 @@ class ClientSession:
         elif len(self._running) >= limits.RUNNING_REQUESTS:
             busy = settings.error("busy", "This session has too many requests running.", may_have_run=False)
             stream.put(Response(request.id, busy.reply))
-        elif (room := body.hold() if body else self._reserve(request)) is None:
+        elif (room := reservation.hold() if reservation else self._reserve(request)) is None:
             stream.put(Response(request.id, settings.too_many_large_requests().reply))
         else:
             self._running[scope := trio.CancelScope()] = (request.id, stream)
@@ -241,17 +221,15 @@ class ClientSession:
             if stream is self.standalone:
                 return
             # No response is wanted, but a POST that ends without one looks like a stream to resume.
-            reply = settings.error(
-                "interrupted", "The client cancelled the request.", may_have_run=True
-            ).reply
+            text = "The client cancelled the request."
+            reply = settings.error("interrupted", text, may_have_run=True).reply
         elif (
             reply
             and stream.unsent_size > limits.UNREAD_RESPONSE_BYTES
             and size_of(reply.body) > limits.SMALL_MESSAGE_BYTES
         ):
-            reply = settings.error(
-                "busy", "The client is not reading its responses.", may_have_run=True
-            ).reply
+            text = "The client is not reading its responses."
+            reply = settings.error("busy", text, may_have_run=True).reply
         stream.put(Response(request.id, reply or settings.internal_error().reply))
 
     async def _serve(self, request: Request, stream: EventStream, scope: trio.CancelScope) -> Reply:
@@ -264,13 +242,10 @@ class ClientSession:
             return reply
         level, uri = read(params, "level", str), read(params, "uri", str)
         if method == "logging/setLevel" and level not in LOG_LEVELS:
-            raise ProtocolError(
-                jsonrpc.INVALID_PARAMS, f"params.level must be one of {', '.join(LOG_LEVELS)}."
-            )
-        if method == "resources/subscribe" and (
-            uri is None or len(self.subscription.uris) >= limits.RESOURCE_SUBSCRIPTIONS
-        ):
-            most = limits.RESOURCE_SUBSCRIPTIONS
+            text = f"params.level must be one of {', '.join(LOG_LEVELS)}."
+            raise ProtocolError(jsonrpc.INVALID_PARAMS, text)
+        most = limits.RESOURCE_SUBSCRIPTIONS
+        if method == "resources/subscribe" and (uri is None or len(self.subscription.uris) >= most):
             text = f"This needs params.uri, and a session takes at most {most} subscriptions."
             raise ProtocolError(jsonrpc.INVALID_PARAMS, text)
         call = Call(
@@ -327,13 +302,14 @@ class ClientSession:
             self._waiting.append((stream, message))
 
     def _stream_for(self, own: EventStream | None, message: Message) -> EventStream | None:
+        """Choose the stream for a message whose request has `own`, or None if it must wait."""
         if own and not own.finished and own.takes_messages:
             return own
         if not isinstance(message, Request) or self.standalone.attached:
             return self.standalone
         if own and not own.finished:
             return None  # on another call's stream, it would be taken for that call's
-        # Not every client opens a GET stream, and a question that is no request's cannot just be dropped.
+        # Not every client opens a GET stream, and a question that belongs to no request must not be lost.
         return next((stream for _, stream in self._running.values() if stream.takes_messages), None)
 
     def send_waiting(self) -> None:

@@ -1,4 +1,4 @@
-"""The legacy sessions of one server over Streamable HTTP. An idle one is only its token."""
+"""One server's client sessions over Streamable HTTP. An idle one takes no memory: its id is enough."""
 
 import secrets
 from collections.abc import Iterator
@@ -11,23 +11,23 @@ from bridge.core import limits
 from bridge.core.interface import Caller
 from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
-from bridge.front.legacy.session import ClientSession, InitializeParams
-from bridge.front.legacy.session_ids import SessionId, SessionIdSealer
+from bridge.front.legacy.session import ClientSession
+from bridge.front.legacy.session_ids import InitializeParams, SessionId, SessionIdSealer
 from bridge.http.exchange import HttpError
 from bridge.protocol.jsonrpc import Reply, Request
 
 SESSION_GONE = "This session has ended, or never existed. Send initialize for a new one."
-_WATCH_AFTER_GET = 60  # seconds of changes collected for a client that may reconnect
+_LISTEN_AFTER_GET = 60  # seconds for which changes are still collected for a client that may reconnect
 
 
 class SessionEntry:
-    """A session's soft state."""
+    """A client session that is in memory, with its id and what its HTTP requests are using."""
 
     def __init__(self, claims: SessionId, session: ClientSession) -> None:
         self.claims = claims
         self.session = session
-        self.streams: dict[str, EventStream] = {}  # unfinished ones that can be resumed
-        self.users = 0
+        self.streams: dict[str, EventStream] = {}  # unfinished streams that can be resumed, by name
+        self.users = 0  # the number of its HTTP requests that are open
         self.last_used = trio.current_time()
 
     @property
@@ -36,6 +36,7 @@ class SessionEntry:
 
     @property
     def worth_keeping(self) -> bool:
+        """Whether the client session holds anything that could not be rebuilt from its id."""
         session = self.session
         upstream = session.has_upstream or session.has_cancelled
         return (
@@ -47,11 +48,13 @@ class SessionEntry:
         )
 
 
-def new_standalone() -> EventStream:
+def _new_standalone() -> EventStream:
     return EventStream("g" + secrets.token_urlsafe(6))
 
 
 class ClientSessionStore:
+    """Holds the client sessions that have state, and rebuilds any other from its id on demand."""
+
     def __init__(self, context: FrontContext, ids: SessionIdSealer) -> None:
         self._context = context
         self._ids = ids
@@ -59,17 +62,15 @@ class ClientSessionStore:
         self._stopping = False
 
     async def initialize(self, request: Request, caller: Caller) -> tuple[Reply, str]:
-        """The result, and the session's id. Raises `ProtocolError`."""
-        initialize_params, nonce = InitializeParams.of(request), secrets.token_bytes(12)
-        session = ClientSession(self._context, caller, initialize_params, nonce, new_standalone())
+        """Begin a client session, and return the result and its id. Raises `ProtocolError`."""
+        params, nonce = InitializeParams.of(request), secrets.token_bytes(12)
+        session = ClientSession(self._context, caller, params, nonce, _new_standalone())
         try:
             reply, server = await session.initialize()
         except BaseException:
             session.end()
             raise
-        agreed = InitializeParams(
-            session.client.revision.name, initialize_params.capabilities, initialize_params.info
-        )
+        agreed = InitializeParams(session.client.revision.name, params.capabilities, params.info)
         claims, token = self._ids.issue(nonce, caller, agreed, server.stateful)
         if session.has_upstream:
             self._add(claims, session)
@@ -86,17 +87,18 @@ class ClientSessionStore:
 
     @contextmanager
     def use(self, claims: SessionId, caller: Caller, to_finish: bool = False) -> Iterator[SessionEntry]:
-        """`to_finish` is for what starts nothing, and so is still taken when a session's state is gone."""
+        """Keep a client session in memory while inside. Raises `HttpError` if it has ended.
+
+        With `to_finish`, one that has lost its state is still given. That is for answers and notifications,
+        which start nothing and which its running calls may need.
+        """
         entry = self.find(claims)
         if entry:
             self._entries[entry.claims.nonce] = self._entries.pop(entry.claims.nonce)
         elif not self._ids.has_ended(claims):
-            entry = self._add(
-                claims,
-                ClientSession(
-                    self._context, caller, claims.initialize_params, claims.nonce, new_standalone()
-                ),
-            )
+            params = claims.initialize_params
+            session = ClientSession(self._context, caller, params, claims.nonce, _new_standalone())
+            entry = self._add(claims, session)
             entry.session.advance("hear")
         if entry is None or (entry.session.ended and not to_finish):
             raise HttpError(404, SESSION_GONE)
@@ -114,21 +116,22 @@ class ClientSessionStore:
         if len(self._entries) >= limits.LIVE_CLIENT_SESSIONS:
             spare = next((entry for entry in self._entries.values() if not entry.busy), None)
             if spare is None:
-                raise HttpError(
-                    503,
-                    self._context.settings.error("busy", "Too many sessions are active.", may_have_run=False),
-                )
+                text = "Too many sessions are active."
+                raise HttpError(503, self._context.settings.error("busy", text, may_have_run=False))
             self._drop(spare)
         self._entries[claims.nonce] = entry = SessionEntry(claims, session)
-        session.on_state_lost = partial(self._lose, entry)
+        session.on_state_lost = partial(self._on_state_lost, entry)
         return entry
 
     def delete(self, entry: SessionEntry) -> None:
         self._ids.end(entry.claims)
         self._drop(entry)
 
-    def _lose(self, entry: SessionEntry) -> None:
-        """A sticky session's state is gone, which its client must learn. Its calls end by themselves."""
+    def _on_state_lost(self, entry: SessionEntry) -> None:
+        """Revoke the id of a client session whose state is gone, so that its client learns of it.
+
+        Its running calls end by themselves.
+        """
         if not (self._stopping and entry.claims.stateful):  # such an id ends with this process anyway
             self._ids.end(entry.claims)
 
@@ -142,16 +145,14 @@ class ClientSessionStore:
             if entry.users:
                 self._context.note_presence(entry.session.client)
         for entry in [entry for entry in self._entries.values() if not entry.busy]:
-            if now > entry.last_used + _WATCH_AFTER_GET and not entry.session.subscription.uris:
+            if now > entry.last_used + _LISTEN_AFTER_GET and not entry.session.subscription.uris:
                 entry.session.subscription.stop()
-            if (
-                now > max(entry.last_used + entry.session.idle_timeout, entry.session.kept_until)
-                or not entry.worth_keeping
-            ):
+            expires = max(entry.last_used + entry.session.idle_timeout, entry.session.kept_until)
+            if now > expires or not entry.worth_keeping:
                 self._drop(entry)
 
     def end_idle_streams(self) -> None:
-        """A session with a call running may need its GET stream for a question."""
+        """Close the standalone streams, except where a running call may need one for a question."""
         for entry in self._entries.values():
             if not entry.session.working:
                 entry.session.standalone.close()

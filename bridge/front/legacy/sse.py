@@ -1,4 +1,4 @@
-"""The HTTP+SSE transport of 2024-11-05. A session lasts as long as its GET."""
+"""The HTTP+SSE transport of 2024-11-05. A client session lasts as long as its GET."""
 
 from collections.abc import Callable
 from urllib.parse import parse_qs, quote
@@ -14,6 +14,8 @@ from bridge.protocol.jsonrpc import Body
 
 
 class SseEndpoint:
+    """Opens a channel for each GET, and feeds it the POSTs that name its `sessionId`."""
+
     def __init__(self, context: FrontContext, count_use: Callable[[Feature], None]) -> None:
         self._context = context
         self._count_use = count_use

@@ -28,6 +28,8 @@ _EVENT_ID = re.compile(r"([gp][\w-]+(?:\.([\w-]+))?):([0-9]{1,18})", re.ASCII)
 
 
 class StreamableHttp:
+    """Serves the POST, GET and DELETE requests of one server's client sessions."""
+
     def __init__(self, context: FrontContext, ids: SessionIdSealer) -> None:
         self._context = context
         self._sessions = ClientSessionStore(context, ids)
@@ -59,7 +61,7 @@ class StreamableHttp:
             raise HttpError(503, refusal)
 
     def session_of(self, exchange: Exchange, caller: Caller) -> SessionId:
-        """Raises `HttpError` unless the request has the headers of a session, and a genuine id."""
+        """Raises `HttpError` unless the request has the headers of a client session, and a genuine id."""
         if SESSION_HEADER not in exchange.headers:
             raise HttpError(400, "The Mcp-Session-Id header is missing. Send initialize to get one.")
         version = exchange.headers.get(b"mcp-protocol-version")
@@ -71,9 +73,8 @@ class StreamableHttp:
         """Whether a request cancels a call, or resumes a stream, that is in this process."""
         if (entry := self._sessions.find(claims)) is None:
             return False
-        if isinstance(body, Notification) and entry.session.is_running(
-            value_of(body.params.get("requestId"))
-        ):
+        session = entry.session
+        if isinstance(body, Notification) and session.is_running(value_of(body.params.get("requestId"))):
             return True
         return (resumed := _resumed(exchange)) is not None and resumed[1] in entry.streams
 
@@ -91,6 +92,7 @@ class StreamableHttp:
         messages: list[Message],
         refusals: list[Response],
     ) -> None:
+        """Give a POST's messages to its client session, and respond with JSON or an event stream."""
         to_finish = isinstance(body, Response | Notification)
         with self._sessions.use(claims, caller, to_finish) as entry:
             owed = len(refusals) + sum(isinstance(message, Request) for message in messages)
@@ -108,7 +110,8 @@ class StreamableHttp:
             try:
                 plain = await stream.decide_form()
             except BaseException:
-                # A disconnect is no cancel. But with no event id this stream cannot be resumed.
+                # A disconnect does not cancel the call. But the client has no event id, so it cannot resume
+                # this stream, and the call's questions must go on another.
                 stream.takes_messages = False
                 raise
             if plain and stream.challenge and owed == 1:
@@ -116,30 +119,30 @@ class StreamableHttp:
                 return
             if plain and exchange.accepts_json:
                 lines = stream.lines
-                await exchange.send_json(
-                    200, b"[%s]" % b",".join(lines) if isinstance(body, list) else lines[0]
-                )
+                payload = b"[%s]" % b",".join(lines) if isinstance(body, list) else lines[0]
+                await exchange.send_json(200, payload)
                 return
             self._make_resumable(entry, stream, body)
             await self._deliver(exchange, entry, stream, None)
 
     def _make_resumable(self, entry: SessionEntry, stream: EventStream, body: Body) -> None:
-        def keep() -> None:
+        """Name a POST's stream, so that a GET can find it until a while after it finishes."""
+
+        def move_to_finished() -> None:
             entry.streams.pop(stream.name, None)
-            until = trio.current_time() + _RESUMABLE_FOR
-            self._finished.put(
-                (nonce, stream.name), stream, entry.session.client.caller.name, stream.size, until
-            )
+            caller, until = entry.session.client.caller, trio.current_time() + _RESUMABLE_FOR
+            self._finished.put((nonce, stream.name), stream, caller.name, stream.size, until)
             stream.on_finished = None
 
         nonce, stream.name = entry.claims.nonce, "p" + secrets.token_urlsafe(6)
         if isinstance(body, Request) and len(id := encode(body.id)) <= 128:
             stream.name += "." + base64.urlsafe_b64encode(id).rstrip(b"=").decode()
-        entry.streams[stream.name], stream.on_finished = stream, keep
+        entry.streams[stream.name], stream.on_finished = stream, move_to_finished
         if stream.finished:
-            keep()
+            move_to_finished()
 
     async def get(self, exchange: Exchange, claims: SessionId, caller: Caller) -> None:
+        """Resume the stream that `Last-Event-ID` names, or else deliver the standalone stream."""
         with self._sessions.use(claims, caller) as entry:
             if not exchange.accepts_stream:
                 raise HttpError(406, "A GET needs Accept: text/event-stream.")
@@ -157,12 +160,11 @@ class StreamableHttp:
             if not session.subscription.running:
                 with trio.move_on_after(2):
                     await session.subscription.renew(session.client)
-            resumes = named and named[1] == session.standalone.name
-            await self._deliver(
-                exchange, entry, session.standalone, int(named[3]) if named and resumes else None
-            )
+            after = int(named[3]) if named and named[1] == session.standalone.name else None
+            await self._deliver(exchange, entry, session.standalone, after)
 
     def _lost(self, encoded_id: str | None) -> Response:
+        """The error response for a request whose stream is gone. Its id comes from the event id."""
         text = "The request's stream is no longer kept, or the bridge has restarted."
         cause = self._context.settings.error("interrupted", text, may_have_run=True)
         try:
@@ -181,9 +183,8 @@ class StreamableHttp:
             entry.session.send_waiting()
             # Earlier clients take an event with no data for a broken message.
             primes = entry.session.client.revision.priming_events
-            await exchange.stream(
-                framing.event(b"", _event_id(stream, position)) if primes else framing.KEEP_ALIVE
-            )
+            opening = framing.event(b"", _event_id(stream, position)) if primes else framing.KEEP_ALIVE
+            await exchange.stream(opening)
             await stream.deliver(reader, partial(_write, exchange, stream), position)
         finally:
             stream.detach(reader)
@@ -191,16 +192,17 @@ class StreamableHttp:
 
 
 def starts_calls(messages: list[Message]) -> bool:
-    """Whether any is new work, which a draining bridge refuses. Asking after a task is not."""
+    """Whether any message is new work, which a draining bridge refuses. Polling a task is not."""
     return any(isinstance(each, Request) and each.method not in LEGACY_TASK_REQUESTS for each in messages)
 
 
 def resumes_request(exchange: Exchange) -> bool:
-    """Whether a GET is for the rest of one request's stream, and not for the session's own."""
+    """Whether a GET is for the rest of one request's stream, and not for the standalone stream."""
     return (resumed := _resumed(exchange)) is not None and resumed[1].startswith("p")
 
 
 def _resumed(exchange: Exchange) -> re.Match[str] | None:
+    """`Last-Event-ID`, matched as: the stream's name, the encoded request id, and the event's number."""
     return _EVENT_ID.fullmatch(exchange.headers.get(b"last-event-id", b"").decode("latin-1"))
 
 

@@ -1,4 +1,4 @@
-"""A legacy client's standing interest in changes: every list, and the resources that it subscribed to."""
+"""A client session's subscription to changes: of every list, and of the resources that its client named."""
 
 import trio
 
@@ -8,6 +8,8 @@ from bridge.protocol.notifications import Filter
 
 
 class _Run:
+    """One `Upstream.listen`, for one set of resources. `tried` is set when its first attempt is over."""
+
     def __init__(self) -> None:
         self.scope = trio.CancelScope()
         self.tried = trio.Event()

@@ -1,4 +1,4 @@
-"""The tasks of 2025-11-25 that the bridge hosts for one legacy session."""
+"""The tasks of 2025-11-25 that the bridge runs for one client session."""
 
 from functools import partial
 
@@ -15,9 +15,11 @@ from bridge.protocol.raw_json import member, read
 
 
 class LegacyTaskMethods:
+    """Serves `tasks/*` for the bridge's own tasks, and tells the client when their status changes."""
+
     def __init__(self, context: FrontContext, caller: Caller, send: Sink) -> None:
         self.running: dict[trio.CancelScope, Task] = {}
-        self.ids: list[str] = []  # of every task that may still be kept
+        self.ids: list[str] = []  # the ids of all its tasks that the store may still have
         self._tasks = context.tasks
         self._caller = caller
         self._send = send
@@ -27,7 +29,7 @@ class LegacyTaskMethods:
             state = structs.replace(state, ttl=tasks.state_of(asked).ttl)
         self.running[scope] = task = self._tasks.begin(self._caller, scope, state, None)
         self.ids = [*self.ids[1 - limits.LISTED_TASKS :], task.id]
-        task.watchers.add(partial(self._announce, task))
+        task.subscribers.add(partial(self._announce, task))
         return task
 
     def _announce(self, task: Task) -> None:
@@ -36,11 +38,11 @@ class LegacyTaskMethods:
     async def end(self, scope: trio.CancelScope, outcome: Reply) -> None:
         task = self.running.pop(scope)
         task.finish(outcome)
-        task.watchers.clear()  # it may be kept for longer than the session
+        task.subscribers.clear()  # it may be kept for longer than the client session
         await self._tasks.end(task, outcome)
 
     def _find(self, id: str) -> Task | None:
-        """None if the id is not the bridge's, and so may be of the session's own server."""
+        """The task with this id, or None if the bridge did not issue the id and the server may have."""
         if (claims := self._tasks.open(self._caller, id)) is None:
             return None
         if claims.inner is not None or (task := self._tasks.find(claims)).questions is not None:
@@ -48,6 +50,7 @@ class LegacyTaskMethods:
         return task
 
     def kept(self) -> list[Task]:
+        """The client session's tasks that have not expired. The others are forgotten."""
         found: list[Task] = []
         for id in self.ids:
             try:
@@ -58,7 +61,7 @@ class LegacyTaskMethods:
         return found
 
     async def serve(self, request: Request) -> Reply | None:
-        """None if the request is for the server."""
+        """Answer a `tasks/*` request, or return None if it must go to the server."""
         if request.method == "tasks/list":
             listed = [task.for_legacy() for task in self.kept()]
             return jsonrpc.result(tasks=listed) if listed and "cursor" not in request.params else None

@@ -1,4 +1,4 @@
-"""The modern front: each request stands alone, whatever transport brought it."""
+"""Serves a modern client's requests. Each stands alone, whatever transport brought it."""
 
 import functools
 
@@ -36,6 +36,8 @@ _RETRY_KEYS = ("inputResponses", "requestState")
 
 
 class ModernFront:
+    """Validates each modern request, and either starts a call for it or resumes a parked one."""
+
     def __init__(self, context: FrontContext) -> None:
         self._context = context
         self._upstream = context.upstream
@@ -62,11 +64,11 @@ class ModernFront:
             return ModernResponse.refusal(cause)
 
     async def accept(self, notification: Notification, caller: Caller) -> None:
+        """Pass a client's notification upstream, unless it has meaning only within a session."""
         if notification.method not in SESSION_NOTIFICATIONS:
             meta = member(notification.params, "_meta")
-            client = self._client(
-                caller, revision_of(notification), meta.get(CLIENT_CAPABILITIES, Raw(b"{}"))
-            )
+            capabilities = meta.get(CLIENT_CAPABILITIES, Raw(b"{}"))
+            client = self._client(caller, revision_of(notification), capabilities)
             params = with_meta(notification.params, without(meta, *REQUEST_META))
             await self._upstream.tell(client, Notification(notification.method, params))
 
@@ -84,9 +86,8 @@ class ModernFront:
         method = request.method
         client = self._client(caller, envelope.revision, envelope.capabilities, envelope.info)
         if client.revision.lacks(method) or method.startswith("notifications/"):
-            raise ProtocolError(
-                jsonrpc.METHOD_NOT_FOUND, f"Method not found in revision {client.revision.name}."
-            )
+            text = f"Method not found in revision {client.revision.name}."
+            raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, text)
         if method == "server/discover":
             self._context.admit()
             with self._context.work:
@@ -122,17 +123,18 @@ class ModernFront:
     async def _resume(
         self, state: RequestState, call: Call, outbox: Outbox, envelope: Envelope
     ) -> ModernResponse:
+        """Give a retry's answers to the parked call that its `requestState` names."""
         answers = as_object(call.retry.get("inputResponses", b"{}"))
         if answers is None:
-            raise self._context.settings.error(
-                "invalid_answer", "inputResponses must be an object.", may_have_run=True
-            )
+            text = "inputResponses must be an object."
+            raise self._context.settings.error("invalid_answer", text, may_have_run=True)
         response = await self.parking.retry(state, answers, outbox, envelope)
         if lacking := response.needs - call.client.profile.abilities:
             raise to_modern.missing_capability(lacking)
         return response
 
     async def _run(self, running: ParkedCall, plan: Plan) -> None:
+        """Run a call upstream, in a Trio task of its own so that it can outlive its request."""
         response, failure = None, self._context.settings.internal_error
         with self._context.work:
             with log_exceptions("a call"), running.scope:
@@ -147,20 +149,20 @@ class ModernFront:
                 await self._context.tasks.end(running.task, response.reply if response else failure().reply)
 
     def _translate(self, sent: Call, call: Call, outcome: Outcome | Reply) -> ModernResponse:
-        """`sent` is the call as the client sent it, and `call` as it went upstream."""
+        """Make an outcome into the response for a modern client.
+
+        `sent` is the call as the client sent it, and `call` is the call as it went upstream.
+        """
         if isinstance(outcome, Reply):
             return ModernResponse(outcome)
-        reply = outcome.reply
-        if outcome.server.era == "modern" and call.method in ASKING and is_input_required(reply):
+        reply, server, revision = outcome.reply, outcome.server, call.client.revision
+        if server.era == "modern" and call.method in ASKING and is_input_required(reply):
             state = self.states.wrap(sent, read(reply.body, "requestState", str), outcome.origin)
             return ModernResponse(Reply(reply.body | fields(requestState=state)))
-        if outcome.server.era == "modern" and is_task(reply):
+        if server.era == "modern" and is_task(reply):
             return ModernResponse(self._tasks.wrap(call, outcome))
-        return ModernResponse(
-            to_modern.reply(
-                call.method, call.params, reply, outcome.server, call.client.revision, outcome.list_ttl
-            )
-        )
+        translated = to_modern.reply(call.method, call.params, reply, server, revision, outcome.list_ttl)
+        return ModernResponse(translated)
 
 
 def _profile(capabilities: bytes) -> Profile:

@@ -1,4 +1,4 @@
-"""`sessions = "handles"`: a modern client opens sessions with a tool, and names one in each call."""
+"""`sessions = "handles"`: a modern client opens upstream sessions with a tool, and names one in each call."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -23,7 +23,10 @@ _GONE = "This session has ended, and its state is gone."
 
 
 class _Handle(Struct, array_like=True, frozen=True):
-    """Positional, so new claims go at the end, with defaults. It is short, since a model must copy it."""
+    """The claims of a handle. They are few, since a model must copy the token.
+
+    They are encoded by position, so new ones go at the end, with defaults.
+    """
 
     node: Node
     nonce: bytes
@@ -35,6 +38,7 @@ def _result(text: str, **members: object) -> Reply:
 
 
 def _refusal(names: Names, why: str) -> Reply:
+    """A tool error that tells the model how to get a handle that works."""
     advice = f"Call {names.open} to get a new handle, and pass it as `{names.argument}`."
     return _result(f"{why} The tool was not run. {advice}", isError=True)
 
@@ -65,13 +69,14 @@ class Handles:
         return self._context.sealer.open(self._purpose(caller), token.strip(), _Handle)
 
     def owner(self, params: Fields, caller: Caller) -> Node | None:
+        """The replica that issued the handle in a tool call's arguments, if there is a valid one."""
         if (names := self._context.settings.handles) is None:
             return None
         claims = self._unseal(read(member(params, "arguments"), names.argument, str) or "", caller)
         return claims.node if claims else None
 
     def plan(self, call: Call) -> Plan | Reply:
-        """How to run any call of a modern client, or else the tool error for its bad handle."""
+        """Decide how to run any call of a modern client. Returns a tool error if its handle is bad."""
         names = self._context.settings.handles
         if names and call.method == "tools/list":
             return Plan(call, partial(self._list, names))
@@ -118,6 +123,7 @@ class Handles:
             return _refusal(names, _GONE)
 
     async def _list(self, names: Names, call: Call, peer: CallPeer) -> Outcome:
+        """List the server's tools, each with the handle argument, after the two that the bridge adds."""
         outcome = await self._upstream.call(call, peer)
         if (page := outcome.reply).failed:
             return outcome

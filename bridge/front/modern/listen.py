@@ -14,8 +14,12 @@ from bridge.protocol.raw_json import UNREADABLE, as_object, fields, member, raw,
 from bridge.protocol.revisions import SUBSCRIPTION_ID
 from bridge.protocol.tasks import missing_extension
 
+_ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+
 
 class ListenStreams:
+    """Serves the open `subscriptions/listen` requests of one server, and ends them when it drains."""
+
     def __init__(self, context: FrontContext, tasks: ModernTaskMethods) -> None:
         self._tasks = tasks
         self._context = context
@@ -28,40 +32,35 @@ class ListenStreams:
             outbox.wake()
 
     async def serve(self, request: Request, client: Client, outbox: Outbox) -> Reply:
+        """Acknowledge a request, then send it changes until the server drains or the client lags."""
         tag = fields(**{SUBSCRIPTION_ID: request.id})
         early: list[Notification] | None = []  # nothing may precede the acknowledgement
 
         def deliver(change: Notification) -> None:
             if early is None:
-                outbox.put(
-                    Notification(
-                        change.method, with_meta(change.params, member(change.params, "_meta") | tag)
-                    )
-                )
+                params = with_meta(change.params, member(change.params, "_meta") | tag)
+                outbox.put(Notification(change.method, params))
             elif len(early) < limits.EARLY_NOTIFICATIONS:
                 early.append(change)
 
         wanted, task_ids = _filter(request), _task_ids(request, client)
         async with self._context.upstream.listen(client, wanted, deliver) as subscription:
             honoured = subscription.honoured or Filter()
-            held, early = list(filter(honoured.admits, early or [])), []
+            backlog, early = list(filter(honoured.admits, early or [])), []
             with self._tasks.watch(client, task_ids, deliver) as watched:
-                held, early = held + early, None
+                backlog, early = backlog + early, None
                 agreed = (as_object(raw(honoured)) or {}) | (fields(taskIds=watched) if watched else {})
-                deliver(
-                    Notification("notifications/subscriptions/acknowledged", fields(notifications=agreed))
-                )
-                for change in held:
+                deliver(Notification(_ACKNOWLEDGED, fields(notifications=agreed)))
+                for change in backlog:
                     deliver(change)
-                await self._stay(outbox)
+                await self._pump_until_stopped(outbox)
         if outbox.overflowed:
-            raise self._context.settings.error(
-                "busy", "The client fell too far behind, and missed changes.", may_have_run=True
-            )
+            text = "The client fell too far behind, and missed changes."
+            raise self._context.settings.error("busy", text, may_have_run=True)
         await outbox.flush()
         return closing(request.id)
 
-    async def _stay(self, outbox: Outbox) -> None:
+    async def _pump_until_stopped(self, outbox: Outbox) -> None:
         self._outboxes.add(outbox)
         try:
             while not self._stopping and not outbox.overflowed:
@@ -71,6 +70,7 @@ class ListenStreams:
 
 
 def closing(id: Id) -> Reply:
+    """The result that ends a `subscriptions/listen` stream in good order."""
     return jsonrpc.result(resultType="complete", _meta={SUBSCRIPTION_ID: id})
 
 
@@ -87,7 +87,6 @@ def _filter(request: Request) -> Filter:
     except UNREADABLE as cause:
         raise ProtocolError(jsonrpc.INVALID_PARAMS, f"params.notifications is malformed: {cause}.") from None
     if len(wanted.resource_subscriptions) > limits.RESOURCE_SUBSCRIPTIONS:
-        raise ProtocolError(
-            jsonrpc.INVALID_PARAMS, f"One stream takes at most {limits.RESOURCE_SUBSCRIPTIONS} resources."
-        )
+        text = f"One stream takes at most {limits.RESOURCE_SUBSCRIPTIONS} resources."
+        raise ProtocolError(jsonrpc.INVALID_PARAMS, text)
     return wanted

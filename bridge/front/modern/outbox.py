@@ -20,6 +20,8 @@ class Stream(Protocol):
 
 
 class Outbox:
+    """Queues the notifications of one request, so that whoever sends one never waits for the client."""
+
     def __init__(self, stream: Stream, timers: CoarseTimers) -> None:
         self._timers = timers
         self.overflowed = False
@@ -27,7 +29,7 @@ class Outbox:
         self._lines: list[bytes] = []
         self._size = 0
         self._wakeup = Wakeup()
-        self._quiet = False  # for so long that a keep-alive is due
+        self._keep_alive_due = False
 
     def put(self, message: Message) -> None:
         """Queue a message, or drop it if the client is too far behind."""
@@ -56,13 +58,13 @@ class Outbox:
                     await self._wakeup.wait()
         finally:
             self._timers.clear(self._call_for_keep_alive)
-        if self._lines or self._quiet:
+        if self._lines or self._keep_alive_due:
             await self._write()
 
     def _call_for_keep_alive(self) -> None:
-        self._quiet = True
+        self._keep_alive_due = True
         self._wakeup.wake()
 
     async def _write(self) -> None:
-        lines, self._lines, self._size, self._quiet = self._lines, [], 0, False
+        lines, self._lines, self._size, self._keep_alive_due = self._lines, [], 0, False
         await self._stream.write(lines)

@@ -38,7 +38,7 @@ from bridge.protocol.revisions import is_logged
 from bridge.protocol.tasks import TaskState
 
 _GATHER = 0.025  # questions that arrive this close together go out in one result
-_REPEATS = 60  # seconds for which a round's response is kept
+_REPEATABLE_FOR = 60  # seconds for which a round's response is kept
 _WIND_DOWN = 5  # seconds that an expired call has to end by itself
 
 
@@ -64,13 +64,13 @@ _TRANSITIONS: dict[RoundState, dict[str, RoundState]] = {
 }
 
 
-class Keeper(Protocol):
+class ParkingPlace(Protocol):
     """What a parked call needs of the `Parking` that holds it."""
 
     def park(self, call: "ParkedCall", round: int) -> str:
         """Make the call findable, and return the round's `requestState`. Raises if there is no room."""
 
-    def keep(self, call: "ParkedCall", round: int, response: ModernResponse, until: float) -> None:
+    def keep_response(self, call: "ParkedCall", round: int, response: ModernResponse, until: float) -> None:
         """Keep a round's response for a repeated retry."""
 
     def host_task(self, call: "ParkedCall", state: TaskState) -> Task:
@@ -78,18 +78,20 @@ class Keeper(Protocol):
 
 
 class _Round:
+    """One round of a call: its state, the requests that wait on it, and in the end its response."""
+
     def __init__(self, number: int, state: RoundState, token: str = "") -> None:
         self.number = number
         self.token = token  # its `requestState`
         self.expires = math.inf  # when its questions are given up, while it is parked
-        self.shown: set[str] = set()  # the keys that the client has seen
-        self.requests: dict[Outbox, Envelope] = {}  # that wait for its response
+        self.shown: set[str] = set()  # the keys of the questions that the client has seen
+        self.requests: dict[Outbox, Envelope] = {}  # the requests that wait for its response
         self.response: ModernResponse | None = None
         self._state = state
 
     @property
     def state(self) -> RoundState:
-        """A round expires when someone looks, so that it needs no task or timer of its own."""
+        """The round's state. It expires only when this is read, so it needs no task or timer of its own."""
         if self._state is RoundState.PARKED and trio.current_time() >= self.expires:
             self.advance("expire")
         return self._state
@@ -101,16 +103,17 @@ class _Round:
 class ParkedCall(CallPeer):
     """The peer of a modern client's call. It turns the server's questions into rounds."""
 
-    def __init__(self, call: Call, settings: FrontSettings, keeper: Keeper) -> None:
+    def __init__(self, call: Call, settings: FrontSettings, parking: ParkingPlace) -> None:
         self.call = call
-        self.scope = trio.CancelScope()  # around the upstream call
+        self.scope = trio.CancelScope()  # cancelling this cancels the upstream call
         self._settings = settings
-        self._keeper = keeper
+        self._parking = parking
         self._round = _Round(0, RoundState.ATTENDED)
         self.questions = OpenQuestions(settings)
         self.parked_at = 0.0
         self.task: Task | None = None
-        self._task_due: TaskState | None = None  # when the answers that the client is writing have come
+        # Set if the call became a task while parked; the client is told once its answers have come.
+        self._task_due: TaskState | None = None
         self._gathered_at = math.inf
 
     @property
@@ -145,7 +148,7 @@ class ParkedCall(CallPeer):
             self._task_due = state
         elif self.state is RoundState.ATTENDED:
             try:
-                self.task = self._keeper.host_task(self, state)
+                self.task = self._parking.host_task(self, state)
             except ProtocolError as cause:
                 self._abort(cause)
             else:
@@ -194,17 +197,19 @@ class ParkedCall(CallPeer):
         return round.response
 
     def _gather(self) -> None:
+        """Let the round end shortly, so that questions that arrive together go out together."""
         if self.questions and self.state is RoundState.ATTENDED and self._gathered_at == math.inf:
             self._gathered_at = trio.current_time() + _GATHER
             for outbox in self._round.requests:
                 outbox.wake()
 
     def _park(self) -> None:
+        """End the attended round with the open questions, and begin a parked one."""
         self._gathered_at = math.inf
         if not self.questions:
             return  # withdrawn meanwhile
         try:
-            following = _Round(self.round + 1, RoundState.PARKED, self._keeper.park(self, self.round + 1))
+            following = _Round(self.round + 1, RoundState.PARKED, self._parking.park(self, self.round + 1))
         except ProtocolError as cause:
             self._abort(cause)
             return
@@ -230,24 +235,23 @@ class ParkedCall(CallPeer):
     def _end_round(self, response: ModernResponse) -> None:
         round = self._round
         # A response that no request is waiting for must last until the retry may come.
-        until = trio.current_time() + _REPEATS if round.expires == math.inf else round.expires
+        until = trio.current_time() + _REPEATABLE_FOR if round.expires == math.inf else round.expires
         round.advance("respond")
         round.response = response
         if round.number:
-            self._keeper.keep(self, round.number, response, until)
+            self._parking.keep_response(self, round.number, response, until)
         for outbox in round.requests:
             outbox.wake()
 
 
 def _addressed(notification: Notification, envelope: Envelope) -> Notification | None:
-    """The notification as one request should get it, if it should."""
+    """The notification with one request's progress token, or None if that request did not ask for it."""
     if notification.method == "notifications/progress":
         token: Raw | None = envelope.progress_token
         if token is None:
             return None
         return Notification(notification.method, notification.params | {"progressToken": token})
     if notification.method == "notifications/message":
-        return (
-            notification if is_logged(read(notification.params, "level", str), envelope.log_level) else None
-        )
+        level = read(notification.params, "level", str)
+        return notification if is_logged(level, envelope.log_level) else None
     return notification

@@ -1,4 +1,4 @@
-"""One server's parked calls, and what each retry gets."""
+"""One server's parked calls, and the `requestState` token by which a retry finds its own."""
 
 import hashlib
 import itertools
@@ -21,10 +21,14 @@ from bridge.protocol.raw_json import Fields, canonical, size_of
 from bridge.protocol.tasks import TaskState
 
 _PURPOSE = "requestState"
+_OVERHEAD = 16 * 2**10  # bytes that a parked call is taken to hold, besides its parameters
 
 
 class RequestState(Struct, array_like=True, frozen=True):
-    """Positional, so new claims go at the end, with defaults."""
+    """The claims of a `requestState`.
+
+    They are encoded by position, so new ones go at the end, with defaults.
+    """
 
     node: Node
     call: int
@@ -37,6 +41,8 @@ class RequestState(Struct, array_like=True, frozen=True):
 
 
 class RequestStateSealer:
+    """Issues `requestState` tokens, and checks that a retry repeats the call that got its token."""
+
     def __init__(self, context: FrontContext) -> None:
         self._context = context
         self._sealer = context.sealer
@@ -46,18 +52,19 @@ class RequestStateSealer:
         return hashlib.sha256(canonical(bound)).digest()
 
     def issue(self, binding: bytes, call: int, round: int) -> str:
+        """The token for one round of a parked call."""
         expires = time.time() + self._context.settings.answer_timeout
-        return self._sealer.seal(
-            _PURPOSE, RequestState(self._context.node, call, round, "legacy", binding, expires)
-        )
+        state = RequestState(self._context.node, call, round, "legacy", binding, expires)
+        return self._sealer.seal(_PURPOSE, state)
 
     def wrap(self, call: Call, inner: str | None, origin: Origin) -> str:
-        """A modern server's state, bound to the caller as a server behind shared credentials cannot."""
+        """Seal a modern server's own `requestState`, and bind it to the caller.
+
+        The server cannot do that itself when all callers reach it with the same credentials.
+        """
         expires = time.time() + self._context.settings.answer_timeout
-        return self._sealer.seal(
-            _PURPOSE,
-            RequestState(self._context.node, 0, 0, "modern", self.binding(call), expires, inner, origin),
-        )
+        state = RequestState(self._context.node, 0, 0, "modern", self.binding(call), expires, inner, origin)
+        return self._sealer.seal(_PURPOSE, state)
 
     def open(self, token: str) -> RequestState | None:
         return self._sealer.open(_PURPOSE, token, RequestState)
@@ -76,20 +83,21 @@ class RequestStateSealer:
         raise self._context.settings.error("invalid_state", text, may_have_run=True)
 
 
-_OVERHEAD = 16 * 2**10
+class _Entry(Struct, frozen=True):
+    """What the tokens of all the rounds of one parked call have in common."""
 
-
-class _Ticket(Struct, frozen=True):
     number: int
     binding: bytes
 
 
 class Parking:
+    """Holds a server's parked calls, within a budget, and their responses for retries that are repeated."""
+
     def __init__(self, context: FrontContext, states: RequestStateSealer) -> None:
         self._context = context
         self._states = states
         self._numbers = itertools.count(1)
-        self._tickets: dict[ParkedCall, _Ticket] = {}
+        self._entries: dict[ParkedCall, _Entry] = {}
         self._calls: dict[int, ParkedCall] = {}
         self._weights: dict[ParkedCall, int] = {}
         self._room = Budget(limits.PARKED_REQUEST_BYTES, "server")
@@ -98,21 +106,21 @@ class Parking:
     @property
     def waiting(self) -> list[ParkedCall]:
         """The calls whose questions are with their clients."""
-        return [call for call in self._tickets if call.is_away]
+        return [call for call in self._entries if call.is_away]
 
     def sweep(self) -> None:
         self._responses.sweep()
 
     def park(self, call: ParkedCall, round: int) -> str:
-        ticket = self._tickets.get(call)
-        if ticket is None:
+        entry = self._entries.get(call)
+        if entry is None:
             self._make_room(call)
-            ticket = _Ticket(next(self._numbers), self._states.binding(call.call))
-            self._tickets[call], self._calls[ticket.number] = ticket, call
-        return self._states.issue(ticket.binding, ticket.number, round)
+            entry = _Entry(next(self._numbers), self._states.binding(call.call))
+            self._entries[call], self._calls[entry.number] = entry, call
+        return self._states.issue(entry.binding, entry.number, round)
 
     def _make_room(self, call: ParkedCall) -> None:
-        """For a call that is to outlive its request."""
+        """Charge the budget for a call that is to outlive its request, unless it is already charged."""
         if call not in self._weights:
             weight = _OVERHEAD + size_of(call.call.params) + size_of(call.call.meta)
             try:
@@ -122,25 +130,25 @@ class Parking:
                 raise self._context.settings.error("busy", text, may_have_run=True) from None
             self._weights[call] = weight
 
-    def keep(self, call: ParkedCall, round: int, response: ModernResponse, until: float) -> None:
-        size = size_of(response.reply.body)
-        self._responses.put(
-            (self._tickets[call].number, round), response, call.call.client.caller.name, size, until
-        )
+    def keep_response(self, call: ParkedCall, round: int, response: ModernResponse, until: float) -> None:
+        key, caller = (self._entries[call].number, round), call.call.client.caller
+        self._responses.put(key, response, caller.name, size_of(response.reply.body), until)
 
     def host_task(self, call: ParkedCall, state: TaskState) -> Task:
         self._make_room(call)
         return self._context.tasks.begin(call.call.client.caller, call.scope, state, call.questions)
 
     def leave(self, call: ParkedCall) -> None:
-        if ticket := self._tickets.pop(call, None):
-            del self._calls[ticket.number]
+        """Forget a call that has ended, and give its room back."""
+        if entry := self._entries.pop(call, None):
+            del self._calls[entry.number]
         if weight := self._weights.pop(call, None):
             self._room.give_back(call.call.client.caller, weight)
 
     async def retry(
         self, state: RequestState, answers: Fields, outbox: Outbox, envelope: Envelope
     ) -> ModernResponse:
+        """Serve a retry from a stored response or from its parked call. It never runs the call again."""
         if state.node == self._context.node:
             if kept := self._responses.get((state.call, state.round)):
                 return kept
@@ -155,14 +163,12 @@ class Parking:
                 again = call.take_answers(answers) if now is RoundState.PARKED else None
                 return again or await call.attend(outbox, envelope)
         elif time.time() < state.expires:
-            text = (
-                "The bridge restarted or stopped while the call waited for this answer. It was not run again."
-            )
+            text = "The bridge restarted or stopped while the call waited for this answer."
+            text += " It was not run again."
             raise self._context.settings.error("interrupted", text, may_have_run=True)
         if time.time() >= state.expires:
             text = f"The answer came after answer_timeout ({self._context.settings.answer_timeout:g} s)."
         else:
             text = "This round is over, and its response is no longer kept."
-        raise self._context.settings.error(
-            "expired", f"{text} The call was not run again.", may_have_run=True
-        )
+        text += " The call was not run again."
+        raise self._context.settings.error("expired", text, may_have_run=True)

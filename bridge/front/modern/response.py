@@ -1,4 +1,4 @@
-"""What ends one modern request."""
+"""The response that ends one modern request."""
 
 from msgspec import Struct
 
@@ -6,6 +6,8 @@ from bridge.protocol.jsonrpc import ProtocolError, Reply
 
 
 class ModernResponse(Struct, frozen=True):
+    """A reply, with what the front must know to choose its HTTP status and to send it again."""
+
     reply: Reply
     refused: bool = False  # the error is the bridge's own, not the server's
     needs: frozenset[str] = frozenset()  # the abilities that its `inputRequests` rely on

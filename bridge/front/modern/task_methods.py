@@ -20,12 +20,14 @@ _MAX_POLL_FAILURES = 30
 
 
 class ModernTaskMethods:
+    """Serves `tasks/*` from the task store, or relays it to the modern server that has the task."""
+
     def __init__(self, context: FrontContext) -> None:
         self._context = context
         self._tasks = context.tasks
 
     def wrap(self, call: Call, outcome: Outcome) -> Reply:
-        """A modern server's `CreateTaskResult`."""
+        """A modern server's `CreateTaskResult`, with a sealed id in place of the server's own."""
         inner = read(outcome.reply.body, "taskId", str) or ""
         claims = TaskId(self._context.node, 0, inner, outcome.origin, call.client.handle)
         return Reply(outcome.reply.body | fields(taskId=self._tasks.seal(call.client.caller, claims)))
@@ -45,14 +47,14 @@ class ModernTaskMethods:
         if call.method == "tasks/cancel":
             task.cancel()
         elif (answers := as_object(call.params.get("inputResponses"))) is None:
-            raise self._context.settings.error(
-                "invalid_answer", "inputResponses must be an object.", may_have_run=True
-            )
+            text = "inputResponses must be an object."
+            raise self._context.settings.error("invalid_answer", text, may_have_run=True)
         elif task.questions:
             task.questions.answer(answers, task.shown)
         return jsonrpc.result(resultType="complete")
 
     def _own(self, claims: TaskId) -> Task:
+        """Find a task that the bridge itself runs for a modern client."""
         task = self._tasks.find(claims)
         if task.questions is None:
             raise self._tasks.refusal("invalid_state", "This task belongs to a legacy session.")
@@ -89,9 +91,9 @@ class ModernTaskMethods:
                         task = self._own(claims)
                     except ProtocolError:
                         continue
-                    task.watchers.add(watcher := partial(announce, task))
-                    stack.callback(task.watchers.discard, watcher)
-                    watcher()
+                    task.subscribers.add(subscriber := partial(announce, task))
+                    stack.callback(task.subscribers.discard, subscriber)
+                    subscriber()
                 honoured.append(id)
             yield honoured
 
@@ -103,7 +105,10 @@ class ModernTaskMethods:
         send: Callable[[Notification], None],
         scope: trio.CancelScope,
     ) -> None:
-        """Polling finds the server that has the task, and works whether or not that sends notifications."""
+        """Poll a modern server's task, and notify the client of each change.
+
+        Polling finds the server that has the task, and works whether or not that server sends notifications.
+        """
         call, seen, failures = Call(client, "tasks/get", fields(taskId=id)), b"", 0
         with log_exceptions("watching a task"), scope:
             while failures < _MAX_POLL_FAILURES:
