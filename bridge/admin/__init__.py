@@ -1,1 +1,9 @@
-"""The admin listener: the *status* of each server now, and the *report* of how it has been used."""
+"""What the admin listener serves: the *status* of each server now, and the *report* of how it has been used.
+
+app.py       the routes
+page.html    the page at `/`
+chart.py     the page's chart of traffic
+status.py    `/status`
+report.py    `/report`, with its verdict on whether each server still needs the bridge
+humanize.py  numbers, times and untrusted text, for a person to read
+"""

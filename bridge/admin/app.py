@@ -1,7 +1,7 @@
 """The read-only routes of the admin listener, on Quart-Trio."""
 
 import time
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import msgspec
 from prometheus_client.exposition import choose_encoder
@@ -10,12 +10,13 @@ from quart_trio import QuartTrio
 
 from bridge import __version__
 from bridge.admin import humanize
+from bridge.admin.chart import chart_of
 from bridge.admin.report import Report, combined, report_of
 from bridge.admin.status import Status, status_of
 from bridge.core.settings import Settings
 from bridge.routing.registry import Registry
 from bridge.telemetry.metrics import Metrics
-from bridge.telemetry.usage import Traffic, Usage, merged
+from bridge.telemetry.usage import merged
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 _HEADERS = {
@@ -80,40 +81,8 @@ def app_for(daemon: Observed) -> QuartTrio:
         return Response(encode(daemon.metrics.registry), content_type=kind)
 
     @app.after_request
-    async def confine(response: Response) -> Response:
+    async def add_security_headers(response: Response) -> Response:
         response.headers.update(_HEADERS)
         return response
 
     return app
-
-
-_FEWEST = 12
-
-
-class Bar(NamedTuple):
-    label: str
-    legacy: int
-    modern: int
-
-
-class Chart(NamedTuple):
-    unit: str
-    bars: list[Bar]  # oldest first
-    peak: int
-
-
-def chart_of(usage: Usage, since: float, now: float) -> Chart:
-    """At the finest scale that shows everything since `since`, up to 30 days."""
-    if now - since < 3600:
-        unit, series, width, step, count, label = "minute", usage.minutes, 60, 1, 60, "%H:%M"
-    elif now - since < 48 * 3600:
-        unit, series, width, step, count, label = "hour", usage.hours, 3600, 1, 48, "%a %H:%M"
-    else:
-        unit, series, width, step, count, label = "day", usage.hours, 3600, 24, 30, "%d %b"
-    bars, needed = [], int((now - since) // (width * step)) + 2
-    for back in reversed(range(min(count, max(needed, _FEWEST)))):
-        last = int(now // width) - back * step
-        parts = [series.get(number, Traffic()) for number in range(last - step + 1, last + 1)]
-        when = time.strftime(label, time.localtime(last * width))
-        bars.append(Bar(when, sum(each.legacy for each in parts), sum(each.modern for each in parts)))
-    return Chart(unit, bars, max(bar.legacy + bar.modern for bar in bars))

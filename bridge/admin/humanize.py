@@ -1,4 +1,4 @@
-"""Numbers, times and other people's text, for a person to read."""
+"""Formats numbers, times and untrusted text for a person to read."""
 
 import time
 
@@ -6,7 +6,7 @@ _UNITS = ((86400, "day"), (3600, "hour"), (60, "minute"))
 
 
 def plain(text: object) -> str:
-    """With whatever is not printable spelt out, so that it cannot drive a terminal or reorder a page."""
+    """Escape whatever is not printable, so that the text cannot drive a terminal or reorder a page."""
     return "".join(
         each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text)
     )

@@ -14,8 +14,10 @@ QUIET_DAYS = 14.0
 
 
 class Side(Struct):
+    """One side of a server's rollout, and the share of calls that it takes."""
+
     side: Literal["current", "next"]
-    key: str  # in `Usage.sides`
+    key: str  # its key in `Usage.sides`
     era: str | None
     percent: float
     callers: list[str]
@@ -26,12 +28,16 @@ class Side(Struct):
 
 
 class Verdict(Struct):
+    """Whether a server still needs the bridge, with the sentence and the figures that say why."""
+
     state: Literal["needed", "unneeded", "undecided"]
     text: str
     evidence: list[str]
 
 
 class ServerReport(Struct):
+    """One server's part of the report."""
+
     name: str
     era: str | None
     sides: list[Side]
@@ -48,34 +54,30 @@ class ServerReport(Struct):
 
 
 class Report(Struct):
-    replicas: list[str]  # the runs whose counts it holds
+    """The report of one replica, or of several that have been combined."""
+
+    replicas: list[str]  # the run id of each process whose counts it holds
     now: float
     servers: list[ServerReport]
 
 
-def report_of(server: Server, daemon: Settings) -> ServerReport:
+def report_of(server: Server, daemon_settings: Settings) -> ServerReport:
     rollout, settings, share = server.rollout, server.fronts.settings, server.rollout.share
-    sides = [
-        Side("current", rollout.current.key, rollout.current.era, 100 - share.percent if share else 100, [])
-    ]
+    current = rollout.current
+    sides = [Side("current", current.key, current.era, 100 - share.percent if share else 100, [])]
     if rollout.next and share:
         sides.append(Side("next", rollout.next.key, rollout.next.era, share.percent, list(share.callers)))
     leading = rollout.leading.settings
     additions = {
         "a URL for its command": rollout.leading.connector.runs_server,
-        "authentication": daemon.auth.identifies,
-        "TLS": daemon.tls_cert,
+        "authentication": daemon_settings.auth.identifies,
+        "TLS": daemon_settings.tls_cert,
         "its credentials": leading.oauth or leading.headers,
         "handles": settings.handles,
         "its roots": isinstance(leading.roots, tuple),
     }
-    return ServerReport(
-        server.name,
-        rollout.leading.era,
-        sides,
-        [k for k, on in additions.items() if on],
-        server.usage_store.usage,
-    )
+    provided = [name for name, on in additions.items() if on]
+    return ServerReport(server.name, rollout.leading.era, sides, provided, server.usage_store.usage)
 
 
 def combined(reports: Sequence[Report], quiet_days: float = QUIET_DAYS, missing: int = 0) -> Report:
@@ -89,15 +91,12 @@ def combined(reports: Sequence[Report], quiet_days: float = QUIET_DAYS, missing:
         sides: dict[tuple[str, str], Side] = {}
         for side in [side for part in parts for side in part.sides]:
             known = sides.setdefault((side.side, side.key), side)
-            eras = {known.era, side.era}
-            sides[side.side, side.key] = structs.replace(
-                max(known, side, key=lambda each: each.takes_calls), era=_oldest(eras)
-            )
+            active = max(known, side, key=lambda each: each.takes_calls)
+            sides[side.side, side.key] = structs.replace(active, era=_oldest({known.era, side.era}))
         era, usage = _oldest({part.era for part in parts}), merged(part.usage for part in parts)
-        servers.append(
-            server := ServerReport(parts[0].name, era, list(sides.values()), parts[0].additions, usage)
-        )
+        server = ServerReport(parts[0].name, era, list(sides.values()), parts[0].additions, usage)
         server.verdict = _verdict(server, now, quiet_days * 86400, missing)
+        servers.append(server)
     return Report([run for runs in distinct for run in runs], now, servers)
 
 
@@ -105,9 +104,10 @@ def _oldest(eras: set[str | None]) -> str | None:
     return min(filter(None, eras), default=None)
 
 
-def _verdict(server: ServerReport, now: float, wanted: float, missing: int) -> Verdict:
+def _verdict(server: ServerReport, now: float, quiet_needed: float, missing: int) -> Verdict:
+    """Judge a server. `quiet_needed` is the seconds without translation after which it needs none."""
     usage, active = server.usage, [side for side in server.sides if side.takes_calls]
-    recent = [each for each in usage.clients if each.last > now - wanted]
+    recent = [each for each in usage.clients if each.last > now - quiet_needed]
     legacy = [each for each in recent if each.program.era == "legacy"]
     last_translated = f", the last {ago(usage.translated.last, now)}" if usage.translated.count else ""
     calls = plural(sum(each.count for each in usage.clients), "call")
@@ -130,18 +130,13 @@ def _verdict(server: ServerReport, now: float, wanted: float, missing: int) -> V
         return Verdict("needed", f"needed by {more}{count}, last seen {seen}", evidence)
     if missing:
         return Verdict("undecided", f"undecided: {plural(missing, 'replica')} gave no report", evidence)
-    if quiet < wanted:
-        return Verdict(
-            "undecided",
-            f"too early to tell: no translation for {duration(quiet)} of {duration(wanted)}",
-            evidence,
-        )
+    if quiet < quiet_needed:
+        text = f"too early to tell: no translation for {duration(quiet)} of {duration(quiet_needed)}"
+        return Verdict("undecided", text, evidence)
     if server.additions:
         evidence.append(f"the bridge also provides {', '.join(server.additions)}")
-    if not recent:
-        return Verdict(
-            "unneeded", f"no calls for {duration(wanted)} or more: the server may be unused", evidence
-        )
-    return Verdict(
-        "unneeded", f"no translation for {duration(quiet)}: clients can connect directly", evidence
-    )
+    if recent:
+        text = f"no translation for {duration(quiet)}: clients can connect directly"
+    else:
+        text = f"no calls for {duration(quiet_needed)} or more: the server may be unused"
+    return Verdict("unneeded", text, evidence)

@@ -1,14 +1,17 @@
-"""What `/status` serves."""
+"""What `/status` serves: each server's health, and what it holds at this moment."""
 
 import trio
 from msgspec import Struct
 
 from bridge.core import limits
+from bridge.front.modern.parked_call import ParkedCall
 from bridge.protocol.raw_json import read
 from bridge.routing.server import Server
 
 
 class Parked(Struct):
+    """One parked call, as the status lists it."""
+
     method: str
     name: str | None  # of the tool or prompt
     caller: str
@@ -16,6 +19,8 @@ class Parked(Struct):
 
 
 class ServerStatus(Struct):
+    """One server's health, and its counts of upstream sessions, calls and tasks."""
+
     name: str
     health: str
     reason: str | None
@@ -25,9 +30,9 @@ class ServerStatus(Struct):
     queued: int
     parked: int
     tasks: int
-    percent: float | None  # of a rollout
+    percent: float | None  # the next side's share of calls, during a rollout
     next_health: str | None
-    parked_calls: list[Parked]  # the oldest
+    parked_calls: list[Parked]  # only those that have waited longest
     next_has_callers: bool = False
 
     @property
@@ -37,10 +42,19 @@ class ServerStatus(Struct):
 
 
 class Status(Struct):
+    """The status of one replica."""
+
     version: str
     draining: bool
     servers: list[ServerStatus]
-    refused_reload: str | None = None  # why, if the latest one was
+    refused_reload: str | None = None  # if the latest reload was refused, the reason
+
+
+def _parked(parked: ParkedCall) -> Parked:
+    call = parked.call
+    name = None if call.method == "resources/read" else (read(call.params, "name", str) or "")[:128]
+    seconds = round(trio.current_time() - parked.parked_at, 1)
+    return Parked(call.method, name, call.client.caller.name[:128], seconds)
 
 
 def status_of(server: Server) -> ServerStatus:
@@ -58,16 +72,6 @@ def status_of(server: Server) -> ServerStatus:
         len(server.fronts.tasks),
         rollout.share.percent if rollout.share else None,
         rollout.next.health.status if rollout.next else None,
-        [
-            Parked(
-                each.call.method,
-                None
-                if each.call.method == "resources/read"
-                else (read(each.call.params, "name", str) or "")[:128],
-                each.call.client.caller.name[:128],
-                round(trio.current_time() - each.parked_at, 1),
-            )
-            for each in waiting[: limits.LISTED_PARKED_CALLS]
-        ],
+        [_parked(each) for each in waiting[: limits.LISTED_PARKED_CALLS]],
         bool(rollout.share and rollout.share.callers),
     )

@@ -20,34 +20,38 @@ if TYPE_CHECKING:
 
 
 class Admission(Struct, frozen=True):
+    """The caller of a request that was let in, and how long an open stream may rely on that."""
+
     caller: Caller
     until: float = math.inf  # when its token expires, by the wall clock
-    by_jwt: Jwt | None = None  # the rules that it met
+    by_jwt: Jwt | None = None  # if it brought a JWT, the settings that the JWT was checked against
 
 
 _ANYONE = Admission(ANONYMOUS)
 
 
 class Authenticator:
+    """Identifies callers by static token, JWT or a trusted proxy's header, under one configuration."""
+
     def __init__(self, auth: Auth, sealer: Sealer, earlier: "Authenticator | None" = None) -> None:
         self._auth = auth
         self._sealer = sealer
         self._open = not auth.identifies
-        # By digest, so that the time of a lookup says nothing of a token.
+        # Tokens are looked up by digest, so that the time of a lookup reveals nothing of them.
         self._tokens = {_digest(token.encode()): Caller(name) for name, token in auth.tokens.items()}
         proxies = set(auth.header.trusted_proxies if auth.header else ())
         self._trusts_unix = "unix" in proxies
         self._proxies = [ipaddress.ip_network(proxy) for proxy in proxies - {"unix"}]
         self._jwt: JwtChecker | None = None
         if earlier and earlier._auth.jwt == auth.jwt:
-            self._jwt = earlier._jwt  # with its keys, in case their server is down
+            self._jwt = earlier._jwt  # it keeps its keys, in case the issuer is down
         elif auth.jwt:
             from bridge.auth import jwt  # here, since most bridges can do without its libraries
 
             self._jwt = jwt.JwtChecker(auth.jwt)
 
     async def admit(self, exchange: Exchange, server: FrontSettings, resource: Resource) -> Admission:
-        """Raises `HttpError`."""
+        """Identify a request's caller, and check that it may use the server. Raises `HttpError`."""
         if server.forward_auth:
             return Admission(self._unverified(exchange.headers.get(b"authorization", b"")))
         if self._open:
@@ -69,7 +73,7 @@ class Authenticator:
             return False
 
     async def admit_operator(self, exchange: Exchange, allow: tuple[str, ...] | None) -> None:
-        """For the admin listener, where a browser can give a static token as its password."""
+        """Admit a request to the admin listener, where a browser may give a token as its password."""
         scheme, _, value = exchange.headers.get(b"authorization", b"").partition(b" ")
         try:
             if scheme.lower() == b"basic":
@@ -83,6 +87,7 @@ class Authenticator:
         _check_allowed(caller, allow, "admin_allow")
 
     def _unverified(self, header: bytes) -> Caller:
+        """The caller under `forward_auth`. The server checks the header, and here it is only a name."""
         if not re.fullmatch(rb"[\x20-\x7e]*", header):
             raise HttpError(400, "The Authorization header must be ASCII.")
         return Caller(self._sealer.digest("caller", header), header.decode() or None)
@@ -97,7 +102,7 @@ class Authenticator:
         return Admission(Caller(name), expires, self._auth.jwt)
 
     def _identify_locally(self, exchange: Exchange, resource: Resource) -> Admission | bytes:
-        """Or else the bearer token, which may be a JWT."""
+        """Identify a caller without the issuer's keys, or else return its token, which may be a JWT."""
         auth = self._auth
         named = auth.header and exchange.headers.get(auth.header.name.lower().encode())
         if named and self._trusts(exchange.peer):

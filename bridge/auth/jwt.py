@@ -1,4 +1,4 @@
-"""An issuer's signing keys, fetched when needed and again as they rotate."""
+"""Verifies JWTs with their issuer's signing keys, which are fetched when needed and again as they rotate."""
 
 import math
 import time
@@ -21,24 +21,33 @@ from bridge.core.fetch import FetchError, fetch_json, trusting
 from bridge.core.settings import Jwt
 from bridge.http.exchange import HttpError
 
-# Public-key ones only. With HMAC, the published key would let anyone sign.
+# Only public-key algorithms are allowed. With HMAC, the published key would let anyone sign.
 ALGORITHMS = (*(f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)), "EdDSA")
 _MAX_AGE = 300  # seconds for which a withdrawn key may still be trusted, while the issuer can be reached
-_MIN_INTERVAL = 2  # between fetches, however many unknown keys are named
+_MIN_INTERVAL = 2  # seconds between fetches, however many unknown keys are named
+_LEEWAY = 5  # seconds of difference between clocks
+_FAULTS: dict[type[Exception], str] = {
+    jwt.ExpiredSignatureError: "The token has expired.",
+    jwt.ImmatureSignatureError: "The token is not valid yet.",
+    jwt.InvalidIssuerError: "The token is from another issuer.",
+    jwt.MissingRequiredClaimError: "The token lacks iss, aud, exp or the claim that names the caller.",
+}
 
 
-class _Document(Struct):
+class _KeySetDocument(Struct):
     keys: list[dict[str, Any]]
 
 
-class _Metadata(Struct):
+class _IssuerMetadata(Struct):
     issuer: str
     jwks_uri: str
 
 
 class KeySet:
+    """The issuer's current signing keys (its JWKS)."""
+
     def __init__(self, settings: Jwt) -> None:
-        self.keys: list[dict[str, Any]] = []  # replaced, never changed
+        self.keys: list[dict[str, Any]] = []  # replaced whole, so that a change can be seen with `is`
         self._settings = settings
         self._url = settings.jwks_url
         self._tls = trusting(settings.ca_file)
@@ -47,12 +56,13 @@ class KeySet:
         self._fetching: SingleFlight[bool] = SingleFlight()
 
     async def keep_fresh(self) -> None:
-        """One request fetches the keys when they are old. The others go on with the old ones."""
+        """Fetch the keys if they are old. One request waits for that, and the others use the old keys."""
         if trio.current_time() >= self._stale_at:
             self._stale_at = trio.current_time() + _MAX_AGE / 10
             await self._fetching.share(None, self._fetch)
 
     async def candidates(self, id: object, algorithm: str | None) -> list[jwt.PyJWK]:
+        """The keys that may have signed a token. If none is known, the keys are fetched again."""
         if not (found := self._matching(id, algorithm)):
             fetched = await self._fetching.share(None, self._fetch)
             if not (found := self._matching(id, algorithm)) and not fetched:
@@ -70,12 +80,12 @@ class KeySet:
         return found
 
     async def _fetch(self) -> bool:
-        # Waiting, where refusing would turn away the first tokens of a new key.
+        # Wait out the interval, since refusing would turn away the first tokens of a new key.
         await trio.sleep_until(self._tried_at + _MIN_INTERVAL)
         self._tried_at = trio.current_time()
         try:
             self._url = self._url or await self._discover()
-            keys = (await fetch_json("GET", self._url, _Document, self._tls)).keys
+            keys = (await fetch_json("GET", self._url, _KeySetDocument, self._tls)).keys
         except (FetchError, ConfigError) as cause:
             structlog.get_logger().error("could not fetch the issuer's keys", why=str(cause))
             return False
@@ -85,34 +95,24 @@ class KeySet:
         return True
 
     async def _discover(self) -> str:
-        """By basic/authorization/authorization-server-discovery."""
+        """Find the keys' URL in the issuer's metadata (authorization/authorization-server-discovery)."""
         issuer = self._settings.issuer
         parts = urlsplit(issuer.removesuffix("/"))
-        origin, oauth, openid = (
-            f"{parts.scheme}://{parts.netloc}",
-            "oauth-authorization-server",
-            "openid-configuration",
-        )
+        origin = f"{parts.scheme}://{parts.netloc}"
+        oauth, openid = "oauth-authorization-server", "openid-configuration"
         places = [f"{origin}/.well-known/{name}{parts.path}" for name in (oauth, openid)]
         for url in dict.fromkeys([*places, f"{origin}{parts.path}/.well-known/{openid}"]):
             with suppress(FetchError):
-                metadata = await fetch_json("GET", url, _Metadata, self._tls)
+                metadata = await fetch_json("GET", url, _IssuerMetadata, self._tls)
                 if metadata.issuer == issuer:
                     validate.safe_url("jwks_uri", metadata.jwks_uri)
                     return metadata.jwks_uri
         raise FetchError("found no metadata for exactly this issuer: check it, or set auth.jwt.jwks_url")
 
 
-_LEEWAY = 5  # seconds of difference between clocks
-_FAULTS: dict[type[Exception], str] = {
-    jwt.ExpiredSignatureError: "The token has expired.",
-    jwt.ImmatureSignatureError: "The token is not valid yet.",
-    jwt.InvalidIssuerError: "The token is from another issuer.",
-    jwt.MissingRequiredClaimError: "The token lacks iss, aud, exp or the claim that names the caller.",
-}
-
-
 class _Verified(Struct, frozen=True):
+    """What is remembered of a JWT whose signature has been checked."""
+
     caller: str
     expires: float
     audiences: list[str]
@@ -120,15 +120,17 @@ class _Verified(Struct, frozen=True):
 
 
 class JwtChecker:
+    """Checks a JWT's signature, issuer, expiry, audience and scopes, and names its caller."""
+
     def __init__(self, settings: Jwt) -> None:
         self._settings = settings
         self._keys = KeySet(settings)
-        # a signature takes as long to check as a call to serve
+        # Results are cached, since checking a signature takes as long as serving a call.
         self._verified: BoundedDict[bytes, _Verified] = BoundedDict(limits.VERIFIED_JWTS)
         self._verified_with = self._keys.keys
 
     async def check(self, token: bytes, resource: Resource) -> tuple[str, float]:
-        """The caller, and when the token expires. Raises `HttpError`."""
+        """Return a token's caller, and when the token expires. Raises `HttpError`."""
         settings = self._settings
         await self._keys.keep_fresh()
         if self._verified_with is not self._keys.keys:
@@ -145,17 +147,15 @@ class JwtChecker:
         if not any(map(is_ours, verified.audiences)):
             raise resource.challenge(settings, "invalid_token", "The token is for another audience.")
         if not verified.scopes.issuperset(settings.scopes):
-            raise resource.challenge(
-                settings, "insufficient_scope", "The token lacks a scope that is needed."
-            )
+            text = "The token lacks a scope that is needed."
+            raise resource.challenge(settings, "insufficient_scope", text)
         return verified.caller, verified.expires
 
     async def _verify(self, token: bytes) -> _Verified:
         header = jwt.get_unverified_header(token)
         algorithm, claim = header.get("alg"), self._settings.caller_claim
-        for key in (
-            await self._keys.candidates(header.get("kid"), algorithm) if algorithm in ALGORITHMS else ()
-        ):
+        keys = await self._keys.candidates(header.get("kid"), algorithm) if algorithm in ALGORITHMS else []
+        for key in keys:
             try:
                 claims = jwt.decode(
                     token,

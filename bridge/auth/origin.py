@@ -19,6 +19,8 @@ def _hostname(url: str) -> str:
 
 
 class OriginGuard:
+    """Refuses a request whose `Host` or `Origin` is not allowed, and adds CORS headers to others."""
+
     def __init__(self, hosts: Iterable[str], origins: Iterable[str], own_origins: Iterable[str]) -> None:
         self._own_origins = set(own_origins)
         self._hosts = {host.lower() for host in hosts}
@@ -31,13 +33,17 @@ class OriginGuard:
         return is_loopback(name) or not self._hosts.isdisjoint({host, name, "*"})
 
     def check_host(self, exchange: Exchange, allow_addresses: bool = False) -> None:
-        """A bare address cannot have been rebound, and is what a metrics scraper sends."""
+        """Raise `HttpError` unless the `Host` header is allowed.
+
+        `allow_addresses` lets in any bare IP address, which cannot have been rebound, and which is what a
+        metrics scraper sends.
+        """
         host = exchange.headers.get(b"host", b"")
         if not self._allows_host(host) and not (allow_addresses and _is_address(host)):
             raise HttpError(403, "This Host is not allowed. Add it to allowed_hosts (--allowed-host).")
 
     def check(self, exchange: Exchange) -> bool:
-        """Returns whether the request is a CORS preflight, which needs nothing more."""
+        """Check both headers, and return whether the request is a preflight, which needs nothing more."""
         self.check_host(exchange)
         if (header := exchange.headers.get(b"origin")) is None:
             return False
@@ -49,7 +55,7 @@ class OriginGuard:
         allowed = {b"allow-origin": header, b"expose-headers": _EXPOSED}
         preflight = exchange.method == "OPTIONS"
         if preflight:
-            # Echoed, since the names of `Mcp-Param-*` headers are each tool's own.
+            # The wanted headers are echoed, since each tool names its own `Mcp-Param-*` headers.
             wanted = exchange.headers.get(b"access-control-request-headers", b"")
             allowed |= {b"allow-methods": b"GET, POST, DELETE", b"allow-headers": wanted, b"max-age": b"600"}
         exchange.extra_headers += [(b"access-control-" + name, value) for name, value in allowed.items()]

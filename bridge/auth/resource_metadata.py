@@ -12,15 +12,17 @@ WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
 
 class Resource(Struct, frozen=True):
+    """The server that a request is for, as the resource that its token's audience must name."""
+
     # The bridge's own URLs. They never come from a request, or its sender could choose the audience.
     roots: tuple[str, ...] = ()
-    prefixes: tuple[str, ...] = ()  # those of the server's routes
+    prefixes: tuple[str, ...] = ()  # the path prefixes of the server's routes
     path: str = ""  # as requested
-    host: bytes = b""
+    host: bytes = b""  # the request's `Host` header
 
     @property
     def root(self) -> str:
-        """The one that the client used."""
+        """The root URL that the client used, or else the first."""
         host = self.host.decode("latin-1").lower()
         return next((root for root in self.roots if urlsplit(root).netloc.lower() == host), self.roots[0])
 
@@ -40,13 +42,12 @@ class Resource(Struct, frozen=True):
     def challenge(
         self, jwt: Jwt | None, error: Literal["invalid_token", "insufficient_scope"] | None, text: str
     ) -> HttpError:
-        """`text` must be the bridge's own, since it goes into a header."""
+        """A 401 or 403 with `WWW-Authenticate`. `text` goes into that, so it must be the bridge's own."""
         parts = {"error": error, "error_description": text} if error else {}
         if jwt and self.roots:
             parts["resource_metadata"] = self.root + WELL_KNOWN + self.path
             parts["scope"] = " ".join(jwt.scopes)
-        listed = (
-            ", ".join(f'{key}="{value}"' for key, value in parts.items() if value) or 'realm="mcp-bridge"'
-        )
+        listed = ", ".join(f'{key}="{value}"' for key, value in parts.items() if value)
+        listed = listed or 'realm="mcp-bridge"'
         status = 403 if error == "insufficient_scope" else 401
         return HttpError(status, text, [(b"www-authenticate", f"Bearer {listed}".encode())])

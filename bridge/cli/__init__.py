@@ -1,1 +1,12 @@
-"""The `mcp-bridge` command, one file a subcommand. Each has `describe(parser)` and `run(arguments)`."""
+"""The `mcp-bridge` command.
+
+Each subcommand is a module with `describe(parser)` and `run(arguments)`, and its docstring is its `--help`:
+serve.py, stdio.py, check.py, import_.py, diff/, status.py, report.py and demo/. The other files serve them.
+
+main.py          chooses the subcommand
+options.py       settings as flags
+process.py       changes to the whole process
+probe.py         starts servers to see what they offer, for `check` and `diff`
+admin_client.py  reads running bridges, for `status` and `report`
+terminal.py      tables, and text that is safe to print
+"""

@@ -26,12 +26,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_all(arguments: argparse.Namespace, path: str, kind: type[T]) -> tuple[dict[str, T], int]:
-    """What each address gave, and how many failed. Those are named on stderr."""
-    from bridge.core.fetch import (
-        FetchError,  # here, so that `serve` starts without httpx2
-        fetch_json,  # here, so that `serve` starts without httpx2
-        trusting,  # here, so that `serve` starts without httpx2
-    )
+    """Fetch `path` from each `--admin` address, and return the answers and the number of failures.
+
+    Each failure is also reported on stderr.
+    """
+    # Imported here, so that `serve` starts without httpx2.
+    from bridge.core.fetch import FetchError, fetch_json, trusting
 
     addresses = list(dict.fromkeys(arguments.admin or [_DEFAULT]))
     headers = {"authorization": f"Bearer {os.environ[_TOKEN].strip()}"} if os.environ.get(_TOKEN) else {}

@@ -27,6 +27,8 @@ from bridge.routing.registry import why_unusable
 
 
 class _Row(Struct):
+    """One server's result. Its fields are the keys that `--json` prints."""
+
     name: str
     ok: bool
     era: str | None
@@ -50,8 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
     settings = options.settings_from(arguments)
     try:
         _check_as_at_start(settings)
-    except ConfigError as mistake:
-        raise mistake.in_file(arguments.config) from None
+    except ConfigError as error:
+        raise error.in_file(arguments.config) from None
     for note in [*settings.notes, *_unknown_callers(settings)]:
         terminal.progress(terminal.plain(note))
     servers = {
@@ -76,14 +78,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_as_at_start(settings: Settings) -> None:
-    """All that can be done without binding a port or writing a file."""
+    """Make every check of a start that needs no port to be bound and no file to be written."""
     check_exposure(settings, all(map(seems_local, settings.listen)), seems_local(settings.admin_listen))
     tls_context(settings)
     load_secrets(settings.secret_file, None)
 
 
 def _unknown_callers(settings: Settings) -> list[str]:
-    """No mistake, since withdrawing a token must not need other changes. But it is often a slip."""
+    """Warnings for the callers that are named in a list, but have no token.
+
+    That is often a slip. It is no error, since withdrawing a token must not need other changes.
+    """
     auth = settings.auth
     return [
         f"{'.'.join(key)}: {name} has no token under [auth]."
@@ -93,8 +98,8 @@ def _unknown_callers(settings: Settings) -> list[str]:
     ]
 
 
-def _misfit(server: ServerSettings, tools: list[Fields], legacy: bool) -> str | None:
-    """What the settings would add to the server's tools, and cannot."""
+def _settings_conflict(server: ServerSettings, tools: list[Fields], legacy: bool) -> str | None:
+    """Why the handles or `header_params` of the settings do not fit the server's tools, if they do not."""
     named = {read(tool, "name", str): tool for tool in tools}
     for name, tool in named.items() if server.sessions == "handles" else ():
         if key := handles.clash(tool, server.handle_names.as_tuple()):
@@ -114,7 +119,7 @@ def _row(name: str, server: ServerSettings, found: ProbeResult) -> _Row:
     era = revision.era if revision else None
     tools = len(found.lists["tools/list"]) if "tools/list" in found.lists else None
     if tools is not None:
-        found.failure = _misfit(server, found.lists["tools/list"], era == "legacy")
+        found.failure = _settings_conflict(server, found.lists["tools/list"], era == "legacy")
     problem = "It answers, and wants a client's own token." if found.wants_token else found.failure
     return _Row(
         name,
@@ -132,16 +137,8 @@ def _row(name: str, server: ServerSettings, found: ProbeResult) -> _Row:
 def _table(rows: list[_Row]) -> str:
     def cells(row: _Row) -> list[object]:
         start = None if row.start_seconds is None else f"{row.start_seconds:.2f} s"
-        return [
-            row.name,
-            "ok" if row.ok else "FAILED",
-            row.era,
-            row.revision,
-            row.transport,
-            row.tools,
-            start,
-        ]
+        result = "ok" if row.ok else "FAILED"
+        return [row.name, result, row.era, row.revision, row.transport, row.tools, start]
 
-    return terminal.table(
-        ["SERVER", "RESULT", "ERA", "REVISION", "TRANSPORT", "TOOLS", "START"], map(cells, rows)
-    )
+    heading = ["SERVER", "RESULT", "ERA", "REVISION", "TRANSPORT", "TOOLS", "START"]
+    return terminal.table(heading, map(cells, rows))

@@ -42,13 +42,13 @@ def run(arguments: argparse.Namespace) -> int:
         for name, table in source.tables.items():
             try:
                 decode(table, ServerSettings)
-            except ConfigError as mistake:
-                raise mistake.under(source.top, source.names[name]) from None
+            except ConfigError as error:
+                raise error.under(source.top, source.names[name]) from None
         text = tomli_w.dumps({"version": 1, "servers": source.tables}).encode()
     except UnicodeEncodeError:
         raise ConfigError(f"{arguments.file}: a string holds half a surrogate pair. Remove it.") from None
-    except ConfigError as mistake:
-        raise ConfigError(f"{arguments.file}: {mistake}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{arguments.file}: {error}") from None
     sys.stdout.buffer.write(text)
     sys.stdout.flush()
     entries = {source.names[name]: _entry(source, name) for name in source.tables}
@@ -59,6 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _entry(source: ClientFile, name: str) -> dict[str, Any]:
+    """The entry that points a client at one server on the bridge, in that client's own dialect."""
     url, original = f"http://{DEFAULT_LISTEN}/servers/{name}/mcp", source.entries[source.names[name]]
     kept = {key: original[key] for key in CLIENT_KEYS if key in original}
     if str(kept.get("timeout")).isdecimal():

@@ -1,4 +1,4 @@
-"""Chooses the subcommand, and turns an operator's mistake into a message."""
+"""Chooses the subcommand, and turns a `ConfigError` into a message and an exit status."""
 
 import argparse
 import difflib
@@ -51,8 +51,8 @@ def main(argv: list[str] | None = None) -> int:
     arguments.server_command = argv[split + 1 :]
     try:
         exit_status: int = _COMMANDS[arguments.subcommand].run(arguments)
-    except ConfigError as mistake:
-        print(terminal.plain(f"mcp-bridge: {mistake}"), file=sys.stderr)
+    except ConfigError as error:
+        print(terminal.plain(f"mcp-bridge: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -60,15 +60,15 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _hint(argument: str, parser: argparse.ArgumentParser) -> str:
+    """Advice to add to the error for an unrecognized argument, or an empty string."""
     flags = re.findall(r"^  (--[a-z-]+)", parser.format_help(), re.MULTILINE)
     if not argument.startswith("-"):
         if argument.endswith((".toml", ".json")) and "--config" in flags:
             return " (put --config before a file)"
         return " (put -- before the server's command)" if "--url" in flags else ""
     flag = argument.partition("=")[0]
-    if "--config" in flags and flag.lstrip("-").replace("-", "_") in keys_of(Settings) | keys_of(
-        ServerSettings
-    ):
+    key = flag.lstrip("-").replace("-", "_")
+    if "--config" in flags and key in keys_of(Settings) | keys_of(ServerSettings):
         return " (this key goes in the file that --config names)"
     nearest = difflib.get_close_matches("--listen" if flag == "--port" else flag, flags, 1, 0.7)
     return f" (the nearest is {nearest[0]})" if nearest else ""

@@ -1,4 +1,4 @@
-"""Configuration keys, as flags."""
+"""The flags that stand for configuration keys, and the settings that they give."""
 
 import argparse
 import os
@@ -25,10 +25,10 @@ _TIMES = {
     "idle_timeout": "before an unused session is closed",
     "list_ttl": "for which clients may cache a list",
 }
-_WORDS = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False}
 
 
-# Neither of these repeats the text that it refuses, which may be a secret.
+# Neither of these two parsers repeats the text that it refuses, which may be a secret.
 def _header(text: str) -> tuple[str, str]:
     name, found, value = text.partition(":")
     if not found:
@@ -88,7 +88,7 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--interactive",
-        choices=("auto", *_WORDS),
+        choices=("auto", *_BOOLEANS),
         help="whether the server asks questions; auto (the default) finds out, false refuses them",
     )
     add(
@@ -99,7 +99,7 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         "or the bridge with these directories (repeatable)",
     )
     add("--max-sessions", type=int, metavar="N", help="the most sessions at once (32; 256 for --url)")
-    add("--isolate-callers", choices=tuple(_WORDS), help="false lets callers share sessions (true)")
+    add("--isolate-callers", choices=tuple(_BOOLEANS), help="false lets callers share sessions (true)")
 
     add = parser.add_argument_group("limits").add_argument
     for key, purpose in _TIMES.items():
@@ -125,7 +125,10 @@ def add_config_option(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_from(arguments: argparse.Namespace, local: bool = False) -> Settings:
-    """Reads the files again at each call. Raises `ConfigError`."""
+    """The settings that the flags and `--config` give. Raises `ConfigError`.
+
+    Each call reads the files again. `local` gives the defaults of `mcp-bridge stdio`.
+    """
     flags = {key: value for key, value in vars(arguments).items() if value is not None}
     overrides = {key: flags[key] for key in keys_of(Settings).keys() & flags.keys()}
     server = {key: flags[key] for key in keys_of(ServerSettings).keys() & flags.keys()}
@@ -150,13 +153,13 @@ def _server(values: dict[str, Any], local: bool) -> ServerSettings:
     for key in values.keys() & {"env", "headers"}:
         values[key] = dict(values[key])
     for key in values.keys() & {"interactive", "isolate_callers"}:
-        values[key] = _WORDS.get(values[key], values[key])
+        values[key] = _BOOLEANS.get(values[key], values[key])
     if values.get("roots") in (["none"], ["client"], ["upfront"]):
         [values["roots"]] = values["roots"]
     return server_settings(values, local=local)
 
 
 def require_usable(settings: Settings) -> None:
-    """With only one server, there is no reason to run without it."""
+    """Raise `ConfigError` if the only server cannot work, since there is no reason to run without it."""
     if why := why_unusable(settings.servers[0]):
         raise ConfigError(why)

@@ -15,7 +15,8 @@ from bridge.protocol.envelope import BRIDGE_INFO
 from bridge.protocol.jsonrpc import METHOD_NOT_FOUND, ProtocolError
 from bridge.protocol.raw_json import Fields, as_object, fields, raw, read
 from bridge.protocol.revisions import LISTS, NEWEST_MODERN
-from bridge.routing.generation import Generation, ProcessContext
+from bridge.routing.generation import Generation
+from bridge.routing.process_context import ProcessContext
 from bridge.routing.registry import why_unusable
 from bridge.telemetry import logs
 from bridge.telemetry.usage import UsageStore
@@ -27,9 +28,13 @@ _CAPABILITIES = raw({"elicitation": {"form": {}, "url": {}}, "sampling": {}})
 _CLIENT = Client(
     ANONYMOUS, profile_of(as_object(_CAPABILITIES) or {}), NEWEST_MODERN, _CAPABILITIES, BRIDGE_INFO
 )
+_AT_ONCE = 4  # servers that are probed at once; more would slow each other's starts
+_REMINDER = 5  # seconds between reports of the servers that are still starting
 
 
 class ProbeResult(Struct):
+    """What was learned of one server, or why nothing was."""
+
     description: ServerDescription | None = None
     transport: str | None = None
     start_seconds: float | None = None
@@ -43,61 +48,56 @@ async def probe(settings: ServerSettings, process: ProcessContext, methods: Iter
     found = ProbeResult(failure=why_unusable(settings))
     if found.failure:
         return found
-    server = Generation(settings, process, UsageStore(None))
+    generation = Generation(settings, process, UsageStore(None))
     async with trio.open_nursery() as nursery:
-        await nursery.start(server.run)
+        await nursery.start(generation.run)
         try:
-            await _look(server, found, methods)
+            await _inspect(generation, found, methods)
         except ProtocolError as cause:
             found.wants_token = cause.reply.challenge is not None
             found.failure = None if found.wants_token else settings.redact(str(cause))
-            found.stderr = server.upstream.stderr_tail
-        server.stop("The survey is over.")
+            found.stderr = generation.upstream.stderr_tail
+        generation.stop("The probe is over.")
     return found
 
 
-async def _look(server: Generation, found: ProbeResult, methods: Iterable[str]) -> None:
-    began, settings = trio.current_time(), server.settings
-    found.description = await server.upstream.describe(_CLIENT)
+async def _inspect(generation: Generation, found: ProbeResult, methods: Iterable[str]) -> None:
+    began, settings = trio.current_time(), generation.settings
+    found.description = await generation.upstream.describe(_CLIENT)
     found.start_seconds = round(trio.current_time() - began, 2)
-    found.transport = server.connector.name_of(server.context.dialect)
+    found.transport = generation.connector.name_of(generation.context.dialect)
     for method in methods:
         with trio.move_on_after(settings.start_timeout) as timeout:
             offered = found.description.offers(method.partition("/")[0])
-            found.lists[method] = await _list(server, method) if offered else []
+            found.lists[method] = await _list(generation, method) if offered else []
         if timeout.cancelled_caught:
-            raise settings.error(
-                "timeout", f"The server did not answer {method} within start_timeout.", may_have_run=True
-            )
+            text = f"The server did not answer {method} within start_timeout."
+            raise settings.error("timeout", text, may_have_run=True)
 
 
-async def _list(server: Generation, method: str) -> list[Fields]:
+async def _list(generation: Generation, method: str) -> list[Fields]:
     items: list[Fields] = []
     params: Fields = {}
     for _ in range(_MAX_PAGES):
-        page = (await server.upstream.call(Call(_CLIENT, method, params), SILENT)).reply
+        page = (await generation.upstream.call(Call(_CLIENT, method, params), SILENT)).reply
         if page.code == METHOD_NOT_FOUND:
             return items
         if page.failed:
-            said = server.settings.redact(read(page.body, "message", str) or "")
+            said = generation.settings.redact(read(page.body, "message", str) or "")
             text = f"The server refused {method}: {said[:200]}"
-            raise server.settings.error("upstream_error", text, may_have_run=False)
+            raise generation.settings.error("upstream_error", text, may_have_run=False)
         items += read(page.body, LISTS[method], list[Fields]) or []
         if (cursor := read(page.body, "nextCursor", str)) is None:
             return items
         params = fields(cursor=cursor)
-    raise server.settings.error(
-        "bad_response", f"{method} went on for over {_MAX_PAGES} pages.", may_have_run=True
-    )
-
-
-_AT_ONCE = 4  # more would slow each other's starts
-_REMINDER = 5
+    text = f"{method} went on for over {_MAX_PAGES} pages."
+    raise generation.settings.error("bad_response", text, may_have_run=True)
 
 
 def probe_all(servers: Mapping[str, ServerSettings], methods: Iterable[str]) -> dict[str, ProbeResult]:
+    """Probe several servers, a few at a time, and report the progress on stderr."""
     logs.configure("critical")
-    # With no state directory, so that nothing is taken from a running daemon's findings or added to them.
+    # It has no state directory, so that it neither uses nor changes what a running daemon has learned.
     process = ProcessContext(None, Sealer(load_secrets(None, None)), Reaper())
     found: dict[str, ProbeResult] = {}
     starting: list[str] = []

@@ -27,6 +27,9 @@ def _raise_descriptor_limit() -> None:
 
 
 def collect_less_often() -> None:
-    """By default every few calls set off a collection, and now and then one of all that was imported."""
+    """Tune the garbage collector.
+
+    By default every few calls set off a collection, and now and then one that scans all that was imported.
+    """
     gc.freeze()
     gc.set_threshold(10_000, 10, 10)

@@ -39,45 +39,31 @@ def _lines(server: ServerReport, now: float) -> Iterator[str]:
     assert server.verdict
     yield terminal.plain(f"{server.name} ({server.era or 'era unknown'}): {server.verdict.text}")
     yield terminal.plain(f"  {'; '.join(server.verdict.evidence)}")
-    tables: list[tuple[list[str], list[list[object]]]] = [
-        (
-            ["CLIENT", "VERSION", "REVISION", "CALLS", "LAST SEEN"],
-            [
-                [
-                    each.program.name or "(unnamed)",
-                    each.program.version or None,
-                    each.program.revision,
-                    each.count,
-                    humanize.ago(each.last, now),
-                ]
-                for each in server.clients
-            ],
-        ),
-        (
-            ["RETIRING FEATURE", "USES", "LAST USED"],
-            [
-                [name, seen.count, humanize.ago(seen.last, now)]
-                for name, seen in sorted(server.usage.features.items())
-            ],
-        ),
-        (
-            ["SIDE", "ERA", "SHARE", "CALLS", "ERRORS", "MEAN", "95% UNDER"],
-            list(_sides(server)) if server.sides[1:] else [],
-        ),
+    tables = [
+        (["CLIENT", "VERSION", "REVISION", "CALLS", "LAST SEEN"], list(_clients(server, now))),
+        (["RETIRING FEATURE", "USES", "LAST USED"], list(_features(server, now))),
     ]
+    if len(server.sides) > 1:
+        heading = ["SIDE", "ERA", "SHARE", "CALLS", "ERRORS", "MEAN", "95% UNDER"]
+        tables.append((heading, list(_sides(server))))
     for heading, rows in tables:
         if rows:
             yield "\n" + textwrap.indent(terminal.table(heading, rows), "  ")
 
 
+def _clients(server: ServerReport, now: float) -> Iterator[list[object]]:
+    for use in server.clients:
+        program, last = use.program, humanize.ago(use.last, now)
+        yield [program.name or "(unnamed)", program.version or None, program.revision, use.count, last]
+
+
+def _features(server: ServerReport, now: float) -> Iterator[list[object]]:
+    for name, seen in sorted(server.usage.features.items()):
+        yield [name, seen.count, humanize.ago(seen.last, now)]
+
+
 def _sides(server: ServerReport) -> Iterator[list[object]]:
     for side in server.sides:
         use, share = server.use_of(side), " + ".join([f"{side.percent:g}%", *side.callers])
-        yield [
-            side.side,
-            side.era,
-            share,
-            use.count,
-            use.errors,
-            *map(humanize.latency, [use.mean, use.percentile(0.95)]),
-        ]
+        latencies = map(humanize.latency, [use.mean, use.percentile(0.95)])
+        yield [side.side, side.era, share, use.count, use.errors, *latencies]

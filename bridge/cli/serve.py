@@ -52,8 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
     logs.configure(settings.log_level)
     try:
         daemon = Daemon(settings, process.bind_listeners(settings))
-    except ConfigError as mistake:
-        raise mistake.in_file(arguments.config) from None
+    except ConfigError as error:
+        raise error.in_file(arguments.config) from None
     trio.run(_serve, Service(daemon, load))
     return 0
 

@@ -34,14 +34,10 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     found, missing = admin_client.read_all(arguments, "/status", Status)
     if arguments.json:
-        print(
-            json.dumps(
-                {"replicas": [{"admin": at, **msgspec.to_builtins(each)} for at, each in found.items()]},
-                indent=2,
-            )
-        )
+        replicas = [{"admin": at, **msgspec.to_builtins(each)} for at, each in found.items()]
+        print(json.dumps({"replicas": replicas}, indent=2))
     elif found:
-        first = 0 if len(found) + missing > 1 else 1
+        first = 0 if len(found) + missing > 1 else 1  # a lone replica needs no column for its address
         rows = [[at, *_cells(server)][first:] for at, each in found.items() for server in each.servers]
         print(terminal.table(["REPLICA", *_HEADING][first:], rows))
     refused = {at: each.refused_reload for at, each in found.items() if each.refused_reload}

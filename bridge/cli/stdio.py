@@ -20,7 +20,7 @@ from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
 from bridge.daemon.signals import SIGNALS
 from bridge.front.stdio import StdioFront
-from bridge.routing.generation import ProcessContext
+from bridge.routing.process_context import ProcessContext
 from bridge.routing.server import Server
 from bridge.telemetry import logs
 from bridge.telemetry.recorder import Telemetry

@@ -1,4 +1,4 @@
-"""Text for a terminal. What came from a client or a server is never able to drive it."""
+"""Text for a terminal. Whatever came from a client or a server is escaped, so that it cannot drive one."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -15,9 +15,8 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def failure(name: str, why: str, stderr: str) -> str:
-    return "\n".join(
-        [f"\n{name}: {plain(why)}", *(f"  | {plain(line)}" for line in stderr.splitlines()[-_STDERR_LINES:])]
-    )
+    tail = (f"  | {plain(line)}" for line in stderr.splitlines()[-_STDERR_LINES:])
+    return "\n".join([f"\n{name}: {plain(why)}", *tail])
 
 
 def progress(text: str) -> None:

@@ -1,4 +1,7 @@
-"""Which part serves a request. MCP routes are bare ASGI, which takes half the time of a Quart route."""
+"""Admits each HTTP request, and chooses what serves it.
+
+MCP routes are bare ASGI, which takes half the time of a Quart route.
+"""
 
 import importlib
 import math
@@ -17,8 +20,7 @@ from bridge.core.limits import Budget, OverBudget, Reservation
 from bridge.daemon.context import DaemonContext
 from bridge.fleet import forwarded_header
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
-from bridge.http.connection import App
-from bridge.http.exchange import RETRY_SOON, Exchange, HttpError, Receive, Scope, Send
+from bridge.http.exchange import RETRY_SOON, App, Exchange, HttpError, Receive, Scope, Send
 from bridge.routing.server import Server
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class Application:
         self._daemon = daemon
         self._router = router
         self._stream_budget = Budget(0, "process")
-        self.requests = WaitGroup()  # those that end by themselves
+        self.requests = WaitGroup()  # counts the requests that end by themselves, which a drain waits for
         self._apps: dict[str, App] = {}
         self._streams: dict[trio.CancelScope, tuple[Exchange, Server, Admission]] = {}
 
@@ -43,9 +45,9 @@ class Application:
         if forwarded:  # the forwarder looks for this, to know that it has reached a bridge
             exchange.extra_headers.append((forwarded_header.HEADER, b"1"))
         try:
-            # Probes come with any Host, and like metadata they learn nothing worth guarding.
+            # Health checks come with any Host. Neither they nor the metadata reveal anything worth guarding.
             if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
-                await self._page("daemon.health", scope, receive, send)
+                await self._serve_quart("daemon.health", scope, receive, send)
             elif not forwarded and self._daemon.policy.guard.check(exchange):
                 await exchange.finish(204)
             elif server := self._daemon.server_at(path):
@@ -66,9 +68,10 @@ class Application:
         except HttpError as error:
             await exchange.refuse(error)
         else:
-            await self._page("admin.app", scope, receive, send)
+            await self._serve_quart("admin.app", scope, receive, send)
 
-    async def _page(self, module: str, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve_quart(self, module: str, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve a request with the Quart application of `module`, which is imported at its first use."""
         if module not in self._apps:
             # Importing Quart would double the time to start, so it waits until one of its routes is wanted.
             pages = await trio.to_thread.run_sync(importlib.import_module, f"bridge.{module}")
@@ -83,15 +86,15 @@ class Application:
         return await self._daemon.policy.authenticator.admit(exchange, server.fronts.settings, resource)
 
     async def _serve(self, exchange: Exchange, server: Server) -> None:
-        vouched = None
+        hop = None
         # A replica's word takes the place of the Host and Origin checks, which that replica has made.
         if (header := exchange.headers.get(forwarded_header.HEADER)) is not None:
-            vouched = forwarded_header.verify(server.fronts.sealer, header)
-            exchange.forwarded, exchange.peer = True, vouched.peer
+            hop = forwarded_header.verify(server.fronts.sealer, header)
+            exchange.forwarded, exchange.peer = True, hop.peer
         admission = await self._admit(exchange, server)
-        if vouched and vouched.caller != admission.caller.name:
+        if hop and hop.caller != admission.caller.name:
             raise HttpError(403, "The replicas disagree on who the caller is. Give them the same [auth].")
-        exchange.reservation = room = Reservation(server.large_requests, admission.caller)
+        exchange.reservation = reservation = Reservation(server.large_requests, admission.caller)
         try:
             with self.requests:
                 request = await server.endpoint.classify(exchange, admission.caller)
@@ -99,15 +102,15 @@ class Application:
                     return await self._route(request, server)
             await self._serve_stream(request, server, admission)
         finally:
-            room.release()
+            reservation.release()
 
     def _route(self, request: ClassifiedRequest, server: Server) -> Awaitable[None]:
         return self._router.serve(request, server) if self._router else server.endpoint.serve(request)
 
     async def _serve_stream(self, request: ClassifiedRequest, server: Server, admission: Admission) -> None:
         exchange = request.exchange
-        # A stream has no end of its own, so it is given that of its caller's right to it. Ending an
-        # HTTP+SSE stream would end its session too, whose client can renew its token for each POST.
+        # A stream has no end of its own, so it ends when its caller's token expires. An HTTP+SSE stream does
+        # not, since that would end its client session too, and its client can renew the token for each POST.
         left = math.inf if request.kind is RequestKind.SSE_GET else admission.until - time.time()
         self._take_stream(server, admission.caller)
         with trio.move_on_after(max(left, 0)) as scope:
@@ -130,14 +133,12 @@ class Application:
             text = f"{most} streams are open, the most that max_connections allows."
             if full.scope == "caller":
                 text = "This caller has half of the streams that max_connections allows."
-            raise HttpError(
-                503, server.fronts.settings.error("busy", text, may_have_run=False), [RETRY_SOON]
-            ) from None
+            cause = server.fronts.settings.error("busy", text, may_have_run=False)
+            raise HttpError(503, cause, [RETRY_SOON]) from None
 
     def end_forbidden_streams(self) -> None:
-        """After a reload, which may have withdrawn a token or a caller's access."""
+        """End the streams whose token, or whose caller's access, a reload has withdrawn."""
+        authenticator = self._daemon.policy.authenticator
         for scope, (exchange, server, admission) in self._streams.items():
-            if not self._daemon.policy.authenticator.still_admits(
-                exchange, server.fronts.settings, admission
-            ):
+            if not authenticator.still_admits(exchange, server.fronts.settings, admission):
                 scope.cancel()

@@ -16,7 +16,7 @@ class DaemonContext:
         self.policy = policy
         self.metrics = metrics
         self.draining = False
-        self.refused_reload: str | None = None  # why, if the latest one was
+        self.refused_reload: str | None = None  # if the latest reload was refused, the reason
 
     @property
     def settings(self) -> Settings:

@@ -1,4 +1,4 @@
-"""The routes beside MCP on the main listener, on Quart-Trio."""
+"""The main listener's routes for health checks and OAuth resource metadata, on Quart-Trio."""
 
 import msgspec
 from quart import Response, request
@@ -40,11 +40,11 @@ def app_for(daemon: DaemonContext) -> QuartTrio:
         if server and server.fronts.settings.forward_auth:
             from bridge.upstream.transports.http_client import HttpClient  # only a server at a URL needs it
 
-            upstream = server.rollout.leading.connector.context.shared(HttpClient)
-            # The only server's URLs are the bridge's own. Of several, each is asked about its own path.
-            own_path = upstream.url.path.removesuffix("/") if path.startswith("/servers/") else path
+            http_client = server.rollout.leading.connector.context.shared(HttpClient)
+            # A lone server's URLs are the bridge's own. Each of several is asked about its own path.
+            own_path = http_client.url.path.removesuffix("/") if path.startswith("/servers/") else path
             try:
-                found = await upstream.fetch(WELL_KNOWN + own_path)
+                found = await http_client.fetch(WELL_KNOWN + own_path)
             except BridgeError as cause:
                 return {"error": str(cause)}, 502
             headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in found.headers]

@@ -1,4 +1,4 @@
-"""The daemon's life: bind, serve, reload, drain, and leave nothing behind."""
+"""The daemon's life: it serves, reloads, drains, and stops without leaving a child process behind."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -19,7 +19,7 @@ from bridge.daemon.policy import Policy
 from bridge.fleet.locks import DirectoryError
 from bridge.http.acceptor import Acceptor, Tls
 from bridge.http.listeners import Listeners, base_url, host_of, is_local
-from bridge.routing.generation import ProcessContext
+from bridge.routing.process_context import ProcessContext
 from bridge.routing.registry import Registry
 from bridge.routing.server import LAST_RESPONSES
 from bridge.telemetry.metrics import SnapshotCollector
@@ -54,7 +54,7 @@ class Daemon:
         transports: Sequence[TransportRow] = TRANSPORTS,
     ) -> None:
         """Raises `ConfigError`."""
-        self._first = settings
+        self._first_settings = settings
         self._listeners = listeners
         sealer = Sealer(load_secrets(settings.secret_file, settings.state_dir))
         self._first_policy = Policy(settings, self._listeners, sealer)
@@ -74,12 +74,12 @@ class Daemon:
             from bridge.telemetry.tracing import Tracer
 
             self.telemetry.tracer = Tracer(settings.tracing)
-        self._router = self._join(settings.fleet) if settings.fleet else None
-        self._http = Acceptor(lambda: self.context.policy.max_connections)
+        self._router = self._fleet_router(settings.fleet) if settings.fleet else None
+        self._acceptor = Acceptor(lambda: self.context.policy.max_connections)
         self._log = structlog.get_logger()
 
-    def _join(self, fleet: Fleet) -> "Router":
-        # Imported here, since one node needs none of this.
+    def _fleet_router(self, fleet: Fleet) -> "Router":
+        # These are imported here, since a bridge without replicas needs none of them.
         from bridge.fleet.forwarder import Forwarder
         from bridge.fleet.locks import may_open
         from bridge.fleet.router import Router
@@ -109,9 +109,9 @@ class Daemon:
                 directory = self._router.directory if self._router else None
                 if directory:
                     await nursery.start(directory.run)
-                await self.servers.apply(self._first.servers)
+                await self.servers.apply(self._first_settings.servers)
                 metrics.registry.register(SnapshotCollector(self.servers.snapshots))
-                self._warn(self._first)
+                self._warn(self._first_settings)
                 self._listen(nursery)
                 yield
                 self._log.info("stopping")
@@ -122,7 +122,7 @@ class Daemon:
                     with suppress(DirectoryError):
                         await directory.release()
                 with trio.move_on_after(LAST_RESPONSES):
-                    await self._http.close()
+                    await self._acceptor.close()
                 nursery.cancel_scope.cancel()
         finally:
             self._process.reaper.close()
@@ -133,28 +133,29 @@ class Daemon:
 
     def _listen(self, nursery: trio.Nursery) -> None:
         application = self.application
-        nursery.start_soon(self._http.timers.run)
+        nursery.start_soon(self._acceptor.timers.run)
         for listener in self._listeners.admin:
             local = is_local(listener)
             tls: Tls = (lambda: None) if local else lambda: self.context.policy.tls
-            nursery.start_soon(self._http.serve, listener, partial(application.admin, local), tls)
+            nursery.start_soon(self._acceptor.serve, listener, partial(application.admin, local), tls)
             self._log.info("serving the admin pages", url=base_url(listener, tls=bool(tls())))
         for listener, url in zip(self._listeners.main, self.urls, strict=True):
             tls = (lambda: self.context.policy.tls) if host_of(listener) else lambda: None
-            nursery.start_soon(self._http.serve, listener, application.main, tls)
+            nursery.start_soon(self._acceptor.serve, listener, application.main, tls)
             self._log.info("serving", url=url, version=__version__, servers=list(self.servers.named))
 
     async def reload(self, settings: Settings) -> None:
-        """On `ConfigError`, nothing has changed."""
-        stored = settings.secret_file or self._first.state_dir
-        secrets = load_secrets(settings.secret_file, self._first.state_dir) if stored else None
+        """Apply new settings, without interrupting a call. On `ConfigError`, nothing has changed."""
+        stored = settings.secret_file or self._first_settings.state_dir
+        secrets = load_secrets(settings.secret_file, self._first_settings.state_dir) if stored else None
         policy = Policy(settings, self._listeners, self._process.sealer, self.context.policy)
         changes = await self.servers.apply(settings.servers)
         self.context.policy = policy
         if secrets:
             self._process.sealer.use(secrets)
         self.application.end_forbidden_streams()
-        if keys := [key for key in _FIXED_AT_START if getattr(settings, key) != getattr(self._first, key)]:
+        first = self._first_settings
+        if keys := [key for key in _FIXED_AT_START if getattr(settings, key) != getattr(first, key)]:
             self._log.warning("these keys take effect only at a restart", keys=keys)
         self._warn(settings)
         self._log.info("reloaded", **changes)
@@ -167,7 +168,7 @@ class Daemon:
             self._log.warning("without fleet.directory, each replica has sessions of its own", servers=names)
 
     def _refuse_new_calls(self) -> None:
-        self.context.draining = self._http.closing = True
+        self.context.draining = self._acceptor.closing = True
         if self._router:
             self._router.end_streams()
 

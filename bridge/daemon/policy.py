@@ -14,6 +14,8 @@ from bridge.http.listeners import Listeners, base_url, host_of, is_local
 
 
 class Policy:
+    """The checks, limits, URLs and TLS context that one configuration gives the listeners."""
+
     authenticator: Authenticator
 
     def __init__(
@@ -22,7 +24,7 @@ class Policy:
         """Raises `ConfigError`."""
         check_exposure(settings, all(map(is_local, listeners.main)), all(map(is_local, listeners.admin)))
         self.settings = settings
-        # The rest are for sessions, files and other replicas.
+        # A quarter of the descriptors are left for upstream sessions, files and other replicas.
         self.max_connections = min(settings.max_connections, net.descriptor_limit() * 3 // 4)
         self.tls = tls_context(settings)
         self.urls = [base_url(listener, tls=bool(self.tls)) for listener in listeners.main]
@@ -41,6 +43,7 @@ class Policy:
 
 
 def _aliases(url: str) -> list[str]:
+    """The spellings of one of the bridge's URLs: on loopback, also with `localhost`."""
     parts = urlsplit("http://localhost" if url.startswith("unix:") else url)
     if parts.port and is_loopback(parts.hostname or ""):
         return [url, urlunsplit(parts._replace(netloc=f"localhost:{parts.port}"))]
@@ -48,7 +51,10 @@ def _aliases(url: str) -> list[str]:
 
 
 def _check_loops(settings: Settings, own_urls: list[str]) -> None:
-    """As happens when a client's file is served, and the client is then pointed at the bridge in it."""
+    """Refuse a server whose URL is the bridge's own address for it.
+
+    That happens when a client's file is served, and that file is then edited to point at the bridge.
+    """
     for server in settings.servers:
         prefixes = [f"/servers/{server.name}", *([""] if len(settings.servers) == 1 else [])]
         own = {f"{url}{prefix}/{leaf}" for url in own_urls for prefix in prefixes for leaf in ("mcp", "sse")}
@@ -58,6 +64,7 @@ def _check_loops(settings: Settings, own_urls: list[str]) -> None:
 
 
 def check_exposure(settings: Settings, main_is_local: bool, admin_is_local: bool) -> None:
+    """Raise `ConfigError` if a listener is off loopback without the authentication that this needs."""
     auth = settings.auth
     guarded = auth.identifies or auth.anonymous or all(server.forward_auth for server in settings.servers)
     if not main_is_local and not guarded:
@@ -67,9 +74,8 @@ def check_exposure(settings: Settings, main_is_local: bool, admin_is_local: bool
             key="listen",
         )
     if not main_is_local and auth.jwt and not (settings.public_url or auth.jwt.audience):
-        raise ConfigError(
-            "add this key. It is the audience of the JWTs that clients bring.", key="public_url"
-        )
+        text = "add this key. It is the audience of the JWTs that clients bring."
+        raise ConfigError(text, key="public_url")
     if not admin_is_local and not auth.identifies:
         raise ConfigError("off loopback this needs tokens, jwt or header under [auth].", key="admin_listen")
 

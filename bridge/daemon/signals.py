@@ -46,8 +46,8 @@ class Service:
             try:
                 await self._daemon.reload(await trio.to_thread.run_sync(self._load))
                 complaint = None
-            except ConfigError as mistake:
-                complaint = str(mistake)
+            except ConfigError as error:
+                complaint = str(error)
                 structlog.get_logger().error("refused the new configuration", why=complaint)
         self._daemon.context.refused_reload = complaint
         self._daemon.telemetry.metrics.reloads.labels("refused" if complaint else "ok").inc()

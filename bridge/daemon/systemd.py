@@ -10,7 +10,10 @@ _FIRST_DESCRIPTOR = 3
 
 
 def inherited_sockets() -> tuple[list[str], list[str]]:
-    """The addresses for clients, and those with `FileDescriptorName=admin`."""
+    """The addresses of the sockets from systemd: those for clients, and those named `admin`.
+
+    A socket unit gives that name with `FileDescriptorName=admin`.
+    """
     if os.environ.get("LISTEN_PID") != str(os.getpid()):
         return [], []
     names = dict(enumerate(os.environ.get("LISTEN_FDNAMES", "").split(":")))
@@ -29,15 +32,14 @@ def notify(**state: object) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         # One line each, so that a status cannot pass for another variable.
         text = "".join(f"{key}={' '.join(str(value).split())}\n" for key, value in state.items())
+        target = "\0" + address[1:] if address[0] == "@" else address  # "@" is the abstract namespace
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
             manager.settimeout(1)
-            manager.sendto(
-                text.encode(errors="replace"), "\0" + address[1:] if address[0] == "@" else address
-            )
+            manager.sendto(text.encode(errors="replace"), target)
 
 
 async def feed_watchdog() -> None:
-    """From the event loop, so that a stuck loop is what the watchdog catches."""
+    """Ping systemd's watchdog from the event loop, so that it catches a loop that is stuck."""
     microseconds = os.environ.get("WATCHDOG_USEC", "")
     if microseconds.isdecimal() and os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid()):
         while int(microseconds):

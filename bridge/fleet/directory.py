@@ -1,7 +1,8 @@
-"""Claims and deleted session ids, in Valkey or Redis. Only this file needs the `directory` extra.
+"""Locks and deleted client sessions, in Valkey or Redis. Only this file needs the `directory` extra.
 
-Format 1: a claim is `mcp-bridge:1:claim:KEY`, whose value is its holder's run in hex, a space, and the
-holder's sealed node. A deleted session is `mcp-bridge:1:ended:NONCE`. `mcp-bridge:1:since` is a time.
+Format 1: a lock is `mcp-bridge:1:claim:KEY`, whose value is its holder's run in hex, a space, and the
+holder's sealed node. A deleted client session is `mcp-bridge:1:ended:NONCE`. `mcp-bridge:1:since` is the time
+since which the directory has been in use without a break.
 """
 
 import math
@@ -21,14 +22,14 @@ from bridge.fleet.locks import DirectoryError, Lock
 
 _PURPOSE = "directory"
 _LOCK, _ENDED, _SINCE = (f"mcp-bridge:1:{name}" for name in ("claim:", "ended:", "since"))
-_TTL = 5  # seconds. It outlasts the children of a holder that is killed.
+_TTL = 5  # seconds, which is longer than the child processes of a killed holder survive
 _RENEW_EVERY = 1
 _TIMEOUT = 1
 _UNREACHABLE, _REFUSED = "The directory cannot be reached.", "The directory refuses the bridge's credentials."
 
-# For each key: renew it if it is ours or free, and give its value. With a TTL of 0, let it go.
-# The first key says since when the directory has been in use without a break. For 3 s after one, a free key
-# is only for its former holder, whose claim may have been lost in it. Anyone else gets an empty value.
+# This script takes or renews each lock that is free or already this replica's, and returns every lock's
+# value. With a TTL of 0 it releases them instead. The first key is `_SINCE`. A break in the directory may
+# have lost locks, so for 3 s after one only a former holder may take a free lock. Others get an empty value.
 _SETTLE = """
 local now = tonumber(redis.call('TIME')[1])
 local since = tonumber(redis.call('GET', KEYS[1])) or now
@@ -50,6 +51,8 @@ return values
 
 
 class Directory:
+    """This replica's client of the directory. It renews the replica's locks while they are needed."""
+
     def __init__(self, url: str, node: Node, sealer: Sealer) -> None:
         self._url = url
         self._node = node
@@ -65,9 +68,8 @@ class Directory:
         while True:
             with log_exceptions("keeping the directory"):
                 options: dict[str, Any] = {"retry_policy": NoRetryPolicy(), "max_connections": 16}
-                async with coredis.Redis.from_url(
-                    self._url, decode_responses=True, **options
-                ) as self._client:
+                client = coredis.Redis.from_url(self._url, decode_responses=True, **options)
+                async with client as self._client:
                     task_status.started()
                     task_status = trio.TASK_STATUS_IGNORED
                     while True:
@@ -76,7 +78,8 @@ class Directory:
             self._client = None
             await trio.sleep(_RENEW_EVERY)
 
-    async def _ask(self, command: Callable[[coredis.Redis[str]], Any]) -> Any:
+    async def _execute(self, command: Callable[[coredis.Redis[str]], Any]) -> Any:
+        """Run one command. Raises `DirectoryError`, and does so at once shortly after a failure."""
         if self._client is None or trio.current_time() < self._failed_at + _TIMEOUT / 2:
             raise DirectoryError(self._trouble)
         try:
@@ -95,35 +98,39 @@ class Directory:
         return answer
 
     async def _settle(self, keys: Sequence[str], ttl: int, new: bool = False) -> list[str]:
+        """Run `_SETTLE` on some locks. `new` says that this replica is not their former holder."""
         arguments = [self._own, self._sealer.seal(_PURPOSE, self._node), str(ttl), "new" if new else "held"]
-        values: list[str] = await self._ask(
+        values: list[str] = await self._execute(
             lambda client: client.eval(_SETTLE, [_SINCE, *(_LOCK + key for key in keys)], arguments)
         )
         return values
 
     async def acquire(self, key: str, lock: Lock, take: bool, optional: bool = False) -> Lock | Node | None:
-        """Ours, or else its holder. A free one is taken only if `take`. `optional` ones get half the room."""
+        """Return the lock if this replica holds it, the holder's node if another does, or else None.
+
+        A free lock is taken only if `take` is set. Locks that are `optional` may fill only half of the room
+        for locks, so that they cannot crowd out the others.
+        """
         now = trio.current_time()
-        if (held := self._locks.get(key)) and now < held.valid_until:
-            held.used_at = now
-            return held
+        if (own := self._locks.get(key)) and now < own.valid_until:
+            own.used_at = now
+            return own
         if take and len(self._locks) >= limits.DIRECTORY_LOCKS // (2 if optional else 1):
-            raise DirectoryError("This replica holds too many claims in the directory.")
-        [value] = (
-            await self._settle([key], _TTL, new=held is None and not optional)
-            if take
-            else [await self._ask(lambda client: client.get(_LOCK + key))]
-        )
+            raise DirectoryError("This replica holds too many locks in the directory.")
+        if take:
+            [value] = await self._settle([key], _TTL, new=own is None and not optional)
+        else:
+            value = await self._execute(lambda client: client.get(_LOCK + key))
         if not value:
             return None
         if value.startswith(self._own):
-            held = self._locks.setdefault(key, lock)
-            held.used_at, held.valid_until = now, now + _TTL if take else held.valid_until
-            return held
+            own = self._locks.setdefault(key, lock)
+            own.used_at, own.valid_until = now, now + _TTL if take else own.valid_until
+            return own
         self._lose(key)
         token = value.partition(" ")[2]
         if (holder := self._sealer.open(_PURPOSE, token, Node)) is None:
-            raise DirectoryError(f"A claim in the directory {self._sealer.why_unopened(token)}")
+            raise DirectoryError(f"A lock in the directory {self._sealer.why_unopened(token)}")
         return holder
 
     def holds(self, key: str) -> bool:
@@ -131,16 +138,16 @@ class Directory:
 
     def _lose(self, key: str) -> None:
         if lock := self._locks.pop(key, None):
-            self._log.warning("another replica has taken over a claim", key=key)
+            self._log.warning("another replica has taken over a lock", key=key)
             lock.lose()
 
     async def _renew(self) -> None:
         now = trio.current_time()
-        # One that is no longer needed just expires.
+        # A lock that is no longer needed is left to expire.
         self._locks = {key: lock for key, lock in self._locks.items() if lock.is_needed(now)}
         locks = dict(self._locks)
         try:
-            values = await self._settle(list(locks), _TTL)  # with none, it shows that the directory answers
+            values = await self._settle(list(locks), _TTL)  # even with no locks, to check the directory
         except DirectoryError:
             return
         for (key, lock), value in zip(locks.items(), values, strict=True):
@@ -150,13 +157,13 @@ class Directory:
                 self._lose(key)
 
     async def release(self) -> None:
-        """Let go of every claim, so that the next holder need not wait."""
+        """Release every lock, so that the next holder need not wait."""
         keys, self._locks = list(self._locks), {}
         if keys:
             await self._settle(keys, 0)
 
     async def end_session(self, nonce: bytes, seconds: float) -> None:
-        await self._ask(lambda client: client.set(_ENDED + nonce.hex(), "", ex=max(round(seconds), 1)))
+        await self._execute(lambda client: client.set(_ENDED + nonce.hex(), "", ex=max(round(seconds), 1)))
 
     async def has_ended(self, nonce: bytes) -> bool:
-        return bool(await self._ask(lambda client: client.exists([_ENDED + nonce.hex()])))
+        return bool(await self._execute(lambda client: client.exists([_ENDED + nonce.hex()])))

@@ -15,10 +15,10 @@ _LIFETIME = 60  # seconds, which covers the difference between the replicas' clo
 
 
 class Hop(Struct, array_like=True, frozen=True):
-    """Positional, so new claims go at the end, with defaults."""
+    """The claims of the header. They are encoded by position, so new ones go at the end, with defaults."""
 
     expires: float
-    peer: str | None  # the client's address, on which a proxy's header is trusted
+    peer: str | None  # the client's address, which decides whether a proxy's header is trusted
     caller: str
 
 

@@ -20,9 +20,15 @@ from bridge.protocol.jsonrpc import HttpResponse
 FAILURES = (OSError, trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError)
 _CONNECT_TIMEOUT = 1
 _WRITE_TIMEOUT = 30
+_AVOID_FOR = 5  # seconds for which a replica is not tried, after a connection to it timed out
+_AVOID_NON_REPLICA_FOR = 60  # likewise, after something that is no bridge answered at its address
+_SILENCE = 5  # seconds of silence before a replica is probed, and then for it to answer the probe
+_OWN_HEADERS = (b"connection", b"content-length", b"transfer-encoding", b"date", b"expect", b"upgrade", b"te")
 
 
 class ReplicaConnection:
+    """An HTTP/1.1 client connection to another replica, which can be used again."""
+
     def __init__(self, plain: trio.SocketStream, stream: trio.abc.Stream) -> None:
         self._socket = plain.socket
         self._stream = stream
@@ -36,9 +42,8 @@ class ReplicaConnection:
             if url.scheme == "unix":
                 plain = await trio.open_unix_socket(address.removeprefix("unix:"))
             else:
-                plain = await trio.open_tcp_stream(
-                    url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
-                )
+                port = url.port or (443 if url.scheme == "https" else 80)
+                plain = await trio.open_tcp_stream(url.hostname or "", port)
             if url.scheme != "https":
                 return cls(plain, plain)
             secure = trio.SSLStream(plain, tls, server_hostname=url.hostname, https_compatible=True)
@@ -52,21 +57,20 @@ class ReplicaConnection:
     async def send(
         self, method: str, target: bytes, headers: Iterable[tuple[bytes, bytes]], body: bytes
     ) -> None:
-        request = h11.Request(
-            method=method, target=target, headers=[*headers, (b"content-length", b"%d" % len(body))]
-        )
+        length = (b"content-length", b"%d" % len(body))
+        request = h11.Request(method=method, target=target, headers=[*headers, length])
         events = request, h11.Data(body), h11.EndOfMessage()
         with trio.fail_after(_WRITE_TIMEOUT):
             await self._stream.send_all(b"".join(self._parser.send(event) or b"" for event in events))
 
-    async def receive(self, patience: float) -> h11.Event:
+    async def receive(self, seconds: float) -> h11.Event:
         while isinstance(event := self._parser.next_event(), type):
-            with trio.fail_after(patience):
+            with trio.fail_after(seconds):
                 self._parser.receive_data(bytes(await self._stream.receive_some()))
         return event
 
-    def rest(self) -> bool:
-        """Returns whether it can be used again."""
+    def make_idle(self) -> bool:
+        """Get ready for another request, and return whether the connection can take one."""
         if self._parser.our_state is not h11.DONE or self._parser.their_state is not h11.DONE:
             return False
         self._parser.start_next_cycle()
@@ -75,17 +79,11 @@ class ReplicaConnection:
 
     @property
     def is_fresh(self) -> bool:
-        """A replica that stops never closes a connection this young, so no request is lost on one."""
+        """Whether it is safe to reuse. A stopping replica never closes a connection used so recently."""
         return trio.current_time() < self._idle_since + REUSE_WITHIN and not self._socket.is_readable()
 
     def close(self) -> None:
         self._socket.close()
-
-
-_SHUNNED_FOR = 5  # seconds, after a replica has kept a connection waiting
-_STRANGER_SHUNNED_FOR = 60  # after something else has answered at a replica's address
-_SILENCE = 5  # seconds, after which a replica is asked whether it is alive, and then for it to say so
-_OWN_HEADERS = (b"connection", b"content-length", b"transfer-encoding", b"date", b"expect", b"upgrade", b"te")
 
 
 class Unreached(Exception):
@@ -97,32 +95,33 @@ class Broken(Exception):
 
 
 class Forwarder:
+    """Forwards requests over reused connections, and for a while avoids a replica that has failed."""
+
     def __init__(self, ca_file: str | None) -> None:
         self._tls = ssl.create_default_context(cafile=ca_file)
         self._idle: list[tuple[str, ReplicaConnection]] = []  # oldest first
-        self._shunned: dict[str, float] = {}
-        self._alive: dict[str, float] = {}  # until when that is taken for granted
+        self._avoided: dict[str, float] = {}
+        self._alive: dict[str, float] = {}  # until when each replica is taken to be alive
         self._probes: SingleFlight[bool] = SingleFlight()
 
-    async def forward(self, exchange: Exchange, address: str, voucher: bytes) -> None:
-        """Cancelling this closes the connection, which is how the owner learns that the client has gone."""
-        if trio.current_time() < self._shunned.get(address, 0):
+    async def forward(self, exchange: Exchange, address: str, hop_header: bytes) -> None:
+        """Send a request to a replica, and relay its response. Raises `Unreached` or `Broken`.
+
+        Cancelling this closes the connection, which is how the owner learns that the client has gone.
+        """
+        if trio.current_time() < self._avoided.get(address, 0):
             raise Unreached
         connection = self._reuse(address) or await self._connect(address)
         target = quote(exchange.path).encode() + (b"?" + exchange.query if exchange.query else b"")
-        headers = {b"host": b"replica"} | exchange.headers | {forwarded_header.HEADER: voucher}
+        headers = {b"host": b"replica"} | exchange.headers | {forwarded_header.HEADER: hop_header}
+        passed_on = [(name, value) for name, value in headers.items() if name not in _OWN_HEADERS]
         try:
-            await connection.send(
-                exchange.method,
-                target,
-                (h for h in headers.items() if h[0] not in _OWN_HEADERS),
-                exchange.body,
-            )
+            await connection.send(exchange.method, target, passed_on, exchange.body)
             await self._relay(exchange, connection, address)
         except FAILURES:
             raise Broken from None
         finally:
-            if connection.rest():
+            if connection.make_idle():
                 self._idle.append((address, connection))
             else:
                 connection.close()
@@ -138,16 +137,16 @@ class Forwarder:
         return None
 
     async def _connect(self, address: str) -> ReplicaConnection:
-        self._shunned = {each: until for each, until in self._shunned.items() if trio.current_time() < until}
+        self._avoided = {each: until for each, until in self._avoided.items() if trio.current_time() < until}
         try:
             return await ReplicaConnection.open(address, self._tls)
         except FAILURES as cause:
             if isinstance(cause, trio.TooSlowError):
-                self._shunned[address] = trio.current_time() + _SHUNNED_FOR
+                self._avoided[address] = trio.current_time() + _AVOID_FOR
             raise Unreached from None
 
     async def _receive(self, connection: ReplicaConnection, address: str) -> h11.Event:
-        """A call may be silent for any time, as long as its replica is not."""
+        """Wait for the response's next event, for as long as the replica answers probes."""
         while True:
             with suppress(trio.TooSlowError):
                 return await connection.receive(_SILENCE)
@@ -155,7 +154,7 @@ class Forwarder:
             if address in self._alive:
                 continue
             if not await self._probes.share(address, partial(self._is_alive, address)):
-                self._shunned[address] = trio.current_time() + _SILENCE + _SHUNNED_FOR
+                self._avoided[address] = trio.current_time() + _SILENCE + _AVOID_FOR
                 raise Broken
 
     async def _is_alive(self, address: str) -> bool:
@@ -171,7 +170,7 @@ class Forwarder:
             raise Broken
         headers = {name: value for name, value in response.headers if name not in _OWN_HEADERS}
         if headers.pop(forwarded_header.HEADER, None) is None:
-            self._shunned[address] = trio.current_time() + _STRANGER_SHUNNED_FOR
+            self._avoided[address] = trio.current_time() + _AVOID_NON_REPLICA_FOR
             raise Unreached
         streaming, pending = headers.get(b"content-type") == b"text/event-stream", bytearray()
         if streaming and SESSION_HEADER in headers:

@@ -1,4 +1,4 @@
-"""A replica's right to hold something for the whole fleet."""
+"""Locks, each of which gives one replica the sole right to serve something for the whole fleet."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -12,13 +12,21 @@ from bridge.core.settings import ServerSettings
 from bridge.routing.server import Server
 from bridge.upstream.pool.key import PoolKey
 
+_LINGER = 10  # seconds for which a lock is kept with no upstream session under it
+
 
 class DirectoryError(Exception):
-    pass
+    """The directory gave no usable answer. The message says why, in words for a client."""
 
 
 class Lock:
+    """This replica's use of one lock: the requests under it, and what to do if it is lost."""
+
     def __init__(self, linger: float, has_state: Callable[[], bool], give_up: Callable[[], None]) -> None:
+        """The lock is renewed for `linger` seconds after its last use, and while `has_state()` is true.
+
+        `give_up` is called if another replica takes the lock over.
+        """
         self.used_at = self.valid_until = 0.0
         self._linger = linger
         self._has_state = has_state
@@ -27,7 +35,7 @@ class Lock:
 
     @contextmanager
     def use(self, endless: bool) -> Iterator[trio.CancelScope]:
-        """Around a request. One that is `endless` is cancelled if the claim is lost."""
+        """Hold the lock around a request. An `endless` request is cancelled if the lock is lost."""
         with trio.CancelScope() as scope:
             self._users[scope] = endless
             try:
@@ -47,15 +55,12 @@ class Lock:
                 scope.cancel()
 
 
-_LINGER = 10  # seconds for which a claim is kept with no session under it
-
-
 def _key(server: str, caller: Caller | None) -> str:
     return f"{server}:{'single' if caller is None else hashlib.sha256(caller.name.encode()).hexdigest()[:32]}"
 
 
 def lock_for(server: Server, caller: Caller | None) -> tuple[str, Lock]:
-    """To a caller's `sticky` sessions or, with none, to the `single` one."""
+    """The key and lock for a caller's `sticky` upstream sessions, or with no caller the `single` one."""
 
     upstream = server.fronts.upstream
 
@@ -70,7 +75,11 @@ def lock_for(server: Server, caller: Caller | None) -> tuple[str, Lock]:
 
 
 def may_open(holds: Callable[[str], bool], settings: ServerSettings, pool: PoolKey) -> bool:
-    """Requests come with a claim. This stops whatever else would open a session: a listener, a probe."""
+    """Whether this replica holds the lock that an upstream session needs, if it needs one.
+
+    A request takes its lock before it runs. This check stops whatever else would open an upstream session,
+    such as a subscriber or a health check.
+    """
     if settings.sessions not in ("sticky", "single") or pool.client_session:
         return True
     return any(holds(_key(settings.name, caller)) for caller in (None, pool.caller))

@@ -28,7 +28,7 @@ from bridge.telemetry.metrics import Metrics
 if TYPE_CHECKING:
     from bridge.fleet.directory import Directory
 
-_WAIT = 0.1  # between looks at a claim whose holder is stopping or gone
+_WAIT = 0.1  # seconds between looks at a lock whose holder is stopping or gone
 
 
 class Router:
@@ -38,7 +38,7 @@ class Router:
         self.forwarder = forwarder
         self.directory = directory
         self.metrics = metrics
-        self.streams: set[trio.CancelScope] = set()  # forwarded ones that have no end of their own
+        self.streams: set[trio.CancelScope] = set()  # forwarded streams that have no end of their own
 
     def end_streams(self) -> None:
         for scope in self.streams:
@@ -71,19 +71,23 @@ class _RoutedRequest:
         if affinity.owner and await self._forward(affinity.owner):
             return None
         if affinity.owner and affinity.only_there:
-            return await self._locally()  # which serves it, or says that its owner is gone
+            return await self._locally()  # the front serves it, or says that its owner is gone
         if session and self._directory:
             self._locally = partial(self._unless_ended, self._directory, session, self._locally)
         if self._directory and "single" in modes:
             return await self._by_lock(self._directory, lock_for(self._server, None), modes["single"])
         if self._directory and "sticky" in modes and not (session and session.stateful):
-            # Also a legacy client, since it shares its caller's process if the server is modern.
+            # This applies to a legacy client too, since it shares its caller's process if the server is
+            # modern.
             caller = self._caller if settings.isolate_callers else ANONYMOUS
             return await self._by_lock(self._directory, lock_for(self._server, caller), modes["sticky"])
-        return await (self._to_session(session) if session else self._locally())
+        return await (self._by_client_session(session) if session else self._locally())
 
-    async def _to_session(self, session: SessionId) -> None:
-        """Its home, if that answers. Otherwise one replica takes over, or with no directory any."""
+    async def _by_client_session(self, session: SessionId) -> None:
+        """Serve a request at its client session's home, if that answers.
+
+        Otherwise one replica takes the client session over under a lock. With no directory, any serves it.
+        """
         if session.home.address in ("", self._context.node.address) or self._exchange.forwarded:
             return await self._locally()
         if await self._forward(session.home):
@@ -91,11 +95,10 @@ class _RoutedRequest:
         if self._directory and not session.stateful:
             lock = Lock(self._context.settings.longest_idle_timeout, lambda: False, lambda: None)
             with suppress(DirectoryError):
-                holder = await self._directory.acquire(
-                    session.nonce.hex(), lock, not self._context.draining, optional=True
-                )
+                take = not self._context.draining
+                holder = await self._directory.acquire(session.nonce.hex(), lock, take, optional=True)
                 if isinstance(holder, Lock):
-                    return await self._under(holder)
+                    return await self._serve_under(holder)
                 if holder and await self._forward(holder):
                     return None
         return await self._locally()
@@ -103,7 +106,10 @@ class _RoutedRequest:
     async def _unless_ended(
         self, directory: "Directory", session: SessionId, serve: Callable[[], Awaitable[None]]
     ) -> None:
-        """Only its own caller could use a deleted id, so no request fails for want of the directory."""
+        """Serve a request unless the directory says that its client session was deleted.
+
+        Only its own caller could use a deleted id, so the request is served if the directory is down.
+        """
         with suppress(DirectoryError):
             if session.home != self._context.node and await directory.has_ended(session.nonce):
                 raise HttpError(404, SESSION_GONE)
@@ -114,6 +120,7 @@ class _RoutedRequest:
     async def _by_lock(
         self, directory: "Directory", wanted: tuple[str, Lock], settings: ServerSettings
     ) -> None:
+        """Serve a request at the replica that holds a lock. If the lock is free, take it."""
         deadline = trio.current_time() + settings.queue_timeout
         while True:
             try:
@@ -122,30 +129,29 @@ class _RoutedRequest:
                 text = f"{cause} It alone knows where this server's session is."
                 raise self._refusal(settings.error("directory", text, may_have_run=False)) from None
             if isinstance(holder, Lock):
-                return await self._under(holder)
+                return await self._serve_under(holder)
             if holder and await self._forward(holder):
                 return None
             if self._exchange.forwarded or self._context.draining:
-                raise self._refusal(
-                    settings.error("draining", "This replica does not hold the session.", may_have_run=False)
-                )
+                text = "This replica does not hold the session."
+                raise self._refusal(settings.error("draining", text, may_have_run=False))
             if trio.current_time() > deadline:
                 text = "The replica that holds the session is stopping, or cannot be reached."
                 raise self._refusal(settings.error("busy", text, may_have_run=False))
             await trio.sleep(_WAIT)
 
-    async def _under(self, lock: Lock) -> None:
+    async def _serve_under(self, lock: Lock) -> None:
         with lock.use(self._request.is_endless) as scope:
             await self._locally()
         if scope.cancelled_caught:
-            await self._conclude(gracefully=True)
+            await self._end_response(gracefully=True)
 
     def _refusal(self, cause: BridgeError) -> HttpError:
         cause.id = self._request.requests[0].id if self._request.requests else None
         return HttpError(503, cause)
 
     async def _forward(self, node: Node) -> bool:
-        """Returns whether the request has been answered. If not, nothing has run."""
+        """Try to forward a request, and return whether it has been answered. If not, nothing has run."""
         exchange, context, request, router = self._exchange, self._context, self._request, self._router
         if exchange.forwarded or node.address in ("", context.node.address):
             return False
@@ -154,9 +160,8 @@ class _RoutedRequest:
             if request.is_endless:
                 router.streams.add(scope)
             try:
-                await router.forwarder.forward(
-                    exchange, node.address, forwarded_header.seal(context.sealer, exchange, self._caller)
-                )
+                hop_header = forwarded_header.seal(context.sealer, exchange, self._caller)
+                await router.forwarder.forward(exchange, node.address, hop_header)
             except Unreached:
                 outcome = "unreached"
             except Broken:
@@ -164,16 +169,15 @@ class _RoutedRequest:
             finally:
                 router.streams.discard(scope)
                 router.metrics.forwards.labels(self._server.name, outcome).inc()
-        if outcome == "unreached" or (
-            outcome == "broken" and not request.requests and not exchange.streaming
-        ):
+        repeatable = not request.requests and not exchange.streaming
+        if outcome == "unreached" or (outcome == "broken" and repeatable):
             return False
         if outcome == "broken" or scope.cancelled_caught:
-            await self._conclude(gracefully=scope.cancelled_caught)
+            await self._end_response(gracefully=scope.cancelled_caught)
         return True
 
-    async def _conclude(self, gracefully: bool) -> None:
-        """End a response that its owner did not."""
+    async def _end_response(self, gracefully: bool) -> None:
+        """End a response that its owner left unfinished: a stream in good order, or else with errors."""
         exchange, requests = self._exchange, self._request.requests
         text = "The replica that had the call stopped answering. It was not run again."
         lost = self._context.settings.error("interrupted", text, may_have_run=True).reply

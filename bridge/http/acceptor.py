@@ -8,23 +8,28 @@ import trio
 
 from bridge.core import limits
 from bridge.core.concurrency import CoarseTimers
-from bridge.http.connection import BROKEN, CHUNK, LINGER, App, HttpConnection, refusal
+from bridge.http.connection import BROKEN, CHUNK, LINGER, HttpConnection
+from bridge.http.exchange import App, raw_refusal
 from bridge.http.listeners import Listener
 
 Tls = Callable[[], ssl.SSLContext | None]  # asked for each connection, since a reload may change it
 
 
 class Acceptor:
+    """Accepts and tracks the connections of every listener, so that their limits are shared."""
+
     def __init__(self, max_connections: Callable[[], int]) -> None:
         self._max_connections = max_connections
-        self._unsent: dict[HttpConnection, int] = {}  # longest waiting first
+        self._unsent: dict[HttpConnection, int] = {}  # bytes of unread responses, longest waiting first
         self._refusing = 0
-        self.timers = CoarseTimers()  # its owner runs these
-        self.closing = False  # each response is then the last on its connection
+        self.timers = CoarseTimers()  # the daemon runs these
+        self.closing = False  # once set, each response is the last on its connection
         self._connections: dict[HttpConnection, None] = {}  # oldest first
         self._accepting: list[trio.CancelScope] = []
 
     async def serve(self, listener: Listener, app: App, tls: Tls) -> None:
+        """Serve a listener's connections with `app`, until `close` is called and they have ended."""
+
         async def handle(stream: trio.abc.Stream) -> None:
             if context := tls():
                 stream = trio.SSLStream(stream, context, server_side=True, https_compatible=True)
@@ -51,14 +56,13 @@ class Acceptor:
         return idle is not None
 
     async def _refuse(self, stream: trio.abc.Stream) -> None:
+        """Answer 503 to a connection that is over the limit, and close it."""
         text = f"{len(self._connections)} connections are in use, the most that max_connections allows."
         self._refusing += 1
+        seconds = LINGER if self._refusing < limits.REFUSING_CONNECTIONS else 0
         try:
-            with (
-                suppress(*BROKEN),
-                trio.move_on_after(LINGER if self._refusing < limits.REFUSING_CONNECTIONS else 0),
-            ):
-                await stream.send_all(refusal(503, text))
+            with suppress(*BROKEN), trio.move_on_after(seconds):
+                await stream.send_all(raw_refusal(503, text))
                 while await stream.receive_some(CHUNK):
                     pass
         finally:
@@ -66,6 +70,7 @@ class Acceptor:
             await trio.aclose_forcefully(stream)
 
     def hold_unsent(self, connection: HttpConnection, change: int) -> None:
+        """Count unread response bytes. Past the limit, drop the connections that have waited longest."""
         if size := self._unsent.get(connection, 0) + change:
             self._unsent[connection] = size
         else:

@@ -33,30 +33,17 @@ from hypercorn.utils import parse_socket_addr
 
 from bridge.core import net
 from bridge.core.concurrency import CoarseTimers, Wakeup, log_exceptions
-from bridge.http.exchange import WHOLE_RESPONSE, Receive, Scope, Send
-from bridge.protocol import jsonrpc
+from bridge.http.exchange import WHOLE_RESPONSE, App, Scope, raw_refusal
 
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
-
-IDLE_TIMEOUT = 75  # for a request's headers to arrive; above the 60 s of most load balancers
-STALL_TIMEOUT = 30  # for any progress in a body, either way
+IDLE_TIMEOUT = 75  # seconds for a request's headers to arrive; above the 60 of most load balancers
+STALL_TIMEOUT = 30  # seconds for any progress in a body, in either direction
 LINGER = 2  # seconds of discarding input before closing, or the reset would destroy our response
-_SLOWEST_BODY = 8192  # bytes a second, once it has fallen that far behind
+_SLOWEST_BODY = 8192  # bytes a second; a body that falls `STALL_TIMEOUT` behind this rate is refused
 REUSE_WITHIN = 0.2  # a client that sends its next request this soon never finds its connection closing
 CHUNK = 2**16
-_MAX_UNREAD = 4  # chunks of a body, ahead of the application
+_MAX_UNREAD = 4  # chunks of a body that may be read ahead of the application
 _SAFE_HEADER = re.compile(rb"[\w-]+: [\x20-\x7e]*").fullmatch
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError, OSError)
-
-
-def refusal(status: int, text: str) -> bytes:
-    """A whole response, for a request that has not been read."""
-    data = {"reason": "busy" if status == 503 else "timeout", "outcome": "not_run"}
-    body = jsonrpc.dump(jsonrpc.Response(None, jsonrpc.error(jsonrpc.INTERNAL_ERROR, text, data)))
-    head = (
-        b"HTTP/1.1 %d \r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-    )
-    return head % (status, len(body)) + body
 
 
 class ConnectionOwner(Protocol):
@@ -86,23 +73,27 @@ _CONFIG, _CONTEXT = _Config(), WorkerContext(None)
 
 
 class _Parser(h11.Connection):
+    """An h11 parser that ignores bytes after a connection's last request."""
+
     def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
-        """Bytes after a connection's last request are ignored. An error would take its response's place."""
+        """Pause instead of raising, since an error would take the place of the last response."""
         return h11.PAUSED if self.their_state is h11.MUST_CLOSE else super().next_event()
 
 
 class _Protocol(H11Protocol):
+    """Hypercorn's HTTP/1.1 protocol, without upgrades, and with a fast path for plain responses."""
+
     connection: h11.Connection
-    task_group: Any  # the `Connection`
+    task_group: Any  # the `HttpConnection`
 
     async def _check_protocol(self, event: h11.Request) -> None:
         """Never upgrade: an offer of h2c is served as HTTP/1.1."""
 
     async def _create_stream(self, request: h11.Request) -> None:
-        """Nor to WebSocket."""
+        """Treat every request as plain HTTP, even one that asks for a WebSocket."""
         shared = self.app, self.config, self.context, self.task_group, self.ssl, self.client, self.server
         self.stream = HTTPStream(*shared, self.stream_send, 1)
-        # As `list(request.headers)`, which takes ten times as long.
+        # This equals `list(request.headers)`, which takes ten times as long.
         headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
         version, method = request.http_version.decode(), request.method.decode().upper()
         await self.stream.handle(
@@ -111,7 +102,7 @@ class _Protocol(H11Protocol):
 
     async def stream_send(self, event: stream_events.Event) -> None:
         if type(event) is stream_events.Response and (
-            self.connection.their_state is h11.SEND_BODY or self.task_group.server.closing
+            self.connection.their_state is h11.SEND_BODY or self.task_group.acceptor.closing
         ):
             event.headers.append((b"connection", b"close"))
         await super().stream_send(event)
@@ -132,17 +123,17 @@ class _Protocol(H11Protocol):
         if rest:
             self.connection.receive_data(rest)
 
-    async def answer_plainly(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
-        """Answer a POST on a connection that stays open, as nearly every call is. False in any other case.
+    async def respond_directly(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
+        """Answer a POST on a connection that stays open, as nearly every call is, or else return False.
 
-        The four events of the usual way, each through two state machines, take a sixth of a call's time.
+        Hypercorn would send four events through two state machines, which takes a sixth of a call's time.
         """
         stream, connection = self.stream, self.task_group
         if (
             not isinstance(stream, HTTPStream)
             or stream.scope["method"] != "POST"
             or self.connection.their_state is not h11.DONE
-            or connection.server.closing
+            or connection.acceptor.closing
             or not all(_SAFE_HEADER(name + b": " + value) for name, value in headers)
         ):
             return False
@@ -182,13 +173,15 @@ class _Pause:
 
 
 class HttpConnection:
+    """One client's connection. It reads in one task, and runs the application in another."""
+
     protocol: _Protocol
 
-    def __init__(self, server: ConnectionOwner, stream: trio.abc.Stream, app: App) -> None:
-        self.server = server
+    def __init__(self, acceptor: ConnectionOwner, stream: trio.abc.Stream, app: App) -> None:
+        self.acceptor = acceptor
         self._app = app
         self._stream = stream
-        self._socket = stream.socket if isinstance(stream, trio.SocketStream) else None  # unless it has TLS
+        self._socket = stream.socket if isinstance(stream, trio.SocketStream) else None  # None under TLS
         self._life = trio.CancelScope()
         self._body_due = 0.0
         self._reading = trio.CancelScope()
@@ -212,12 +205,12 @@ class HttpConnection:
     def drop(self) -> None:
         self._life.cancel()
 
-    def _end(self) -> None:
-        """It has been idle, or too slow in sending a request."""
+    def _time_out(self) -> None:
+        """Drop a connection that has been idle, or too slow in sending a request."""
         parser = self.protocol.connection
         begun = parser.their_state is h11.SEND_BODY or parser.trailing_data[0]
         if self._socket and begun and parser.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            net.write_at_once(self._socket.fileno(), refusal(408, "The request came too slowly."))
+            net.write_at_once(self._socket.fileno(), raw_refusal(408, "The request came too slowly."))
         self.drop()
 
     async def run(self) -> None:
@@ -226,31 +219,21 @@ class HttpConnection:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._handle_requests)
                     with suppress(*BROKEN):
-                        await self._converse()
+                        await self._read_requests()
                     self._life.cancel()
         finally:
-            self.server.timers.clear(self._end)
+            self.acceptor.timers.clear(self._time_out)
             await trio.aclose_forcefully(self._stream)
 
-    async def _converse(self) -> None:
+    async def _read_requests(self) -> None:
         tls = isinstance(self._stream, trio.SSLStream)
         sock = cast(Any, self._stream).transport_stream.socket if tls else cast(Any, self._stream).socket
-        client, server = (
-            parse_socket_addr(sock.family, at) for at in (sock.getpeername(), sock.getsockname())
-        )
-        untyped: Any = self  # it stands in for hypercorn's application wrapper and task group
-        self.protocol = _Protocol(
-            untyped,
-            _CONFIG,
-            _CONTEXT,
-            untyped,
-            cast(Any, {}),
-            tls,
-            client,
-            server,
-            self._on_event,
-        )
-        self.server.timers.set(self._end, IDLE_TIMEOUT)
+        remote = parse_socket_addr(sock.family, sock.getpeername())
+        local = parse_socket_addr(sock.family, sock.getsockname())
+        this: Any = self  # it stands in for hypercorn's application wrapper and task group
+        state: Any = {}
+        self.protocol = _Protocol(this, _CONFIG, _CONTEXT, this, state, tls, remote, local, self._on_event)
+        self.acceptor.timers.set(self._time_out, IDLE_TIMEOUT)
         self.protocol.start_afresh()
         self.protocol.can_read = cast(Any, _Pause(self))
         with self._reading:
@@ -274,12 +257,13 @@ class HttpConnection:
             await self.read()
 
     def update_deadline(self, received: int = 0) -> None:
+        """Time a request's body while it arrives. Once it is in, the request may take any time."""
         if self._requests and self.protocol.connection.their_state is h11.SEND_BODY:
             now = trio.current_time()
             self._body_due = min(self._body_due + received / _SLOWEST_BODY, now + STALL_TIMEOUT)
-            self.server.timers.set(self._end, self._body_due - now)
+            self.acceptor.timers.set(self._time_out, self._body_due - now)
         elif self._requests:
-            self.server.timers.clear(self._end)
+            self.acceptor.timers.clear(self._time_out)
 
     async def read(self) -> bytes:
         data = await (net.read(self._socket.fileno()) if self._socket else self._stream.receive_some(CHUNK))
@@ -311,7 +295,7 @@ class HttpConnection:
         else:
             return
         self._writers += 1
-        self.server.hold_unsent(self, size)
+        self.acceptor.hold_unsent(self, size)
         try:
             async with self._writing:
                 for piece in pieces:
@@ -323,11 +307,12 @@ class HttpConnection:
             await trio.lowlevel.checkpoint()
         finally:
             self._writers -= 1
-            self.server.hold_unsent(self, -size)
+            self.acceptor.hold_unsent(self, -size)
 
     async def spawn_app(
         self, app: object, config: Config, scope: Scope, send: Callable[[Any], Awaitable[None]]
     ) -> Callable[[dict[str, Any]], Awaitable[None]]:
+        """Queue a request for the application. Hypercorn calls this, as on its own task group."""
         self._waiting.append(request := _Request(self, scope, send))
         self._requests += 1
         self._body_due = trio.current_time() + STALL_TIMEOUT
@@ -340,7 +325,7 @@ class HttpConnection:
             while self._waiting:
                 await self._handle(self._waiting.popleft())
             if not self._reading.cancel_called:
-                self.server.timers.set(self._end, IDLE_TIMEOUT)
+                self.acceptor.timers.set(self._time_out, IDLE_TIMEOUT)
 
     async def _handle(self, request: "_Request") -> None:
         try:
@@ -381,8 +366,8 @@ class _Request:
             await self.send_to_protocol(event)
             if event.get("more_body"):
                 await self._connection.flush()
-        elif not await self._connection.protocol.answer_plainly(
-            event["status"], event["headers"], event["body"]
-        ):
+            return
+        protocol = self._connection.protocol
+        if not await protocol.respond_directly(event["status"], event["headers"], event["body"]):
             await self.send_to_protocol(event | {"type": "http.response.start"})
             await self.send_to_protocol(event | {"type": "http.response.body"})

@@ -11,9 +11,10 @@ from bridge.protocol.jsonrpc import Body, HttpResponse, ProtocolError, Response
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
 Header = tuple[bytes, bytes]
 
-# An addition to ASGI: a start and a body at once, which the server can write with less ado.
+# An addition to ASGI: one event for both the start and the body, which a connection can write faster.
 WHOLE_RESPONSE = "http.response.whole"
 
 RETRY_SOON = (b"retry-after", b"1")
@@ -26,7 +27,7 @@ _STREAM = [
 
 
 class HttpError(Exception):
-    """A request is refused with this status."""
+    """Raised to refuse a request, with an HTTP status and a JSON-RPC error as the body."""
 
     def __init__(self, status: int, cause: ProtocolError | str, headers: Iterable[Header] = ()) -> None:
         super().__init__(str(cause))
@@ -35,8 +36,16 @@ class HttpError(Exception):
         self.headers = list(headers)
 
 
+def raw_refusal(status: int, text: str) -> bytes:
+    """A whole response as it goes on the wire, for a request that has not been read."""
+    data = {"reason": "busy" if status == 503 else "timeout", "outcome": "not_run"}
+    body = jsonrpc.dump(Response(None, jsonrpc.error(jsonrpc.INTERNAL_ERROR, text, data)))
+    headers = b"connection: close\r\ncontent-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+    return b"HTTP/1.1 %d \r\n%s\r\n%s" % (status, headers, body)
+
+
 def _accepts(accept: bytes, kind: bytes) -> bool:
-    """The most specific range that covers `kind` decides (RFC 9110, 12.5.1)."""
+    """Whether `accept` allows the media type `kind`. The most specific range decides (RFC 9110, 12.5.1)."""
     ranges = {}
     for item in accept.lower().replace(b" ", b"").replace(b"\t", b"").split(b","):
         name, *parameters = item.split(b";")
@@ -46,22 +55,24 @@ def _accepts(accept: bytes, kind: bytes) -> bool:
 
 
 class Exchange:
+    """Reads one request's headers and JSON-RPC body, and sends its response whole or as a stream."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.query: bytes = scope["query_string"]
-        self.peer: str | None = (scope["client"] or [None])[0]  # None on a Unix socket
+        self.peer: str | None = (scope["client"] or [None])[0]  # the client's address; None on a Unix socket
         self.extra_headers: list[Header] = []  # for the response
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         if len(self.headers) < len(scope["headers"]):
-            # Joined, so that a repeated header cannot match here while a proxy routed on its twin.
+            # Repeats are joined, so that the bridge cannot act on one value while a proxy routed on another.
             self.headers = {}
             for name, value in scope["headers"]:
                 self.headers[name] = self.headers[name] + b", " + value if name in self.headers else value
         self.streaming = False
         self.reservation: Reservation | None = None  # for its body, once its server and caller are known
-        self.forwarded = False  # by another replica
-        self.body = b""  # once it has been read
+        self.forwarded = False  # whether another replica sent it here
+        self.body = b""  # empty until it has been read
         self._receive = receive
         self._send = send
         accept = self.headers.get(b"accept") or b"*/*"
@@ -114,6 +125,7 @@ class Exchange:
             await self.send_json(status, jsonrpc.dump(response))
 
     async def relay(self, response: HttpResponse) -> None:
+        """Send a response that came from a server or from another replica, unchanged."""
         self.extra_headers += response.headers
         await self.finish(response.status, response.body)
 
@@ -134,9 +146,9 @@ class Exchange:
         await self._send({"type": WHOLE_RESPONSE, "status": status, "headers": headers, "body": body})
 
     async def stream(self, data: bytes, more: bool = True) -> None:
+        """Send bytes of a `text/event-stream` response, after its headers if these are the first."""
         if not self.streaming:
             self.streaming = True
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": _STREAM + self.extra_headers}
-            )
+            headers = _STREAM + self.extra_headers
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": data, "more_body": more})

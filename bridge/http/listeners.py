@@ -16,15 +16,17 @@ _BACKLOG = 4096
 
 
 class Listener(NamedTuple):
+    """A listening socket, which the bridge either bound or inherited."""
+
     socket: socket.socket
     inherited: bool
 
     def borrow(self) -> trio.SocketListener:
-        """Closing this leaves the socket listening."""
+        """A Trio listener on a duplicate of the socket, so that closing it leaves the socket listening."""
         return trio.SocketListener(trio.socket.from_stdlib_socket(self.socket.dup()))
 
     def close(self) -> list[trio.SocketStream]:
-        """Returns the connections that were waiting, which closing would reset.
+        """Close the socket, and return the connections that were waiting, which closing would reset.
 
         On an inherited socket they are left for the next process.
         """
@@ -37,12 +39,14 @@ class Listener(NamedTuple):
 
 
 class Listeners(NamedTuple):
+    """All the sockets of a daemon: those for MCP clients, and those for the admin pages."""
+
     main: list[Listener]
     admin: list[Listener]
 
     @classmethod
     def bind(cls, settings: Settings, main: list[str], admin: list[str]) -> "Listeners":
-        """`main` and `admin` are the addresses of inherited sockets, which take the settings' place."""
+        """Bind the settings' addresses. Inherited sockets, in `main` or `admin`, take their place."""
         configured = [settings.admin_listen] if settings.admin_listen else []
         return cls(
             [_bind("listen", address) for address in main or settings.listen],
@@ -62,9 +66,8 @@ def _bind(key: str, address: str) -> Listener:
         sock.listen(_BACKLOG)
     except (OSError, UnicodeError) as cause:
         why = getattr(cause, "strerror", None) or cause
-        raise ConfigError(
-            f"cannot listen on {address}: {why}. Free it, or give another address.", key=key
-        ) from None
+        text = f"cannot listen on {address}: {why}. Free it, or give another address."
+        raise ConfigError(text, key=key) from None
     return Listener(sock, inherited=address.startswith("fd://"))
 
 
@@ -90,7 +93,7 @@ def _unix(path: Path) -> socket.socket:
 
 
 def host_of(listener: Listener) -> str | None:
-    """The address that it listens on; None for a Unix socket."""
+    """The IP address that a listener is bound to, or None for a Unix socket."""
     return None if listener.socket.family == socket.AF_UNIX else str(listener.socket.getsockname()[0])
 
 

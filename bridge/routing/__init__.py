@@ -1,1 +1,15 @@
-"""From a server's name to the generation that takes a call."""
+"""Finds the generation that takes a call, starting from its server's name.
+
+A *rollout* moves a server's clients by degrees from one set of settings to another. Its two *sides* are the
+current generation and the next. A *follow-up* is a retry or a poll, which must go to the generation that
+gave the outcome before it.
+
+registry.py         the configured servers, across reloads
+server.py           one server: its fronts, its middleware and its rollout
+dispatch.py         the upstream that hands each call to one generation
+rollout.py          a server's generations, and which side a client is on
+generation.py       one generation, and its health
+follow_ups.py       the follow-ups that keep an old generation running
+resubscribe.py      keeps a subscription going when its generation fails or changes
+process_context.py  what all the servers of a process share
+"""

@@ -33,6 +33,8 @@ _CURSOR = "mcp-bridge:"  # begins a cursor that was issued during a rollout, and
 
 
 class _Cursor(Struct, array_like=True, frozen=True):
+    """The claims of a sealed cursor: the generation that issued it, and the server's own cursor."""
+
     origin: Origin
     inner: str
 
@@ -96,21 +98,21 @@ class Dispatcher(Upstream):
         return found
 
     def _with_sealed_cursor(self, outcome: Outcome) -> Outcome:
+        """Seal a page's `nextCursor`, so that the next page is asked of the same side."""
         if outcome.reply.failed or (inner := read(outcome.reply.body, "nextCursor", str)) is None:
             return outcome
         cursor = _CURSOR + self._sealer.seal(_CURSOR, _Cursor(outcome.origin, inner))
         return structs.replace(outcome, reply=Reply(outcome.reply.body | fields(nextCursor=cursor)))
 
     def _with_own_cursor(self, call: Call) -> Call:
+        """Unseal a call's cursor, and address the call to the generation that issued it."""
         if (cursor := read(call.params, "cursor", str)) is None:
             return call
-        if cursor.startswith(_CURSOR) and (
-            sealed := self._sealer.open(_CURSOR, cursor.removeprefix(_CURSOR), _Cursor)
-        ):
-            return structs.replace(
-                call, params=call.params | fields(cursor=sealed.inner), origin=sealed.origin
-            )
-        # It is from before the rollout.
+        token = cursor.removeprefix(_CURSOR)
+        if cursor.startswith(_CURSOR) and (sealed := self._sealer.open(_CURSOR, token, _Cursor)):
+            params = call.params | fields(cursor=sealed.inner)
+            return structs.replace(call, params=params, origin=sealed.origin)
+        # A cursor that is not sealed is from before the rollout, and so belongs to the current side.
         return structs.replace(call, origin=self._rollout.current.origin) if self._rollout.next else call
 
     async def tell(self, client: Client, notification: Notification) -> None:

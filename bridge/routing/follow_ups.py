@@ -15,10 +15,12 @@ from bridge.protocol.raw_json import member, read
 
 
 class FollowUps:
+    """Tracks the retries and polls that one generation expects, so that it is not stopped too soon."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._ids = itertools.count(1)
-        # by ticket, or by a legacy client's session and task id
+        # Until when each is expected, by follow-up id, or by a client session's nonce and a task id.
         self._due: BoundedDict[Hashable, float] = BoundedDict(limits.FOLLOW_UPS)
 
     @property
@@ -27,12 +29,12 @@ class FollowUps:
 
     @property
     def client_sessions(self) -> set[bytes]:
-        """The legacy sessions with a task on a session of their own."""
+        """The nonces of the client sessions that have a task on an upstream session of their own."""
         now = trio.current_time()
         return {key[0] for key, until in self._due.items() if isinstance(key, tuple) and now < until}
 
     def has_task(self, call: Call) -> bool:
-        return _own_task(call.client, read(call.params, "taskId", str)) in self._due
+        return _legacy_task_key(call.client, read(call.params, "taskId", str)) in self._due
 
     def discard(self, key: Hashable) -> None:
         self._due.pop(key, None)
@@ -44,7 +46,10 @@ class FollowUps:
         self._expect(key, min(state.ttl or 0, self._settings.idle_timeout))
 
     def note(self, call: Call, outcome: Outcome, follow_up_id: int) -> int:
-        """`ticket` is of the outcome that `call` follows up. Returns this one's, or 0 if it has no sequel."""
+        """Record what will follow an outcome, and return its new follow-up id, or 0 if it needs none.
+
+        `follow_up_id` is that of the earlier outcome which `call` follows up, or 0.
+        """
         reply = outcome.reply
         if outcome.server.era == "legacy":
             if call.client.era == "legacy":
@@ -68,18 +73,16 @@ class FollowUps:
 
     def _note_legacy(self, call: Call, outcome: Outcome) -> None:
         if call.takes_task and (task := member(outcome.reply.body, "task")):
-            self._expect_poll(_own_task(call.client, read(task, "taskId", str)), tasks.state_of(task))
+            self._expect_poll(_legacy_task_key(call.client, read(task, "taskId", str)), tasks.state_of(task))
         elif call.method.startswith("tasks/") and self.has_task(call):
-            key, state = (
-                _own_task(call.client, read(call.params, "taskId", str)),
-                tasks.state_of(outcome.reply.body),
-            )
-            # One that has ended still has a result to fetch, unless it was cancelled.
+            key = _legacy_task_key(call.client, read(call.params, "taskId", str))
+            state = tasks.state_of(outcome.reply.body)
+            # A task that has ended still has a result to fetch, unless it was cancelled.
             if call.method == "tasks/get" and not outcome.reply.failed and state.status != "cancelled":
                 self._expect_poll(key, state)
             else:
                 self.discard(key)
 
 
-def _own_task(client: Client, id: str | None) -> Hashable:
+def _legacy_task_key(client: Client, id: str | None) -> Hashable:
     return (client.client_session.nonce, id) if client.client_session else None

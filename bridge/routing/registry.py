@@ -8,7 +8,7 @@ import trio
 from bridge.config.validate_server import missing_root
 from bridge.core import limits
 from bridge.core.settings import ServerSettings
-from bridge.routing.generation import ProcessContext
+from bridge.routing.process_context import ProcessContext
 from bridge.routing.server import Server
 from bridge.telemetry.metrics import ServerSnapshot
 from bridge.telemetry.recorder import Telemetry
@@ -18,9 +18,11 @@ _REMOVED = "The server has been removed from the bridge."
 
 
 class Registry:
+    """Starts, changes and removes servers to match the settings, and finds one by its name or route."""
+
     def __init__(self, process: ProcessContext, telemetry: Telemetry, nursery: trio.Nursery) -> None:
-        self.named: dict[str, Server] = {}  # removed ones too, until their calls have ended
-        self.by_prefix: dict[str, Server] = {}  # of their routes
+        self.named: dict[str, Server] = {}  # includes removed servers, until their calls have ended
+        self.by_prefix: dict[str, Server] = {}  # by the prefix of their routes; "" is for the only server
         self.node = process.node
         self._process = process
         self._telemetry = telemetry
@@ -28,13 +30,15 @@ class Registry:
         self._leaving: dict[str, trio.CancelScope] = {}
 
     async def apply(self, wanted: Sequence[ServerSettings]) -> dict[str, list[str]]:
-        """Returns the names that were added, changed and removed. On `ConfigError`, nothing has changed."""
-        added = {
-            s.name: Server(s, self._process, self._telemetry) for s in wanted if s.name not in self.named
-        }
+        """Match the settings, and return the names that were added, changed and removed.
+
+        On `ConfigError`, nothing has changed.
+        """
+        new = [settings for settings in wanted if settings.name not in self.named]
+        added = {settings.name: Server(settings, self._process, self._telemetry) for settings in new}
         removed = sorted(self.named.keys() - self._leaving.keys() - {settings.name for settings in wanted})
         changed = []
-        # These first, since one that has just finished leaving must not be found half gone.
+        # Call off removals first, so that none can complete while the loop below waits.
         for name in self._leaving.keys() & {settings.name for settings in wanted}:
             self._leaving.pop(name).cancel()
         for settings in wanted:
@@ -43,14 +47,14 @@ class Registry:
                 self.named[settings.name] = added[settings.name]
             elif await self.named[settings.name].apply(settings):
                 changed.append(settings.name)
-            for why in filter(
-                None, (why_unusable(side, self._process.transports) for side in settings.sides)
-            ):
-                structlog.get_logger().error("the server cannot work as it is", server=settings.name, why=why)
+            for side in settings.sides:
+                if why := why_unusable(side, self._process.transports):
+                    log = structlog.get_logger()
+                    log.error("the server cannot work as it is", server=settings.name, why=why)
         for name in removed:
             self.named[name].fronts.draining = _REMOVED
             self._leaving[name] = scope = trio.CancelScope()
-            self._nursery.start_soon(self._see_out, self.named[name], scope)
+            self._nursery.start_soon(self._remove_when_idle, self.named[name], scope)
         largest = max(server.large_requests.limit for server in self.named.values())
         self._process.large_requests.limit = limits.LARGE_REQUESTS_IN_ALL * largest
         self.by_prefix = {f"/servers/{name}": server for name, server in self.named.items()}
@@ -58,12 +62,13 @@ class Registry:
             self.by_prefix[""] = self.named[wanted[0].name]
         return {"added": list(added), "changed": changed, "removed": removed}
 
-    async def _see_out(self, server: Server, reprieve: trio.CancelScope) -> None:
-        with reprieve:
+    async def _remove_when_idle(self, server: Server, removal: trio.CancelScope) -> None:
+        """Remove a server once its calls have ended, unless a reload cancels `removal` first."""
+        with removal:
             await server.fronts.work.wait()
             for generation in list(server.rollout.generations):
                 await generation.finish()
-        if not reprieve.cancel_called:
+        if not removal.cancel_called:
             del self.named[server.name], self._leaving[server.name]
             self.by_prefix = {prefix: each for prefix, each in self.by_prefix.items() if each is not server}
             await server.stop(_REMOVED)

@@ -1,4 +1,4 @@
-"""The one loop that keeps a subscriber fed: through crashes, changes of era, reloads and rollouts."""
+"""The loop that keeps a subscription going through crashes, changes of era, reloads and rollouts."""
 
 import random
 from collections.abc import AsyncIterator
@@ -36,7 +36,7 @@ async def stay_subscribed(
 
 
 class _Resubscriber:
-    """Subscribes for one client, again and again."""
+    """Subscribes for one client, and again whenever the subscription ends or its side changes."""
 
     def __init__(self, rollout: Rollout, client: Client, wanted: Filter, sink: Sink) -> None:
         self._rollout = rollout
@@ -45,8 +45,8 @@ class _Resubscriber:
         self._sink = sink
         self._lot = random.random()  # drawn once, so that an anonymous subscriber keeps its side
         self._backoff = Backoff()
-        self._latest: Generation | None = None  # that it has been subscribed to
-        self._first_result: _Started | None = None  # until that has been given
+        self._latest: Generation | None = None  # the generation that it last subscribed to
+        self._first_result: _Started | None = None  # None once the first attempt has been reported
 
     async def run(self, scope: trio.CancelScope, task_status: _Started) -> None:
         self._first_result = task_status
@@ -84,7 +84,7 @@ class _Resubscriber:
         async with generation.upstream.listen(self._client, self._wanted, self._sink) as subscription:
             self._report(subscription.honoured)
             if self._latest is generation:
-                self._backoff.fail()  # one that breaks at once must not be remade in a loop
+                self._backoff.fail()  # a subscription that breaks at once must not be remade in a tight loop
                 if subscription.server:
                     self._announce(subscription.server, "listChanged")
             elif self._latest:
@@ -96,7 +96,10 @@ class _Resubscriber:
             self._backoff = Backoff()
 
     def _announce(self, server: ServerDescription, flag: str | None = None) -> None:
-        """The lists may have changed in the gap. With a `flag`, say so only of those that declare it."""
+        """Tell the client that the lists changed, since they may have while it was not subscribed.
+
+        With a `flag`, do so only for the lists whose capability declares it.
+        """
         for method, capability in LIST_CHANGES.items():
             if server.offers(capability, flag) and self._wanted.admits(change := Notification(method)):
                 self._sink(change)

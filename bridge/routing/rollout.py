@@ -1,4 +1,4 @@
-"""Which generation of a server takes what. There is a current one, and during a rollout a next one."""
+"""Which generation of a server takes which calls: the current one or, during a rollout, the next."""
 
 import hashlib
 import random
@@ -7,17 +7,20 @@ import trio
 
 from bridge.core.interface import Client, Origin, SessionInfo
 from bridge.core.settings import RolloutSettings, ServerSettings
-from bridge.routing.generation import Generation, ProcessContext, digest_of
+from bridge.routing.generation import Generation, digest_of
+from bridge.routing.process_context import ProcessContext
 from bridge.telemetry.usage import UsageStore
 
 
 class Rollout:
+    """Starts and retires one server's generations as its settings change, and assigns clients to sides."""
+
     current: Generation
 
     def __init__(self, process: ProcessContext, usage_store: UsageStore, nursery: trio.Nursery) -> None:
-        self.generations: list[Generation] = []  # oldest first, with those that are finishing their calls
+        self.generations: list[Generation] = []  # oldest first, including those that are only finishing calls
         self.next: Generation | None = None
-        self.share: RolloutSettings | None = None
+        self.share: RolloutSettings | None = None  # which clients go to the next side
         self.changed = trio.Event()
         self._process = process
         self._usage_store = usage_store
@@ -29,11 +32,14 @@ class Rollout:
 
     @property
     def leading(self) -> Generation:
-        """The side that stands for the server."""
+        """The side whose health and era are reported as the server's: the next one at 100%."""
         return self.next if self.next and self.share and self.share.percent == 100 else self.current
 
     async def apply(self, settings: ServerSettings) -> bool:
-        """Returns whether anything changed. A side keeps its sessions, also if it changes places."""
+        """Match the settings, and return whether anything changed.
+
+        A generation whose settings are still wanted keeps its upstream sessions, even if it changes sides.
+        """
         before, share = self.sides if self.generations else [], settings.next
         spare = list(before)
 
@@ -52,30 +58,33 @@ class Rollout:
         leaving = [old for old in self.generations if old not in sides]
         for new in [side for side in sides if side not in before]:
             self.generations.append(new)
-            if new.settings.sessions == "single":  # which cannot run beside its old self
+            if new.settings.sessions == "single":  # such a server cannot run beside its old process
                 new.comes_after = leaving
         self.current, self.next, self.share = sides[0], sides[1] if share else None, share
         for side in sides:
             side.side = "current" if side is self.current else "next"
         for old in before:
-            self._evict_strangers(old)
+            self._close_reassigned_sessions(old)
         for old in spare:
             self._nursery.start_soon(self._retire, old)
         self.changed.set()
         self.changed = trio.Event()
         return True
 
-    def _evict_strangers(self, generation: Generation) -> None:
-        """Legacy clients who now belong elsewhere finish their calls and tasks, and lose their sessions."""
+    def _close_reassigned_sessions(self, generation: Generation) -> None:
+        """Close the upstream sessions of legacy clients that now belong to another generation.
+
+        Their running calls finish first, and one that has a task is left open.
+        """
         with_tasks = generation.follow_ups.client_sessions
 
-        def is_stranger(session: SessionInfo) -> bool:
+        def is_reassigned(session: SessionInfo) -> bool:
             owner = session.client_session
-            return bool(
-                owner and owner.nonce not in with_tasks and self.side_of(owner.client) is not generation
-            )
+            if not owner or owner.nonce in with_tasks:
+                return False
+            return self.side_of(owner.client) is not generation
 
-        generation.upstream.close_sessions(is_stranger)
+        generation.upstream.close_sessions(is_reassigned)
 
     async def _retire(self, old: Generation) -> None:
         await old.finish()
@@ -90,7 +99,11 @@ class Rollout:
             await generation.stopped.wait()
 
     def side_of(self, client: Client, lot: float | None = None) -> Generation:
-        """An anonymous modern client goes by its `lot`, from 0 to 1. Without one, each call draws its own."""
+        """The side that a client is on, by a hash of its caller's name or else of its client session.
+
+        An anonymous modern client has neither, and goes by `lot`, a number from 0 to 1. Without one, each
+        call draws its own.
+        """
         if self.next is None or self.share is None:
             return self.current
         if client.caller.name in self.share.callers:
@@ -98,13 +111,12 @@ class Rollout:
         if who := client.caller.name.encode() or (client.client_session and client.client_session.nonce):
             digest = hashlib.sha256(self.current.settings.name.encode() + b" " + who).digest()
             lot = int.from_bytes(digest[:4]) / 2**32
-        return (
-            self.next
-            if 100 * (random.random() if lot is None else lot) < self.share.percent
-            else self.current
-        )
+        if lot is None:
+            lot = random.random()
+        return self.next if 100 * lot < self.share.percent else self.current
 
     async def for_new_work(self, client: Client, lot: float | None = None) -> Generation:
+        """The client's side, once any generation that it may not run beside has stopped."""
         side = self.side_of(client, lot)
         if not side.comes_after:
             return side
@@ -117,7 +129,7 @@ class Rollout:
         raise side.settings.error("busy", text, may_have_run=False)
 
     def source(self, origin: Origin) -> Generation | None:
-        """The one that gave an outcome, or else the nearest to it that has the same command or URL."""
+        """The generation that gave an outcome, or else the most like it with the same command or URL."""
 
         def likeness(each: Generation) -> tuple[bool, bool]:
             return each.origin.generation == origin.generation, each.origin.settings == origin.settings

@@ -1,4 +1,4 @@
-"""One configured server: the fronts, which last as long as its name does, and the switch behind them."""
+"""One configured server: its fronts, which last as long as its name does, and the rollout behind them."""
 
 from functools import partial
 
@@ -16,13 +16,13 @@ from bridge.front.legacy.sse import SseEndpoint
 from bridge.front.legacy.streamable_http import StreamableHttp
 from bridge.front.modern.handler import ModernFront
 from bridge.routing.dispatch import Dispatcher
-from bridge.routing.generation import ProcessContext
+from bridge.routing.process_context import ProcessContext
 from bridge.routing.rollout import Rollout
 from bridge.telemetry.metrics import ServerSnapshot
 from bridge.telemetry.recorder import Recorder, Telemetry
 from bridge.telemetry.usage import UsageStore
 
-_SWEEP_INTERVAL = 10
+_SWEEP_INTERVAL = 10  # seconds
 LAST_RESPONSES = 2  # seconds for clients to read their last responses
 
 
@@ -31,6 +31,8 @@ def _room_for_large_requests(settings: ServerSettings) -> int:
 
 
 class Server:
+    """Joins one server's fronts to its generations, through its middleware, and sweeps what expires."""
+
     # These exist once it runs.
     rollout: Rollout
     fronts: FrontContext
@@ -46,9 +48,8 @@ class Server:
         self._process = process
         self._telemetry = telemetry
         self._revoked = RevokedSessions(server_file(process.state_dir, settings.name, ".ended"))
-        self.usage_store = UsageStore(
-            server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
-        )
+        usage_file = server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
+        self.usage_store = UsageStore(usage_file)
         self.large_requests = Budget(_room_for_large_requests(settings), "server", process.large_requests)
         self._life = trio.CancelScope()
 
@@ -88,9 +89,8 @@ class Server:
                     await self.usage_store.save()
 
     def _note_presence(self, client: Client) -> None:
-        self.usage_store.note_presence(
-            self._telemetry.program_of(bytes(client.info or b""), client.revision.name)
-        )
+        program = self._telemetry.program_of(bytes(client.info or b""), client.revision.name)
+        self.usage_store.note_presence(program)
 
     def snapshot(self) -> ServerSnapshot:
         rollout, stats = self.rollout, self.fronts.upstream.stats()
@@ -105,7 +105,7 @@ class Server:
         )
 
     async def apply(self, settings: ServerSettings) -> bool:
-        """Returns whether any calls now go elsewhere."""
+        """Take new settings, and return whether any calls now go elsewhere."""
         self.fronts.settings, self.fronts.draining = settings.front, None
         self.large_requests.limit = _room_for_large_requests(settings)
         return await self.rollout.apply(settings)

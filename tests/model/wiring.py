@@ -12,7 +12,7 @@ from bridge.core.settings import RolloutSettings, ServerSettings
 from bridge.core.tokens import Sealer
 from bridge.http.exchange import Exchange, HttpError
 from bridge.protocol import jsonrpc
-from bridge.routing.generation import ProcessContext
+from bridge.routing.process_context import ProcessContext
 from bridge.routing.server import Server
 from bridge.telemetry.recorder import Telemetry
 from bridge.upstream.transports import TransportRow

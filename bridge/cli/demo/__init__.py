@@ -28,10 +28,17 @@ from bridge.protocol.jsonrpc import Message
 from bridge.protocol.revisions import CLIENT_CAPABILITIES, NEWEST_MODERN, PROTOCOL_VERSION
 from bridge.telemetry import logs
 
-_CLIENT_SIDE, _SERVER_SIDE, _BOLD = "36", "33", "1"
+if TYPE_CHECKING:
+    import httpx2
+
+_CLIENT_SIDE, _SERVER_SIDE, _BOLD = "36", "33", "1"  # ANSI codes: cyan, yellow and bold
+_ANY_PORT = "127.0.0.1:0"
+_ANSWER = {"action": "accept", "content": {"name": "world"}}
 
 
 class Transcript:
+    """Prints the demo's narration, and the messages on each side of the bridge."""
+
     def __init__(self) -> None:
         self.showing = True
         self._colours = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
@@ -59,13 +66,6 @@ class Transcript:
         if self.showing:
             arrow = f"          bridge {'->' if sent else '<-'} server"
             self.show(_SERVER_SIDE, arrow, json.loads(jsonrpc.dump(message)))
-
-
-if TYPE_CHECKING:
-    import httpx2
-
-_ANY_PORT = "127.0.0.1:0"
-_ANSWER = {"action": "accept", "content": {"name": "world"}}
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -120,9 +120,8 @@ async def _as_modern_client(http: "httpx2.AsyncClient", url: str, transcript: Tr
             "Mcp-Name": "greet",
         }
         transcript.client_side(request, sent=True)
-        response = (
-            await http.post(url, json=request, headers=headers | {"Accept": "application/json"})
-        ).json()
+        headers["Accept"] = "application/json"
+        response = (await http.post(url, json=request, headers=headers)).json()
         transcript.client_side(response, sent=False)
         return dict(response.get("result", {}))
 
@@ -152,8 +151,8 @@ async def _as_legacy_client(http: "httpx2.AsyncClient", url: str, transcript: Tr
         "3. The reverse: a legacy client initialises, and the bridge asks a modern server who it is."
     )
     client = {"name": "demo", "version": "1.0"}
-    greeting = {"protocolVersion": "2025-06-18", "capabilities": {"elicitation": {}}, "clientInfo": client}
-    response = await http.send(request(id=1, method="initialize", params=greeting))
+    params = {"protocolVersion": "2025-06-18", "capabilities": {"elicitation": {}}, "clientInfo": client}
+    response = await http.send(request(id=1, method="initialize", params=params))
     transcript.client_side(response.json(), sent=False)
     session["Mcp-Session-Id"] = response.headers.get("Mcp-Session-Id", "")
     await http.send(request(method="notifications/initialized"))

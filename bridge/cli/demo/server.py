@@ -39,7 +39,7 @@ def send(**members: object) -> None:
     print(json.dumps({"jsonrpc": "2.0", **members}), flush=True)
 
 
-def greeting(answer: dict[str, Any]) -> dict[str, Any]:
+def greet(answer: dict[str, Any]) -> dict[str, Any]:
     name = (answer.get("content") or {}).get("name")
     text = f"Hello, {name}!" if name else "I did not get your name."
     return {"content": [{"type": "text", "text": text}], "isError": not name}
@@ -54,7 +54,7 @@ def main(modern: bool) -> None:
         if id is None:
             continue
         if method is None:
-            send(id=calls.pop(id), result=greeting(message.get("result", {})))
+            send(id=calls.pop(id), result=greet(message.get("result", {})))
         elif method in results:
             send(id=id, result=results[method])
         elif method != "tools/call":
@@ -65,7 +65,7 @@ def main(modern: bool) -> None:
             calls[f"ask-{id}"] = id
             send(id=f"ask-{id}", **QUESTION)
         elif answer := params.get("inputResponses", {}).get("name"):
-            send(id=id, result={"resultType": "complete", **greeting(answer)})
+            send(id=id, result={"resultType": "complete", **greet(answer)})
         else:
             send(id=id, result={"resultType": "input_required", "inputRequests": {"name": QUESTION}})
 

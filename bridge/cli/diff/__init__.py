@@ -24,10 +24,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    servers, name = (
-        {server.name: server for server in load(arguments.config, {}).servers},
-        arguments.name,
-    )
+    servers = {server.name: server for server in load(arguments.config, {}).servers}
+    name = arguments.name
     if name not in servers:
         raise ConfigError(f"{arguments.config}: there is no server {name!r}. It has {', '.join(servers)}.")
     if len(sides := servers[name].sides) < 2:
@@ -38,9 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
         if found.description and not found.failure and not found.wants_token:
             offers.append(Offer(found.description, found.lists))
         else:
-            terminal.progress(
-                terminal.failure(side, found.failure or "It wants a client's own token.", found.stderr)
-            )
+            why = found.failure or "It wants a client's own token."
+            terminal.progress(terminal.failure(side, why, found.stderr))
     if len(offers) < 2:
         return 1
     changes = differences(*offers)

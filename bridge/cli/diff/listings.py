@@ -1,4 +1,4 @@
-"""How what one server offers differs from another's."""
+"""Compares what two servers offer: their capabilities, instructions and lists."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,15 +15,20 @@ KINDS = {
     "resources/list": ("resource", "uri"),
     "resources/templates/list": ("resource template", "uriTemplate"),
 }
+# The less safe value of each tool annotation, which is also its default.
 _HINTS = {"readOnlyHint": False, "destructiveHint": True, "idempotentHint": False, "openWorldHint": True}
 
 
 class Offer(NamedTuple):
+    """All that one server offers: its description, and the entries of each list by method."""
+
     description: ServerDescription
     lists: Mapping[str, list[Fields]]
 
 
 class Difference(NamedTuple):
+    """One change in a tool, prompt, resource or capability, and whether it breaks callers."""
+
     breaking: bool
     kind: str
     name: str
@@ -31,11 +36,10 @@ class Difference(NamedTuple):
 
 
 def differences(old: Offer, new: Offer) -> list[Difference]:
-    """The bridge hides a change of era, so that is not one of them."""
+    """Every difference between two offers, except a change of era, which the bridge hides."""
     found = list(_capabilities(old.description, new.description))
-    if value_of(old.description.extra.get("instructions")) != value_of(
-        new.description.extra.get("instructions")
-    ):
+    was, now = (value_of(offer.description.extra.get("instructions")) for offer in (old, new))
+    if was != now:
         found.append(Difference(False, "server", "instructions", "changed"))
     for method, (kind, key) in KINDS.items():
         before, after = (
@@ -76,9 +80,8 @@ def _entry_changes(kind: str, old: dict[str, Any], new: dict[str, Any]) -> Itera
         elif key == "outputSchema" and before and after:
             yield from schema_changes(before, after, is_input=False)
         elif key == "outputSchema":
-            yield Change(
-                bool(before), "no longer has an output schema" if before else "now has an output schema"
-            )
+            text = "no longer has an output schema" if before else "now has an output schema"
+            yield Change(bool(before), text)
         elif key == "arguments":
             yield from schema_changes(_as_schema(before), _as_schema(after), is_input=True)
         elif key == "annotations" and kind == "tool":
@@ -96,7 +99,10 @@ def _as_schema(arguments: object) -> dict[str, object]:
 
 
 def _hint_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
-    """Clients approve calls by these, so a tool that becomes less safe breaks what they relied on."""
+    """Compare a tool's annotations.
+
+    Clients approve calls by them, so a tool that becomes less safe breaks what they relied on.
+    """
     for hint, unsafe in _HINTS.items():
         before, after = (bool(unsafe if each.get(hint) is None else each[hint]) for each in (old, new))
         if before != after:

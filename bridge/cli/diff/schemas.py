@@ -1,7 +1,7 @@
-"""How one JSON Schema differs from another, and whether those who rely on the old one are let down.
+"""How one JSON Schema differs from another, and whether that breaks those who rely on the old one.
 
-An input schema lets its callers down by accepting less, and an output schema by promising less. What
-cannot be judged counts as letting them down.
+An input schema breaks its callers by accepting less, and an output schema by promising less. A change that
+cannot be judged counts as breaking.
 """
 
 import re
@@ -10,20 +10,22 @@ from typing import Any, NamedTuple
 
 from bridge.protocol.raw_json import canonical, value_of
 
-_WORDS = ("description", "default", "examples", "deprecated", "x-mcp-header")
+_ANNOTATIONS = ("description", "default", "examples", "deprecated", "x-mcp-header")
 _IGNORED = ("title", "$schema", "$id", "$comment", "$defs", "definitions")
 _FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _STRUCTURE = ("type", "enum", "properties", "required", "items", "additionalProperties")
 _ANY_TYPE = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 _REFERENCE = re.compile(rb'[{,]"\$ref":("#(?:[^"\\]|\\.)*")')
-# What some SDKs spell out, and others leave unsaid.
+# Keywords with values that constrain nothing, which some SDKs write and others leave out.
 _NEEDLESS = {"minimum": -(2**53) + 1, "maximum": 2**53 - 1, "propertyNames": {"type": "string"}}
 _MAX_STEPS = 20_000
 _MAX_DEPTH = 64
 
 
 class Change(NamedTuple):
+    """One change in a schema, in words, and whether it breaks callers."""
+
     breaking: bool
     text: str
 
@@ -37,6 +39,8 @@ def _shown(value: object) -> str:
 
 
 class _Walk:
+    """Walks two schemas side by side, within bounds on steps and depth, and yields their changes."""
+
     def __init__(self, old: object, new: object, is_input: bool) -> None:
         self._roots = old, new
         self._is_input = is_input
@@ -44,13 +48,12 @@ class _Walk:
         self._steps = 0
 
     def _change(self, path: tuple[str, ...], text: str, breaking: bool) -> Change:
-        return Change(
-            breaking,
-            " ".join(["input" if self._is_input else "output", *filter(None, [".".join(path)])])
-            + f": {text}",
-        )
+        which = "input" if self._is_input else "output"
+        place = f"{which} {dotted}" if (dotted := ".".join(path)) else which
+        return Change(breaking, f"{place}: {text}")
 
-    def _moved(self, path: tuple[str, ...], text: str, narrower: bool) -> Change:
+    def _resized(self, path: tuple[str, ...], text: str, narrower: bool) -> Change:
+        """A change to what a schema allows. Narrowing breaks an input, and widening an output."""
         return self._change(path, text, narrower == self._is_input)
 
     def compare(self, old: object, new: object, path: tuple[str, ...]) -> Iterator[Change]:
@@ -82,13 +85,12 @@ class _Walk:
         ]
         match choices:
             case [None, dict()] | [dict(), None]:
-                yield self._moved(
-                    path, "is now an enum" if choices[1] else "is no longer an enum", bool(choices[1])
-                )
+                text = "is now an enum" if choices[1] else "is no longer an enum"
+                yield self._resized(path, text, bool(choices[1]))
             case [dict(was), dict(now)]:
                 for ours, theirs, verb in (was, now, "no longer"), (now, was, "now also"):
                     if only := [text for value, text in ours.items() if value not in theirs]:
-                        yield self._moved(path, f"{verb} allows {', '.join(only)}", ours is was)
+                        yield self._resized(path, f"{verb} allows {', '.join(only)}", ours is was)
 
     def _members(self, old: dict[str, Any], new: dict[str, Any], path: tuple[str, ...]) -> Iterator[Change]:
         before, after = (_mapping(schema.get("properties")) for schema in (old, new))
@@ -101,27 +103,20 @@ class _Walk:
             if name in before and name not in after:
                 yield self._change(at, "is gone", True)
             elif name in after and name not in before:
-                yield self._change(
-                    at,
-                    "is new, and required" if name in needs else "is new",
-                    self._is_input and name in needs - needed,
-                )
+                text = "is new, and required" if name in needs else "is new"
+                yield self._change(at, text, self._is_input and name in needs - needed)
             else:
                 if (name in needed) != (name in needs):
-                    yield self._moved(
-                        at, "is now required" if name in needs else "is now optional", name in needs
-                    )
+                    text = "is now required" if name in needs else "is now optional"
+                    yield self._resized(at, text, name in needs)
                 yield from self.compare(before.get(name, True), after.get(name, True), at)
         for key, step in ("items", "[]"), ("additionalProperties", "*"):
             was, now = old.get(key, True), new.get(key, True)
             if (was is False) != (now is False):
                 what = "other properties" if step == "*" else "items"
                 # More properties than were promised harm no reader.
-                yield self._change(
-                    path,
-                    f"{'no longer' if now is False else 'now'} allows {what}",
-                    self._is_input and now is False,
-                )
+                text = f"{'no longer' if now is False else 'now'} allows {what}"
+                yield self._change(path, text, self._is_input and now is False)
             elif isinstance(was, list) or isinstance(now, list):
                 yield from self._keyword(key, was, now, path)
             elif isinstance(was, dict) or isinstance(now, dict):
@@ -139,20 +134,19 @@ class _Walk:
             for number, pair in enumerate(zip(old, new, strict=True)):
                 yield from self.compare(*pair, (*path, f"{key}[{number}]"))
         elif canonical(old) == canonical(new) or (isinstance(old, int | float) and old == new):
-            references = [] if key in _WORDS or key.startswith("x-") else _references(old)
+            references = [] if key in _ANNOTATIONS or key.startswith("x-") else _references(old)
             targets = ([_resolved(reference, root) for root in self._roots] for reference in references)
             if any(list(self.compare(was, now, (*path, key))) for was, now in targets):
                 yield self._change(path, f"{key} refers to a schema that changed", True)
         elif key == "default" and self._is_input and old is not None and new is not None:
             yield self._change(path, f"default was {_shown(old)}, and is {_shown(new)}", True)
-        elif key in _WORDS or key.startswith("x-"):
+        elif key in _ANNOTATIONS or key.startswith("x-"):
             yield self._change(path, f"{key} changed", False)
         elif old is None or new is None:
-            yield self._moved(
-                path, f"{key} {_shown(new)} is new" if old is None else f"{key} is gone", old is None
-            )
+            text = f"{key} {_shown(new)} is new" if old is None else f"{key} is gone"
+            yield self._resized(path, text, old is None)
         elif key in _FLOORS + _CEILINGS and isinstance(old, int | float) and isinstance(new, int | float):
-            yield self._moved(path, f"{key} was {old}, and is {new}", (new > old) == (key in _FLOORS))
+            yield self._resized(path, f"{key} was {old}, and is {new}", (new > old) == (key in _FLOORS))
         else:
             yield self._change(path, f"{key} was {_shown(old)}, and is {_shown(new)}", True)
 
@@ -172,15 +166,13 @@ def _types(schema: dict[str, Any]) -> frozenset[str]:
 
 
 def _named(types: frozenset[str]) -> str:
-    return (
-        "any"
-        if types == _ANY_TYPE
-        else " or ".join(sorted(types - {"integer"} if "number" in types else types)) or "none"
-    )
+    if types == _ANY_TYPE:
+        return "any"
+    return " or ".join(sorted(types - {"integer"} if "number" in types else types)) or "none"
 
 
 def _normal(schema: object, root: object) -> dict[str, Any]:
-    """Without the differences of spelling that SDKs have: references, `const`, and unions of types."""
+    """A schema without the differences of spelling that SDKs have: references, `const` and unions."""
     normal, nullable = {"type": []} if schema is False else dict(_mapping(schema)), False
     for _ in range(_MAX_DEPTH):
         options = normal.get("anyOf")

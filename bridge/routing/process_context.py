@@ -1,0 +1,29 @@
+"""What all the servers of a process share."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct, field
+
+from bridge.core.limits import Budget
+from bridge.core.settings import ServerSettings
+from bridge.core.tokens import Node, Sealer
+from bridge.upstream.connection import Tap
+from bridge.upstream.pool.key import PoolKey
+from bridge.upstream.transports import TRANSPORTS, TransportRow
+from bridge.upstream.transports.reaper import Reaper
+
+
+class ProcessContext(Struct, frozen=True):
+    """The things that are made once, when the process starts, and given to every server and generation."""
+
+    state_dir: str | None
+    sealer: Sealer
+    reaper: Reaper
+    tap: Tap | None = None
+    node: Node = field(default_factory=Node)
+    large_requests: Budget = field(default_factory=lambda: Budget(sys.maxsize, "process"))
+    transports: Sequence[TransportRow] = TRANSPORTS
+    keeps_usage: bool = False  # this process is the one that writes the usage files in `state_dir`
+    # Where replicas must agree, this says whether this one may open an upstream session.
+    may_open: Callable[[ServerSettings, PoolKey], bool] | None = None
