@@ -35,10 +35,14 @@ _FAULTS: dict[type[Exception], str] = {
 
 
 class _KeySetDocument(Struct):
+    """A JWK Set (RFC 7517), as the issuer publishes it."""
+
     keys: list[dict[str, Any]]
 
 
 class _IssuerMetadata(Struct):
+    """The part of an authorization server's metadata (RFC 8414) that leads to its keys."""
+
     issuer: str
     jwks_uri: str
 

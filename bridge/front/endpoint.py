@@ -80,7 +80,7 @@ class ClassifiedRequest(Struct, frozen=True):
     exchange: Exchange
     caller: Caller
     affinity: Affinity = Affinity()
-    body: Body | None = None  # of a POST
+    body: Body | None = None  # None unless it is a POST
     messages: list[Message] = []  # the JSON-RPC messages in the body
     refusals: list[Response] = []  # for the members of a batch that are not messages
     session: SessionId | None = None  # the claims of a legacy client's `Mcp-Session-Id`

@@ -85,7 +85,7 @@ class StdioFront:
     async def _refuse(self, line: Oversized) -> None:
         refusal = self._settings.request_too_large().reply
         match jsonrpc.identify(line.head, line.tail):
-            case ("response", id):  # so that the question which it answers does not wait on
+            case ("response", id):  # fail the question that it answers, which would otherwise wait
                 await self._legacy.put(Response(id, refusal))
             case found:
                 self._stream.put(Response(found[1] if found else None, refusal))

@@ -57,6 +57,8 @@ class ConnectionOwner(Protocol):
 
 
 class _Config(Config):
+    """Hypercorn's settings, with no `Server` header, no error log and a cached `Date`."""
+
     include_server_header = False
     errorlog = None
 

@@ -62,7 +62,7 @@ class Exchange:
         self.path: str = scope["path"]
         self.query: bytes = scope["query_string"]
         self.peer: str | None = (scope["client"] or [None])[0]  # the client's address; None on a Unix socket
-        self.extra_headers: list[Header] = []  # for the response
+        self.extra_headers: list[Header] = []  # headers to add to the response
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         if len(self.headers) < len(scope["headers"]):
             # Repeats are joined, so that the bridge cannot act on one value while a proxy routed on another.

@@ -99,10 +99,11 @@ class Rollout:
             await generation.stopped.wait()
 
     def side_of(self, client: Client, lot: float | None = None) -> Generation:
-        """The side that a client is on, by a hash of its caller's name or else of its client session.
+        """The side that a client is on.
 
-        An anonymous modern client has neither, and goes by `lot`, a number from 0 to 1. Without one, each
-        call draws its own.
+        A caller that the rollout names is on the next side. Any other client goes by a hash of its caller's
+        name, or else of its client session. An anonymous modern client has neither, and goes by `lot`, a
+        number from 0 to 1. Without one, each call draws its own.
         """
         if self.next is None or self.share is None:
             return self.current

@@ -82,7 +82,7 @@ class ClientSession:
         self.standalone = standalone  # the stream for messages that belong to no request
         self.state = _State.INITIALIZING
         self.kept_until = 0.0  # a task on its upstream session may be polled until then
-        self.idle_timeout = context.settings.longest_idle_timeout  # until its generation is known
+        self.idle_timeout = context.settings.longest_idle_timeout  # replaced once its server answers
         self.has_cancelled = False  # if so, an upstream session may be starting that no call waits for
         self._upstream_sessions = 0  # it has two while a reload replaces the server
         # Only Streamable HTTP sets this. A client on a channel cannot be told of a loss, so it goes on.

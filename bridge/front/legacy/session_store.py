@@ -1,4 +1,4 @@
-"""One server's client sessions over Streamable HTTP. An idle one takes no memory: its id is enough."""
+"""One server's client sessions over Streamable HTTP. One that holds no state exists only as its id."""
 
 import secrets
 from collections.abc import Iterator

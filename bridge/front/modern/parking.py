@@ -33,7 +33,7 @@ class RequestState(Struct, array_like=True, frozen=True):
     node: Node
     call: int
     round: int
-    era: str  # of the server
+    era: str  # the server's era
     binding: bytes  # a digest of the server's name, the caller, the method and its parameters
     expires: float
     inner: str | None = None  # a modern server's own `requestState`

@@ -6,7 +6,7 @@ from bridge.protocol.jsonrpc import ProtocolError, Reply
 
 
 class ModernResponse(Struct, frozen=True):
-    """A reply, with what the front must know to choose its HTTP status and to send it again."""
+    """A reply, with what the front must know to choose its HTTP status and to check a retry's client."""
 
     reply: Reply
     refused: bool = False  # the error is the bridge's own, not the server's
