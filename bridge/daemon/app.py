@@ -115,6 +115,7 @@ class Application:
         self._take_stream(server, admission.caller)
         with trio.move_on_after(max(left, 0)) as scope:
             self._streams[scope] = exchange, server, admission
+            self._end_if_forbidden(scope)  # a reload may have come while its body was arriving
             try:
                 await self._route(request, server)
             finally:
@@ -138,7 +139,10 @@ class Application:
 
     def end_forbidden_streams(self) -> None:
         """End the streams whose token, or whose caller's access, a reload has withdrawn."""
-        authenticator = self._daemon.policy.authenticator
-        for scope, (exchange, server, admission) in self._streams.items():
-            if not authenticator.still_admits(exchange, server.fronts.settings, admission):
-                scope.cancel()
+        for scope in self._streams:
+            self._end_if_forbidden(scope)
+
+    def _end_if_forbidden(self, stream: trio.CancelScope) -> None:
+        exchange, server, admission = self._streams[stream]
+        if not self._daemon.policy.authenticator.still_admits(exchange, server.fronts.settings, admission):
+            stream.cancel()

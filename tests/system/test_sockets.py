@@ -1,5 +1,6 @@
 """Calls over real sockets and pipes, which the in-memory harness only imitates."""
 
+import json
 import ssl
 
 import trustme
@@ -79,3 +80,21 @@ async def test_an_unforeseen_failure_to_start_is_answered(rig, tmp_path):
     it = rig(over="http", env={"SSL_CERT_FILE": str(tmp_path / "missing.pem")})
     assert (await it.call()).why == ("start_failed", "not_run")
     assert (await it.get("/servers/default/healthz")).status_code == 503
+
+
+async def test_a_token_withdrawn_while_a_listen_request_arrives_opens_no_stream(site):
+    site.add("a")
+    site.start(auth={"tokens": {"ada": "t", "bob": "u"}})
+    ada = site.client("a", "t")
+    request = ada.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
+    body = json.dumps(request).encode()
+
+    async def slowly():
+        yield body[:10]
+        await site.client("a", "u").call()  # by now the bridge has admitted the request
+        del site.config["auth"]["tokens"]["ada"]
+        await site.reload()
+        yield body[10:]
+
+    async with ada.open(request, content=slowly()) as response:
+        assert response.status_code == 401
