@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from bridge.core.concurrency import Backoff, first_of, log_exceptions
+from bridge.core.concurrency import Backoff, log_exceptions
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Client, Sink, Subscription
 from bridge.protocol.capabilities import ServerDescription
@@ -44,26 +44,38 @@ class _Resubscriber:
         self._wanted = wanted
         self._sink = sink
         self._lot = random.random()  # drawn once, so that an anonymous subscriber keeps its side
-        self._backoff = Backoff()
         self._latest: Generation | None = None  # the generation that it last subscribed to
         self._first_result: _Started | None = None  # None once the first attempt has been reported
 
     async def run(self, scope: trio.CancelScope, task_status: _Started) -> None:
         self._first_result = task_status
         with log_exceptions("keeping a subscription"), scope:
-            while True:
-                try:
-                    await self._subscribe()
-                except ProtocolError as cause:
-                    if self._first_result and self._client.era == "modern":
-                        task_status.started(cause)
-                        return
-                    refused = isinstance(cause, BridgeError) and cause.reason == "upstream_error"
-                    self._report(Filter() if refused else None)
-                    self._backoff.fail()
-                if self._backoff.remaining:
-                    with trio.move_on_after(self._backoff.remaining):
-                        await first_of(self._rollout.changed, self._side.context.era_changed)
+            while not scope.cancel_called:
+                async with trio.open_nursery() as on_one_side:
+                    on_one_side.start_soon(self._cancel_when_moved, self._side, on_one_side.cancel_scope)
+                    task_status.started(await self._stay_on_side())
+                    scope.cancel()
+
+    async def _cancel_when_moved(self, side: Generation, scope: trio.CancelScope) -> None:
+        while self._side is side:
+            await self._rollout.changed.wait()
+        scope.cancel()
+
+    async def _stay_on_side(self) -> ProtocolError:
+        """Subscribe again and again. This returns only if a modern client's first attempt fails."""
+        backoff = Backoff()
+        while True:
+            try:
+                if await self._subscribe(backoff) > _SETTLED:
+                    backoff = Backoff()
+            except ProtocolError as cause:
+                if self._first_result and self._client.era == "modern":
+                    return cause
+                refused = isinstance(cause, BridgeError) and cause.reason == "upstream_error"
+                self._report(Filter() if refused else None)
+                backoff.fail()
+            with trio.move_on_after(backoff.remaining):
+                await self._side.context.era_changed.wait()
 
     @property
     def _side(self) -> Generation:
@@ -78,22 +90,20 @@ class _Resubscriber:
                 self._wanted = honoured
             started.started(Subscription(honoured))
 
-    async def _subscribe(self) -> None:
-        """Return when the subscription has ended, or the client belongs to another generation."""
+    async def _subscribe(self, backoff: Backoff) -> float:
+        """Subscribe once. When that has ended, return the seconds for which it lasted."""
         generation = await self._rollout.for_new_work(self._client, self._lot)
         async with generation.upstream.listen(self._client, self._wanted, self._sink) as subscription:
             self._report(subscription.honoured)
             if self._latest is generation:
-                self._backoff.fail()  # a subscription that breaks at once must not be remade in a tight loop
+                backoff.fail()  # a subscription that breaks at once must not be remade in a tight loop
                 if subscription.server:
                     self._announce(subscription.server, "listChanged")
             elif self._latest:
                 self._announce(subscription.server or await generation.upstream.describe(self._client))
             self._latest, began = generation, trio.current_time()
-            while self._side is generation and not subscription.ended.is_set():
-                await first_of(subscription.ended, self._rollout.changed)
-        if self._side is not generation or trio.current_time() > began + _SETTLED:
-            self._backoff = Backoff()
+            await subscription.ended.wait()
+        return trio.current_time() - began
 
     def _announce(self, server: ServerDescription, flag: str | None = None) -> None:
         """Tell the client that the lists changed, since they may have while it was not subscribed.

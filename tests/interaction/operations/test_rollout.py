@@ -1,5 +1,7 @@
 """How `[servers.NAME.next]` shares calls between two versions of a server."""
 
+import trio
+
 from tests.support.clients.modern import accept, elicit
 from tests.support.clients.tasks import WITH_TASKS, offering, start, until
 from tests.support.real.daemon import alive
@@ -125,3 +127,22 @@ async def test_a_side_cannot_be_the_bridges_own_route_for_that_server(site):
     site.start()
     site.config["servers"]["a"]["next"] = {"url": site.url("a").replace("127.0.0.1", "localhost")}
     assert "the bridge's own address" in (await site.reload())["why"]
+
+
+async def test_a_subscriber_follows_a_rollout_while_its_old_server_hangs_in_starting(site):
+    old, new = (
+        site.add("a", {"era": "legacy"}, on={"initialize": [["gate", "start"]]}),
+        site.puppet(era="modern"),
+    )
+    old.open("start")
+    client = site.start().client("a")
+    async with client.listen(toolsListChanged=True) as receive:
+        await receive()
+        (old.home / "start").unlink()
+        await client.call(["exit"])
+        await old.reached("start", 2)
+        site.config["servers"]["a"]["next"] = new.table | {"percent": 100}
+        await site.reload()
+        with trio.fail_after(1):  # on the mock clock; the old server has 60 s to start
+            assert (await receive())["method"] == TOOLS
+        assert new.received("subscriptions/listen")
