@@ -89,7 +89,7 @@ class ClientSessionPeer(Peer, Protocol):
     def ended(self) -> bool:
         """Whether its client must initialize again."""
 
-    def on_upstream_opened(self, server: ServerDescription) -> None:
+    def on_upstream_opened(self) -> None:
         """It now has an upstream session of its own."""
 
     def on_upstream_closed(self, server: ServerDescription) -> None:

@@ -81,7 +81,6 @@ class FrontSettings(_Named, frozen=True, kw_only=True):
     max_message_bytes: int
     handles: Names | None  # None unless `sessions = "handles"`
     has_command: bool  # on either side
-    longest_idle_timeout: float  # of either side
 
     def purpose(self, kind: str, caller_name: str) -> str:
         """What binds a token to this server and one caller. A server's name has no spaces."""
@@ -151,7 +150,6 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
             max_message_bytes=self.max_message_bytes,
             handles=self.handle_names.as_tuple() if self.sessions == "handles" else None,
             has_command=any(side.command for side in self.sides),
-            longest_idle_timeout=max(side.idle_timeout for side in self.sides),
         )
 
     @property

@@ -10,7 +10,6 @@ import trio
 
 from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS
-from bridge.core.settings import ServerSettings
 from bridge.core.tokens import Node
 from bridge.fleet import forwarded_header
 from bridge.fleet.forwarder import Broken, Forwarder, Unreached
@@ -63,7 +62,7 @@ class _RoutedRequest:
 
     async def serve(self) -> None:
         affinity, session, settings = self._request.affinity, self._request.session, self._context.settings
-        modes = {side.settings.sessions: side.settings for side in self._server.rollout.sides}
+        modes = {side.settings.sessions for side in self._server.rollout.sides}
         if (refusal := self._context.refusal) and not affinity.follows_up:
             if self._request.is_endless and session and session.home.address == self._context.node.address:
                 return await self._locally()  # a call that is still running here may need this stream
@@ -75,12 +74,12 @@ class _RoutedRequest:
         if session and self._directory:
             self._locally = partial(self._unless_ended, self._directory, session, self._locally)
         if self._directory and "single" in modes:
-            return await self._by_lock(self._directory, lock_for(self._server, None), modes["single"])
+            return await self._by_lock(self._directory, lock_for(self._server, None))
         if self._directory and "sticky" in modes and not (session and session.stateful):
             # This applies to a legacy client too, since it shares its caller's process if the server is
             # modern.
             caller = self._caller if settings.isolate_callers else ANONYMOUS
-            return await self._by_lock(self._directory, lock_for(self._server, caller), modes["sticky"])
+            return await self._by_lock(self._directory, lock_for(self._server, caller))
         return await (self._by_client_session(session) if session else self._locally())
 
     async def _by_client_session(self, session: SessionId) -> None:
@@ -93,7 +92,8 @@ class _RoutedRequest:
         if await self._forward(session.home):
             return None
         if self._directory and not session.stateful:
-            lock = Lock(self._context.settings.longest_idle_timeout, lambda: False, lambda: None)
+            linger = max(side.settings.idle_timeout for side in self._server.rollout.sides)
+            lock = Lock(linger, lambda: False, lambda: None)
             with suppress(DirectoryError):
                 take = not self._context.draining
                 holder = await self._directory.acquire(session.nonce.hex(), lock, take, optional=True)
@@ -117,11 +117,11 @@ class _RoutedRequest:
                 await directory.end_session(session.nonce, session.issued + LIFETIME - time.time())
         await serve()
 
-    async def _by_lock(
-        self, directory: "Directory", wanted: tuple[str, Lock], settings: ServerSettings
-    ) -> None:
+    async def _by_lock(self, directory: "Directory", wanted: tuple[str, Lock]) -> None:
         """Serve a request at the replica that holds a lock. If the lock is free, take it."""
-        deadline = trio.current_time() + settings.queue_timeout
+        settings, sides = self._context.settings, self._server.rollout.sides
+        # The side is chosen only at the lock's holder, so the wait must be long enough for either.
+        deadline = trio.current_time() + max(side.settings.queue_timeout for side in sides)
         while True:
             try:
                 holder = await directory.acquire(*wanted, take=not self._context.draining)

@@ -1,5 +1,6 @@
 """What all the fronts of one server share."""
 
+import math
 import secrets
 from collections.abc import Callable
 
@@ -36,6 +37,8 @@ class FrontContext:
         self.draining: str | None = None  # while the server takes no new call, the reason
         # Tells the usage counts that a legacy client is still connected, though it makes no call.
         self.note_presence: Callable[[Client], None] = lambda _: None
+        # The `idle_timeout` of the side of a rollout that a client is now on.
+        self.idle_timeout_of: Callable[[Client], float] = lambda _: math.inf
         self.tasks = TaskStore(settings, sealer, node)
         self.timers = CoarseTimers()
         nursery.start_soon(self.timers.run)

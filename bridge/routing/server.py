@@ -75,6 +75,7 @@ class Server:
                     nursery,
                 )
                 fronts.note_presence = self._note_presence
+                fronts.idle_timeout_of = lambda client: self.rollout.side_of(client).settings.idle_timeout
                 self.modern = ModernFront(fronts)
                 self._legacy = StreamableHttp(fronts, SessionIdSealer(fronts, self._revoked))
                 self._sse = SseEndpoint(fronts, self.usage_store.count_use)

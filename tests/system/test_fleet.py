@@ -311,3 +311,13 @@ async def test_something_else_at_a_dead_homes_address_is_not_taken_for_it(fleet)
     finally:
         stranger.close()
     assert len(stranger.requests) == 1
+
+
+async def test_a_hasty_next_does_not_shorten_the_wait_for_a_dead_replicas_lock(fleet):
+    fleet.start_directory()
+    fleet.add("a", {"sessions": "single", "queue_timeout": 30})
+    fleet.config["servers"]["a"]["next"] = fleet.puppet().table | {"percent": 0, "queue_timeout": 0.2}
+    fleet.start()
+    assert (await fleet.at(0).client("a").call()).report
+    fleet.kill(0)
+    assert (await fleet.at(1).client("a").call()).report

@@ -15,7 +15,7 @@ from bridge.core.interface import Call, CallPeer, Origin, Outcome, Sink, Upstrea
 from bridge.core.settings import FrontSettings
 from bridge.front.task_store import Task
 from bridge.protocol import jsonrpc, tasks, to_legacy
-from bridge.protocol.capabilities import URL, ServerDescription
+from bridge.protocol.capabilities import URL
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, fault_in_answer, input_requests, is_input_required, unanswered
 from bridge.protocol.raw_json import NULL, Fields, as_object, fields, member, raw, read
@@ -39,7 +39,6 @@ class LegacyCall(CallPeer):
         send: Sink,
         begin_task: Callable[[tasks.TaskState], Task],
     ) -> None:
-        self.server: ServerDescription | None = None  # the server that answered, once one has
         self._settings = settings
         self._upstream = upstream
         self._call = call
@@ -94,7 +93,6 @@ class LegacyCall(CallPeer):
         finally:
             if self._round_origin:
                 self._upstream.abandon(self._round_origin)
-        self.server = outcome.server
         reply, server_revision = outcome.reply, outcome.server.revision
         if server_revision.era == "modern":
             reply = self._explained(reply)

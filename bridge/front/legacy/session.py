@@ -82,7 +82,6 @@ class ClientSession:
         self.standalone = standalone  # the stream for messages that belong to no request
         self.state = _State.INITIALIZING
         self.kept_until = 0.0  # a task on its upstream session may be polled until then
-        self.idle_timeout = context.settings.longest_idle_timeout  # replaced once its server answers
         self.has_cancelled = False  # if so, an upstream session may be starting that no call waits for
         self._upstream_sessions = 0  # it has two while a reload replaces the server
         # Only Streamable HTTP sets this. A client on a channel cannot be told of a loss, so it goes on.
@@ -122,7 +121,6 @@ class ClientSession:
         with self._context.work:
             server = await self._context.upstream.describe(self.client)
         self.client = structs.replace(self.client, revision=min(self.client.revision, server.revision))
-        self.idle_timeout = server.idle_timeout
         return to_legacy.initialize(server, self.client.revision), server
 
     def end(self) -> None:
@@ -264,10 +262,9 @@ class ClientSession:
             return task
 
         ask, send = partial(self._ask, stream), partial(self._send, stream)
-        running = LegacyCall(self._context.settings, self._context.upstream, call, ask, send, begin_task)
-        reply = await running.run()
-        if running.server:
-            self.idle_timeout = running.server.idle_timeout
+        reply = await LegacyCall(
+            self._context.settings, self._context.upstream, call, ask, send, begin_task
+        ).run()
         if not reply.failed:
             if call.takes_task and (task := member(reply.body, "task")):
                 self.kept_until = max(self.kept_until, trio.current_time() + (state_of(task).ttl or 0))
@@ -343,8 +340,7 @@ class ClientSession:
     def notify(self, notification: Notification) -> None:
         self._send(None, notification)
 
-    def on_upstream_opened(self, server: ServerDescription) -> None:
-        self.idle_timeout = server.idle_timeout
+    def on_upstream_opened(self) -> None:
         self._upstream_sessions += 1
         if self.ended:
             self._context.nursery.start_soon(self._forget)

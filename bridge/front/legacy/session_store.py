@@ -147,7 +147,8 @@ class ClientSessionStore:
         for entry in [entry for entry in self._entries.values() if not entry.busy]:
             if now > entry.last_used + _LISTEN_AFTER_GET and not entry.session.subscription.uris:
                 entry.session.subscription.stop()
-            expires = max(entry.last_used + entry.session.idle_timeout, entry.session.kept_until)
+            idle_timeout = self._context.idle_timeout_of(entry.session.client)
+            expires = max(entry.last_used + idle_timeout, entry.session.kept_until)
             if now > expires or not entry.worth_keeping:
                 self._drop(entry)
 

@@ -210,7 +210,7 @@ class DedicatedSession(_LegacySession):
         upfront = opened.context.offers.asks_upfront(client_session.client)
         super().__init__(opened, questions, awaits_roots=upfront or bool(opened.key.profile.roots))
         self.client_session = client_session
-        client_session.on_upstream_opened(self.description)
+        client_session.on_upstream_opened()
 
     def subscriber_for(self, wanted: Filter, sink: Sink) -> Subscriber:
         """The client hears every change anyway. This only keeps its resources subscribed."""

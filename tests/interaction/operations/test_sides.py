@@ -81,3 +81,21 @@ async def test_the_tool_that_opens_a_handle_names_the_idle_timeout_of_its_own_si
     for caller, timeout in ("ada", "45 seconds"), ("bob", "10 minutes"):
         [opening, *_] = (await site.client("a", caller).send("tools/list")).result["tools"]
         assert f"ends after {timeout} " in opening["description"]
+
+
+async def test_a_reload_that_raises_idle_timeout_applies_to_open_client_sessions(site):
+    site.add("a", {"idle_timeout": 30}, era="modern")
+    client = await site.start().legacy_client("a")
+    assert (await client.send("resources/subscribe", {"uri": "a://b"})).result == {}
+    site.config["servers"]["a"]["idle_timeout"] = 900
+    await site.reload()
+    await advance(120)
+    async with client.stream() as receive:
+        updated, last = "notifications/resources/updated", "notifications/prompts/list_changed"
+        await site.client("a").call(
+            ["announce", updated, {"uri": "a://b"}], ["announce", last, {"last": True}]
+        )
+        heard = [await receive()]
+        while "last" not in heard[-1].get("params", {}):
+            heard.append(await receive())
+    assert updated in [message["method"] for message in heard]
