@@ -25,7 +25,7 @@ _ADVICE = {
     **dict.fromkeys(("oauth", "auth"), "The bridge signs in no user. Give it headers or oauth of its own."),
     "timeout": "Clients differ on its unit. Set call_timeout, in seconds, if 600 will not do.",
     "mcp": "If it allows or excludes servers, the bridge does NOT.",
-    "projects": "Registry that are listed under it are left out.",
+    "projects": "Servers that are listed under it are left out.",
 }
 _GEMINI_KEYS = {"httpUrl", "includeTools", "excludeTools", "trust"}
 _PLACEHOLDER = re.compile(r"\$\{([^}]*)\}|\$([A-Za-z_]\w*)", re.ASCII)

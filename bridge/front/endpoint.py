@@ -147,6 +147,10 @@ class Endpoint:
             # A client that tries Streamable HTTP first takes this as its sign to fall back.
             raise HttpError(405, "This is the HTTP+SSE endpoint. Open it with GET.", [(b"allow", b"GET")])
         affinity = Affinity(self._context.owner_of(id), only_there=True, follows_up=True)
+        if affinity.owner in (None, self._context.node):
+            self._sse.channel_of(
+                exchange, caller
+            )  # so that no body is read for a client session that is gone
         # Its `messages` are left out, since their responses go on the GET's stream.
         body = await exchange.read_message(self._context.settings)
         return ClassifiedRequest(RequestKind.SSE_POST, exchange, caller, affinity, body)
@@ -163,6 +167,7 @@ class Endpoint:
             try:
                 messages, refusals = jsonrpc.unbatch(body, LEGACY[session.initialize_params.revision])
             except ProtocolError as cause:
+                self._legacy.require_live(session, caller)  # 404 comes first: it says to initialize again
                 raise HttpError(400, cause) from None
         elif exchange.method == "DELETE":
             kind = RequestKind.SESSION_DELETE

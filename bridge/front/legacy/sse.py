@@ -35,12 +35,16 @@ class SseEndpoint:
         for channel in self._channels.values():
             self._context.nursery.start_soon(_close, channel)
 
-    async def post(self, exchange: Exchange, caller: Caller, body: Body) -> None:
+    def channel_of(self, exchange: Exchange, caller: Caller) -> ChannelSession:
+        """The client session that a POST names. Raises `HttpError`."""
         channel = self._channels.get(session_id(exchange) or "")
         if channel is None or channel.caller != caller:
             raise HttpError(404, "This session has ended, or never existed.")
+        return channel
+
+    async def post(self, exchange: Exchange, caller: Caller, body: Body) -> None:
         try:
-            await channel.put(body, exchange.reservation)
+            await self.channel_of(exchange, caller).put(body, exchange.reservation)
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             raise HttpError(404, "This session has ended.") from None
         await exchange.finish(202)

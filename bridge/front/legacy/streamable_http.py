@@ -69,6 +69,11 @@ class StreamableHttp:
             raise HttpError(400, f"In a session, MCP-Protocol-Version must be one of {', '.join(LEGACY)}.")
         return self._sessions.verify(exchange.headers[SESSION_HEADER].decode("latin-1"), caller)
 
+    def require_live(self, claims: SessionId, caller: Caller) -> None:
+        """Raise `HttpError` if the client session has ended."""
+        with self._sessions.use(claims, caller):
+            pass
+
     def is_running_here(self, exchange: Exchange, claims: SessionId, body: Body | None) -> bool:
         """Whether a request cancels a call, or resumes a stream, that is in this process."""
         if (entry := self._sessions.find(claims)) is None:

@@ -189,3 +189,13 @@ async def test_subscribers_past_max_sessions_do_not_take_each_others_sessions_fo
         await (await it.legacy_client()).send("resources/subscribe", {"uri": "x://a"})
     await advance(10)
     assert len(it.pids) == 3
+
+
+async def test_an_ended_session_is_404_whatever_the_body(rig):
+    client = await rig().legacy_client()
+    batch = json.dumps([client.request("ping")])
+    assert (await client.post({}, content=batch)).status == 400
+    await client.delete()
+    assert (await client.post({}, content=batch)).status == 404
+    client.url = client.url.removesuffix("mcp") + "sse?sessionId=gone"
+    assert (await client.post({}, content="{")).status == 404
