@@ -1,4 +1,4 @@
-"""A client's capabilities, reduced to what changes a server's behaviour."""
+"""What each side declares: a client's `Profile`, and a server's `ServerDescription`."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 from bridge.protocol.raw_json import Fields, as_object, canonical, fields, member, raw, read, without
 from bridge.protocol.revisions import SERVER_INFO, TASKS_EXTENSION, Era, Revision
 
-# An *ability* is one way in which a client can be asked, named by its path in the capabilities.
+# Each ability is named by its path in a client's capabilities.
 FORM = "elicitation.form"
 URL = "elicitation.url"
 SAMPLING = "sampling"
@@ -15,12 +15,16 @@ SAMPLING_TOOLS = "sampling.tools"
 SAMPLING_CONTEXT = "sampling.context"
 ROOTS = "roots"
 
+_NOT_OFFERED = (Raw(b"null"), Raw(b"false"))
+
 
 class Profile(Struct, frozen=True):
+    """A client's capabilities, reduced to what changes a server's behaviour."""
+
     abilities: frozenset[str] = frozenset()
     extensions: bytes = b""  # canonical JSON
     roots: bytes = b""  # a `roots/list` result that the bridge answers with, as canonical JSON
-    tasks: bool = False  # it declares the extension
+    tasks: bool = False  # the client declares the tasks extension
 
 
 def profile_of(capabilities: Fields) -> Profile:
@@ -48,7 +52,7 @@ def capabilities_for(abilities: Iterable[str]) -> dict[str, dict[str, object]]:
 
 
 def offer(profile: Profile) -> dict[str, object]:
-    """The capabilities with which a legacy session for `profile` is initialised."""
+    """The capabilities that the bridge declares when it opens a legacy upstream session for `profile`."""
     capabilities: dict[str, object] = {**capabilities_for(profile.abilities)}
     if FORM in profile.abilities and URL not in profile.abilities:
         capabilities["elicitation"] = {}  # the spelling that 2025-06-18 knows too
@@ -57,17 +61,14 @@ def offer(profile: Profile) -> dict[str, object]:
     return capabilities
 
 
-_NOT_OFFERED = (Raw(b"null"), Raw(b"false"))
-
-
 class ServerDescription(Struct, frozen=True):
     """What a server says of itself, in `initialize` or `server/discover`."""
 
     revision: Revision
     info: Raw
     capabilities: Fields
-    extra: Fields  # `instructions`, `_meta`, and whatever else its opening result held
-    # The rest is not the server's word. It comes from the settings of the generation that reached it.
+    extra: Fields  # `instructions`, `_meta`, and whatever else its opening result contained
+    # The remaining fields come from the settings of the generation that reached the server.
     shared: bool = False  # all clients use one upstream session
     stateful: bool = False  # an upstream session holds state that its client would miss
     list_ttl: float = 0
@@ -92,7 +93,7 @@ def from_discover(revision: Revision, result: Fields, name: str) -> ServerDescri
 
 
 def _description(revision: Revision, info: Fields, result: Fields, name: str) -> ServerDescription:
-    """Sloppy fields are put right, since strict clients would drop the whole result."""
+    """Build a description, and correct sloppy fields, since strict clients would drop the whole result."""
     for key, default in fields(name=name, version="unknown").items():
         if read(info, key, str) is None:
             info[key] = default

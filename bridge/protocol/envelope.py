@@ -37,7 +37,7 @@ class Envelope(Struct, frozen=True):
     info: Raw | None
     log_level: str | None
     progress_token: Raw | None
-    meta: Fields  # the other keys, trace context among them
+    meta: Fields  # the other keys of `_meta`, such as the trace context
 
 
 def _invalid(message: str) -> ProtocolError:

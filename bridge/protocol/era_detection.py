@@ -1,4 +1,4 @@
-"""Reading a server's era from its replies."""
+"""What a server's replies say of its era, and of whether it still knows an upstream session."""
 
 import re
 
@@ -6,7 +6,7 @@ from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Reply, Response
 from bridge.protocol.raw_json import member, read
 
-# Narrow on purpose: a match sends the call again, so a tool's own trouble with a "session" must not match.
+# This is narrow on purpose. A match sends the call again, so a tool's own "session" error must not match.
 _LOST_SESSION = re.compile(
     rb"(no valid|no|invalid|unknown|missing|expired)( or \w+)? (mcp.)?session"
     rb"|session( ?.?id)? (\S+ )?(not found|is invalid|(has |is )?expired|has been terminated)"
@@ -14,12 +14,12 @@ _LOST_SESSION = re.compile(
     re.IGNORECASE,
 )
 _WANTS_ENVELOPE = re.compile(rb"\b_meta\b|protocol.?version", re.IGNORECASE)
-# What the SDKs' HTTP layers use for a request that they refuse before any handler sees it.
+# The codes with which the SDKs' HTTP layers refuse a request before any handler sees it.
 _TRANSPORT_CODES = (-32000, -32001, jsonrpc.INVALID_REQUEST)
 
 
 def listed_versions(probe: Reply) -> list[str]:
-    """The versions that a reply to `server/discover` lists. They decide the era, not its shape."""
+    """The versions that a reply to `server/discover` lists. They decide the era, not the reply's shape."""
     if probe.code == jsonrpc.UNSUPPORTED_VERSION:
         return read(member(probe.body, "data"), "supported", list[str]) or []
     return read(probe.body, "supportedVersions", list[str]) or []
@@ -33,16 +33,16 @@ def _error_in(body: bytes) -> Response | None:
 
 
 def may_be_outcome(body: bytes) -> bool:
-    """Whether what looks like a refusal names the request, and so may be a tool's own error."""
+    """Whether a response that looks like a refusal has a request's id, and so may be a tool's own error."""
     error = _error_in(body)
     certain = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
     return error is not None and isinstance(error.id, int) and error.reply.code not in certain
 
 
 def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
-    """Whether an HTTP response shows that a legacy request did not run because its session is over.
+    """Whether an HTTP response shows that a legacy request did not run because its upstream session is over.
 
-    The server may have forgotten it, or have been replaced by a modern one.
+    The server may have forgotten the session, or have been replaced by a modern server.
     """
     error = _error_in(body) if status != 200 or len(body) < 1024 else None
     code = error.reply.code if error else None
@@ -58,7 +58,7 @@ def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
 
 
 def refuses_modern_request(revision: str, status: int, body: bytes) -> bool:
-    """Whether an HTTP response shows that a modern request did not run for want of its revision."""
+    """Whether an HTTP response shows that a request did not run because the server lacks `revision`."""
     error = _error_in(body) if status != 200 or len(body) < 1024 else None
     if status == 200:
         return error is not None and error.id is None and bool(_LOST_SESSION.search(body))
@@ -67,7 +67,7 @@ def refuses_modern_request(revision: str, status: int, body: bytes) -> bool:
     if error is None:
         return True
     if error.reply.code in _TRANSPORT_CODES:
-        # With the request's id, it was read, and this may be its real outcome.
+        # An error with the request's id shows that the request was read, so it may be the real outcome.
         return not isinstance(error.id, int) or bool(
             _LOST_SESSION.search(body) or _WANTS_ENVELOPE.search(body)
         )

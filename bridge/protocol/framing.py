@@ -5,17 +5,22 @@ import re
 from msgspec import Struct
 
 EDGE = 256  # bytes kept from each end of a message that is too large
+KEEP_ALIVE = b": keep-alive\n\n"
+KEEP_ALIVE_INTERVAL = 15  # seconds of silence on a stream, after which a keep-alive is sent
+
+_FIELD = re.compile(rb"([^:]*):? ?")
+_MAX_FIELD = 4096  # bytes, for every field of an event but `data`
 
 
 class Oversized(Struct, frozen=True):
-    """What is left of a message over the limit."""
+    """The first and last bytes of a message that is over the size limit. Its id is usually among them."""
 
     head: bytes
     tail: bytes
 
 
 class Accumulator:
-    """Collects pieces up to a limit; past it, only the two ends."""
+    """Collects the pieces of one message. Once they pass the limit, it keeps only the two ends."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -38,6 +43,8 @@ class Accumulator:
 
 
 class LineReader:
+    """Splits chunks of bytes into lines of at most `limit` bytes."""
+
     def __init__(self, limit: int) -> None:
         self._line = Accumulator(limit)
 
@@ -53,16 +60,14 @@ class LineReader:
 
 
 class Event(Struct, frozen=True):
+    """One server-sent event."""
+
     name: bytes
     data: bytes | Oversized
 
 
-_FIELD = re.compile(rb"([^:]*):? ?")
-_MAX_FIELD = 4096  # for every field but `data`
-
-
 class EventReader:
-    """The event stream format of the HTML standard. `last_id` and `retry` are for resuming."""
+    """Parses the event stream format of the HTML standard. `last_id` and `retry` serve to resume a stream."""
 
     def __init__(self, limit: int, last_id: bytes = b"", retry: float | None = None) -> None:
         self.last_id = self._id = last_id
@@ -106,6 +111,7 @@ class EventReader:
         return field[1], line[field.end() :]
 
     def _spill(self) -> None:
+        """Empty a line that has grown long: `data` goes to the accumulator, and other fields are dropped."""
         name, value = self._split()
         if name == b"data":
             self._add_data(value)
@@ -137,9 +143,6 @@ class EventReader:
         return None
 
 
-KEEP_ALIVE = b": keep-alive\n\n"
-KEEP_ALIVE_INTERVAL = 15  # seconds of silence on a stream, after which that is sent
-
-
 def event(line: bytes, id: bytes = b"", name: bytes = b"message") -> bytes:
+    """One server-sent event whose data is `line`."""
     return b"%sevent: %s\ndata: %s\n\n" % (b"id: %s\n" % id if id else b"", name, line)

@@ -6,13 +6,15 @@ from bridge.protocol.raw_json import Fields, fields, member, raw, read
 
 
 class Names(NamedTuple):
+    """The names of the two tools that handles add, and of the argument that they add to every other tool."""
+
     open: str
     close: str
     argument: str
 
 
 def clash(tool: Fields, names: Names) -> str | None:
-    """The one of `names` that a server's tool also uses."""
+    """Which of `names` a server's tool also uses: "open", "close", "argument" or None."""
     name = read(tool, "name", str)
     if name in (names.open, names.close):
         return "open" if name == names.open else "close"
@@ -25,6 +27,7 @@ def _argument(names: Names) -> Fields:
 
 
 def with_handle(tool: Fields, names: Names) -> Fields:
+    """A server's tool, with the handle added as a required argument."""
     schema = member(tool, "inputSchema")
     properties = _argument(names) | member(schema, "properties")
     required = [names.argument, *(read(schema, "required", list[str]) or [])]
@@ -34,6 +37,7 @@ def with_handle(tool: Fields, names: Names) -> Fields:
 
 
 def own_tools(names: Names, idle_timeout: float) -> list[Fields]:
+    """The two tools that open and close a handle."""
     holding = {"type": "object", "properties": _argument(names), "required": [names.argument]}
     idle = f"{idle_timeout / 60:.0f} minutes" if idle_timeout >= 120 else f"{idle_timeout:g} seconds"
     opening = (

@@ -10,7 +10,7 @@ from bridge.protocol.raw_json import Fields, fields, member, read, value_of
 from bridge.protocol.revisions import NAMED_BY, Revision
 
 Headers = Mapping[bytes, bytes]  # names in lower case
-# A tool's `x-mcp-header` annotations: each header's name, and the path of the argument that it mirrors.
+# A tool's `x-mcp-header` annotations: each header's name, and the path of the argument that it repeats.
 ParamHeaders = dict[str, tuple[str, ...]]
 
 _PLAIN = re.compile(rb"[\x20-\x7e\t]*")
@@ -149,7 +149,7 @@ def annotated(tool: Fields, headers: Mapping[str, str]) -> Fields:
 
 
 def param_headers_of(tool: Fields) -> ParamHeaders:
-    """A tool's annotations. Raises ValueError if they break a rule of "Schema Extension"."""
+    """A tool's `x-mcp-header` annotations. Raises ValueError if they break a rule of "Schema Extension"."""
     if b"x-mcp-header" not in bytes(tool.get("inputSchema", b"")):
         return {}
     annotations: ParamHeaders = {}

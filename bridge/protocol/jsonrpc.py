@@ -37,8 +37,21 @@ HEADER_MISMATCH = -32020
 MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 
+# These find an escaped surrogate that lacks the other half of its pair.
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_PAIR = re.compile(rb"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+
+# These find the kind and id of a message in its first and last bytes.
+_SCALARS = rb'(?:\s*"(?:jsonrpc|id)"\s*:\s*(?:"[^"\\]*"|\d{1,18})\s*,)*'
+_OPENING = re.compile(rb'\s*\{(%s)\s*"(result|error|method|params)"' % _SCALARS)
+_ID = rb'"id"\s*:\s*("[^"\\]*"|\d{1,18})\s*'
+_LEADING_ID = re.compile(_ID + b",")
+_TRAILING_ID = re.compile(_ID + rb'(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*\Z')
+
 
 class HttpResponse(Struct, frozen=True):
+    """A server's HTTP response, kept so that it can be passed on to a client."""
+
     status: int
     headers: tuple[tuple[bytes, bytes], ...]
     body: bytes
@@ -57,17 +70,23 @@ class Reply(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True):
+    """A message that expects a response with the same id."""
+
     id: Id
     method: str
     params: Fields = {}
 
 
 class Notification(Struct, frozen=True):
+    """A message that expects no response."""
+
     method: str
     params: Fields = {}
 
 
 class Response(Struct, frozen=True):
+    """The reply to a request. `id` is None if the request's id could not be read."""
+
     id: Id | None
     reply: Reply
 
@@ -86,7 +105,7 @@ def error(code: int, message: str, data: object = None) -> Reply:
 
 
 class ProtocolError(Exception):
-    """A request is refused. `id` is set where the refusal comes before there is a `Request`."""
+    """Refuses a request with a JSON-RPC error. `id` is set if the message never became a `Request`."""
 
     def __init__(self, code: int, message: str, data: object = None, id: Id | None = None) -> None:
         super().__init__(message)
@@ -96,6 +115,8 @@ class ProtocolError(Exception):
 
 
 class _Envelope(Struct):
+    """The members that a JSON-RPC message of any kind may have."""
+
     jsonrpc: Literal["2.0"]
     id: Id | msgspec.UnsetType | None = msgspec.UNSET
     method: str | None = None
@@ -104,15 +125,12 @@ class _Envelope(Struct):
     error: Raw = Raw()
 
 
-# Takes one member more than a batch may have, and skips the rest without building them.
+# This decodes one member more than a batch may have, and skips the rest without building them.
 _Batch = msgspec.defstruct("_Batch", [(f"m{n}", Raw, Raw()) for n in range(_MAX_BATCH + 1)], array_like=True)
 
 _decode_envelope = msgspec.json.Decoder(_Envelope | list[Raw]).decode
 _decode_batch = msgspec.json.Decoder(_Batch).decode
 _is_array = re.compile(rb"[ \t\r\n]*+\[").match
-
-_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
-_HALF_PAIR = re.compile(rb"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
 def _decode(data: bytes, decode: Callable[[bytes], T]) -> T:
@@ -121,8 +139,9 @@ def _decode(data: bytes, decode: Callable[[bytes], T]) -> T:
     except msgspec.DecodeError:
         if b"\0" in data or (b"\\ud" not in data and b"\\uD" not in data):
             raise
-    # JavaScript cuts strings inside an emoji. Strict peers refuse the half pair, as msgspec does.
-    # Meanwhile NUL, which JSON never holds, stands for each escaped backslash.
+    # JavaScript can cut a string inside an emoji. Strict parsers such as msgspec refuse the half surrogate
+    # pair that is left, so it is replaced. Meanwhile NUL, which JSON never contains, stands for each
+    # escaped backslash.
     return decode(_HALF_PAIR.sub(rb"\\ufffd", data.replace(b"\\\\", b"\0")).replace(b"\0", b"\\\\"))
 
 
@@ -174,7 +193,7 @@ def from_client(data: bytes) -> Body:
 
 
 def unbatch(body: Body, revision: Revision) -> tuple[list[Message], list[Response]]:
-    """The messages that a legacy client sent, and the errors for members of a batch that are none."""
+    """The messages that a legacy client sent, and an error for each invalid member of a batch."""
     if not isinstance(body, list):
         return [body], []
     if not revision.batches or not 0 < len(body) <= _MAX_BATCH:
@@ -210,7 +229,7 @@ def is_id(value: object) -> bool:
 
 
 def dump(message: Message) -> bytes:
-    """A message as one line, which no reader's idea of a line break will split."""
+    """Encode a message as one line, without any character that a reader could take for a line break."""
     envelope: dict[str, object] = {"jsonrpc": "2.0"}
     if not isinstance(message, Notification) and message.id is not None:
         envelope["id"] = message.id
@@ -220,19 +239,12 @@ def dump(message: Message) -> bytes:
         envelope["method"] = message.method
         if message.params:
             envelope["params"] = message.params
-    # In valid JSON a bare CR or LF is only spacing, and the other three occur only inside strings.
+    # In valid JSON a bare CR or LF is only spacing, and Unicode's line breaks occur only inside strings.
     line = encode(envelope).replace(b"\n", b"").replace(b"\r", b"")
     if not line.isascii():
         for separator in "\u2028\u2029\x85":
             line = line.replace(separator.encode(), rb"\u%04x" % ord(separator))
     return line
-
-
-_SCALARS = rb'(?:\s*"(?:jsonrpc|id)"\s*:\s*(?:"[^"\\]*"|\d{1,18})\s*,)*'
-_OPENING = re.compile(rb'\s*\{(%s)\s*"(result|error|method|params)"' % _SCALARS)
-_ID = rb'"id"\s*:\s*("[^"\\]*"|\d{1,18})\s*'
-_LEADING_ID = re.compile(_ID + b",")
-_TRAILING_ID = re.compile(_ID + rb'(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*\Z')
 
 
 def identify(head: bytes, tail: bytes) -> tuple[Literal["request", "response"], Id] | None:

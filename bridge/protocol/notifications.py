@@ -1,4 +1,4 @@
-"""Change notifications, and the filters with which listeners choose among them."""
+"""Change notifications, and the filters with which subscribers choose among them."""
 
 from collections.abc import Collection
 
@@ -20,6 +20,8 @@ LIST_CHANGES = {
 
 
 class Filter(Struct, frozen=True, rename="camel", omit_defaults=True):
+    """The changes that a subscriber wants, as the `notifications` of `subscriptions/listen` lists them."""
+
     tools_list_changed: bool = False
     prompts_list_changed: bool = False
     resources_list_changed: bool = False

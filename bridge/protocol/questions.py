@@ -16,6 +16,8 @@ LIST_ROOTS = "roots/list"
 
 
 class Question(Struct, frozen=True):
+    """A server's request to its client, without an id, so that it can be put in the form of either era."""
+
     method: str
     params: Fields = {}
 
@@ -29,6 +31,9 @@ class Question(Struct, frozen=True):
             with_tools = read(self.params, "tools", list[Raw]) or as_object(self.params.get("toolChoice"))
             return SAMPLING_TOOLS if with_tools else SAMPLING
         return ROOTS if self.method == LIST_ROOTS else self.method
+
+
+# The least that a client's answer to each question must contain.
 
 
 class _Elicited(Struct):
@@ -58,7 +63,7 @@ ANSWERS: dict[str, type[Struct]] = {ELICIT: _Elicited, SAMPLE: _Sampled, LIST_RO
 
 
 def fault_in_answer(question: Question, answer: Raw) -> str | None:
-    """What is wrong with the shape of an answer. Whether its content will do is the server's business."""
+    """What is wrong with the shape of an answer, if anything. The server judges its content."""
     try:
         msgspec.json.decode(answer, type=ANSWERS[question.method])
     except UNREADABLE as cause:
@@ -72,7 +77,7 @@ def unanswered(question: Question, why: str) -> Reply:
 
 
 def for_modern_client(question: Question) -> Question:
-    """An entry of `inputRequests`, without what refers to the legacy session."""
+    """A question as an entry of `inputRequests`, without the fields that refer to the upstream session."""
     meta = without(member(question.params, "_meta"), RELATED_TASK, "progressToken")
     return Question(question.method, with_meta(without(question.params, "elicitationId", "task"), meta))
 

@@ -36,7 +36,7 @@ def as_object(value: Raw | bytes | None) -> Fields | None:
 
 
 def members_of(value: Raw) -> Fields:
-    """Empty if `value` is no object. One that is nested too deeply raises, and is not taken for empty."""
+    """The members of `value`, or none if it is not an object. Raises if it is nested too deeply to read."""
     return _decode_fields(value) if value and memoryview(value)[0] in b"{" else {}
 
 

@@ -20,7 +20,7 @@ SUBSCRIPTION_ID = _RESERVED + "subscriptionId"
 RELATED_TASK = _RESERVED + "related-task"
 TASKS_EXTENSION = _RESERVED + "tasks"
 
-# The bridge's own: a legacy client's revision, so that a second bridge on the way can count it as legacy.
+# The bridge puts a legacy client's revision here, so that a second bridge on the way can count it as legacy.
 CLIENT_REVISION = "mcp-bridge/clientRevision"
 
 # The `_meta` keys that replace the handshake.
@@ -28,7 +28,7 @@ REQUEST_META = (PROTOCOL_VERSION, CLIENT_CAPABILITIES, CLIENT_INFO, LOG_LEVEL)
 
 TRACE_CONTEXT = ("traceparent", "tracestate", "baggage")
 
-# The methods that may ask questions, each with the parameter that `Mcp-Name` mirrors.
+# The methods that may ask questions, each with the parameter that the `Mcp-Name` header repeats.
 ASKING = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 
 # The paginated methods, each with the array that it returns.
@@ -45,10 +45,10 @@ REQUIRED_ARRAY = LISTS | {"tools/call": "content", "prompts/get": "messages", "r
 MODERN_TASK_REQUESTS = ("tasks/get", "tasks/update", "tasks/cancel")
 LEGACY_TASK_REQUESTS = ("tasks/get", "tasks/result", "tasks/list", "tasks/cancel")
 
-# The parameter that `Mcp-Name` mirrors, by method.
+# The parameter that the `Mcp-Name` header repeats, by method.
 NAMED_BY = ASKING | dict.fromkeys(MODERN_TASK_REQUESTS, "taskId")
 
-# Client notifications that mean something only inside one session.
+# Client notifications that mean something only inside one legacy session.
 SESSION_NOTIFICATIONS = frozenset(
     {
         "notifications/initialized",
@@ -76,7 +76,7 @@ LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert"
 
 
 def is_logged(level: str | None, least: str | None) -> bool:
-    """Whether a message of `level` is wanted by one who asked for `least` and above."""
+    """Whether a log message of `level` goes to a client that asked for `least` and above."""
     return least in LOG_LEVELS and level in LOG_LEVELS[LOG_LEVELS.index(least) :]
 
 
@@ -85,16 +85,16 @@ class Revision(Struct, frozen=True, order=True, kw_only=True):
 
     name: str
     era: Era
-    requests: frozenset[str]  # that its clients may send
+    requests: frozenset[str]  # the methods that its clients may send
     content_types: frozenset[str]
     batches: bool = False
     structured_content: bool = False
-    content_arrays: bool = False  # as the content of one sampling message
-    priming_events: bool = False  # an SSE event with an id and no data
+    content_arrays: bool = False  # one sampling message may have several blocks of content
+    priming_events: bool = False  # a stream may start with an SSE event that has an id and no data
     experimental_tasks: bool = False
 
     def lacks(self, method: str) -> bool:
-        """Whether a request belongs to other revisions only. A vendor's own belongs to them all."""
+        """Whether a method belongs to other revisions only. A vendor's own method belongs to them all."""
         return method in KNOWN_REQUESTS and method not in self.requests
 
 
@@ -129,7 +129,7 @@ _add(
     experimental_tasks=False,
 )
 
-# By name, newest first.
+# The revisions of each era by name, newest first.
 LEGACY = {row.name: row for row in reversed(_ROWS) if row.era == "legacy"}
 MODERN = {row.name: row for row in reversed(_ROWS) if row.era == "modern"}
 NEWEST_LEGACY, NEWEST_MODERN = max(LEGACY.values()), max(MODERN.values())

@@ -8,7 +8,7 @@ from bridge.protocol.raw_json import Fields, fields, member, raw, read, with_met
 from bridge.protocol.revisions import RELATED_TASK, TASKS_EXTENSION, Revision
 
 TERMINAL = ("completed", "failed", "cancelled")
-LONGEST_TTL = 24 * 3600.0  # also what stands for "unlimited"
+LONGEST_TTL = 24 * 3600.0  # seconds; a task with an unlimited TTL gets this too
 _POLL, _SHORTEST_POLL, _LONGEST_POLL = 1.0, 0.05, 60.0
 _LEGACY_CAPABILITY = raw({"list": {}, "cancel": {}, "requests": {"tools": {"call": {}}}})
 
@@ -18,7 +18,7 @@ class TaskState(Struct, frozen=True):
 
     status: str = "working"
     message: str | None = None
-    ttl: float | None = None  # None if it did not say
+    ttl: float | None = None  # None if the server did not say
     poll: float = _POLL
     meta: Fields = {}
 
@@ -60,7 +60,7 @@ def with_extension(capabilities: Fields, wanted: bool) -> Fields:
 
 
 def legacy_capabilities(server: ServerDescription, client: Revision) -> Fields:
-    """The server's, for a legacy client whose tasks the bridge will host."""
+    """A server's capabilities, as they are shown to a legacy client whose tasks the bridge keeps."""
     capabilities = with_extension(server.capabilities, False)
     return (
         capabilities | {"tasks": _LEGACY_CAPABILITY}
@@ -74,7 +74,7 @@ def support_of(tool: Fields) -> str | None:
 
 
 def with_support(page: Reply, changes: dict[str | None, str | None]) -> Reply:
-    """A page of `tools/list`, with each `taskSupport` that is in `changes` replaced. None is its absence."""
+    """A page of `tools/list`, with each `taskSupport` that is in `changes` replaced. None means absent."""
     if page.failed or (None not in changes and b"taskSupport" not in bytes(page.body.get("tools", b""))):
         return page
 
@@ -91,6 +91,6 @@ def with_support(page: Reply, changes: dict[str | None, str | None]) -> Reply:
 
 
 def related(params: Fields, id: str | None) -> Fields:
-    """`params` or a result, marked as of the task `id`, or of none."""
+    """`params` or a result, marked as belonging to the task `id`. If `id` is None, the mark is removed."""
     meta = without(member(params, "_meta"), RELATED_TASK)
     return with_meta(params, meta if id is None else meta | {RELATED_TASK: raw({"taskId": id})})

@@ -46,7 +46,7 @@ def initialize(server: ServerDescription, revision: Revision) -> Reply:
 
 
 def reply(method: str, newer: Reply, server: Revision, client: Revision, wraps_output: bool = False) -> Reply:
-    """A final reply from a server of revision `server`, for a client of revision `client`."""
+    """Translate a completed call's reply from the server's revision to the client's."""
     if server <= client:
         return newer
     if newer.failed:
@@ -85,6 +85,7 @@ def question(newer: Question, client: Revision) -> Question:
 
 
 def untagged(change: Notification) -> Notification:
+    """A change notification without the id of the listen stream that carried it."""
     meta = without(member(change.params, "_meta"), SUBSCRIPTION_ID)
     return Notification(change.method, with_meta(change.params, meta))
 
@@ -104,7 +105,7 @@ def _tool(tool: Fields) -> Fields:
     if wraps_output(tool):
         schema = member(tool, "outputSchema")
         inner = encode(without(schema, "$schema"))
-        if "$id" not in schema:  # with one, its references are relative to itself wherever it stands
+        if "$id" not in schema:  # with an `$id`, its references are relative to itself wherever it is
             inner = _LOCAL_REFERENCE.sub(rb"\1/properties/result", inner)
         wrapper = fields(type="object", properties={"result": Raw(inner)}, required=["result"])
         tool = tool | fields(outputSchema={key: schema[key] for key in schema.keys() & {"$schema"}} | wrapper)
@@ -126,7 +127,7 @@ def _with_output_in_object(result: Fields, wraps_output: bool) -> Fields:
 
 
 def _with_output_as_text(result: Fields, structured: Raw | None, server: Revision) -> Fields:
-    """For a client that ignores `structuredContent`, which a server need not repeat as text."""
+    """Repeat `structuredContent` as text for a client that ignores it, unless the server has done so."""
     blocks = read(result, "content", list[Raw])
     if blocks is None or structured is None or (structured == NULL and server.era == "legacy"):
         return result

@@ -26,7 +26,10 @@ _OPTIONAL = ("nextCursor", "isError", "description")  # protocol fields that may
 def reply(
     method: str, params: Fields, legacy: Reply, server: ServerDescription, client: Revision, list_ttl: float
 ) -> Reply:
-    """A server's final reply, for a modern client. A modern server's is changed only if it is the newer."""
+    """Translate a completed call's reply for a modern client.
+
+    A modern server's reply is changed only if the server's revision is newer than the client's.
+    """
     if server.era == "modern" and (legacy.failed or "resultType" in legacy.body):
         as_it_is = legacy.failed or server.revision <= client
         return legacy if as_it_is else Reply(with_known_content(method, legacy.body, client))
@@ -65,7 +68,7 @@ def _error(params: Fields, legacy: Reply) -> Reply:
             body["data"] = raw({"uri": params["uri"]} | data)
         return Reply(body, failed=True)
     if legacy.code in MODERN_CODES:
-        # These now have fixed meanings, and some tell a client to send the call again.
+        # These codes have fixed meanings in the modern era, and some tell a client to send the call again.
         message = read(legacy.body, "message", str) or ""
         return jsonrpc.error(jsonrpc.INTERNAL_ERROR, message, {"original": legacy.body})
     return legacy
