@@ -1,6 +1,15 @@
-"""What fronts and upstreams share.
+"""What the other packages share. It depends only on `protocol`.
 
-A *caller* is an authenticated identity; without authentication there is one, the anonymous caller.
-A *call* is any request that a front hands to an upstream, with a *peer* as the way back to its client.
-A *token* is a value that the bridge seals, gives to a client, and trusts when it comes back.
+interface.py    `Call`, `Peer`, `Upstream` and `Middleware`: where fronts and upstreams meet
+errors.py       `BridgeError` for clients, and `ConfigError` for the operator
+settings.py     the types and defaults of the settings
+tokens.py       how tokens are sealed and opened
+limits.py       every bound, and the budgets that share a bound among callers
+cache.py        `BoundedDict` and `ExpiringCache`
+concurrency.py  `Wakeup`, `WaitGroup`, `CoarseTimers`, `SingleFlight` and `Backoff`
+net.py          addresses, and non-blocking descriptors
+fetch.py        small JSON documents over HTTP
+state_dir.py    secrets and other files that outlast the process
+
+A *side* is one of the two sets of settings that a server has during a rollout: "current" or "next".
 """

@@ -11,7 +11,7 @@ import trio
 K = TypeVar("K")
 V = TypeVar("V")
 
-_OVERHEAD = 1024
+_OVERHEAD = 1024  # bytes that each entry is charged on top of its own size
 
 
 class BoundedDict(OrderedDict[K, V]):
@@ -37,7 +37,7 @@ class _Entry(NamedTuple, Generic[V]):
 class ExpiringCache(Generic[V]):
     """Keeps values until they expire, within `limit` bytes.
 
-    Past that, the owner who holds most loses its oldest.
+    When it is full, the owner with the most bytes loses its oldest value.
     """
 
     def __init__(self, limit: int) -> None:

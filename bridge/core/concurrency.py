@@ -1,4 +1,4 @@
-"""Small things that Trio leaves to its users, or offers only at a cost that every call would pay."""
+"""Concurrency helpers that Trio lacks, or offers only at a cost that every call would pay."""
 
 from collections.abc import Awaitable, Callable, Hashable
 from types import TracebackType
@@ -10,9 +10,14 @@ from trio.lowlevel import Abort, Task
 
 from bridge.protocol.jsonrpc import ProtocolError
 
+T = TypeVar("T")
+
+_FIRST_PAUSE = 0.25  # seconds
+_LONGEST_PAUSE = 15.0
+
 
 class Wakeup:
-    """An event that can be rung again, for one task: `wait` returns if it has rung since the last `wait`."""
+    """A reusable event for one waiting task: `wait` returns once `wake` has been called since it last did."""
 
     __slots__ = ("_waiter", "_woken")
 
@@ -54,7 +59,7 @@ async def first_of(*events: trio.Event) -> None:
 
 
 class WaitGroup:
-    """Counts those who are inside `with`."""
+    """Counts the tasks that are inside its `with` block, so that another can wait until all have left."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -74,7 +79,7 @@ class WaitGroup:
 
 
 class CoarseTimers:
-    """Deadlines that may be up to a second late. Setting one costs a tenth of a cancel scope."""
+    """Runs actions at deadlines, up to a second late. Setting one costs a tenth of a cancel scope."""
 
     def __init__(self) -> None:
         self._due: dict[Callable[[], None], float] = {}
@@ -117,21 +122,25 @@ class log_exceptions:
         return False
 
 
-T = TypeVar("T")
-
-
 class _Attempt(Generic[T]):
+    """One run of the work that `SingleFlight` shares."""
+
     def __init__(self) -> None:
         self.done = trio.Event()
         self.outcome: T | ProtocolError | None = None
 
 
 class SingleFlight(Generic[T]):
+    """Runs work once for all the tasks that ask for the same key at the same time."""
+
     def __init__(self) -> None:
         self._in_flight: dict[Hashable, _Attempt[T]] = {}
 
     async def share(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
-        """If the one who does the work is cancelled, the next in line takes it up."""
+        """Run `work`, or wait for the task that is running it.
+
+        If that task is cancelled, another takes over.
+        """
         while attempt := self._in_flight.get(key):
             await attempt.done.wait()
             if isinstance(attempt.outcome, ProtocolError):
@@ -150,23 +159,21 @@ class SingleFlight(Generic[T]):
             attempt.done.set()
 
 
-_FIRST = 0.25
-_LONGEST = 15.0
-
-
 class Backoff:
+    """The pause before the next attempt, which doubles with each failure up to a limit."""
+
     def __init__(self) -> None:
-        self._pause = _FIRST
+        self._pause = _FIRST_PAUSE
         self._until = 0.0
 
     def fail(self) -> float:
         """Note a failure, and return the pause that it starts."""
-        pause, self._pause = self._pause, min(self._pause * 2, _LONGEST)
+        pause, self._pause = self._pause, min(self._pause * 2, _LONGEST_PAUSE)
         self._until = trio.current_time() + pause
         return pause
 
     def reset(self) -> None:
-        self._pause = _FIRST
+        self._pause = _FIRST_PAUSE
 
     @property
     def remaining(self) -> float:

@@ -1,4 +1,4 @@
-"""The bridge's own errors. Each names its cause, and says whether the call may have run."""
+"""The bridge's own errors: `BridgeError` goes to a client, and `ConfigError` to the operator."""
 
 import json
 import re
@@ -27,6 +27,7 @@ Reason = Literal[
     "upstream_auth",
     "upstream_error",
 ]
+Key = tuple[str, ...]  # the path of a key in the configuration file
 
 _CLIENT_FAULTS = ("invalid_state", "invalid_answer", "expired")
 
@@ -34,7 +35,8 @@ _CLIENT_FAULTS = ("invalid_state", "invalid_answer", "expired")
 class BridgeError(ProtocolError):
     """The bridge's own answer to a request that it could not carry out.
 
-    On the wire, `may_have_run` is `data.outcome`: "unknown", or "not_run" for a call that is safe to repeat.
+    `reason` names the cause. On the wire, `may_have_run` is `data.outcome`: "unknown", or "not_run" for a
+    call that is safe to repeat.
     """
 
     def __init__(
@@ -68,15 +70,16 @@ class BridgeError(ProtocolError):
         return self
 
 
-Key = tuple[str, ...]
-
-
 def spelt(key: Key) -> str:
+    """A key as it is written in TOML, such as `servers."my server".url`."""
     return ".".join(part if re.fullmatch(r"[\w-]+", part, re.ASCII) else json.dumps(part) for part in key)
 
 
 class ConfigError(Exception):
-    """An operator's mistake. `fix` says how to mend it. It never holds a value, which may be a secret."""
+    """Something is wrong in the configuration, and `fix` tells the operator how to mend it.
+
+    It never quotes a value, which may be a secret.
+    """
 
     def __init__(self, fix: str, key: Key | str = ()) -> None:
         self.key = tuple(key.split(".")) if isinstance(key, str) else key
@@ -84,8 +87,9 @@ class ConfigError(Exception):
         super().__init__(f"{spelt(self.key)}: {fix}" if self.key else fix)
 
     def under(self, *table: str) -> "ConfigError":
+        """The same error, with its key placed inside `table`."""
         return ConfigError(self.fix, (*table, *self.key))
 
     def in_file(self, path: object) -> "ConfigError":
-        """Name the configuration file, if there is one and the mistake is at one of its keys."""
+        """Name the configuration file, if there is one and the error is at one of its keys."""
         return ConfigError(f"{path}: {self}") if path and self.key else self

@@ -15,11 +15,11 @@ from bridge.core.net import is_loopback
 T = TypeVar("T")
 
 _TIMEOUT = 10
-_system_trust = functools.cache(httpx2.create_ssl_context)  # each takes a megabyte
+_system_trust = functools.cache(httpx2.create_ssl_context)  # each context takes a megabyte
 
 
 class FetchError(Exception):
-    """The message completes a sentence about the service, and holds nothing that it sent."""
+    """A fetch failed. The message completes a sentence about the service, and quotes nothing that it sent."""
 
     def __init__(self, message: str, body: bytes = b"") -> None:
         super().__init__(message)

@@ -17,7 +17,7 @@ from bridge.protocol.revisions import Era, Revision
 from bridge.protocol.tasks import TaskState
 
 Sink = Callable[[Notification], None]
-# What the specification is retiring, and a migration must do without in the end.
+# The features that the specification is retiring. Their use is counted, since a migration must end it.
 Feature = Literal["sampling", "roots", "logging", "experimental tasks", "HTTP+SSE"]
 # What goes wrong with a server, as the metrics count it.
 Failure = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
@@ -27,7 +27,7 @@ class Caller(Struct, frozen=True):
     """An authenticated identity. Without authentication there is only one, `ANONYMOUS`."""
 
     name: str
-    authorization: str | None = None  # its own header, for a server with `forward_auth`
+    authorization: str | None = None  # the caller's own header, for a server with `forward_auth`
 
 
 ANONYMOUS = Caller("")
@@ -53,13 +53,16 @@ class GenerationLabels(Struct, frozen=True):
 
 
 class CallPeer(Peer, Protocol):
-    """A peer, with what else an upstream tells whoever made the call."""
+    """The peer of a call, which is also told of the call's task and of the generation that served it."""
 
     def show_task(self, state: TaskState) -> None:
-        """The call goes on as a task, or that task has changed. Raises `BridgeError` if it cannot be one."""
+        """Report that the call has become a task, or that its task has changed.
+
+        Raises `BridgeError` if the call cannot become a task.
+        """
 
     def served_by(self, generation: GenerationLabels) -> None:
-        """The call has ended on this generation, with or without a result. Only middleware cares."""
+        """Report the generation on which the call ended, with or without a result. Middleware uses this."""
         return
 
 
@@ -80,7 +83,7 @@ SILENT: CallPeer = _Silent()
 
 
 class ClientSessionPeer(Peer, Protocol):
-    """A legacy client's session at the front. As a peer, it takes what belongs to no call."""
+    """A client session, as an upstream sees it. It is the peer for messages that belong to no call."""
 
     nonce: bytes
     client: "Client"
@@ -90,10 +93,10 @@ class ClientSessionPeer(Peer, Protocol):
         """Whether its client must initialize again."""
 
     def on_upstream_opened(self) -> None:
-        """It now has an upstream session of its own."""
+        """The client session now has an upstream session of its own."""
 
     def on_upstream_closed(self, server: ServerDescription) -> None:
-        """That session has ended, and its state with it."""
+        """That upstream session has ended, and the server's state for the client is lost."""
 
 
 class Client(Struct, frozen=True):
@@ -102,10 +105,10 @@ class Client(Struct, frozen=True):
     caller: Caller
     profile: Profile
     revision: Revision
-    capabilities: Raw  # as declared
+    capabilities: Raw  # as the client declared them
     info: Raw | None = None
-    client_session: ClientSessionPeer | None = None  # of a legacy client
-    handle: bytes = b""  # of a modern client under `sessions = "handles"`: it names an upstream session
+    client_session: ClientSessionPeer | None = None  # only a legacy client has one
+    handle: bytes = b""  # names a modern client's upstream session, under `sessions = "handles"`
 
     @property
     def era(self) -> Era:
@@ -113,18 +116,18 @@ class Client(Struct, frozen=True):
 
 
 class Origin(Struct, array_like=True, frozen=True):
-    """Where an outcome came from, so that what follows it up goes to the same place. Tokens hold this."""
+    """Where an outcome came from, so that a retry or a poll goes to the same place. Tokens carry this."""
 
     target: bytes = b""  # a digest of the command or URL
     settings: bytes = b""  # a digest of all that the server ran with
-    generation: bytes = b""  # random
-    session: bytes = b""  # random, for a child process
+    generation: bytes = b""  # random; it names the generation
+    session: bytes = b""  # random; it names the upstream session, and so a child process
     follow_up_id: int = 0
-    in_rollout: bool = False  # when other settings of the same command or URL were another server
+    in_rollout: bool = False  # if so, the same target with other settings was a different server
 
 
 class Call(Struct, frozen=True):
-    """A request, less what belongs to the client's era or connection."""
+    """A client's request, without what belongs to the client's era or connection."""
 
     client: Client
     method: str
@@ -134,8 +137,8 @@ class Call(Struct, frozen=True):
     log_level: str | None = None
     headers: Headers | None = None  # of a modern HTTP request, for its `Mcp-Param-*`
     retry: Fields = {}  # `inputResponses` and `requestState`, which only a modern server is given
-    resumes: bool = False  # it answers a modern server's `input_required`, so no other may take it
-    origin: Origin | None = None  # of the outcome which it follows up
+    resumes: bool = False  # it answers a modern server's `input_required`, so only that server may take it
+    origin: Origin | None = None  # where the outcome that this call follows up came from
 
     @property
     def takes_task(self) -> bool:
@@ -155,7 +158,7 @@ class Outcome(Struct, frozen=True):
 
     @property
     def list_ttl(self) -> float:
-        """For how much longer a client may cache it, if it is a legacy server's list."""
+        """For how many more seconds a client may cache the reply, if it is a legacy server's list."""
         return max(0, self.server.list_ttl - self.age)
 
 
@@ -169,7 +172,7 @@ class Subscription(Struct, frozen=True):
 
 
 class SessionInfo(Struct, frozen=True):
-    """One upstream session that is starting or open, as others may know it."""
+    """What other packages may know of an upstream session that is starting or open."""
 
     caller: Caller  # anonymous if callers share it
     client_session: ClientSessionPeer | None  # the legacy client that has it to itself
@@ -179,14 +182,14 @@ SessionFilter = Callable[[SessionInfo], bool]
 
 
 class Stats(Struct, frozen=True):
-    """What an upstream holds at one moment."""
+    """An upstream's sessions and waiting calls at one moment."""
 
     sessions: list[SessionInfo]
     queued: int  # calls that wait for an upstream session
 
 
 class Upstream(Protocol):
-    """One server. Failures are raised as `ProtocolError`, most of them as `BridgeError`."""
+    """Runs calls on one server. Failures are raised as `ProtocolError`, most of them as `BridgeError`."""
 
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
         """What the server says of itself to this client, for `initialize` or `server/discover`."""
@@ -195,28 +198,29 @@ class Upstream(Protocol):
         """Run a call, at most once. Cancel this to cancel the call."""
 
     async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
-        """Open the upstream session that `call.client.handle` is to name. `call` asks, and is not sent."""
+        """Open an upstream session for `call.client.handle`. The call itself is not sent to the server."""
 
     async def close_handle(self, call: Call, peer: CallPeer) -> Outcome:
-        """Close the upstream session that `call.client.handle` names. `call` asks, and is not sent."""
+        """Close the upstream session of `call.client.handle`. The call itself is not sent to the server."""
 
     async def tell(self, client: Client, notification: Notification) -> None:
         """Pass on a client's notification."""
 
     def listen(self, client: Client, wanted: Filter, sink: Sink) -> AbstractAsyncContextManager[Subscription]:
-        """Send changes to `sink` while inside.
+        """Send the server's change notifications to `sink` for as long as the `async with` block lasts.
 
-        If the server fails, a front's subscription is restored without it. Only a modern client, which must
-        be told what it gets, is refused when the first attempt fails.
+        If the server fails, a front's subscription is restored without the front's help. Only a modern
+        client, which must be told what it gets, is refused when the first attempt fails.
         """
 
     def abandon(self, origin: Origin) -> None:
-        """An `input_required` outcome will have no retry."""
+        """Release what is kept for an `input_required` outcome, because no retry will come."""
 
     def forget(self, client: Client) -> None:
-        """A legacy client's session has ended."""
+        """Release what is kept for a client session that has ended."""
 
-    def stats(self) -> Stats: ...
+    def stats(self) -> Stats:
+        """The upstream sessions and waiting calls at this moment."""
 
     def close_sessions(self, chosen: SessionFilter, interrupt: str | None = None) -> None:
         """Close some upstream sessions when their calls have ended, or at once if `interrupt` says why."""

@@ -18,8 +18,8 @@ SMALL_MESSAGE_BYTES = 64 * KIB
 # For the process
 LARGE_REQUESTS_IN_ALL = 2  # times the largest server's budget, so that no one server can use it up
 UNSENT_RESPONSE_BYTES = 128 * MIB  # past it, the response that has waited longest is dropped
-STREAM_SHARE = 0.8  # of the connections, for responses that have no end of their own
-REFUSING_CONNECTIONS = 128  # past `max_connections`, that are told so; more are just closed
+STREAM_SHARE = 0.8  # the share of all connections that endless responses may take
+REFUSING_CONNECTIONS = 128  # connections past `max_connections` that get an error; more are just closed
 VERIFIED_JWTS = 4096
 DIRECTORY_LOCKS = 16_384
 IDLE_REPLICA_CONNECTIONS = 64
@@ -50,7 +50,7 @@ RUNNING_TASKS = 4096
 REPORTED_NAME_CLASHES = 256
 COUNTED_CLIENTS = 200
 COUNTED_SIDES = 8
-LISTED_PARKED_CALLS = 50  # in its status
+LISTED_PARKED_CALLS = 50  # that its status shows
 
 # For a generation
 STARTING_SESSIONS = 8
@@ -82,7 +82,7 @@ RESOURCE_SUBSCRIPTIONS = 1024
 # For a stream to a client
 UNREAD_NOTIFICATION_BYTES = 4 * MIB
 UNREAD_RESPONSE_BYTES = 64 * MIB
-REPLAY_BYTES = 256 * KIB  # kept of what was sent, and held for a client that is not connected
+REPLAY_BYTES = 256 * KIB  # of events that were sent, or that wait for a client that is not connected
 EARLY_NOTIFICATIONS = 256  # that wait for the stream's acknowledgement
 WATCHED_TASKS = 256
 
@@ -95,7 +95,10 @@ BudgetScope = Literal["server", "process"]
 
 
 class OverBudget(Exception):
-    """There is no room. `scope` says whose budget is used up, or that only the caller's share is."""
+    """A budget has no room.
+
+    `scope` says which budget is used up, or "caller" if only the caller's share is.
+    """
 
     def __init__(self, scope: BudgetScope | Literal["caller"]) -> None:
         self.scope = scope
@@ -151,7 +154,10 @@ class Reservation:
         self._holders = 1
 
     def grow_to(self, size: int) -> None:
-        """Raises `OverBudget`, and then holds nothing, so that the requests beside it can finish."""
+        """Reserve `size` bytes in all.
+
+        On `OverBudget` it gives all back, so that other requests can finish.
+        """
         if size > max(self._size, SMALL_MESSAGE_BYTES):
             try:
                 self._budget.take(self._caller, size - self._size)
@@ -161,6 +167,7 @@ class Reservation:
             self._size = size
 
     def hold(self) -> "Reservation":
+        """Add a holder, which must call `release`."""
         self._holders += 1
         return self
 

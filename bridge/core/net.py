@@ -18,7 +18,10 @@ def descriptor_limit() -> int:
 
 
 async def read(descriptor: int) -> bytes:
-    """Waits first, since what is read is usually the reply to what was just written. Empty at the end."""
+    """Read some bytes, or b"" at the end.
+
+    It waits before it tries, since what is read is usually the reply to what was just written.
+    """
     while True:
         await trio.lowlevel.wait_readable(descriptor)
         try:
@@ -28,7 +31,10 @@ async def read(descriptor: int) -> bytes:
 
 
 def write_at_once(descriptor: int, data: bytes) -> memoryview | None:
-    """Returns what there was no room for. An error is left for the stream that writes that."""
+    """Write without waiting, and return what did not fit.
+
+    After an error all the data is returned, so that the stream which writes it later reports the error.
+    """
     try:
         written = os.write(descriptor, data)
     except OSError:
@@ -46,13 +52,10 @@ def is_loopback(host: str) -> bool:
 def host_and_port(address: str) -> tuple[str, int] | None:
     try:
         parts = urlsplit(f"//127.0.0.1:{address}" if address.isdecimal() else f"//{address}")
-        return (
-            (parts.hostname, parts.port)
-            if parts.hostname and parts.port is not None and not parts.path
-            else None
-        )
+        host, port = parts.hostname, parts.port
     except ValueError:
         return None
+    return (host, port) if host and port is not None and not parts.path else None
 
 
 def is_address(address: str) -> bool:
@@ -60,6 +63,6 @@ def is_address(address: str) -> bool:
 
 
 def seems_local(address: str | None) -> bool:
-    """As far as can be told without binding."""
+    """Whether only this machine can reach an address, as far as can be told without binding it."""
     found = host_and_port(address) if address and not address.startswith("unix:") else None
     return found is None or is_loopback(found[0])

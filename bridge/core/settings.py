@@ -31,6 +31,8 @@ class Table(Struct, frozen=True):
 
 
 class ClientCredentials(Table, frozen=True, kw_only=True):
+    """A server's `oauth` table, with which the bridge gets its own access token."""
+
     token_url: str
     client_id: str
     client_secret: str
@@ -40,6 +42,8 @@ class ClientCredentials(Table, frozen=True, kw_only=True):
 
 
 class HandleNames(Table, frozen=True, kw_only=True):
+    """A server's `handle_names` table: what the two tools and the argument that handles add are called."""
+
     open: str = "open_session"
     close: str = "close_session"
     argument: str = "session"
@@ -57,9 +61,8 @@ class _Named(Struct, frozen=True, kw_only=True):
         return BridgeError(self.name, reason, message, may_have_run=may_have_run)
 
     def too_many_rounds(self) -> BridgeError:
-        return self.error(
-            "too_many_rounds", f"The server still wanted input after {MAX_ROUNDS} rounds.", may_have_run=True
-        )
+        text = f"The server still wanted input after {MAX_ROUNDS} rounds."
+        return self.error("too_many_rounds", text, may_have_run=True)
 
     def no_such_handle(self) -> BridgeError:
         return self.error("expired", "The handle's session has ended.", may_have_run=False)
@@ -83,20 +86,19 @@ class FrontSettings(_Named, frozen=True, kw_only=True):
     has_command: bool  # on either side
 
     def purpose(self, kind: str, caller_name: str) -> str:
-        """What binds a token to this server and one caller. A server's name has no spaces."""
+        """The purpose that binds a token to this server and one caller.
+
+        It is unambiguous, because a server's name has no spaces.
+        """
         return f"{kind} {self.name} {caller_name}"
 
     def too_many_large_requests(self) -> BridgeError:
-        return self.error(
-            "busy", "Too many large requests are in flight. Try again shortly.", may_have_run=False
-        )
+        text = "Too many large requests are in flight. Try again shortly."
+        return self.error("busy", text, may_have_run=False)
 
     def request_too_large(self) -> BridgeError:
-        return self.error(
-            "too_large",
-            f"The message is over max_message_bytes ({self.max_message_bytes}).",
-            may_have_run=False,
-        )
+        text = f"The message is over max_message_bytes ({self.max_message_bytes})."
+        return self.error("too_large", text, may_have_run=False)
 
 
 class ServerSettings(_Named, Table, frozen=True, kw_only=True):
@@ -154,7 +156,7 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
 
     @property
     def keeps_state(self) -> bool:
-        """Whether a session holds what its client would miss."""
+        """Whether an upstream session holds state that its client would miss."""
         return self.sessions in ("sticky", "handles")
 
     def redact(self, text: str) -> str:
@@ -168,15 +170,21 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
 
 
 class Share(Table, frozen=True, kw_only=True):
+    """The keys of a `next` table that say which calls go to the next side."""
+
     percent: Annotated[float, Meta(ge=0, le=100)] = 0
     callers: tuple[str, ...] = ()
 
 
 class RolloutSettings(Share, frozen=True, kw_only=True):
+    """A `[servers.NAME.next]` table: the next side's settings, and its share of the calls."""
+
     server: ServerSettings
 
 
 class Jwt(Table, frozen=True, kw_only=True):
+    """The `[auth.jwt]` table: which JWTs are accepted, and which claim names the caller."""
+
     issuer: str
     jwks_url: str | None = None
     scopes: tuple[str, ...] = ()
@@ -186,11 +194,15 @@ class Jwt(Table, frozen=True, kw_only=True):
 
 
 class ProxyHeader(Table, frozen=True, kw_only=True):
+    """The `[auth.header]` table: the header in which a trusted proxy names the caller."""
+
     name: str
     trusted_proxies: Annotated[tuple[str, ...], Meta(min_length=1)]
 
 
 class Auth(Table, frozen=True, kw_only=True):
+    """The `[auth]` table: the ways in which callers are authenticated."""
+
     tokens: dict[str, str] = {}
     jwt: Jwt | None = None
     header: ProxyHeader | None = None
@@ -198,21 +210,28 @@ class Auth(Table, frozen=True, kw_only=True):
 
     @property
     def identifies(self) -> bool:
+        """Whether callers can have names."""
         return bool(self.tokens or self.jwt or self.header)
 
 
 class Fleet(Table, frozen=True, kw_only=True):
+    """The `[fleet]` table: how replicas reach each other."""
+
     advertise: str
     directory: str | None = None
     ca_file: str | None = None
 
 
 class Tracing(Table, frozen=True, kw_only=True):
+    """The `[tracing]` table: where spans are sent."""
+
     endpoint: str
     headers: dict[str, str] = {}
 
 
 class Settings(Table, frozen=True, kw_only=True):
+    """The whole configuration: the file's top-level keys, and its tables."""
+
     version: Literal[1] = 1
     servers: tuple[ServerSettings, ...] = ()
     listen: Annotated[tuple[str, ...], Meta(min_length=1)] = (DEFAULT_LISTEN,)
@@ -232,4 +251,4 @@ class Settings(Table, frozen=True, kw_only=True):
     auth: Auth = Auth()
     fleet: Fleet | None = None
     tracing: Tracing | None = None
-    notes: tuple[str, ...] = ()  # not a key: what a client's file held that was not carried over
+    notes: tuple[str, ...] = ()  # not a key: what was not carried over from a client's file

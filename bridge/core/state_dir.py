@@ -53,6 +53,11 @@ def server_file(state_dir: str | None, name: str, suffix: str) -> Path | None:
 
 
 def load_secrets(secret_file: str | None, state_dir: str | None) -> list[bytes]:
+    """The secrets that seal tokens.
+
+    They come from `secret_file`, or else from a file that is created in `state_dir`. With neither, one is
+    made up that lasts as long as the process.
+    """
     if secret_file is None and state_dir is None:
         return [secrets.token_bytes(32)]
     path = Path(secret_file) if secret_file else Path(state_dir or "", "secret")

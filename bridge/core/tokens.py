@@ -19,9 +19,9 @@ from msgspec import Struct, field
 T = TypeVar("T", bound=msgspec.Struct)
 
 _FORMAT = b"\x01"
-_LABELLED = 4
-_HEADER = 22
-_NONCE = bytes(12)
+_LABELLED = 4  # bytes of the format and the label
+_HEADER = 22  # those, and the salt
+_NONCE = bytes(12)  # a fixed nonce is safe, since no key is used twice
 
 
 def _text(data: bytes) -> str:
@@ -33,7 +33,7 @@ def _cipher(secret: bytes, header: bytes, purpose: str) -> AESGCM:
 
 
 def _bytes(token: str) -> bytes:
-    """Empty unless `token` is in this format, and spelt as `_text` would."""
+    """Decode a token. The result is empty unless the token is in format 1, and spelt as `_text` spells it."""
     try:
         data = base64.urlsafe_b64decode(token + "==")
     except ValueError:
@@ -42,7 +42,7 @@ def _bytes(token: str) -> bytes:
 
 
 class Sealer:
-    """The first secret seals, and all of them open."""
+    """Seals and opens tokens. The first secret encrypts new tokens, and any of the secrets can decrypt."""
 
     def __init__(self, keys: Sequence[bytes]) -> None:
         self.use(keys)
@@ -57,7 +57,7 @@ class Sealer:
         return _text(header + cipher.encrypt(_NONCE, msgspec.msgpack.encode(claims), None))
 
     def open(self, purpose: str, token: str, kind: type[T]) -> T | None:
-        """The claims, or None unless `token` is exactly as this purpose sealed it."""
+        """The token's claims, or None unless it was sealed for this purpose and is unaltered."""
         data = _bytes(token)
         if (secret := self._secrets.get(data[:_LABELLED])) is None:
             return None
@@ -83,5 +83,7 @@ class Sealer:
 
 
 class Node(Struct, array_like=True, frozen=True):
+    """One run of one bridge process, as a token names it, so that a follow-up can find that process."""
+
     run: bytes = field(default_factory=lambda: secrets.token_bytes(6))
     address: str = ""  # where other replicas reach it
