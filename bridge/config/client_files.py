@@ -13,7 +13,7 @@ _TYPES = ("type", "transport", "transportType")
 _URLS = ("httpUrl", "serverUrl", "url")
 _KNOWN_TYPES = ("", "stdio", "local", "http", "streamablehttp", "sse", "remote")
 _ALLOW_LISTS = ("includeTools", "allowedTools", "enabledTools", "tools")
-# These go on working in the client, on its entry for the bridge.
+# These keys go on working in the client, if they are kept on its entry for the bridge.
 TOOL_FILTERS = (*_ALLOW_LISTS, "excludeTools", "disabledTools")
 CLIENT_KEYS = (*TOOL_FILTERS, "autoApprove", "alwaysAllow", "trust", "timeout", "description")
 _ADVICE = {
@@ -38,10 +38,12 @@ def is_json(path: Path, text: str) -> bool:
 
 
 class _LeftOut(Exception):
-    pass
+    """An entry cannot be carried over. The message says why."""
 
 
 class ClientFile:
+    """A client's JSON file, converted to `[servers.NAME]` tables, with notes on what could not be kept."""
+
     def __init__(self, path: Path, text: str) -> None:
         """Raises `ConfigError`."""
         self.path = path.absolute()
@@ -70,9 +72,8 @@ class ClientFile:
             document = {key: value for key, value in document.items() if key != "mcp"} | nested
         top = "mcpServers" if "mcpServers" in document else "servers"
         if not isinstance(entries := document.get(top), dict):
-            raise ConfigError(
-                'it has no "mcpServers" or "servers" object, in which clients list their servers.'
-            )
+            text = 'it has no "mcpServers" or "servers" object, in which clients list their servers.'
+            raise ConfigError(text)
         for key, value in document.items():
             if key not in (top, "$schema") and value:
                 self._leave(spelt((key,)), _ADVICE.get(key, ""))
@@ -109,7 +110,8 @@ class ClientFile:
         else:
             raise _LeftOut("It has no command and no URL.")
         for key, value in rest.items():
-            if value != ["*"] if key in _ALLOW_LISTS else value:  # an empty one of those allows nothing
+            matters = value != ["*"] if key in _ALLOW_LISTS else value  # an empty allow list allows nothing
+            if matters:
                 self._leave(f"{self._where}.{spelt((key,))}", _ADVICE.get(key, ""))
         return {key: value for key, value in table.items() if value}
 
@@ -126,9 +128,8 @@ class ClientFile:
         if command in ("cmd", "cmd.exe") and isinstance(args, list) and args[:1] == ["/c"] and args[1:]:
             _, command, *args = args
             self._leave(f"{self._where}: cmd /c", "Only Windows needs it.")
-        own = (
-            [name for name in rest["env"] if name.isidentifier()] if isinstance(rest.get("env"), dict) else []
-        )
+        env = rest.get("env")
+        own = [name for name in env if name.isidentifier()] if isinstance(env, dict) else []
         return {
             "command": self._text(command),
             "args": [self._argument(arg, own) for arg in args] if isinstance(args, list) else args,
@@ -138,7 +139,10 @@ class ClientFile:
         }
 
     def _argument(self, value: object, own: list[str]) -> object:
-        """`${NAME}` of the entry's own `env` is for the command to fill in, as mcp-remote does."""
+        """Convert an argument. A `${NAME}` from the entry's own `env` is left for the command to fill in.
+
+        mcp-remote, for one, expects that.
+        """
         text = self._text(value)
         for name in own:
             if isinstance(value, str) and isinstance(text, str) and f"${{{name}}}" in value:
@@ -175,6 +179,7 @@ class ClientFile:
         )
 
     def _variable(self, inside: str) -> str:
+        """What a client's `${inside}` becomes in the bridge's own syntax."""
         fixed = {"userHome": "${HOME}", "pathSeparator": "/", "/": "/"}
         if self._workspace:
             fixed |= {
@@ -184,9 +189,8 @@ class ClientFile:
         if inside in fixed:
             return fixed[inside]
         own = inside.removeprefix("env:")
-        if re.fullmatch(r"[A-Za-z_]\w*(:-.*)?|file:.+", own, re.ASCII) and not inside.startswith(
-            "workspaceFolder"
-        ):
+        same_syntax = re.fullmatch(r"[A-Za-z_]\w*(:-.*)?|file:.+", own, re.ASCII)
+        if same_syntax and not inside.startswith("workspaceFolder"):
             return f"${{{own}}}"
         words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", inside, flags=re.ASCII).strip("_").upper()
         name = words if words[:1].isalpha() else f"VALUE_{words}"
@@ -197,7 +201,7 @@ class ClientFile:
 
 
 def _parse(text: str) -> dict[str, Any]:
-    import json5  # here, since most bridges read TOML
+    import json5  # imported here, since most bridges read TOML
 
     try:
         # Numbers stay as they were written, since each is an argument or a variable's value.

@@ -1,4 +1,4 @@
-"""Decoding a table into its settings type, with a message for a person at each way that can fail."""
+"""Converts a table to its settings type, and explains each failure in words that an operator can act on."""
 
 import difflib
 import functools
@@ -13,6 +13,7 @@ from bridge.core.settings import Auth, ServerSettings, Settings, Share, Table
 T = TypeVar("T", bound=Table)
 
 _NOT_KEYS: dict[type[Table], tuple[str, ...]] = {ServerSettings: ("name", "secrets"), Settings: ("notes",)}
+# Where each table's keys belong, for telling an operator who put one in the wrong place.
 _HOMES = {
     Settings: "above the first [table]",
     Auth: "under [auth]",
@@ -20,6 +21,7 @@ _HOMES = {
     Share: "under [servers.NAME.next]",
 }
 
+# Keys that may stand in the same table, and so are also suggested for a misspelt one.
 _BESIDE: dict[type[Table], tuple[str, ...]] = {ServerSettings: Share.__struct_fields__}
 
 
@@ -38,8 +40,8 @@ def decode(values: object, kind: type[T]) -> T:
             raise ConfigError(f"there is no such key here. {_advice(name, kind)}", key=(name,))
         try:
             decoded[name] = _decode_value(value, fields[name].type)
-        except ConfigError as mistake:
-            raise mistake.under(name) from None
+        except ConfigError as error:
+            raise error.under(name) from None
     for name, field in fields.items():
         if field.required and name not in decoded:
             raise ConfigError(f"add this key, with {_described(inspect.type_info(field.type))}.", key=(name,))

@@ -1,4 +1,4 @@
-"""The configuration file."""
+"""Reads the configuration file, whether it is TOML or an MCP client's JSON, into `Settings`."""
 
 import io
 import re
@@ -19,8 +19,21 @@ from bridge.core.settings import RolloutSettings, ServerSettings, Settings, Shar
 
 _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _PATHS = ("tls_cert", "tls_key", "state_dir", "secret_file", "cwd", "ca_file", "env_file")
-# `next` takes its server's keys, except those that say what it is. It cannot change those of the front.
-_OWN = ("command", "args", "env", "env_file", "cwd", "url", "headers", "ca_file", "oauth", "era", "transport")
+# `next` inherits its server's keys, except these, which say what the server is and how it is reached.
+_NOT_INHERITED = (
+    "command",
+    "args",
+    "env",
+    "env_file",
+    "cwd",
+    "url",
+    "headers",
+    "ca_file",
+    "oauth",
+    "era",
+    "transport",
+)
+# `next` cannot set these, because both sides share one front.
 _COMMON = (
     "allow",
     "forward_auth",
@@ -33,7 +46,7 @@ _COMMON = (
 
 
 def load(path: Path, overrides: dict[str, Any]) -> Settings:
-    """`overrides` take the place of the file's top-level keys. Raises `ConfigError`."""
+    """Read and check a file. `overrides` take the place of its top-level keys. Raises `ConfigError`."""
     try:
         text, directory = read_text(path), path.absolute().parent
         if not is_json(path, text):
@@ -43,8 +56,8 @@ def load(path: Path, overrides: dict[str, Any]) -> Settings:
             raise ConfigError(" ".join(["it has no server that can be carried over.", *source.notes]))
         settings = _settings({"servers": source.tables}, directory, overrides)
         return structs.replace(settings, notes=tuple(source.notes))
-    except ConfigError as mistake:
-        raise ConfigError(f"{path}: {mistake}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
     except RecursionError:
         raise ConfigError(f"{path}: its tables are nested too deeply.") from None
 
@@ -66,7 +79,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _unseen(text: str, error: str) -> str:
-    """A curly quote or a no-break space looks right, so it is named."""
+    """Name the character at a syntax error if it is not ASCII, since a curly quote can look right."""
     if place := re.search(r"line (\d+), column (\d+)", error):
         found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not found.isascii():
@@ -85,18 +98,17 @@ def _settings(document: dict[str, Any], directory: Path, overrides: dict[str, An
         auth["jwt"] = _located(auth["jwt"], directory, "auth", "jwt")
     if isinstance(values.get("fleet"), dict):
         values["fleet"] = _located(values["fleet"], directory, "fleet")
-    # First alone, since a misspelt [servers] is a likelier mistake than none.
+    # The top level is checked first, since a misspelt [servers] is likelier than a missing one.
     inherited = {"max_message_bytes": daemon_settings(values, []).max_message_bytes}
     if not tables:
-        raise ConfigError(
-            'add a table such as [servers.files], with command = "..." or url = "...".', key="servers"
-        )
+        text = 'add a table such as [servers.files], with command = "..." or url = "...".'
+        raise ConfigError(text, key="servers")
     servers = []
     for name, table in tables.items():
         try:
             servers.append(_server(name, table, inherited, directory))
-        except ConfigError as mistake:
-            raise mistake.under("servers", name) from None
+        except ConfigError as error:
+            raise error.under("servers", name) from None
     return daemon_settings(values, servers)
 
 
@@ -111,8 +123,8 @@ def _server(name: str, table: object, inherited: dict[str, Any], directory: Path
         return server
     try:
         rollout = _rollout(server, table["next"], inherited | own, directory)
-    except ConfigError as mistake:
-        raise mistake.under("next") from None
+    except ConfigError as error:
+        raise error.under("next") from None
     return structs.replace(server, next=rollout)
 
 
@@ -125,14 +137,11 @@ def _rollout(
         raise ConfigError("both sides have the same. Put it in the server's own table.", key=misplaced[0])
     shares = {key: table.pop(key) for key in keys_of(Share).keys() & table.keys()}
     share = decode(Variables(directory).expand(shares), Share)
-    server = _side(
-        current.name, {key: value for key, value in parent.items() if key not in _OWN} | table, directory
-    )
+    inherited = {key: value for key, value in parent.items() if key not in _NOT_INHERITED}
+    server = _side(current.name, inherited | table, directory)
     if (server.sessions == "handles") != (current.sessions == "handles"):
-        raise ConfigError(
-            "handles change the tools that clients see, so both sides or neither must have them.",
-            key="sessions",
-        )
+        text = "handles change the tools that clients see, so both sides or neither must have them."
+        raise ConfigError(text, key="sessions")
     return RolloutSettings(percent=share.percent, callers=share.callers, server=server)
 
 
@@ -146,12 +155,12 @@ def _side(name: str, table: dict[str, Any], directory: Path) -> ServerSettings:
     if isinstance(args := values.get("args"), list):
         values["args"] = [_as_text(arg) for arg in args]
     if isinstance(roots := values.get("roots"), list):
-        values["roots"] = [_from(directory, root) for root in roots]
+        values["roots"] = [_resolved(directory, root) for root in roots]
     return server_settings(values, name, variables.secrets)
 
 
 def _read_env_file(path: Path) -> dict[str, str]:
-    from dotenv.parser import parse_stream  # here, since most bridges have no such file
+    from dotenv.parser import parse_stream  # imported here, since most bridges have no such file
 
     try:
         lines = list(parse_stream(io.StringIO(read_text(path))))
@@ -163,18 +172,22 @@ def _read_env_file(path: Path) -> dict[str, str]:
 
 
 def _as_text(value: object) -> object:
-    """`PORT = 8080` and `DEBUG = true` can mean only one thing. `1.10` could mean two."""
+    """Spell an integer or a boolean as text.
+
+    A float is left to be refused, since `1.10` would become "1.1".
+    """
     return str(value).lower() if isinstance(value, int) else value
 
 
 def _located(table: dict[str, Any], directory: Path, *under: str) -> dict[str, Any]:
+    """`table`, with each relative path in it resolved against `directory`."""
     for key in _PATHS:
         if isinstance(path := table.get(key), str) and "\0" in path:
             raise ConfigError("remove the NUL character, which no path can hold.", key=(*under, key))
-    return {key: _from(directory, value) if key in _PATHS else value for key, value in table.items()}
+    return {key: _resolved(directory, value) if key in _PATHS else value for key, value in table.items()}
 
 
-def _from(directory: Path, path: object) -> object:
+def _resolved(directory: Path, path: object) -> object:
     if isinstance(path, str) and path:
         return str(Path.home() / path[2:] if path.startswith("~/") else directory / path)
     return path

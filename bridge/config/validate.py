@@ -1,4 +1,4 @@
-"""The settings of the whole daemon: checks across tables."""
+"""Checks of the top-level keys, of keys across tables, and of common kinds of value such as URLs."""
 
 import ipaddress
 import re
@@ -27,17 +27,15 @@ def daemon_settings(values: dict[str, Any], servers: list[ServerSettings]) -> Se
     if settings.public_url is not None:
         parts = url("public_url", settings.public_url)
         if not re.fullmatch(r"[\w.~%:/\[\]-]+", settings.public_url, re.ASCII) or parts.path.endswith("/mcp"):
-            raise ConfigError(
-                "give the URL of the bridge's root, like https://mcp.example.com.", key="public_url"
-            )
+            text = "give the URL of the bridge's root, like https://mcp.example.com."
+            raise ConfigError(text, key="public_url")
     for allowed in settings.allowed_origins:
         origin("allowed_origins", allowed)
     if any("/" in host for host in settings.allowed_hosts):
         raise ConfigError("give host names, like mcp.example.com, not URLs.", key="allowed_hosts")
     if bool(settings.tls_cert) != bool(settings.tls_key):
-        raise ConfigError(
-            "add this key: TLS needs both files.", key="tls_key" if settings.tls_cert else "tls_cert"
-        )
+        text = "add this key: TLS needs both files."
+        raise ConfigError(text, key="tls_key" if settings.tls_cert else "tls_cert")
     if settings.tracing:
         url("tracing.endpoint", settings.tracing.endpoint)
         headers("tracing.headers", settings.tracing.headers)
@@ -55,18 +53,16 @@ def _need_extra(key: str, extra: str, *modules: str) -> None:
     except ModuleNotFoundError:
         found = False
     if not found:
-        raise ConfigError(
-            f"this needs the {extra} extra. In a clone of mcp-bridge: pip install '.[{extra}]'", key=key
-        )
+        text = f"this needs the {extra} extra. In a clone of mcp-bridge: pip install '.[{extra}]'"
+        raise ConfigError(text, key=key)
 
 
 def _check_fleet(settings: Settings, fleet: Fleet) -> None:
     if not re.fullmatch(r"unix:[^\0]+", fleet.advertise):
         origin("fleet.advertise", fleet.advertise)
         if url("fleet.advertise", fleet.advertise).hostname in ("0.0.0.0", "::"):
-            raise ConfigError(
-                "give an address at which the others reach this very replica.", key="fleet.advertise"
-            )
+            text = "give an address at which the others reach this very replica."
+            raise ConfigError(text, key="fleet.advertise")
     ca_file("fleet.ca_file", fleet.ca_file)
     if not settings.secret_file:
         text = "add this key. Replicas need the same secret, such as `openssl rand -hex 32` prints."
@@ -75,17 +71,13 @@ def _check_fleet(settings: Settings, fleet: Fleet) -> None:
         raise ConfigError("add this key, so that every replica expects the same audience.", key="public_url")
     if fleet.directory is not None:
         if not fleet.directory.startswith("unix:///"):
-            as_http = (
-                re.sub(r"^redis(s?)://", r"http\1://", fleet.directory)
-                if fleet.directory[:5] == "redis"
-                else ""
-            )
+            is_redis = fleet.directory.startswith("redis")
+            as_http = re.sub(r"^redis(s?)://", r"http\1://", fleet.directory) if is_redis else ""
             try:
                 url("fleet.directory", as_http)
             except ConfigError:
-                raise ConfigError(
-                    "give redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH.", key="fleet.directory"
-                ) from None
+                text = "give redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH."
+                raise ConfigError(text, key="fleet.directory") from None
         _need_extra("fleet.directory", "directory", "coredis")
 
 
@@ -94,13 +86,11 @@ def _check_auth(auth: Auth) -> None:
     for caller, token in auth.tokens.items():
         key = ("auth", "tokens", caller)
         if not caller or not re.fullmatch(r"[\x21-\x7e]+", token):
-            raise ConfigError(
-                "give a name and a token of ASCII with no spaces, as `openssl rand -hex 32` prints.", key=key
-            )
+            text = "give a name and a token of ASCII with no spaces, as `openssl rand -hex 32` prints."
+            raise ConfigError(text, key=key)
         if owners.setdefault(token, caller) != caller:
-            raise ConfigError(
-                f"{spelt((owners[token],))} has the same token. Give each caller its own.", key=key
-            )
+            text = f"{spelt((owners[token],))} has the same token. Give each caller its own."
+            raise ConfigError(text, key=key)
     if auth.jwt:
         if auth.jwt.jwks_url is None:
             safe_url("auth.jwt.issuer", auth.jwt.issuer)
@@ -150,9 +140,8 @@ def url(key: str, value: str, other_forms: str = "") -> SplitResult:
                 return parts
     except ValueError:
         pass
-    raise ConfigError(
-        f"this must look like http://HOST:PORT/PATH or https://HOST/PATH{other_forms}.", key=key
-    )
+    text = f"this must look like http://HOST:PORT/PATH or https://HOST/PATH{other_forms}."
+    raise ConfigError(text, key=key)
 
 
 def safe_url(key: str, value: str) -> None:
@@ -164,9 +153,8 @@ def safe_url(key: str, value: str) -> None:
 def origin(key: str, value: str) -> None:
     parts = url(key, value)
     if parts.path.strip("/") or parts.query or parts.fragment or parts.username or not value.isascii():
-        raise ConfigError(
-            "give only the scheme, host and port, in ASCII, like https://app.example.com.", key=key
-        )
+        text = "give only the scheme, host and port, in ASCII, like https://app.example.com."
+        raise ConfigError(text, key=key)
 
 
 def headers(key: str, values: Mapping[str, str], reserved: Collection[str] = ()) -> None:
@@ -174,16 +162,14 @@ def headers(key: str, values: Mapping[str, str], reserved: Collection[str] = ())
         if not is_header_name(name) or name.lower() in reserved:
             raise ConfigError("a name is not a valid header name, or is one that the bridge sets.", key=key)
         if not re.fullmatch(r"[\x20-\x7e]*", value) or value != value.strip():
-            raise ConfigError(
-                f"the value of {name} must be one line of ASCII, with no space at its ends.", key=key
-            )
+            text = f"the value of {name} must be one line of ASCII, with no space at its ends."
+            raise ConfigError(text, key=key)
 
 
 def scopes(key: str, values: Iterable[str]) -> None:
     if not all(re.fullmatch(r"[\x21\x23-\x5b\x5d-\x7e]+", scope) for scope in values):
-        raise ConfigError(
-            "give each scope as an item of its own, in ASCII, with no spaces or quotes.", key=key
-        )
+        text = "give each scope as an item of its own, in ASCII, with no spaces or quotes."
+        raise ConfigError(text, key=key)
 
 
 def ca_file(key: str, path: str | None) -> None:

@@ -13,6 +13,8 @@ from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings
 from bridge.protocol.headers import is_header_name
 
+_COMMAND_KEYS = ("args", "env_file", "env", "cwd")
+_URL_KEYS = ("headers", "ca_file", "oauth", "forward_auth")
 _URL_MAX_SESSIONS = 256
 _OWN_HEADERS = ("content-length", "transfer-encoding", "mcp-session-id", "mcp-protocol-version")
 _SECRET_NAME = re.compile("key|token|secret|pass|credential|auth|cookie", re.IGNORECASE)
@@ -22,7 +24,11 @@ _MIN_SECRET = 8  # anything shorter would be found in ordinary words
 def server_settings(
     values: dict[str, Any], name: str = "default", secrets: Iterable[str] = (), local: bool = False
 ) -> ServerSettings:
-    """`local` is for the one client that launched the bridge, and could have launched the server."""
+    """Decode and check one server's table.
+
+    `local` means that the bridge serves only the client that launched it, which could as well have launched
+    the server. That changes some defaults.
+    """
     if local:
         values = {"sessions": "sticky"} | values
     if (local or "url" in values) and values.get("sessions") != "single":
@@ -33,13 +39,10 @@ def server_settings(
     if ("command" in values) == ("url" in values):
         raise ConfigError("give the server either a command or a url.")
     remote = server.url is not None
-    for key in (
-        ("args", "env_file", "env", "cwd") if remote else ("headers", "ca_file", "oauth", "forward_auth")
-    ):
+    for key in _COMMAND_KEYS if remote else _URL_KEYS:
         if getattr(server, key):
-            raise ConfigError(
-                f"this is only for a server given by {'command' if remote else 'url'}.", key=key
-            )
+            text = f"this is only for a server given by {'command' if remote else 'url'}."
+            raise ConfigError(text, key=key)
     if server.transport != "auto" and not remote:
         raise ConfigError("this is only for a server given by url.", key="transport")
     if server.transport == "sse" and server.era == "modern":
@@ -57,7 +60,7 @@ def server_settings(
 def _secrets(server: ServerSettings, filled_in: Iterable[str]) -> tuple[str, ...]:
     found = [value for name, value in (server.env | server.headers).items() if _SECRET_NAME.search(name)]
     found += [*filled_in, server.oauth.client_secret if server.oauth else ""]
-    # A log takes a key of many lines one line at a time, and a server may leave out the "Bearer".
+    # Each word counts too: a key of many lines is logged line by line, and a server may leave out "Bearer".
     parts = {part for secret in found for part in (secret, *secret.split())}
     return tuple(sorted((part for part in parts if len(part) >= _MIN_SECRET), key=lambda p: (-len(p), p)))
 
@@ -73,16 +76,13 @@ def _check_roots(server: ServerSettings) -> None:
 def _check_additions(server: ServerSettings) -> None:
     names = server.handle_names.as_tuple()
     if not all(re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) for name in names) or names.open == names.close:
-        raise ConfigError(
-            "give different names of ASCII letters, digits, dots and dashes.", key="handle_names"
-        )
+        text = "give different names of ASCII letters, digits, dots and dashes."
+        raise ConfigError(text, key="handle_names")
     for tool, headers in server.header_params.items():
-        if not all(map(is_header_name, headers.values())) or len(set(map(str.lower, headers.values()))) < len(
-            headers
-        ):
-            raise ConfigError(
-                'give each argument a header of its own, like region = "Region".', key=("header_params", tool)
-            )
+        distinct = {header.lower() for header in headers.values()}
+        if not all(map(is_header_name, headers.values())) or len(distinct) < len(headers):
+            text = 'give each argument a header of its own, like region = "Region".'
+            raise ConfigError(text, key=("header_params", tool))
 
 
 def missing_root(server: ServerSettings) -> str | None:
@@ -121,8 +121,7 @@ def _check_credentials(server: ServerSettings) -> None:
         validate.safe_url("oauth.token_url", server.oauth.token_url)
         validate.scopes("oauth.scopes", server.oauth.scopes)
     if server.forward_auth and (server.sessions == "single" or not server.isolate_callers):
-        raise ConfigError(
-            'callers cannot share sessions. Remove "single" or isolate_callers.', key="forward_auth"
-        )
+        text = 'callers cannot share sessions. Remove "single" or isolate_callers.'
+        raise ConfigError(text, key="forward_auth")
     if server.forward_auth and server.allow is not None:
         raise ConfigError("with forward_auth the server decides who may call. Remove this.", key="allow")

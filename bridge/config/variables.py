@@ -10,14 +10,16 @@ from bridge.core.settings import INHERITED_VARIABLES
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)(?::-(.*))?", re.ASCII | re.DOTALL)
-# Less those that stand for the bytes of a path that is not UTF-8.
+# Lone surrogates, except those that stand for the bytes of a path that is not UTF-8.
 _HALF_PAIR = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
-_MAX_INT_BITS = 4096  # Python will not spell a number of any length
+_MAX_INT_BITS = 4096  # Python refuses to convert a very long number to text
 
 
 class Variables:
+    """Fills in the references in a table's strings, and collects the values that must not be shown."""
+
     def __init__(self, directory: Path) -> None:
-        """`directory` is the configuration file's."""
+        """`directory` holds the configuration file. `${file:PATH}` looks there, unless systemd gives one."""
         self.secrets: set[str] = set()  # what was filled in, less what is plainly harmless
         self._files = Path(os.environ.get("CREDENTIALS_DIRECTORY") or directory)
 
@@ -40,17 +42,15 @@ class Variables:
         if reference[2] and reference[1].startswith("file:"):
             return self._read(self._files / reference[1].removeprefix("file:"), key)
         if not reference[2] or not (variable := _VARIABLE.fullmatch(reference[1])):
-            raise ConfigError(
-                "write ${VAR}, ${VAR:-default} or ${file:PATH}, or $${ for a literal ${.", key=key
-            )
+            text = "write ${VAR}, ${VAR:-default} or ${file:PATH}, or $${ for a literal ${."
+            raise ConfigError(text, key=key)
         name, default = variable.groups()
         value = os.environ.get(name)
         if not value and default is not None:
             return default
         if value is None:
-            raise ConfigError(
-                f"the variable {name} is not set. Set it, or write ${{{name}:-default}}.", key=key
-            )
+            text = f"the variable {name} is not set. Set it, or write ${{{name}:-default}}."
+            raise ConfigError(text, key=key)
         if name not in INHERITED_VARIABLES and not name.endswith("_DIRECTORY"):
             self.secrets.add(value)
         return value
