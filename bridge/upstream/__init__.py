@@ -1,8 +1,21 @@
-"""The side that faces servers.
+"""The side of the bridge that faces servers. In this package a bare "session" is an upstream session.
 
-A *transport* moves bytes, and a *connection* matches replies to requests over one. A *session* is a
-connection to a legacy server after its handshake. A *lease* is one call's stay on a session; on an
-*interactive* server, one that asks questions, it keeps other askable calls out, which is what makes a
-question's owner certain. A *pool* is the sessions of one caller and profile, with the calls that wait
-for them.
+pooled.py         `PooledUpstream`: leases a session for each call, and runs the call there. Start here.
+context.py        what a generation's sessions share, and what has been learned of the server
+pool/             which session a call runs on
+handshake.py      opens a session, and finds the server's era
+session.py        the life cycle of a session, in either era
+legacy/           sessions with legacy servers
+modern/           sessions with modern servers
+multiplexer.py    keeps apart the clients that share a session
+subscriptions.py  the subscribers that a session feeds
+tool_catalog.py   what must be known of a tool before it is called
+list_cache.py     cached pages of lists
+connection.py     matches replies to requests
+transports/       stdio and the HTTP transports
+server_log.py     a server's stderr and other stray text
+
+A *transport* moves messages, and a *connection* matches replies to requests over one. A *dialect* is a way to
+speak to a server: "modern", "legacy" or "sse". A *pool* is the sessions that some calls may share, with the
+calls that wait for them. A server is *interactive* once it is known to ask questions.
 """

@@ -14,12 +14,12 @@ from bridge.protocol.jsonrpc import Id, Message, Notification, Reply, Request, R
 from bridge.protocol.raw_json import Fields, fields
 from bridge.upstream.transports.base import SessionGone, Transport
 
-# Sees every message, and whether it goes to the server.
+# A tap is shown every message, with True if it goes to the server and False if it comes from there.
 Tap = Callable[[Message, bool], None]
 
 
 class PendingRequest:
-    """A request that has been sent."""
+    """A request that has been sent to a server. It is settled when it gets a reply, or fails."""
 
     def __init__(self, id: int) -> None:
         self.id = id
@@ -29,7 +29,7 @@ class PendingRequest:
 
     @property
     def was_lost(self) -> bool:
-        """Whether it failed on its way, so that the server may be working on it still."""
+        """Whether the request failed in transit, so that the server may still be working on it."""
         return isinstance(self.outcome, BridgeError) and self.outcome.may_have_run and not self.answered
 
     async def reply(self) -> Reply:
@@ -60,7 +60,7 @@ class Connection:
     def __init__(self, settings: ServerSettings, transport: Transport, tap: Tap | None):
         self.transport = transport
         self.closed: BridgeError | None = None
-        self.takes_stray_errors: int | None = None  # the request that an error with a wrong id must be for
+        self.takes_stray_errors: int | None = None  # the request that gets any error with a wrong id
         self._settings = settings
         self._tap = tap
         self._ids = itertools.count(1)
@@ -94,7 +94,7 @@ class Connection:
         return pending
 
     async def request(self, method: str, params: Fields) -> Reply:
-        """A request of the bridge's own, whose reply can simply be dropped if it is cancelled."""
+        """Make a request for the bridge itself. If this is cancelled, the reply is just dropped."""
         pending = self.start(method, params)
         try:
             return await pending.reply()
@@ -102,7 +102,10 @@ class Connection:
             self.forget(pending)
 
     async def try_request(self, method: str, params: Fields) -> Reply | None:
-        """As `request`, for one that a call can do without. Fails only if the session has gone."""
+        """Make a request that a call can do without, and return None if it fails.
+
+        It still raises if the session has gone, or the server is unreachable or refuses the credentials.
+        """
         try:
             reply = await self.request(method, params)
         except BridgeError as cause:
@@ -126,7 +129,7 @@ class Connection:
             pending.settled.set()
             self.handler.on_settled(pending)
 
-    # The transport's side
+    # What the transport reports, as to a `Receiver`
 
     def receive(self, data: bytes | Oversized, via_request: int | None = None) -> bool:
         if isinstance(data, Oversized):
@@ -162,7 +165,7 @@ class Connection:
         return id in self._pending
 
     def fail(self, id: int, cause: BridgeError) -> None:
-        # Here, too large is said only of a whole response.
+        # A transport reports "too_large" only for a whole response, so the server did answer.
         self._settle(id, cause, answered=cause.reason == "too_large")
 
     def expire(self) -> None:

@@ -1,4 +1,4 @@
-"""What all the sessions of one server share."""
+"""What all the upstream sessions of one generation share, and what has been learned of their server."""
 
 import hashlib
 from collections import Counter
@@ -24,16 +24,21 @@ from bridge.upstream.transports.base import Dialect
 
 
 class UsageCounter(Protocol):
+    """Where an upstream counts a server's failures, and its use of features that are being retired."""
+
     failure_counts: Counter[Failure]
 
     def count_use(self, feature: Feature) -> None: ...
 
 
 def target_of(server: ServerSettings) -> bytes:
+    """A digest of a server's command or URL, which tells whether two settings reach the same server."""
     return hashlib.sha256(msgspec.json.encode([server.command, server.args, server.url])).digest()
 
 
 class _Record(msgspec.Struct):
+    """The format of the state file in which `LearnedFacts` are kept."""
+
     version: int
     target: str  # a digest of the command or URL, so that another server of this name starts afresh
     interactive: bool = False
@@ -41,7 +46,10 @@ class _Record(msgspec.Struct):
 
 
 class LearnedFacts:
-    """What has been learned about one server. Losing it costs only learning it again."""
+    """A server's dialect, and whether it asks questions, kept across restarts.
+
+    If the file is lost, they are just learned again.
+    """
 
     def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
         target = target_of(server).hex()
@@ -84,6 +92,12 @@ class LearnedFacts:
 
 
 class UpstreamContext:
+    """What the pools and upstream sessions of one generation share.
+
+    That is its settings, its transports and its log, and what is known so far of the server: its dialect, and
+    whether it is interactive.
+    """
+
     def __init__(
         self,
         settings: ServerSettings,
@@ -102,10 +116,10 @@ class UpstreamContext:
         self.offers = Offers(settings)
         self.interactive = facts.has_asked if settings.interactive == "auto" else settings.interactive
         self.dialects = connector.dialects
-        # The best guess, until a session opens. Each new session tries this one first.
+        # This is a guess until a session opens. Each new session tries this dialect first.
         self.dialect = facts.dialect if facts.dialect in self.dialects else self.dialects[0]
         self.era_changed = trio.Event()
-        self.has_opened = False  # a session, so that `dialect` is more than a guess
+        self.has_opened = False  # whether a session has ever opened, so that `dialect` is more than a guess
         self.list_changes: Counter[str] = Counter()  # by capability
         self._facts = facts
         self._warned: set[str] = set()
@@ -134,7 +148,7 @@ class UpstreamContext:
         return not self.modern and self.offers.has_own_session(client)
 
     def list_audiences(self, client: Client) -> tuple[Hashable, Hashable]:
-        """Who is sure to get the same list as `client`: one that is private, and one that is public."""
+        """Two keys for the clients that get the same list as `client`: if it is private, and if public."""
         if not self.modern:
             return self.offers.legacy_key(client), None
         capabilities = canonical(self.offers.declared_to_modern(client))
@@ -161,7 +175,7 @@ class UpstreamContext:
             self.era_changed = trio.Event()
 
     def note_answerable(self, method: str) -> None:
-        """A question is about to be put to a client, or answered by the bridge."""
+        """Count a question that is about to be put to a client, or answered by the bridge."""
         if method in (SAMPLE, LIST_ROOTS):
             self.count_use("sampling" if method == SAMPLE else "roots")
 

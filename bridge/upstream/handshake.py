@@ -1,4 +1,4 @@
-"""Opening a session, which is also how a server's era and transport are found.
+"""Opening an upstream session, which is also how a server's era and transport are found.
 
 Each dialect that the settings allow is tried in turn, the likeliest first. So a server that has been
 upgraded or rolled back is found again by the next session that opens.
@@ -33,7 +33,7 @@ from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.session import Observer, Opened, UpstreamSession
 from bridge.upstream.transports.base import Dialect, InitializeRefused, Rejected
 
-_PROBE_WAIT = 5  # on stdio, where some legacy servers never answer
+_PROBE_WAIT = 5  # seconds for `server/discover` on stdio, where some legacy servers never answer it
 
 
 class _Opening:
@@ -73,7 +73,7 @@ class Handshake:
     _questions: QuestionRouter  # of the latest connection
 
     def __init__(self, context: UpstreamContext, key: PoolKey, client: Client) -> None:
-        """`key` is the session's if the server turns out to be legacy. `client` is the one that it is for."""
+        """Prepare to open a session for `client`. `key` is its pool's, if the server proves legacy."""
         self.client_session = client.client_session if key.client_session else None
         self._context = context
         self._settings = context.settings
@@ -87,12 +87,12 @@ class Handshake:
             protocolVersion=revision.name, capabilities=capabilities, clientInfo=info
         )
         self._connection: Connection | None = None
-        self._transport_task: tuple[trio.CancelScope, trio.Event] | None = None  # its scope, and its end
+        self._transport_task: tuple[trio.CancelScope, trio.Event] | None = None  # to stop it, and await it
         self._silent_probe: PendingRequest | None = None
         self._aborted: BridgeError | None = None
 
     async def run(self, nursery: trio.Nursery, pool_for: Callable[[PoolKey], Observer]) -> UpstreamSession:
-        """The session's transport runs in `nursery`, until that is cancelled. Raises `BridgeError`."""
+        """Open the session, whose transport then runs in `nursery`. Raises `BridgeError`."""
         self._nursery = nursery
         with trio.move_on_after(self._settings.start_timeout) as timeout:
             dialect, description = await self._try_each_dialect()
@@ -138,7 +138,7 @@ class Handshake:
     async def _connect(self, dialect: Dialect) -> Connection:
         context, earlier = self._context, self._connection
         if earlier and not earlier.closed and earlier.transport.runs_server:
-            return earlier  # one process can hear both openings, and starting another may take many seconds
+            return earlier  # one process can be tried in both eras, and another may take long to start
         if earlier and self._transport_task:
             earlier.close(self._settings.error("interrupted", "Another dialect is next.", may_have_run=False))
             self._transport_task[0].cancel()
@@ -181,12 +181,13 @@ class Handshake:
             return await pending.reply()
         except BridgeError as cause:
             if cause.reason == "server_exited":
-                raise self._rejected(str(cause)) from None  # as some do at a method they do not know
+                raise self._rejected(str(cause)) from None  # some servers exit at an unknown method
             raise
         finally:
             connection.takes_stray_errors = None
 
     async def _probe(self) -> ServerDescription:
+        """Try the modern dialect, by sending `server/discover`."""
         connection = await self._connect("modern")
         pending = connection.start("server/discover", fields(_meta=own_meta(NEWEST_MODERN)))
         # Once `initialize` has been refused, or if it may not be sent, there is nothing else to try.
@@ -201,6 +202,7 @@ class Handshake:
         raise self._rejected("The server did not answer server/discover.")
 
     async def _judge(self, connection: Connection, reply: Reply) -> ServerDescription:
+        """Read the reply to `server/discover`. Raises `Rejected` if another dialect is worth trying."""
         if reply.failed and (revision := newest_modern(listed_versions(reply))):
             reply = await connection.request("server/discover", fields(_meta=own_meta(revision)))
         versions = listed_versions(reply)
@@ -222,7 +224,7 @@ class Handshake:
         except BridgeError:
             if connection is not earlier or not connection.closed:
                 raise
-        # The probe killed it, only not at once.
+        # The earlier `server/discover` made the process exit after a delay, so a new one is started.
         return await self._initialize(await self._connect(dialect))
 
     async def _initialize(self, connection: Connection) -> ServerDescription:
@@ -232,9 +234,8 @@ class Handshake:
         if reply.failed:
             wrong_era = reply.code in (jsonrpc.METHOD_NOT_FOUND, *MODERN_CODES)
             text = f"The server refused initialize: {self._message(reply)}"
-            raise (Rejected if wrong_era else InitializeRefused)(
-                self._settings.name, "start_failed", text, may_have_run=False
-            )
+            kind = Rejected if wrong_era else InitializeRefused
+            raise kind(self._settings.name, "start_failed", text, may_have_run=False)
         if (name := read(reply.body, "protocolVersion", str) or "") not in LEGACY:
             raise self._rejected(f"The server answered initialize with revision {name[:40]!r}.")
         await connection.begin(name, Notification("notifications/initialized"))

@@ -17,10 +17,12 @@ from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.lease import Lease
 from bridge.upstream.session import CacheTerms, UpstreamSession
 
-_OVERHEAD = 1024
+_OVERHEAD = 1024  # bytes that each page is charged on top of its own size
 
 
 class _Page(Struct, frozen=True):
+    """One cached page of a list, with all that decides whether it is still fresh."""
+
     outcome: Outcome
     session: UpstreamSession
     terms: CacheTerms
@@ -43,6 +45,7 @@ class ListCache:
         self._context.list_changes.update(LIST_CHANGES.values())
 
     def _version(self, call: Call) -> int:
+        """How often the list that `call` asks for has changed. A page of an earlier version is stale."""
         return self._context.list_changes[call.method.partition("/")[0]]
 
     def _keys(self, call: Call) -> tuple[Hashable, Hashable]:
@@ -65,13 +68,13 @@ class ListCache:
             if page.version == version and age < terms.ttl and not void:
                 reply = page.session.from_cache(page.outcome.reply, terms.ttl - age)
                 return structs.replace(page.outcome, reply=reply, age=age)
-        # Until a session has opened, a legacy client may turn out to have one, and so a list, of its own.
+        # Until the era is known, a legacy client may yet get its own upstream session, and so its own list.
         client_session = None if self._context.has_opened else call.client.client_session
         alone = client_session.nonce if client_session else None
         return await self._in_flight.share((keys[0], version, alone, call.client.caller), fetch)
 
     async def fill(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
-        """Ask on `session`, and keep the page if nothing changes meanwhile."""
+        """Fetch a page on `session`, and cache it. It is served only if the list did not change meanwhile."""
         await session.prepare_to_cache()
         version, asked_at = self._version(call), trio.current_time()
         outcome = await session.run(lease, call)
@@ -82,13 +85,12 @@ class ListCache:
         if terms.keep_order:
             outcome = structs.replace(outcome, reply=self._in_stable_order(key, call.method, outcome.reply))
         if terms.ttl > 0 and not self._context.is_outdated(session.key):
-            size = sum(map(size_of, (outcome.reply.body, call.params, call.meta))) + len(
-                call.client.capabilities
-            )
-            self._keep(key, _Page(outcome, session, terms, version, asked_at, _OVERHEAD + size))
+            size = sum(map(size_of, (outcome.reply.body, call.params, call.meta)))
+            size += len(call.client.capabilities)
+            self._store(key, _Page(outcome, session, terms, version, asked_at, _OVERHEAD + size))
         return outcome
 
-    def _keep(self, key: Hashable, page: _Page) -> None:
+    def _store(self, key: Hashable, page: _Page) -> None:
         if replaced := self._pages.pop(key, None):
             self._size -= replaced.size
         if page.size <= limits.CACHED_LIST_BYTES:
@@ -96,19 +98,19 @@ class ListCache:
             self._size += page.size
         while self._pages:
             key, oldest = next(iter(self._pages.items()))
-            if (
-                self._size <= limits.CACHED_LIST_BYTES
-                and trio.current_time() < oldest.asked_at + oldest.terms.ttl
-            ):
+            is_fresh = trio.current_time() < oldest.asked_at + oldest.terms.ttl
+            if is_fresh and self._size <= limits.CACHED_LIST_BYTES:
                 break
             self._size -= self._pages.pop(key).size
 
     def _in_stable_order(self, key: Hashable, method: str, page: Reply) -> Reply:
-        """A list that only changes its order would spoil a model's prompt cache. New entries go last."""
-        items = (
-            read(page.body, LISTS[method], list[Raw]) if method in ("tools/list", "prompts/list") else None
-        )
-        if not items:
+        """Put a page in its earlier order, with new entries last.
+
+        A list that only changes its order would spoil a model's prompt cache.
+        """
+        if method not in ("tools/list", "prompts/list"):
+            return page
+        if not (items := read(page.body, LISTS[method], list[Raw])):
             return page
         names = [hash(read(as_object(item) or {}, "name", str)) for item in items]
         before = self._orders.pop(hash(key), {})

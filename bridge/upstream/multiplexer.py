@@ -43,9 +43,8 @@ class Multiplexer:
             raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
         if call.method == "tasks/list" and "cursor" not in call.params:
             return Outcome(jsonrpc.result(tasks=[]), self._server)
-        raise self._context.settings.error(
-            "invalid_state", "This caller has no such task.", may_have_run=True
-        )
+        text = "This caller has no such task."
+        raise self._context.settings.error("invalid_state", text, may_have_run=True)
 
     def route(self, message: Notification, via_request: int | None) -> None:
         """Give a notification to the subscribers, or to the one call that it is for."""

@@ -1,4 +1,4 @@
-"""The upstream of one server, of either era: each call is placed on a session, and run there."""
+"""The upstream of one server of either era. It places each call on an upstream session, and runs it there."""
 
 import math
 from collections.abc import AsyncIterator
@@ -58,7 +58,7 @@ class PooledUpstream(Upstream):
         self._describing: SingleFlight[ServerDescription] = SingleFlight()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Return after `stop`, when nothing is left of the server."""
+        """Serve until `stop` is called, and return when every session and connection has closed."""
         await self._pools.run(task_status)
         await self._context.connector.aclose()
 
@@ -84,7 +84,7 @@ class PooledUpstream(Upstream):
 
     @property
     def stderr_tail(self) -> str:
-        """The end of what the server wrote before its latest failure to start. Never for a client."""
+        """The end of the server's stderr at its latest failure to start. It must not reach a client."""
         return self._pools.stderr_tail
 
     @property
@@ -93,7 +93,7 @@ class PooledUpstream(Upstream):
         return self._pools.start_failure or self._unreachable
 
     async def retry(self, client: Client) -> None:
-        """Find out whether the trouble is over, without a call."""
+        """Find out whether a server that was down is back, without making a client's call."""
         session = await self._any_session(client, Purpose.CHECK_HEALTH)
         try:
             if self._unreachable:
@@ -129,7 +129,7 @@ class PooledUpstream(Upstream):
     async def listen(self, client: Client, wanted: Filter, sink: Sink) -> AsyncIterator[Subscription]:
         """Subscribe on one upstream session, for as long as that lasts."""
         if self._context.is_dedicated(client) and not wanted.resource_subscriptions:
-            # The client hears all that its own session says, so nothing need keep one open.
+            # The client gets all that its own upstream session sends, so none need be kept open for this.
             yield Subscription(wanted, ended=self._context.era_changed)
             return
         try:
@@ -154,7 +154,7 @@ class PooledUpstream(Upstream):
         return session, subscriber
 
     def abandon(self, origin: Origin) -> None:
-        """Nothing is held here between a modern server's rounds."""
+        """Do nothing: this upstream keeps no state between a modern server's rounds."""
 
     def forget(self, client: Client) -> None:
         if self._offers.has_own_session(client):
@@ -164,7 +164,8 @@ class PooledUpstream(Upstream):
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         if self._lists.applies(call):
             return await self._lists.serve(call, partial(self._call, call, peer))
-        roots = b"" if call.client.handle else await self._upfront_roots(call, peer)  # a handle has its own
+        # A handle's session was given its roots when it opened.
+        roots = b"" if call.client.handle else await self._upfront_roots(call, peer)
         return await self._call(call, peer, roots)
 
     async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
@@ -198,7 +199,7 @@ class PooledUpstream(Upstream):
                 try:
                     return await self._attempt(session, lease, call)
                 except SessionGone:
-                    # A restart loses every session at once, so only a newer one's refusal is final.
+                    # A restart loses every session at once, so only a newer session's refusal fails the call.
                     client_session = call.client.client_session
                     if session.opened_at >= first_refusal or (client_session and client_session.ended):
                         raise
@@ -246,5 +247,5 @@ class PooledUpstream(Upstream):
 
 
 def _kind_of(client: Client) -> object:
-    """What may change the way a server describes itself."""
+    """The traits of a client that may change the way a server describes itself."""
     return client.caller, client.revision.name, hash(client.profile)

@@ -18,18 +18,18 @@ class ServerLog:
     def __init__(self, settings: ServerSettings) -> None:
         self._log = structlog.get_logger().bind(server=settings.name)
         self._redact = settings.redact
-        self._allowance = float(_BURST)
+        self._lines_left = float(_BURST)
         self._checked = 0.0
         self._dropped = 0
 
     def log(self, event: str, text: bytes, **context: object) -> None:
         now = trio.current_time()
-        self._allowance = min(_BURST, self._allowance + (now - self._checked) * _LINES_PER_SECOND)
+        self._lines_left = min(_BURST, self._lines_left + (now - self._checked) * _LINES_PER_SECOND)
         self._checked = now
-        if self._allowance < 1:
+        if self._lines_left < 1:
             self._dropped += 1
             return
-        self._allowance -= 1
+        self._lines_left -= 1
         if self._dropped:
             context["dropped_before"], self._dropped = self._dropped, 0
         # Cut after redacting, so that no part of a secret is left.

@@ -12,7 +12,7 @@ it leaves that state. It is RETIRING if its calls may still finish, and closes a
 the server has forgotten it: requests that are already on their way get a moment to be refused, because a
 refused request is safe to send again. It is CLOSED as soon as its connection is, whatever the cause.
 
-One task, in `keep`, applies every deadline. All else is done at once, by whoever causes it.
+One task, in `run_deadlines`, applies every deadline. All else is done at once, by whoever causes it.
 """
 
 import secrets
@@ -39,10 +39,10 @@ from bridge.upstream.pool.lease import Lease, LeaseTable
 from bridge.upstream.subscriptions import Subscriber, Subscriptions
 from bridge.upstream.tool_catalog import ToolCatalog
 
-# Seconds that a cancelled call may keep its lease, where other calls wait for that.
+# Seconds for which a cancelled call may keep a lease that makes other calls wait.
 _CANCEL_GRACE = 2
 _STATEFUL_CANCEL_GRACE = 10
-_LOST_GRACE = 2
+_LOST_GRACE = 2  # seconds for the requests on a lost session to be refused
 
 
 class SessionState(Enum):
@@ -84,7 +84,7 @@ class Observer(Protocol):
 
 
 class Opened(Struct, frozen=True):
-    """What a handshake has established, and every kind of upstream session is built from."""
+    """What a handshake has established. Every kind of upstream session is built from this."""
 
     context: UpstreamContext
     key: PoolKey
@@ -98,9 +98,9 @@ class CacheTerms(Struct, frozen=True):
     """How the list cache may keep one page."""
 
     ttl: float
-    public: bool = False  # all callers may share it
+    public: bool = False  # all callers may share the page
     keep_order: bool = False  # its entries are to stay in the order of earlier listings
-    void: trio.Event | None = None  # set once a change could go unheard
+    void: trio.Event | None = None  # set once the bridge could miss a change to the list
 
 
 class UpstreamSession(ABC):
@@ -118,7 +118,7 @@ class UpstreamSession(ABC):
         self.catalog = ToolCatalog(opened.connection, opened.context)
         self.leases = LeaseTable()
         self.opened_at = self.last_used = trio.current_time()
-        self.kept_until = 0.0  # however idle it is
+        self.kept_until = 0.0  # it stays open until then, however idle it is
         self.has_served = False
         self._context = opened.context
         self._settings = opened.context.settings
@@ -135,7 +135,7 @@ class UpstreamSession(ABC):
 
     @abstractmethod
     def on_message(self, message: Request | Notification, via_request: int | None) -> None:
-        """Take what the server sends unasked. `via_request` is the request whose response stream held it."""
+        """Take what the server sends unasked. `via_request` is the request on whose stream it came."""
 
     @abstractmethod
     async def ping(self) -> None:
@@ -189,10 +189,10 @@ class UpstreamSession(ABC):
 
     @property
     def stalled(self) -> bool:
-        """Whether it is held by a parked or cancelled call, and so will not be free soon."""
+        """Whether a parked or cancelled call occupies the session, so that it will not be free soon."""
         return False
 
-    # Its life
+    # The life cycle
 
     def _advance(self, event: str) -> bool:
         """Apply an event. Returns whether the state has changed."""
@@ -221,10 +221,10 @@ class UpstreamSession(ABC):
         self.kept_until = max(self.kept_until, trio.current_time() + (seconds or 0))
 
     def review(self) -> None:
-        """Have the deadlines looked at again."""
+        """Wake `run_deadlines`, because a deadline may have changed."""
         self._review.wake()
 
-    async def keep(self) -> None:
+    async def run_deadlines(self) -> None:
         """Apply the deadlines until the session has closed."""
         while self.state is not SessionState.CLOSED:
             with trio.move_on_at(self._apply_deadlines()):
@@ -308,7 +308,8 @@ class UpstreamSession(ABC):
         if pending.id not in self.leases.cancelled:
             self.connection.forget(pending)
         elif len(self.leases.cancelled) > limits.CANCELLED_LEASES:
-            # The second oldest stands in for the oldest: with its reply ignored, it stays to its deadline.
+            # The oldest lease is dropped, though its call may yet ask. The second oldest stands in for it:
+            # its reply is ignored, so it remains a possible owner until its deadline.
             oldest, second, *_ = self.leases.cancelled.values()
             self._forget(oldest)
             assert second.pending
@@ -330,7 +331,7 @@ class UpstreamSession(ABC):
     def on_settled(self, pending: PendingRequest) -> None:
         if lease := self.leases.cancelled.get(pending.id):
             if lease.running and lease.task_id is not None:
-                self._cancel_task(lease.task_id)  # it was created after all
+                self._cancel_task(lease.task_id)  # the server made a task of the call after all
             elif not pending.was_lost:
                 self._forget(lease)
 

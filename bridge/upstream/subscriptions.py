@@ -1,4 +1,4 @@
-"""The listeners that one session feeds, and the subscriptions that they share on it."""
+"""The subscribers that one upstream session feeds, and the subscriptions that they share at the server."""
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -21,15 +21,20 @@ _TIMEOUT = 10
 
 
 class Subscriber:
+    """One receiver of change notifications. `cut_off` is set when its upstream session will send no more."""
+
     def __init__(self, wanted: Filter, sink: Sink, passive: bool = False) -> None:
-        self.passive = passive  # the bridge's own, which is no reason to keep a session
+        self.passive = passive  # it is the bridge's own, and so does not keep a session open
         self.wanted = wanted
         self.sink = sink
         self.cut_off = trio.Event()
-        self.joined = False  # until then, what it wants may be refused, and must not fail the others
+        # Until it has joined, its filter is left out of others' requests, which a refusal of it would fail.
+        self.joined = False
 
 
 class Subscriptions(ABC):
+    """Keeps a server subscribed to just what one upstream session's subscribers want between them."""
+
     def __init__(self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery) -> None:
         self.subscribers: set[Subscriber] = set()
         self._settings = settings
@@ -51,7 +56,7 @@ class Subscriptions(ABC):
         return [each.wanted for each in self.subscribers if each.joined]
 
     async def add(self, subscriber: Subscriber) -> None:
-        """Narrows the listener's filter to what it will get. Call `remove` whatever happens."""
+        """Add a subscriber, and narrow its filter to what it will get. Call `remove` even if this fails."""
         self.subscribers.add(subscriber)
         await self._join(subscriber)
         if self._closed:
@@ -90,7 +95,7 @@ class Subscriptions(ABC):
 
 
 class LegacySubscriptions(Subscriptions):
-    """List changes come unasked. Each resource is subscribed to once."""
+    """Subscribes to each resource of a legacy server once. Changes to its lists come unasked."""
 
     def __init__(self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery) -> None:
         super().__init__(settings, connection, nursery)
@@ -102,7 +107,7 @@ class LegacySubscriptions(Subscriptions):
         subscriber.joined = True
 
     def unsubscribed(self, uri: str) -> None:
-        """The session's own client has done so itself."""
+        """Note that the client of a dedicated session has sent `resources/unsubscribe` itself."""
         self.uris.discard(uri)
         for subscriber in self.subscribers:
             rest = tuple(each for each in subscriber.wanted.resource_subscriptions if each != uri)
@@ -129,7 +134,7 @@ class LegacySubscriptions(Subscriptions):
 
 
 class ModernSubscriptions(Subscriptions):
-    """One `subscriptions/listen` stream, which is replaced when the listeners want something else."""
+    """Keeps one `subscriptions/listen` stream, and replaces it when the subscribers want something else."""
 
     def __init__(
         self, settings: ServerSettings, connection: Connection, nursery: trio.Nursery, meta: Fields
@@ -194,7 +199,7 @@ class ModernSubscriptions(Subscriptions):
             self._opening[1].cancel()
 
     def on_ended(self, id: object) -> None:
-        """A request was answered or cancelled by the server. It matters if it was the stream."""
+        """The server has answered or cancelled a request. If that was the stream, cut the subscribers off."""
         if self._stream and self._stream.id == id:
             self._connection.forget(self._stream)
             self._stream, self._asked, self._granted = None, Filter(), Filter()

@@ -1,4 +1,4 @@
-"""What the bridge must know of a session's tools before it calls one."""
+"""What the bridge must know of an upstream session's tools before it calls one."""
 
 import trio
 from msgspec import Struct
@@ -15,9 +15,12 @@ from bridge.upstream.context import UpstreamContext
 
 _TIMEOUT = 10
 _LONGEST_PAUSE = 600
+_TRAIT_KEYS = (b"x-mcp-header", b"taskSupport", b"outputSchema")  # a page with none of these is not decoded
 
 
 class ToolTraits(Struct, frozen=True):
+    """The parts of a tool's definition that change how the bridge calls it, or translates its result."""
+
     task_support: str | None = None
     wraps_output: bool = False
     annotations: ParamHeaders = {}
@@ -27,10 +30,12 @@ PLAIN = ToolTraits()
 
 
 class ToolCatalog:
+    """The traits of one upstream session's tools. It lists the tools at first need, and after a change."""
+
     def __init__(self, connection: Connection, context: UpstreamContext) -> None:
         self._context = context
         self._connection = connection
-        # tools that are not plain
+        # Only the tools whose traits differ from `PLAIN` are stored.
         self._special: BoundedDict[str, ToolTraits] = BoundedDict(limits.CATALOG_TOOLS)
         self._changes = 1
         self._listed_after = 0
@@ -58,9 +63,7 @@ class ToolCatalog:
         """Take in a page of `tools/list`. Returns the tools with invalid annotations, and why."""
         tools = bytes(page.body.get("tools", b""))
         invalid: dict[str, str] = {}
-        if not self._special and not any(
-            word in tools for word in (b"x-mcp-header", b"taskSupport", b"outputSchema")
-        ):
+        if not self._special and not any(word in tools for word in _TRAIT_KEYS):
             return invalid
         for tool in read(page.body, "tools", list[Fields]) or []:
             name = read(tool, "name", str) or ""
@@ -70,11 +73,8 @@ class ToolCatalog:
                 annotations, invalid[name] = {}, str(why)
             support = tasks.support_of(tool)
             self._special.pop(name, None)
-            if (
-                traits := ToolTraits(
-                    None if support == "forbidden" else support, wraps_output(tool), annotations
-                )
-            ) != PLAIN:
+            traits = ToolTraits(None if support == "forbidden" else support, wraps_output(tool), annotations)
+            if traits != PLAIN:
                 self._special[name] = traits
         return invalid
 

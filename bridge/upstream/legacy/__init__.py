@@ -1,1 +1,7 @@
-"""Upstream sessions with legacy servers."""
+"""Upstream sessions with legacy servers.
+
+session.py          `SharedSession` for many clients, and `DedicatedSession` for one legacy client
+question_router.py  relays, answers or refuses each of the server's questions
+url_elicitation.py  turns error -32042 into questions and a retry
+task_runner.py      runs a tool as a task
+"""

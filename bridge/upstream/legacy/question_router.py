@@ -1,4 +1,4 @@
-"""What becomes of a session's questions: relayed to their owner, answered from a copy, or refused."""
+"""What becomes of a legacy server's questions: each is relayed to its owner, answered here, or refused."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,9 @@ from bridge.upstream.pool.lease import Lease
 _START_UP = 1.0  # seconds in which a `roots/list` is taken to be part of starting
 
 
-class _Open(Struct):
+class _OpenQuestion(Struct):
+    """A question that is being put to a client."""
+
     question: Question
     owner: Lease | None  # None only on a dedicated session
     scope: trio.CancelScope
@@ -47,7 +49,7 @@ class QuestionRouter:
         self._client_session = client_session
         self._connection = connection
         self._nursery = nursery
-        self._open: dict[Id, _Open] = {}
+        self._open: dict[Id, _OpenQuestion] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -56,7 +58,7 @@ class QuestionRouter:
         self._start_up_ends = trio.current_time() + _START_UP
 
     def take(self, request: Request, owner: Lease | None) -> None:
-        """`owner` is the call that the request is certain to belong to, if there is one."""
+        """Handle a server's request. `owner` is the call that it is certain to belong to, if there is one."""
         if request.method == "ping" or not (self._client_session or request.method in ANSWERS):
             self._connection.refuse(request)
             return
@@ -72,7 +74,7 @@ class QuestionRouter:
             self._connection.respond(request.id, reply)
         else:
             before = next(reversed(self._open.values()), None)
-            self._open[request.id] = entry = _Open(question, owner, trio.CancelScope(), trio.Event())
+            self._open[request.id] = entry = _OpenQuestion(question, owner, trio.CancelScope(), trio.Event())
             self._nursery.start_soon(self._relay, request.id, entry, before)
 
     def _own_answer(self, question: Question, owner: Lease | None) -> Reply | None:
@@ -86,9 +88,8 @@ class QuestionRouter:
         if needs == ROOTS and context.settings.roots == "none":
             context.warn_once("refused roots/list", 'roots is "none"; set it to directories or "upfront"')
         if len(self._open) >= limits.OPEN_QUESTIONS:
-            return jsonrpc.error(
-                jsonrpc.INTERNAL_ERROR, f"{limits.OPEN_QUESTIONS} requests are already unanswered."
-            )
+            text = f"{limits.OPEN_QUESTIONS} requests are already unanswered."
+            return jsonrpc.error(jsonrpc.INTERNAL_ERROR, text)
         if self._client_session:
             withheld = question.method in ANSWERS and needs not in context.offers.allowed
             return _unsupported(needs) if withheld else None
@@ -111,9 +112,10 @@ class QuestionRouter:
             return jsonrpc.error(jsonrpc.INTERNAL_ERROR, "No running call is certain to own this request.")
         return None
 
-    async def _relay(self, id: Id, entry: _Open, before: _Open | None) -> None:
+    async def _relay(self, id: Id, entry: _OpenQuestion, before: _OpenQuestion | None) -> None:
         if before and not before.asked.is_set():
-            await before.asked.wait()  # Trio starts tasks in any order, and a user should see the server's
+            # Trio starts tasks in any order, and a user should see questions in the server's order.
+            await before.asked.wait()
         entry.asked.set()
         reply = None
         with log_exceptions("a question"), entry.scope:
@@ -138,7 +140,7 @@ class QuestionRouter:
             entry.scope.cancel()
 
     def close(self, owner: Lease | None = None) -> None:
-        """Answer what is still open: of one call, or of all."""
+        """Answer the questions that are still open: those of `owner`, or else all."""
         for id, entry in list(self._open.items()):
             if owner in (None, entry.owner):
                 self._withdraw(id)

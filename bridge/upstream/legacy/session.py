@@ -24,7 +24,7 @@ from bridge.upstream.transports.base import SessionGone
 
 
 class _LegacySession(UpstreamSession):
-    """What both kinds share: a server that asks questions, and has a log level and roots for the session."""
+    """What both kinds of legacy upstream session share: questions, a log level and roots."""
 
     subscriptions: LegacySubscriptions
 
@@ -79,7 +79,7 @@ class _LegacySession(UpstreamSession):
         return CacheTerms(self._settings.list_ttl, keep_order=True)
 
     async def _let_roots_settle(self) -> None:
-        """Hold the first calls until a server that asks for roots as it starts has had time to apply them.
+        """Delay the first calls until a server that asks for roots as it starts has had time to apply them.
 
         The protocol has no signal for that. The pings make the waits count from when the server got there.
         """
@@ -113,7 +113,7 @@ class SharedSession(_LegacySession):
     def __init__(self, opened: Opened, questions: QuestionRouter) -> None:
         super().__init__(opened, questions, awaits_roots=bool(opened.key.profile.roots))
         self._multiplexer = Multiplexer(opened, self.leases)
-        self._askable = bool(opened.key.profile.abilities & opened.context.offers.relayed)
+        self._askable = opened.context.offers.can_ask(opened.key)
         self._completions: dict[str, trio.Event] = {}  # URL elicitations that a call waits on, by id
         if self._settings.sessions == "pooled":
             questions.on_roots_given = self.retire  # or the next client would get this one's directories
@@ -171,9 +171,8 @@ class SharedSession(_LegacySession):
             await self._lower_log_level(call.log_level)
         meta = call.meta if call.progress_token is None else call.meta | fields(progressToken=lease.number)
         params = with_meta(without(call.params, "task") if lease.may_ask else call.params, meta)
-        wants_task = traits.task_support == "required" or (
-            traits.task_support == "optional" and call.takes_task
-        )
+        support = traits.task_support
+        wants_task = support == "required" or (support == "optional" and call.takes_task)
         if wants_task and tasks.runs_tasks(self.description):
             self._context.count_use("experimental tasks")
             asked = fields(task=member(call.params, "task")) if call.client.era == "legacy" else {}
@@ -182,11 +181,8 @@ class SharedSession(_LegacySession):
             send = partial(self.request, lease, call.method, params)
         await trio.lowlevel.checkpoint_if_cancelled()
         reply = await send()
-        if (
-            reply.code == jsonrpc.URL_ELICITATION_REQUIRED
-            and lease.may_ask
-            and URL in self._context.offers.relayed
-        ):
+        needs_url = reply.code == jsonrpc.URL_ELICITATION_REQUIRED
+        if needs_url and lease.may_ask and URL in self._context.offers.relayed:
             if URL not in lease.abilities:
                 raise to_modern.missing_capability([URL], reply)
             try:
@@ -202,7 +198,10 @@ class SharedSession(_LegacySession):
 
 
 class DedicatedSession(_LegacySession):
-    """Serves one legacy client. Its calls pass as they came, and all that the server sends is for it."""
+    """Serves one client session.
+
+    Calls pass as they came, and all that the server sends is for that client.
+    """
 
     client_session: ClientSessionPeer
 
@@ -224,7 +223,7 @@ class DedicatedSession(_LegacySession):
             self._questions.close()
 
     def _on_notification(self, message: Notification, via_request: int | None) -> None:
-        """Pass it to the client, with its call where that is known."""
+        """Pass a notification to the client, through its call's peer if the call is known."""
         lease, is_log = None, message.method == "notifications/message"
         if is_log:
             self._context.count_use("logging")
@@ -236,15 +235,11 @@ class DedicatedSession(_LegacySession):
 
     async def _send_call(self, lease: Lease, call: Call) -> Reply:
         if call.log_level and self._log_level is None and call.method != "logging/setLevel":
-            await self._lower_log_level(call.log_level)  # this session replaces the one that was told
-        meta = (
-            call.meta if call.progress_token is None else call.meta | {"progressToken": call.progress_token}
-        )
-        params, needs_task, runs_tasks = (
-            with_meta(call.params, meta),
-            False,
-            tasks.runs_tasks(self.description),
-        )
+            await self._lower_log_level(call.log_level)  # the client set it on an earlier upstream session
+        token = call.progress_token
+        params = with_meta(call.params, call.meta if token is None else call.meta | {"progressToken": token})
+        runs_tasks = tasks.runs_tasks(self.description)
+        needs_task = False
         if call.method == "tools/call" and not call.takes_task and runs_tasks:
             traits = await self.catalog.traits(read(params, "name", str) or "", {})
             needs_task = traits.task_support == "required"

@@ -16,7 +16,7 @@ _POLL_TIMEOUT = 5
 
 
 async def run(session: UpstreamSession, lease: Lease, params: Fields, shown: bool) -> Reply:
-    """If `shown`, the client is given the task. Otherwise it just waits for the result."""
+    """Call a tool as a task, and return its result. If `shown`, the client is given the task meanwhile."""
     lease.creation = session.send(lease, "tools/call", params | fields(task=member(params, "task")))
     reply = await session.reply_to(lease.creation)
     if (id := lease.task_id) is not None:

@@ -26,29 +26,32 @@ async def resolve(
     refusal: Reply,
     send: Callable[[], Awaitable[Reply]],
 ) -> Reply:
-    """`completions` is where the session looks up an elicitation that the server says is complete."""
-    watched: list[str] = []
+    """Ask the client to open the URLs in `refusal`, and `send` the call again.
 
-    def watch(reply: Reply) -> list[trio.Event]:
+    `completions` is where the upstream session looks up an elicitation that the server says is complete.
+    """
+    expected: list[str] = []
+
+    def expect(reply: Reply) -> list[trio.Event]:
         ids = [read(question.params, "elicitationId", str) or "" for question in _listed(reply)]
-        watched.extend(ids)
+        expected.extend(ids)
         return [completions.setdefault(id, trio.Event()) for id in ids]
 
     try:
         for _ in range(_MAX_ROUNDS):
             if not _listed(refusal):
                 return refusal
-            first = watch(refusal)
+            first = expect(refusal)
             if not await _all_accepted(lease, _listed(refusal)):
                 return _failure(method, "The user did not agree to open the URL that this call needs.")
             refusal = await send()
             if _listed(refusal):
                 # Accepting only opens the browser. The user may still be busy there.
                 with trio.move_on_after(_COMPLETION_WAIT):
-                    await _either(first, watch(refusal))
+                    await _either(first, expect(refusal))
                 refusal = await send()
     finally:
-        for id in watched:
+        for id in expected:
             completions.pop(id, None)
     if _listed(refusal):
         return _failure(method, "The step at the URL was not completed. Complete it, then call again.")
@@ -56,11 +59,9 @@ async def resolve(
 
 
 def _listed(reply: Reply) -> list[Question]:
-    return (
-        required_elicitations(reply)[: limits.ELICITATION_URLS]
-        if reply.code == URL_ELICITATION_REQUIRED
-        else []
-    )
+    if reply.code != URL_ELICITATION_REQUIRED:
+        return []
+    return required_elicitations(reply)[: limits.ELICITATION_URLS]
 
 
 async def _all_accepted(lease: Lease, questions: list[Question]) -> bool:
@@ -76,6 +77,8 @@ async def _all_accepted(lease: Lease, questions: list[Question]) -> bool:
 
 
 async def _either(*groups: list[trio.Event]) -> None:
+    """Wait until all the events of any one group are set."""
+
     async def wait(group: list[trio.Event]) -> None:
         for event in group:
             await event.wait()

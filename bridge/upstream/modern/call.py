@@ -24,19 +24,20 @@ from bridge.upstream.pool.lease import Lease
 from bridge.upstream.session import UpstreamSession
 from bridge.upstream.tool_catalog import PLAIN
 
-_HELD = "mcp-bridge/held"
+_SPLIT_KEY = "mcp-bridge/held"  # marks a `requestState` in which the bridge has wrapped the server's
 
 
-class _Held(Struct):
+class _SplitRound(Struct):
     """The state of a round in which the bridge answers some questions, and the client the others."""
 
-    state: str | None
-    keys: list[str]
+    state: str | None  # the server's own `requestState`
+    keys: list[str]  # of the questions that the bridge answers
 
 
 def request_meta(
     context: UpstreamContext, server: ServerDescription, client: Client, takes_tasks: bool = False
 ) -> Fields:
+    """The `_meta` with which a request on behalf of `client` introduces that client to a modern server."""
     capabilities = context.offers.declared_to_modern(client, takes_tasks)
     meta = {PROTOCOL_VERSION: raw(server.revision.name), CLIENT_CAPABILITIES: raw(capabilities)}
     if client.era == "legacy" and not context.connector.runs_server:
@@ -47,6 +48,11 @@ def request_meta(
 
 
 class ModernCall:
+    """Runs one call on a modern server, until it has a result or a question that the client must answer.
+
+    The bridge answers `roots/list` itself if the settings give directories.
+    """
+
     def __init__(self, context: UpstreamContext, session: UpstreamSession, lease: Lease, call: Call) -> None:
         self._context = context
         self._settings = context.settings
@@ -65,8 +71,9 @@ class ModernCall:
             raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
         if call.takes_task and self._follows_tasks and not call.resumes:
             self._context.count_use("experimental tasks")
-            self._lease.show_task(tasks.TaskState())  # it must get one, even if the server makes none
-        retry = self._with_held_answers(call.retry)
+            # The client must get a task, even if the server makes none.
+            self._lease.show_task(tasks.TaskState())
+        retry = self._with_own_answers(call.retry)
         for _ in range(MAX_ROUNDS):
             reply = await self._send(retry)
             if tasks.is_task(reply) and self._follows_tasks:
@@ -75,11 +82,11 @@ class ModernCall:
                 )
                 return Outcome(await task.follow(reply), self._session.description, self._traits.wraps_output)
             if not is_input_required(reply):
-                return Outcome(self._final(reply), self._session.description, self._traits.wraps_output)
-            reply = self._hold_roots(reply)
-            if member(reply.body, "inputRequests") or _held_in(reply.body) is None:
+                return Outcome(self._finish(reply), self._session.description, self._traits.wraps_output)
+            reply = self._without_own_questions(reply)
+            if member(reply.body, "inputRequests") or _split_round_in(reply.body) is None:
                 return Outcome(reply, self._session.description)
-            retry = self._with_held_answers({"requestState": reply.body["requestState"]})
+            retry = self._with_own_answers({"requestState": reply.body["requestState"]})
         raise self._settings.too_many_rounds()
 
     async def _send(self, retry: Fields) -> Reply:
@@ -89,11 +96,11 @@ class ModernCall:
             meta[LOG_LEVEL] = raw(call.log_level)
         if call.progress_token is not None:
             meta["progressToken"] = raw(self._lease.number)
-        params = (
-            without(call.params, "task") if call.client.era == "legacy" and call.takes_task else call.params
-        )
+        params = call.params
+        if call.client.era == "legacy" and call.takes_task:
+            params = without(params, "task")
         if call.method == "tasks/update":
-            params = self._with_held_answers(params)
+            params = self._with_own_answers(params)
         params = with_meta(params | retry, meta)
         reply = await self._session.request(self._lease, call.method, params, await self._headers())
         if reply.code == jsonrpc.HEADER_MISMATCH and call.headers is None:
@@ -113,13 +120,11 @@ class ModernCall:
             check_params(call.headers, self._traits.annotations, call.params)
         return param_headers(self._traits.annotations, call.params)
 
-    def _final(self, reply: Reply) -> Reply:
-        if (
-            not self._transport.runs_server
-            and self._settings.era == "auto"
-            and not (reply.failed or "resultType" in reply.body)
-        ):
-            self._session.retire()  # a stateless legacy server may have taken its place
+    def _finish(self, reply: Reply) -> Reply:
+        """Act on a reply that ends the call, and return it as the client should get it."""
+        looks_legacy = not reply.failed and "resultType" not in reply.body
+        if looks_legacy and not self._transport.runs_server and self._settings.era == "auto":
+            self._session.retire()  # a stateless legacy server may have replaced the modern one
         if self._transport.runs_server and tasks.is_task(reply):
             self._session.keep_for(tasks.state_of(reply.body).ttl)
         if self._call.method == "tasks/get" and "inputRequests" in reply.body:
@@ -137,12 +142,12 @@ class ModernCall:
     def _answer_for_task(self, task: Reply) -> Reply:
         """Take out of a task's questions those that the bridge answers, and answer them."""
         roots, requests = self._context.offers.configured_roots, member(task.body, "inputRequests")
-        held = [key for key in requests if roots and read(member(requests, key), "method", str) == LIST_ROOTS]
-        if not held:
+        own = [key for key in requests if roots and read(member(requests, key), "method", str) == LIST_ROOTS]
+        if not own:
             return task
-        answers = fields(inputResponses=dict.fromkeys(held, Raw(roots)), _meta=self._meta)
+        answers = fields(inputResponses=dict.fromkeys(own, Raw(roots)), _meta=self._meta)
         self._session.connection.start("tasks/update", {"taskId": self._call.params["taskId"]} | answers)
-        if rest := without(requests, *held):
+        if rest := without(requests, *own):
             return Reply(task.body | fields(inputRequests=rest))
         return Reply(without(task.body, "inputRequests") | fields(status="working"))
 
@@ -154,44 +159,44 @@ class ModernCall:
         except ValueError:
             text = "The server's inputRequests holds something that is not a question."
             raise self._settings.error("bad_response", text, may_have_run=True) from None
-        held = [
+        own = [
             key for key, question in questions.items() if question.needs == ROOTS and offers.configured_roots
         ]
-        needs = {question.needs for key, question in questions.items() if key not in held}
+        needs = {question.needs for key, question in questions.items() if key not in own}
         if withheld := needs - offers.allowed:
             text = f"The server asked for {min(withheld)[:40]}, which roots or interactive withholds."
             raise self._settings.error("unanswerable", text, may_have_run=True)
         if lacking := needs - self._call.client.profile.abilities:
             raise to_modern.missing_capability(lacking)
-        own = Reply(as_object(offers.configured_roots) or {})
-        return {key: (question, own if key in held else None) for key, question in questions.items()}
+        roots = Reply(as_object(offers.configured_roots) or {})
+        return {key: (question, roots if key in own else None) for key, question in questions.items()}
 
-    def _hold_roots(self, reply: Reply) -> Reply:
+    def _without_own_questions(self, reply: Reply) -> Reply:
         """Take out of a round the questions that the bridge answers."""
         questions = self._screen(reply)
         for question, _ in questions.values():
             self._context.note_answerable(question.method)
-        held = [key for key, (_, answer) in questions.items() if answer]
-        if not held:
+        own = [key for key, (_, answer) in questions.items() if answer]
+        if not own:
             return reply
-        state = encode({_HELD: _Held(read(reply.body, "requestState", str), held)}).decode()
-        requests = without(member(reply.body, "inputRequests"), *held)
+        state = encode({_SPLIT_KEY: _SplitRound(read(reply.body, "requestState", str), own)}).decode()
+        requests = without(member(reply.body, "inputRequests"), *own)
         return Reply(reply.body | fields(inputRequests=requests, requestState=state))
 
-    def _with_held_answers(self, retry: Fields) -> Fields:
+    def _with_own_answers(self, retry: Fields) -> Fields:
+        """A retry as the server should get it: with the bridge's own answers, and the server's own state."""
         roots = self._context.offers.configured_roots
         if self._settings.roots not in ("client", "upfront") and "inputResponses" in retry:
             # A client could otherwise hand a server roots that it never asked this client for.
             answers = member(retry, "inputResponses")
             given = [key for key in answers if "roots" in member(answers, key)]
             retry = retry | fields(inputResponses=without(answers, *given)) if given else retry
-        if (held := _held_in(retry)) is None:
+        if (split := _split_round_in(retry)) is None:
             return retry
-        answers = member(retry, "inputResponses") | dict.fromkeys(held.keys if roots else (), Raw(roots))
-        return fields(inputResponses=answers) | (
-            {} if held.state is None else fields(requestState=held.state)
-        )
+        answers = member(retry, "inputResponses") | dict.fromkeys(split.keys if roots else (), Raw(roots))
+        state = {} if split.state is None else fields(requestState=split.state)
+        return fields(inputResponses=answers) | state
 
 
-def _held_in(holder: Fields) -> _Held | None:
-    return read(as_object((read(holder, "requestState", str) or "").encode()) or {}, _HELD, _Held)
+def _split_round_in(holder: Fields) -> _SplitRound | None:
+    return read(as_object((read(holder, "requestState", str) or "").encode()) or {}, _SPLIT_KEY, _SplitRound)

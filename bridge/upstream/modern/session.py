@@ -19,11 +19,12 @@ from bridge.upstream.pool.lease import Lease
 from bridge.upstream.session import CacheTerms, Opened, UpstreamSession
 from bridge.upstream.subscriptions import ModernSubscriptions, Subscriber
 
-_WATCH_WAIT = 1  # for the server to agree to announce changes; without that, its `ttlMs` alone decides
+# Seconds for the server to agree to announce changes to its lists. Without that, its `ttlMs` alone decides.
+_SUBSCRIBE_WAIT = 1
 
 
 class ModernSession(UpstreamSession):
-    """A process or URL that is known to speak the modern era. Its requests stand alone, side by side."""
+    """An upstream session with a modern server: a process or URL whose requests each stand alone."""
 
     subscriptions: ModernSubscriptions
 
@@ -33,8 +34,8 @@ class ModernSession(UpstreamSession):
             opened, ModernSubscriptions(opened.context.settings, opened.connection, opened.nursery, meta)
         )
         self._multiplexer = Multiplexer(opened, self.leases)
-        self._list_watcher: Subscriber | None = None  # hears of changes, for the list cache
-        self._lists_last = True  # as far as is known, the server's lists are worth caching
+        self._list_subscriber: Subscriber | None = None  # hears of changes, for the list cache
+        self._lists_cacheable = True  # until the server's `ttlMs` shows otherwise
         self._lists_fresh_until = 0.0
 
     async def run(self, lease: Lease, call: Call) -> Outcome:
@@ -48,15 +49,14 @@ class ModernSession(UpstreamSession):
         return structs.replace(outcome, origin=Origin(session=self.nonce))
 
     def _check_process(self, call: Call) -> None:
-        """Where callers share a process, a new one may give an old task's id to another caller's task."""
+        """Refuse a task's request if its process has been replaced.
+
+        Where callers share a process, a new one may give an old task's id to another caller's task.
+        """
         settings = self._settings
         shared = settings.sessions == "single" or not settings.isolate_callers
-        if (
-            shared
-            and self.connection.transport.runs_server
-            and call.origin
-            and call.origin.session != self.nonce
-        ):
+        replaced = call.origin is not None and call.origin.session != self.nonce
+        if shared and replaced and self.connection.transport.runs_server:
             text = "The process that ran this task has ended. It was not run again."
             raise settings.error("interrupted", text, may_have_run=True).with_code(jsonrpc.INVALID_PARAMS)
 
@@ -95,34 +95,35 @@ class ModernSession(UpstreamSession):
     # For the list cache
 
     async def prepare_to_cache(self) -> None:
-        """A modern server announces changes only to a subscriber."""
+        """Subscribe to list changes, which a modern server announces only to a subscriber."""
         wanted = Filter(True, True, True).supported_by(self.description)
-        watching = self._list_watcher and not self._list_watcher.cut_off.is_set()
-        if watching or not self._lists_last or wanted == Filter():
+        subscribed = self._list_subscriber and not self._list_subscriber.cut_off.is_set()
+        if subscribed or not self._lists_cacheable or wanted == Filter():
             return
-        self._stop_watching()
-        self._list_watcher = watcher = Subscriber(wanted, lambda _: None, passive=True)
+        self._drop_list_subscriber()
+        self._list_subscriber = subscriber = Subscriber(wanted, lambda _: None, passive=True)
         try:
-            with suppress(ProtocolError), trio.move_on_after(_WATCH_WAIT):
-                await self.subscriptions.add(watcher)
+            with suppress(ProtocolError), trio.move_on_after(_SUBSCRIBE_WAIT):
+                await self.subscriptions.add(subscriber)
         finally:
-            if not watcher.joined and self._list_watcher is watcher:
-                self._stop_watching()
+            if not subscriber.joined and self._list_subscriber is subscriber:
+                self._drop_list_subscriber()
 
     def cache_terms(self, page: Reply) -> CacheTerms:
         ttl, now = (read(page.body, "ttlMs", float) or 0) / 1000, trio.current_time()
         self._lists_fresh_until = max(self._lists_fresh_until, now + ttl)
-        self._lists_last = now < self._lists_fresh_until
-        if not self._lists_last:
-            self._stop_watching()
+        self._lists_cacheable = now < self._lists_fresh_until
+        if not self._lists_cacheable:
+            self._drop_list_subscriber()
         public = read(page.body, "cacheScope", str) == "public"
-        return CacheTerms(ttl, public, void=self._list_watcher.cut_off if self._list_watcher else None)
+        void = self._list_subscriber.cut_off if self._list_subscriber else None
+        return CacheTerms(ttl, public, void=void)
 
     def from_cache(self, page: Reply, seconds_left: float) -> Reply:
         return Reply(page.body | fields(ttlMs=int(seconds_left * 1000)))
 
-    def _stop_watching(self) -> None:
-        if self._list_watcher:
-            self._list_watcher.cut_off.set()
-            self.subscriptions.remove(self._list_watcher)
-            self._list_watcher = None
+    def _drop_list_subscriber(self) -> None:
+        if self._list_subscriber:
+            self._list_subscriber.cut_off.set()
+            self.subscriptions.remove(self._list_subscriber)
+            self._list_subscriber = None

@@ -17,11 +17,16 @@ from bridge.upstream.pool.lease import Lease
 
 _MAX_FAILURES = 5  # of polls in a row
 
-# A task's questions, each with the bridge's own answer if it has one. Raises if one may not be asked.
+# Returns a task's questions, each with the bridge's own answer if it has one. Raises if one may not be asked.
 Screen = Callable[[Reply], dict[str, tuple[Question, Reply | None]]]
 
 
 class TaskRunner:
+    """Polls one task until it ends, and puts its questions to the client.
+
+    A task that is left is cancelled.
+    """
+
     def __init__(
         self, settings: ServerSettings, connection: Connection, lease: Lease, meta: Fields, screen: Screen
     ) -> None:
@@ -69,13 +74,13 @@ class TaskRunner:
                 self._lease.show_task(state)
             if state.status in tasks.TERMINAL:
                 self._ended = True
-                return self._final(reply.body, state.status)
+                return self._outcome_of(reply.body, state.status)
             self._take_questions(reply)
             with trio.move_on_after(state.poll):
                 await self._answered.wait()
 
     async def _request(self, method: str, params: Fields, pause: float) -> Reply:
-        """Both of a task's requests are safe to repeat."""
+        """Send `tasks/get` or `tasks/update`, and retry after a failure, since both are safe to repeat."""
         for _ in range(_MAX_FAILURES - 1):
             try:
                 reply = await self._connection.request(method, self._params | params)
@@ -87,14 +92,13 @@ class TaskRunner:
             await trio.sleep(pause)
         return await self._connection.request(method, self._params | params)
 
-    def _final(self, task: Fields, status: str) -> Reply:
+    def _outcome_of(self, task: Fields, status: str) -> Reply:
         if status == "cancelled":
             raise self._settings.error("interrupted", "The server cancelled the task.", may_have_run=True)
         body = member(task, "error" if status == "failed" else "result")
         if status == "failed" and (read(body, "code", int) is None or read(body, "message", str) is None):
-            raise self._settings.error(
-                "bad_response", "The task failed, and the server gave no error.", may_have_run=True
-            )
+            text = "The task failed, and the server gave no error."
+            raise self._settings.error("bad_response", text, may_have_run=True)
         return Reply(body, failed=status == "failed")
 
     def _take_questions(self, task: Reply) -> None:

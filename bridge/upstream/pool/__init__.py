@@ -1,1 +1,13 @@
-"""Which upstream session a call runs on."""
+"""Decides which upstream session a call runs on.
+
+key.py            which calls may share a session, and what its server is offered
+lease.py          leases, and the rule for whose question it is
+queue.py          one pool: its sessions, and the calls that wait for them
+slot.py           the places within `max_sessions`, and which one is taken back
+supervisor.py     all the pools of a generation: it starts sessions, and backs off
+interactivity.py  finds out whether a server asks questions
+
+A call is *askable* if its method allows questions, and its session has offered the server a way to ask them.
+On an interactive server, an askable call's lease keeps other askable calls off its session. Until a server
+has asked a question, the first call of each tool is a *trial*, which other calls briefly wait for.
+"""

@@ -1,6 +1,7 @@
 """Finding out whether a server asks questions, without a second process if it never does.
 
-The first call of each tool or prompt runs with little beside it, so that a question has one owner.
+The first call of each tool or prompt is a trial. Other calls wait a moment for it, so that a question that it
+asks has only one possible owner.
 """
 
 import trio
@@ -11,25 +12,28 @@ from bridge.core.interface import Call
 from bridge.protocol.raw_json import read
 from bridge.upstream.pool.lease import Lease
 
+# Seconds that a trial holds up calls of the same tool, and calls of other tools.
 _SAME_TOOL_WAIT = 5.0
 _OTHER_CALL_WAIT = 1.0
 
 
 class Candidate:
-    """An askable call, as the trials see it."""
+    """An askable call that may have to wait for a trial, or become one."""
 
     def __init__(self, call: Call) -> None:
         # All resources share one trial: a trial per URI would make parallel reads take turns.
         self.key = hash((call.method, read(call.params, "name", str)))
-        self.patience: float | None = None  # when it stops waiting for the trials of other tools
+        self.waits_until: float | None = None  # when it stops waiting for the trials of other tools
 
 
 class Trials:
+    """The trials that are running in one pool, and the tools that have had theirs."""
+
     def __init__(self) -> None:
         self._tried: BoundedDict[int, None] = BoundedDict(limits.TRIED_TOOLS)
         self._running: dict[int, Lease] = {}
 
-    def hold(self, call: Candidate) -> bool:
+    def must_wait(self, call: Candidate) -> bool:
         """Whether `call` must wait for a trial."""
         if not self._running:
             return False
@@ -40,16 +44,17 @@ class Trials:
                 self._conclude(key, overdue or not lease.running)
         if call.key in self._running:
             return True
-        if call.patience is None:
+        if call.waits_until is None:
             sent = [lease.sent_at for lease in self._running.values() if lease.sent_at is not None]
             if len(sent) < len(self._running):
                 return True
             if not sent or now >= max(sent) + _OTHER_CALL_WAIT:
                 return False
-            call.patience = max(sent) + _OTHER_CALL_WAIT
-        return bool(self._running) and now < call.patience
+            call.waits_until = max(sent) + _OTHER_CALL_WAIT
+        return bool(self._running) and now < call.waits_until
 
     def admit(self, call: Candidate, lease: Lease) -> None:
+        """Note that a call has been placed. It is a trial if its tool has not had one."""
         if call.key not in self._tried:
             self._running[call.key] = lease
 

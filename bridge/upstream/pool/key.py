@@ -1,4 +1,4 @@
-"""What a server is offered of a client's capabilities, and so which clients share its sessions."""
+"""What a server is offered of a client's capabilities, and so which clients share its upstream sessions."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ _QUESTIONS = frozenset({FORM, URL, SAMPLING, SAMPLING_TOOLS, SAMPLING_CONTEXT})
 
 
 class PoolKey(Struct, frozen=True):
-    """Calls with equal keys may share a session."""
+    """Names a pool. Calls with equal keys may share an upstream session."""
 
     caller: Caller
     profile: Profile = Profile()
@@ -27,12 +27,15 @@ class PoolKey(Struct, frozen=True):
 
 
 class Offers:
+    """Applies a server's settings to a client's capabilities: what is declared upstream, in which pool."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._single = settings.sessions == "single"
         asks = settings.interactive is not False
         roots = {ROOTS} if settings.roots == "upfront" or (asks and settings.roots == "client") else set()
-        # The questions that may reach a client: where the owner is never in doubt, and on a shared session.
+        # `allowed` are the questions that may reach a client where their owner is never in doubt.
+        # `relayed` are those that may reach a client from a shared session.
         self.allowed = frozenset(_QUESTIONS if asks else ()) | roots
         self.relayed = self.allowed - {ROOTS} if settings.roots == "upfront" else self.allowed
         if self._single:
@@ -44,13 +47,18 @@ class Offers:
             self.configured_roots = canonical({"roots": listed})
 
     def has_own_session(self, client: Client) -> bool:
-        """Whether `client` gets a session to itself, if the server is legacy."""
+        """Whether `client` gets an upstream session to itself, if the server is legacy."""
         return client.client_session is not None and not self._single
+
+    def can_ask(self, key: PoolKey) -> bool:
+        """Whether the sessions of a pool offer the server any question that would reach a client."""
+        return bool(key.profile.abilities & self.relayed)
 
     def asks_upfront(self, client: Client) -> bool:
         return self._settings.roots == "upfront" and ROOTS in client.profile.abilities
 
     def legacy_key(self, client: Client, upfront_roots: bytes = b"") -> PoolKey:
+        """The key of the pool that serves `client`, if the server is legacy."""
         caller = client.caller if self._settings.isolate_callers and not self._single else ANONYMOUS
         if client.client_session is not None and not self._single:
             return PoolKey(caller, Profile(roots=self.configured_roots), client.client_session.nonce)
@@ -63,13 +71,12 @@ class Offers:
     def declared(self, client: Client) -> Fields:
         """The client's own capabilities, less those that the settings withhold."""
         withheld = [name for name in (FORM, SAMPLING, ROOTS) if name not in self.allowed]
-        declared = without(
-            as_object(client.capabilities) or {}, *(name.partition(".")[0] for name in withheld)
-        )
+        keys = [name.partition(".")[0] for name in withheld]
+        declared = without(as_object(client.capabilities) or {}, *keys)
         return declared | {ROOTS: Raw(b"{}")} if self.configured_roots else declared
 
     def declared_to_modern(self, client: Client, tasks: bool = False) -> Fields:
-        """With `tasks`, the bridge takes them on a legacy client's behalf."""
+        """What a modern server is told. With `tasks`, the bridge takes tasks on a legacy client's behalf."""
         declared = self.declared(client)
         if client.era == "modern":
             return declared

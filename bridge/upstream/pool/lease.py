@@ -64,17 +64,17 @@ class Lease:
 
     def __init__(self, call: Call, peer: CallPeer | None, timeout: float, purpose: Purpose) -> None:
         self.state = LeaseState.QUEUED
-        self.since = 0.0  # when it left the state before this one
+        self.since = 0.0  # when it entered its present state
         self.purpose = purpose
         self.peer = peer  # None once the call has ended, and for the bridge's own calls
         self.may_ask = purpose is Purpose.CALL and call.method in ASKING
         self.shows_task = False
-        self.is_unknown = call.method not in KNOWN_REQUESTS  # and so may ask too, for all we know
+        self.is_unknown = call.method not in KNOWN_REQUESTS  # an unknown method may ask too
         self.abilities = call.client.profile.abilities
         self.log_level = call.log_level
-        self.hears_all_logs = call.client.era == "legacy"  # until it sets a level
-        self.progress_token = call.progress_token and call.progress_token.copy()  # the client's
-        self.number = 0  # the progress token that stands for it on a shared session
+        self.hears_all_logs = call.client.era == "legacy"  # until the client sets a level
+        self.progress_token = call.progress_token and call.progress_token.copy()  # as the client sent it
+        self.number = 0  # replaces the client's progress token on a shared session
         self.pending: PendingRequest | None = None  # its latest request
         self.creation: PendingRequest | None = None  # the request that made it a task, until that is over
         self.lacking: set[str] = set()  # abilities that the server wanted and the client did not declare
@@ -111,7 +111,7 @@ class Lease:
         return self.clock
 
     def allow(self, seconds: float | None) -> None:
-        """Let it run for as long as its task's TTL, if that is more than is left."""
+        """Let the call run for as long as its task's TTL, if that is more than the time that it has left."""
         if self.state is LeaseState.PARKED:
             self._time_left = max(self._time_left, seconds or 0)
         else:
@@ -173,7 +173,7 @@ class LeaseTable:
 
     @property
     def parked_since(self) -> float | None:
-        """When the call that has waited longest for an answer began to."""
+        """When the call that has waited longest for an answer was parked."""
         return min((x.since for x in self.live.values() if x.state is LeaseState.PARKED), default=None)
 
     def __iter__(self) -> Iterator[Lease]:
@@ -186,7 +186,7 @@ class LeaseTable:
         return next((lease for lease in self if id is not None and lease.task_id == id), None)
 
     def by_progress_token(self, token: object) -> Lease | None:
-        """By the client's own token, which only a dedicated session passes on."""
+        """Find a lease by the client's own progress token, which only a dedicated session passes on."""
         leases = self.live.values()
         return next((x for x in leases if x.progress_token and value_of(x.progress_token) == token), None)
 

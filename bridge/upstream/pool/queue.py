@@ -1,4 +1,4 @@
-"""The sessions of one caller and profile, and the calls that wait for them."""
+"""One pool: the upstream sessions of one `PoolKey`, and the calls that wait for them."""
 
 import trio
 
@@ -20,6 +20,8 @@ _GROW_AFTER = 0.075  # seconds; a burst of quick calls is over before this, and 
 
 
 class Waiter:
+    """A call that needs an upstream session. `decided` wakes it when it has one, or has failed."""
+
     def __init__(self, legacy_key: PoolKey, call: Call, lease: Lease) -> None:
         self.legacy_key = legacy_key
         self.call = call
@@ -34,13 +36,18 @@ class Waiter:
 
 
 class Pool:
+    """Places calls on the upstream sessions of one key, and queues those that must wait.
+
+    It starts no session itself: the supervisor asks it how many more it wants.
+    """
+
     def __init__(self, context: UpstreamContext, key: PoolKey) -> None:
         self.key = key
         self.sessions: list[UpstreamSession] = []  # open ones, oldest first
         self.starting = 0
         self.waiting: dict[Waiter, None] = {}  # oldest first
         self._context = context
-        self._askable = bool(key.profile.abilities & context.offers.relayed)
+        self._askable = context.offers.can_ask(key)
         self._trials = Trials()
         self._cursors: BoundedDict[int, UpstreamSession] = BoundedDict(limits.KNOWN_CURSORS)
 
@@ -50,8 +57,8 @@ class Pool:
         waiter.pool = self
         waiter.askable = self._askable and waiter.lease.may_ask
         waiter.candidate = Candidate(waiter.call) if waiter.askable and not interactive else None
-        jumps_queue = waiter.askable and interactive and self.waiting
-        if jumps_queue or not self._place(waiter):
+        would_jump_queue = waiter.askable and interactive and self.waiting
+        if would_jump_queue or not self._place(waiter):
             self.waiting[waiter] = None
             if len(self.waiting) > limits.QUEUED_CALLS:
                 text = "Too many calls wait for a session."
@@ -61,7 +68,7 @@ class Pool:
         if waiter.askable:
             session = next((session for session in self.sessions if session.available), None)
             if session and waiter.candidate and not self._context.interactive:
-                if self._trials.hold(waiter.candidate):
+                if self._trials.must_wait(waiter.candidate):
                     return False
                 self._trials.admit(waiter.candidate, waiter.lease)
         else:

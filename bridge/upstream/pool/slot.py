@@ -19,7 +19,7 @@ class Slot:
     """One place within `max_sessions`. It is taken from before a handshake until its transport has ended."""
 
     def __init__(self, pool: Pool, handshake: Handshake) -> None:
-        self.pool = pool  # the one that wanted it, and then the one that its session is in
+        self.pool = pool  # first the pool that wanted the session, and then the pool that it joined
         self.handshake = handshake
         self.session: UpstreamSession | None = None  # once the handshake has succeeded
 
@@ -47,20 +47,23 @@ class Slot:
 def session_to_reclaim(
     slots: Collection[Slot], needy: Pool, settings: ServerSettings
 ) -> UpstreamSession | None:
-    """An idle session, or else one whose call has long been parked. The caller who holds most goes first."""
-    held, now = Counter(slot.pool.key.caller for slot in slots), trio.current_time()
+    """Choose an idle session to close, or else one whose call has long been parked.
+
+    The caller with the most sessions loses one first.
+    """
+    counts, now = Counter(slot.pool.key.caller for slot in slots), trio.current_time()
     only_subscribers = all(waiter.lease.purpose is Purpose.SUBSCRIBE for waiter in needy.waiting)
     idle: list[tuple[tuple[int, bool, float], UpstreamSession]] = []
     parked: list[tuple[tuple[int, bool, float], UpstreamSession]] = []
     for session in [slot.session for slot in slots if slot.session and not slot.is_closed]:
         if only_subscribers and session.is_open and session.subscriptions.in_use:
-            continue  # they would take each other's sessions for ever
+            continue  # or subscribers would take each other's sessions for ever
         holds_state = settings.keeps_state and (session.key.handle or session.client_session)
         if holds_state or session.kept_until > now:
             continue
-        share, since = held[session.key.caller], session.leases.parked_since
+        share, since = counts[session.key.caller], session.leases.parked_since
         if session.is_open and not session.leases.live:
             idle.append(((-share, session.subscriptions.in_use, session.last_used), session))
-        elif share >= held[needy.key.caller] and since is not None and since < now - _RECLAIM_PARKED_AFTER:
+        elif share >= counts[needy.key.caller] and since is not None and since < now - _RECLAIM_PARKED_AFTER:
             parked.append(((-share, False, since), session))
     return min(idle or parked, key=lambda candidate: candidate[0])[1] if idle or parked else None

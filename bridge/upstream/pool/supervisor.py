@@ -1,4 +1,4 @@
-"""All the pools of one server: starting sessions, within `max_sessions` and with back-off."""
+"""All the pools of one generation: starting upstream sessions, within `max_sessions` and with back-off."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -29,21 +29,21 @@ class PoolSupervisor:
 
     def __init__(self, context: UpstreamContext) -> None:
         self.start_failure: BridgeError | None = None  # of the latest start
-        self.stderr_tail = ""  # of the server that failed to
+        self.stderr_tail = ""  # of the server that last failed to start
         self._context = context
         self._settings = context.settings
         self._limit = 1 if context.settings.sessions == "single" else context.settings.max_sessions
         self._pools: dict[PoolKey, Pool] = {}
         self._slots: dict[Slot, None] = {}  # oldest first
-        self._unproven: set[Slot] = set()  # starting, or failed to and not yet reaped
-        self.handles: dict[bytes, PoolKey] = {}  # of the sessions that have one
+        self._unproven: set[Slot] = set()  # those that are starting, or have failed and not yet ended
+        self.handles: dict[bytes, PoolKey] = {}  # the key of each open handle's session
         self._backoff = Backoff()
-        self._queues: dict[Pool, None] = {}
+        self._queues: dict[Pool, None] = {}  # the pools in which calls wait
         self._queued = Wakeup()
         self.stopped: BridgeError | None = None
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Return after `stop`, when every session is gone."""
+        """Tend the pools until `stop` is called, and return when every session is gone."""
         async with trio.open_nursery() as self._nursery:
             task_status.started()
             while self.stopped is None:
@@ -65,7 +65,7 @@ class PoolSupervisor:
 
     @property
     def slots(self) -> list[Slot]:
-        """Those whose upstream session is starting, or has not closed."""
+        """The slots whose upstream session is starting, or has not closed."""
         return [slot for slot in self._slots if not slot.is_closed]
 
     @property
@@ -119,12 +119,11 @@ class PoolSupervisor:
             self._tend(pool)
 
     def _tend(self, pool: Pool) -> None:
+        """Do what a pool's waiting calls need: place them, start sessions for them, or fail them."""
         pool.on_free()
         if pool.key.handle and not pool.sessions:  # a new session would not have the handle's state
-            pool.fail(
-                [waiter for waiter in pool.waiting if waiter.lease.purpose is not Purpose.OPEN_HANDLE],
-                self._settings.no_such_handle(),
-            )
+            stranded = [waiter for waiter in pool.waiting if waiter.lease.purpose is not Purpose.OPEN_HANDLE]
+            pool.fail(stranded, self._settings.no_such_handle())
         if not pool.waiting:
             del self._queues[pool]
             self._drop_if_unused(pool)
@@ -137,12 +136,8 @@ class PoolSupervisor:
             if self.start_failure and self._backoff.remaining > _WAIT_OUT_BACKOFF:
                 self._give_up(pool, self.start_failure)
         elif wanted > 0 and not self._context.may_open(pool.key):
-            self._give_up(
-                pool,
-                self._settings.error(
-                    "directory", "This replica has no claim to the session.", may_have_run=False
-                ),
-            )
+            text = "This replica has no claim to the session."
+            self._give_up(pool, self._settings.error("directory", text, may_have_run=False))
         elif wanted > 0:
             self._grow(pool, wanted)
         if not pool.starting and (pool.sessions or not self._unproven):
@@ -168,7 +163,7 @@ class PoolSupervisor:
             self._reclaim(pool)
 
     def _has_room(self, pool: Pool) -> bool:
-        """Handles leave one place for the session that lists come from."""
+        """Whether a pool may grow. Handles must leave one slot for the session that lists come from."""
         if not pool.key.handle:
             return True
         return sum(bool(slot.pool.key.handle) for slot in self._slots) < max(self._limit - 1, 1)
@@ -190,13 +185,13 @@ class PoolSupervisor:
 
     async def _run_slot(self, slot: Slot, purpose: Purpose) -> None:
         pool = slot.pool
-        with log_exceptions("a session"):
+        with log_exceptions("an upstream session"):
             async with trio.open_nursery() as nursery:
                 try:
                     if session := await self._open(slot, nursery):
                         if (pool.key.handle or purpose is Purpose.CHECK_HEALTH) and not session.leases.live:
-                            session.retire()  # the one use for it has gone
-                        await session.keep()
+                            session.retire()  # the only call that could use it has gone
+                        await session.run_deadlines()
                         self._note_end(session)
                 finally:
                     slot.close("The session was closed.")

@@ -1,4 +1,14 @@
-"""The ways to reach a server: one file a transport, and the table that chooses among them.
+"""The ways to reach a server, and the table that chooses among them.
+
+base.py         `Transport` and `Receiver`: what a transport and its connection need of each other
+stdio.py        a child process
+reaper.py       kills the children if the bridge dies
+modern_http.py  Streamable HTTP of the modern era
+legacy_http.py  Streamable HTTP of the legacy era
+sse.py          HTTP+SSE
+http_base.py    what those three share
+http_client.py  HTTP connections, redirects and proxies
+oauth.py        the client-credentials grant
 
 To add a transport, subclass `base.Transport` in a file of its own, and give it a row in `TRANSPORTS`.
 """

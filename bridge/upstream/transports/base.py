@@ -19,7 +19,7 @@ Dialect = Literal["modern", "legacy", "sse"]
 
 
 class Rejected(BridgeError):
-    """An HTTP response that a server of another dialect might give."""
+    """A refusal that a server of another dialect might give, so that the handshake tries the next one."""
 
 
 class InitializeRefused(Rejected):
@@ -27,14 +27,14 @@ class InitializeRefused(Rejected):
 
 
 class SessionGone(BridgeError):
-    """A request found its session gone, and certainly did not run. It may be sent on another."""
+    """A request found its upstream session gone, and certainly did not run. It may be sent on another."""
 
     def __init__(self, server: str, message: str) -> None:
         super().__init__(server, "interrupted", message, may_have_run=False)
 
 
 def has_room(message: Message, backlog: int, limit: int) -> bool:
-    """Answers and cancels end work, so they are taken for twice as long as anything that adds to it."""
+    """Whether a message may join a backlog. Answers and cancels end work, so they get twice the limit."""
     return backlog <= limit or (backlog <= 2 * limit and ends_work(message))
 
 
@@ -43,10 +43,16 @@ def ends_work(message: Message) -> bool:
 
 
 class Receiver(Protocol):
-    def receive(self, data: bytes | Oversized, via_request: int | None = None) -> bool:
-        """Take a line or event, and say whether it was JSON-RPC. `carrier`'s response stream held it."""
+    """What a transport reports to, which is its connection."""
 
-    def awaits(self, id: int) -> bool: ...
+    def receive(self, data: bytes | Oversized, via_request: int | None = None) -> bool:
+        """Take a line or event, and say whether it was JSON-RPC.
+
+        `via_request` is the request on whose response stream it came.
+        """
+
+    def awaits(self, id: int) -> bool:
+        """Whether a request still waits for its reply."""
 
     def fail(self, id: int, cause: BridgeError) -> None:
         """One request will get no reply."""
@@ -90,8 +96,8 @@ class Transport(ABC):
     """Carries the messages of one upstream session. Its class declares how it differs from the others."""
 
     name: ClassVar[str]  # as `check` shows it
-    # It starts the server. So the server's state ends with it, no other replica can reach that state, and
-    # the openings of both eras are tried on one transport, since a start may take many seconds.
+    # Whether the transport starts the server. If so, the server's state ends with it, no other replica can
+    # reach that state, and both eras are tried on one transport, since a start may take many seconds.
     runs_server: ClassVar[bool] = False
     may_stay_silent: ClassVar[bool] = False  # a server can ignore a request without any sign
     carries_headers: ClassVar[bool] = False  # each request has `Mcp-*` headers, which the server checks
@@ -127,5 +133,5 @@ class Transport(ABC):
         """Stop listening for a request's reply."""
 
     def stderr_tail(self) -> str:
-        """What may explain a failure to the operator. Never for a client."""
+        """The end of the server's stderr, which may explain a failure. It must not reach a client."""
         return ""

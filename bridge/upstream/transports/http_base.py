@@ -23,12 +23,12 @@ from bridge.upstream.transports.http_client import HttpClient, is_event_stream
 POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _ONE_WAY_TIMEOUT = 30
 _CHECK_TIMEOUT = 10
-# Notifications and answers: how many are sent at once, and what those that wait may weigh.
+# One-way messages are notifications and answers, which get no reply.
 _ONE_WAY_AT_ONCE = 64
-_OVERHEAD = 16 * 2**10
+_OVERHEAD = 16 * 2**10  # bytes that a waiting one is charged on top of its own size
 _OPENINGS = ("initialize", "server/discover")
 
-Refuses = Callable[[int, bytes], bool]  # of a status and a body
+Refuses = Callable[[int, bytes], bool]  # whether a status and a body show that a request did not run
 
 
 class HttpTransport(Transport):
@@ -41,7 +41,7 @@ class HttpTransport(Transport):
         super().__init__(context, caller)
         self._client = context.shared(HttpClient).for_caller(caller)
         self._requests: dict[int, trio.CancelScope] = {}
-        self._one_way = 0  # bytes
+        self._one_way_bytes = 0
         self._one_way_turns = trio.Semaphore(_ONE_WAY_AT_ONCE)
         self._delivered = Wakeup()
         self._expired = False
@@ -76,7 +76,7 @@ class HttpTransport(Transport):
                 failure = cause
             finally:
                 with trio.move_on_after(1, shield=True):
-                    while self._one_way:
+                    while self._one_way_bytes:
                         await self._delivered.wait()
                 with trio.move_on_after(1, shield=True):
                     await self._disconnect()
@@ -93,14 +93,13 @@ class HttpTransport(Transport):
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         if isinstance(message, Request) and about is not None:
             self._start(message, about, headers)
-        elif has_room(message, self._one_way, limits.UNSENT_TO_SERVER_BYTES):
+        elif has_room(message, self._one_way_bytes, limits.UNSENT_TO_SERVER_BYTES):
             content = message.reply.body if isinstance(message, Response) else message.params
-            self._one_way += (weight := _OVERHEAD + size_of(content))
+            self._one_way_bytes += (weight := _OVERHEAD + size_of(content))
             self._nursery.start_soon(self._deliver, message, about, weight)
         elif about is not None:
-            self._receiver.fail(
-                about, self._settings.error("busy", "The server takes no answers.", may_have_run=True)
-            )
+            text = "The server takes no answers."
+            self._receiver.fail(about, self._settings.error("busy", text, may_have_run=True))
 
     def _start(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
         try:
@@ -131,9 +130,8 @@ class HttpTransport(Transport):
         del self._requests[id]
 
     async def _deliver(self, message: Message, about: int | None, weight: int) -> None:
-        cause = self._settings.error(
-            "timeout", "The server did not take the client's answer.", may_have_run=True
-        )
+        text = "The server did not take the client's answer."
+        cause = self._settings.error("timeout", text, may_have_run=True)
         try:
             with trio.move_on_after(_ONE_WAY_TIMEOUT):
                 async with self._one_way_turns:
@@ -142,7 +140,7 @@ class HttpTransport(Transport):
         except BridgeError as failure:
             cause = failure.as_maybe_run()
         finally:
-            self._one_way -= weight
+            self._one_way_bytes -= weight
             self._delivered.wake()
         if about is not None:
             self._receiver.fail(about, cause)
@@ -168,7 +166,10 @@ class HttpTransport(Transport):
             raise self._client.refusal(response, body)
 
     async def _confirm(self, body: bytes, refuses: Refuses, check: Request, headers: dict[str, str]) -> bool:
-        """Whether a seeming refusal is one. In doubt, the harmless `check` must be refused too."""
+        """Whether a response that looks like a refusal is one. In doubt, `check` must be refused too.
+
+        `check` is a harmless request, which no tool can fail.
+        """
         if not may_be_outcome(body):
             return True
         with suppress(BridgeError), trio.move_on_after(_CHECK_TIMEOUT):
@@ -183,9 +184,8 @@ class HttpTransport(Transport):
         return SessionGone(self._settings.name, "The server no longer knows the session.")
 
     def _ended_early(self) -> BridgeError:
-        return self._settings.error(
-            "interrupted", "The server's stream ended before the result.", may_have_run=True
-        )
+        text = "The server's stream ended before the result."
+        return self._settings.error("interrupted", text, may_have_run=True)
 
 
 def _is_reply_to(id: int, status: int, body: bytes) -> bool:

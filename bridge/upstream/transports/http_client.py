@@ -42,8 +42,11 @@ def _relayed(response: httpx2.Response, body: bytes) -> HttpResponse:
 
 
 class HttpClient:
-    """Keeps idle connections on a stack. httpx2's pool scans all of its connections for every request,
-    which is slow beside thousands of open streams, so each connection has a pool to itself."""
+    """Makes HTTP requests to one server, for all the upstream sessions of a generation.
+
+    It keeps idle connections on a stack. httpx2's pool scans all of its connections for every request, which
+    is slow beside thousands of open streams, so each connection has a pool to itself.
+    """
 
     def __init__(self, settings: ServerSettings) -> None:
         assert settings.url
@@ -56,13 +59,12 @@ class HttpClient:
         try:
             self.url = url = httpx2.URL(address)
         except httpx2.InvalidURL:
-            raise settings.error(
-                "start_failed", "The server's url is not a valid URL.", may_have_run=False
-            ) from None
+            text = "The server's url is not a valid URL."
+            raise settings.error("start_failed", text, may_have_run=False) from None
         self._headers = {"user-agent": f"mcp-bridge/{__version__}"}
         self._headers |= {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
-        self._places = Budget(net.descriptor_limit() // 4, "server")  # what the listeners leave
+        self._places = Budget(net.descriptor_limit() // 4, "server")  # clients' sockets need the rest
         try:
             self._tls = trusting(settings.ca_file)
         except OSError as cause:
@@ -80,7 +82,7 @@ class HttpClient:
         return client
 
     def take_place(self, caller: Caller) -> None:
-        """Each running request holds a descriptor. Raises `BridgeError`."""
+        """Count a running request, each of which needs a descriptor. Raises `BridgeError` at the limit."""
         try:
             self._places.take(caller, 1)
         except OverBudget:
@@ -168,13 +170,8 @@ class HttpClient:
         status = response.status_code
         if status in (401, 403) and self._settings.forward_auth:
             text = f"The server refused the client's credentials (HTTP {status})."
-            return BridgeError(
-                self._settings.name,
-                "upstream_auth",
-                text,
-                may_have_run=False,
-                challenge=_relayed(response, body),
-            )
+            name, challenge = self._settings.name, _relayed(response, body)
+            return BridgeError(name, "upstream_auth", text, may_have_run=False, challenge=challenge)
         if status in (401, 403):
             key = "oauth" if self._grant else "headers"
             text = f"The server refused the bridge's credentials (HTTP {status}). Check its {key} setting."

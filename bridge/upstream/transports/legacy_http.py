@@ -1,4 +1,4 @@
-"""The Streamable HTTP transport of the legacy era, for one session."""
+"""The Streamable HTTP transport of the legacy era, for one upstream session."""
 
 import re
 from collections.abc import Mapping
@@ -73,19 +73,17 @@ class LegacyHttpTransport(HttpTransport):
         async with self._client.exchange("POST", POST | self._headers, jsonrpc.dump(request)) as response:
             if request.method == "initialize" and (session := response.headers.get("mcp-session-id")):
                 if not _HEADER_VALUE.fullmatch(session.encode()):
-                    raise self._settings.error(
-                        "bad_response", "The session id is not ASCII.", may_have_run=False
-                    )
+                    text = "The session id is not ASCII."
+                    raise self._settings.error("bad_response", text, may_have_run=False)
                 self._headers["mcp-session-id"] = session
             if is_event_stream(response):
                 await self._read_stream(response, reader, id)
                 return
             body = await self._client.read_body(response)
-        status = response.status_code
-        if self._refuses(status, body) and await self._confirm(
-            body, self._refuses, Request(f"check-{id}", "ping"), self._headers
-        ):
-            raise self._lose_session()
+        if self._refuses(response.status_code, body):
+            check = Request(f"check-{id}", "ping")
+            if await self._confirm(body, self._refuses, check, self._headers):
+                raise self._lose_session()
         self._take_body(request, id, response, body)
 
     async def _resume(self, id: int, reader: EventReader) -> None:

@@ -30,7 +30,7 @@ class ModernHttpTransport(HttpTransport):
                 await self._read_stream(response, EventReader(self._settings.max_message_bytes), id)
                 raise self._ended_early()
             body = await self._client.read_body(response)
-        # The first request is the probe, whose sender expects refusals.
+        # The first request is the handshake's `server/discover`, and the handshake judges a refusal itself.
         if id > 1 and await self._is_refused(revision, response.status_code, body):
             if self._settings.era == "auto":
                 raise self._lose_session()

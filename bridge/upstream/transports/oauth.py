@@ -22,6 +22,8 @@ class _Token(Struct):
 
 
 class ClientCredentialsGrant:
+    """Fetches the bridge's access token for one server, and renews it shortly before it expires."""
+
     def __init__(self, settings: ServerSettings, client: ClientCredentials, tls: ssl.SSLContext) -> None:
         self._settings = settings
         self._client = client
@@ -67,9 +69,9 @@ class ClientCredentialsGrant:
 
     async def _request(self) -> _Token:
         client = self._client
-        resource = (
-            (self._settings.url or "").partition("?")[0] if client.resource is None else client.resource
-        )
+        resource = client.resource
+        if resource is None:
+            resource = (self._settings.url or "").partition("?")[0]
         form = {"grant_type": "client_credentials", "scope": " ".join(client.scopes), "resource": resource}
         auth = None
         if client.auth_method == "client_secret_post":

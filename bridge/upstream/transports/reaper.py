@@ -1,4 +1,4 @@
-"""Kills the children's process groups if the bridge dies without the chance to."""
+"""Kills the children's process groups if the bridge dies before it can stop them."""
 
 import subprocess
 from contextlib import suppress
@@ -12,6 +12,8 @@ for group in $groups; do kill -s KILL -- "-$group"; done
 
 
 class Reaper:
+    """Tells a small shell process which groups are running. The shell kills them when its input closes."""
+
     def __init__(self) -> None:
         self._groups: set[int] = set()
         self._shell: subprocess.Popen[bytes] | None = None

@@ -51,9 +51,8 @@ class SseTransport(HttpTransport):
         except BridgeError as cause:
             self._failure = cause
         decided.set()
-        self._receiver.close(
-            self._settings.error("interrupted", "The server's stream ended.", may_have_run=True)
-        )
+        text = "The server's stream ended."
+        self._receiver.close(self._settings.error("interrupted", text, may_have_run=True))
 
     def _resolve(self, reference: str) -> httpx2.URL:
         endpoint = self._client.url.join(reference)

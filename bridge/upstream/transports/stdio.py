@@ -21,6 +21,7 @@ from bridge.upstream.server_log import LINE_BYTES
 from bridge.upstream.transports.base import Receiver, Transport, TransportContext, ends_work, has_room
 
 _GRACE = 1.5  # seconds after closing stdin, and again after SIGTERM
+_STDERR_BYTES = 4 * LINE_BYTES  # more than is shown, so that secrets are redacted before the text is cut
 
 
 def environment(settings: ServerSettings) -> dict[str, str]:
@@ -103,9 +104,8 @@ class StdioTransport(Transport):
                 start_new_session=True,
             )
         except OSError as cause:
-            text = (
-                self.why_unusable(settings) or f"The command {settings.command!r} failed: {cause.strerror}."
-            )
+            failed = f"The command {settings.command!r} failed: {cause.strerror}."
+            text = self.why_unusable(settings) or failed
             raise settings.error("start_failed", text, may_have_run=False) from None
 
     async def _serve_pipes(self, scope: trio.CancelScope) -> None:
@@ -135,16 +135,14 @@ class StdioTransport(Transport):
         await self._report_end()
 
     async def _read_stderr(self, stream: trio.abc.ReceiveStream) -> None:
-        lines = LineReader(4 * LINE_BYTES)
+        lines = LineReader(_STDERR_BYTES)
         ended = False
         while not ended:
             chunk = bytes(await stream.receive_some(net.READ_BYTES))
             ended = not chunk
-            self._stderr_tail = (self._stderr_tail + chunk)[-4 * LINE_BYTES :]
+            self._stderr_tail = (self._stderr_tail + chunk)[-_STDERR_BYTES:]
             for line in lines.feed(chunk or b"\n"):
-                text = (
-                    b"[a line of over %d bytes]" % (4 * LINE_BYTES) if isinstance(line, Oversized) else line
-                )
+                text = b"[a line of over %d bytes]" % _STDERR_BYTES if isinstance(line, Oversized) else line
                 if text.strip():
                     self._server_log.log("stderr", text, pid=self._process.pid)
         self._stderr_ended.set()
@@ -161,11 +159,8 @@ class StdioTransport(Transport):
         self._receiver.close(self._settings.error("server_exited", f"The server {how}.", may_have_run=True))
 
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
-        if not has_room(
-            message,
-            self._backlog_bytes,
-            max(limits.UNSENT_TO_SERVER_BYTES, 2 * self._settings.max_message_bytes),
-        ):
+        limit = max(limits.UNSENT_TO_SERVER_BYTES, 2 * self._settings.max_message_bytes)
+        if not has_room(message, self._backlog_bytes, limit):
             cause = self._settings.error("busy", "The server is not reading its input.", may_have_run=False)
             if isinstance(message, Request) and about is not None:
                 self._receiver.fail(about, cause)
@@ -174,9 +169,8 @@ class StdioTransport(Transport):
             return
         line, stdin = jsonrpc.dump(message) + b"\n", cast(trio.lowlevel.FdStream, self._process.stdin)
         # While the server is busy, lines wait a turn of the event loop and go in one write.
-        data = (
-            memoryview(line) if self._backlog or self._unanswered else net.write_at_once(stdin.fileno(), line)
-        )
+        is_busy = self._backlog or self._unanswered
+        data = memoryview(line) if is_busy else net.write_at_once(stdin.fileno(), line)
         self._unanswered = True
         if data:
             self._backlog.append(data)
