@@ -1,1 +1,10 @@
-"""What is recorded of calls: logs, metrics, traces and usage."""
+"""What is recorded of calls. A call's arguments and results never are.
+
+recorder.py  the middleware that records each call in all of the ways below
+logs.py      the formats of the log
+metrics.py   Prometheus metrics
+tracing.py   OpenTelemetry spans
+usage.py     the counts that `report` shows, and their file
+
+A *program* is a kind of client, as it describes itself: a name, a version and a revision.
+"""

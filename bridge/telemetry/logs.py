@@ -15,6 +15,8 @@ _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}  
 
 
 class _Stderr:
+    """The logger that structlog writes finished lines to."""
+
     def msg(self, line: str) -> None:
         with suppress(OSError):  # a closed terminal or log pipe must not fail calls
             sys.stderr.write(line + "\n")

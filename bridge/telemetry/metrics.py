@@ -14,6 +14,8 @@ _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
 
 
 class Metrics:
+    """The process's Prometheus registry, and the counters that are updated as things happen."""
+
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
@@ -28,7 +30,8 @@ class Metrics:
             registry=self.registry,
             buckets=_BUCKETS,
         )
-        self._series: dict[tuple[str, ...], tuple[Counter, Histogram]] = {}  # `labels` is slow
+        # Each series is kept, since looking it up with `labels()` is slow.
+        self._series: dict[tuple[str, ...], tuple[Counter, Histogram]] = {}
         self.refusals = self._counter(
             "http_refusals", "Requests refused before they became calls.", ["status"]
         )

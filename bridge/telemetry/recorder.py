@@ -1,4 +1,4 @@
-"""The middleware that records each call: a log line, metrics, usage and a span. Never its arguments."""
+"""The middleware that records each call in a log line, metrics, usage counts and a span."""
 
 import functools
 import random
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _SHOWN = 128  # characters of a name that a client chose
 _CACHED_INFO_BYTES = 1024
-FINE = ("ok", "input_required", "task", "cancelled")  # the outcomes that are no errors
+_NOT_ERRORS = ("ok", "input_required", "task", "cancelled")  # the outcomes that do not count as errors
 
 
 def _program(info: bytes, revision: str) -> Program:
@@ -100,7 +100,7 @@ class CallRecorder(CallPeer):
         self._generation: GenerationLabels | None = None  # stays None if no generation takes the call
         self._peer = peer
         self._open_questions = 0
-        self._waited = 0.0  # for the client
+        self._waited = 0.0  # seconds spent waiting for the client
         self._method = call.method if call.method in KNOWN_REQUESTS else "other"
         name = read(call.params, "name", str) if call.method in ("tools/call", "prompts/get") else None
         self._name = name and name[:_SHOWN]
@@ -148,14 +148,12 @@ class CallRecorder(CallPeer):
         relayed = read(self.call.meta, CLIENT_REVISION, str)
         revision = LEGACY[relayed] if relayed in LEGACY and client.era == "modern" else client.revision
         side = generation.side if generation else "current"
-        server, era = self._recorder.server, revision.era
+        server, era, failed = self._recorder.server, revision.era, outcome not in _NOT_ERRORS
         self._telemetry.metrics.count_call(server, side, self._method, era, outcome, seconds)
         program = self._telemetry.program_of(bytes(client.info or b""), revision.name)
         if generation:
             usage, translated = self._recorder.usage, generation.era not in (era, None)
-            usage.count_call(
-                program, era == "legacy", generation.key, outcome not in FINE, seconds, translated
-            )
+            usage.count_call(program, era == "legacy", generation.key, failed, seconds, translated)
             if generation.over_sse:
                 usage.count_use("HTTP+SSE")
         line: dict[str, object] = {"server": server, "method": self.call.method[:_SHOWN]}
@@ -171,7 +169,7 @@ class CallRecorder(CallPeer):
             "call", **line, era=era, outcome=outcome, ms=round(seconds * 1000, 1), trace_id=self._trace_id
         )
         if self._span:
-            self._span.end(server, outcome, outcome not in FINE)
+            self._span.end(server, outcome, failed)
 
     def _ending(self, cause: BaseException | None) -> str:
         if isinstance(cause, BridgeError):

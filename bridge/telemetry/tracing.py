@@ -20,6 +20,8 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 
 class Span:
+    """The span of one call."""
+
     def __init__(self, span: trace.Span) -> None:
         self._span = span
 
@@ -32,6 +34,8 @@ class Span:
 
 
 class Tracer:
+    """Starts a span for each call, and exports the finished ones in batches."""
+
     def __init__(self, settings: Tracing) -> None:
         endpoint = settings.endpoint
         if not urlsplit(endpoint).path.strip("/"):
@@ -44,23 +48,21 @@ class Tracer:
 
     def start(self, call: Call, method: str, name: str | None, parent: str) -> tuple[Span, Call, str]:
         """The span, the call with that span as its parent, and the span's `traceparent`."""
-        carrier = {"traceparent": parent, "tracestate": read(call.meta, "tracestate", str) or ""}
+        trace_context = {"traceparent": parent, "tracestate": read(call.meta, "tracestate", str) or ""}
         attributes = {"mcp.method.name": method, "mcp.protocol.version": call.client.revision.name}
         if name:
             attributes["gen_ai.tool.name" if method == "tools/call" else "gen_ai.prompt.name"] = name
         span = self._tracer.start_span(
             f"{method} {name}" if name else method,
-            _PROPAGATOR.extract(carrier),
+            _PROPAGATOR.extract(trace_context),
             trace.SpanKind.SERVER,
             attributes,
         )
-        _PROPAGATOR.inject(carrier, trace.set_span_in_context(span))
-        own = carrier["traceparent"]
-        return (
-            Span(span),
-            structs.replace(call, meta=call.meta | fields(traceparent=own)) if own else call,
-            own,
-        )
+        _PROPAGATOR.inject(trace_context, trace.set_span_in_context(span))
+        own = trace_context["traceparent"]
+        if own:
+            call = structs.replace(call, meta=call.meta | fields(traceparent=own))
+        return Span(span), call, own
 
     def close(self) -> None:
         """Send what is left. This blocks."""

@@ -1,4 +1,4 @@
-"""Counts of how one server has been used. They are bounded, and those of several replicas add up."""
+"""Counts of how one server has been used, and their file. They are bounded, and replicas' counts add up."""
 
 import bisect
 import math
@@ -23,12 +23,16 @@ V = TypeVar("V")
 
 LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 OTHERS = "(others)"
-_MINUTES, _HOURS = 60, 30 * 24
+_MINUTES, _HOURS = 60, 30 * 24  # how many of each are kept
+_BREAK = 3600  # seconds without a save, after which the bridge is taken to have been down
+_SAVE_ANYWAY = 600  # seconds between saves when nothing changes, so that a quiet time is not taken for that
 
 
 class Seen(Struct):
+    """How often something has happened, and when it last did."""
+
     count: int = 0
-    last: float = 0  # as are all times here, seconds since the epoch
+    last: float = 0  # in seconds since the epoch, as are all times here
 
     def add(self, count: int, last: float) -> None:
         self.count += count
@@ -48,11 +52,13 @@ class Program(Struct, frozen=True):
 
 
 class ClientUse(Seen, kw_only=True):
+    """The calls that one program has made."""
+
     program: Program
 
 
 class SideUse(Seen):
-    """Of one server under one set of settings."""
+    """The calls that a server has served under one set of settings, with their errors and latencies."""
 
     errors: int = 0
     seconds: float = 0
@@ -72,15 +78,19 @@ class SideUse(Seen):
 
 
 class Traffic(Struct, array_like=True):
+    """The calls of each era's clients in one minute or one hour."""
+
     legacy: int = 0
     modern: int = 0
 
 
 class Usage(Struct):
+    """All the counts of one server. This is the format of its usage file."""
+
     since: float
     version: int = 1
     saved: float | None = None
-    watched_since: float = 0  # without a break, if that is later than `since`
+    watched_since: float = 0  # when counting resumed after the latest break, if there was one
     clients: list[ClientUse] = []
     features: dict[str, Seen] = {}
     translated: Seen = field(default_factory=Seen)  # calls between a client and a server of different eras
@@ -90,7 +100,7 @@ class Usage(Struct):
 
 
 class Counting:
-    """Adds to a `Usage`."""
+    """Adds to a `Usage`, and keeps its tables within their bounds."""
 
     def __init__(self, usage: Usage) -> None:
         self.usage = usage
@@ -105,7 +115,7 @@ class Counting:
         return self._clients[program]
 
     def _make_room(self) -> None:
-        """The half that was seen longest ago is folded together, by revision, so that no evidence is lost."""
+        """Merge the half of the programs that were seen longest ago, by revision, so that no call is lost."""
         by_age = sorted(self._clients.values(), key=lambda each: each.last)
         for old in [each for each in by_age if each.program.name != OTHERS][: limits.COUNTED_CLIENTS // 2]:
             others = Program(OTHERS, "", old.program.revision)
@@ -140,6 +150,7 @@ def _entry(table: dict[K, V], key: K, new: Callable[[], V], most: int, age: Call
 
 
 def merged(parts: Iterable[Usage]) -> Usage:
+    """The sum of several replicas' counts."""
     total = Counting(whole := Usage(math.inf))
     for part in parts:
         whole.since = min(whole.since, part.since)
@@ -162,11 +173,14 @@ def merged(parts: Iterable[Usage]) -> Usage:
     return whole
 
 
-_BREAK = 3600
-_SAVE_ANYWAY = 600  # seconds, so that a quiet time is not taken for a break
+def _is_known_format(usage: Usage) -> bool:
+    has_all_buckets = all(len(side.latencies) > len(LATENCY_BOUNDS) for side in usage.sides.values())
+    return usage.version == 1 and has_all_buckets
 
 
 class UsageStore:
+    """Keeps one server's counts, and saves them to its usage file if it has one."""
+
     def __init__(self, path: Path | None) -> None:
         self.failure_counts: Counter[Failure] = Counter()  # since the bridge started
         self._path = path
@@ -179,10 +193,7 @@ class UsageStore:
     def _load(self) -> Usage | None:
         try:
             usage = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=Usage) if self._path else None
-            if usage and (
-                usage.version != 1
-                or any(len(s.latencies) <= len(LATENCY_BOUNDS) for s in usage.sides.values())
-            ):
+            if usage and not _is_known_format(usage):
                 raise ValueError("this release does not know its format")
         except FileNotFoundError:
             return None
@@ -209,7 +220,7 @@ class UsageStore:
         self._unsaved = True
 
     def note_presence(self, program: Program) -> None:
-        """A legacy client is there, though it makes no call."""
+        """Note that a legacy client is connected, though it makes no call."""
         self._counting.client(program).add(0, time.time())
         self._unsaved = True
 
