@@ -145,22 +145,26 @@ class Reservation:
     ended, and so becomes a holder too.
     """
 
-    __slots__ = ("_budget", "_caller", "_holders", "_size")
+    __slots__ = ("_budget", "_caller", "_holders", "_payer", "_size")
 
     def __init__(self, budget: Budget, caller: Caller) -> None:
         self._budget = budget
-        self._caller = caller
+        self._caller = self._payer = caller
         self._size = 0
         self._holders = 1
 
-    def grow_to(self, size: int) -> None:
-        """Reserve `size` bytes in all.
+    def grow_to(self, size: int, is_answer: bool = False) -> None:
+        """Reserve `size` bytes in all. On `OverBudget` it gives all back, so that other requests can finish.
 
-        On `OverBudget` it gives all back, so that other requests can finish.
+        An answer to a question does not count against its caller's share, which may be full of the very
+        calls that wait for it.
         """
+        if (payer := ANONYMOUS if is_answer else self._caller) is not self._payer:
+            self._empty()
+            self._payer = payer
         if size > max(self._size, SMALL_MESSAGE_BYTES):
             try:
-                self._budget.take(self._caller, size - self._size)
+                self._budget.take(payer, size - self._size)
             except OverBudget:
                 self._empty()
                 raise
@@ -178,5 +182,5 @@ class Reservation:
 
     def _empty(self) -> None:
         if self._size:
-            self._budget.give_back(self._caller, self._size)
+            self._budget.give_back(self._payer, self._size)
             self._size = 0

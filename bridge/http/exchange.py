@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
+from bridge.core import limits
 from bridge.core.limits import OverBudget, Reservation
 from bridge.core.settings import FrontSettings
 from bridge.protocol import framing, jsonrpc
@@ -84,31 +85,33 @@ class Exchange:
         if self.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
             raise HttpError(415, "Content-Type must be application/json.")
         try:
-            body = await self._read_body(settings.max_message_bytes)
+            if (body := await self._read_body(settings.max_message_bytes)) is None:
+                raise HttpError(413, settings.request_too_large())
+            self.body, message = body, jsonrpc.from_client(body)
+            if self.reservation:  # it may only have begun like an answer
+                self.reservation.grow_to(len(body), isinstance(message, Response))
         except OverBudget:
             raise HttpError(503, settings.too_many_large_requests(), [RETRY_SOON]) from None
-        if body is None:
-            raise HttpError(413, settings.request_too_large())
-        self.body = body
-        try:
-            return jsonrpc.from_client(body)
         except ProtocolError as cause:
             raise HttpError(400, cause) from None
+        return message
 
     async def _read_body(self, limit: int) -> bytes | None:
         """The body, or None if it is over `limit`."""
         if int(self.headers.get(b"content-length", 0)) > limit:
             return None
-        pieces, size, more = [], 0, True
+        pieces, head, size, more = [], b"", 0, True
         while more:
             event = await self._receive()
-            pieces.append(event.get("body", b""))
-            size += len(pieces[-1])
+            pieces.append(piece := event.get("body", b""))
+            head += piece[: framing.EDGE - len(head)]
+            size += len(piece)
             more = event.get("more_body", False)
             if size > limit:
                 return None
-            if self.reservation:
-                self.reservation.grow_to(size)  # as it arrives, so that a mere Content-Length holds nothing
+            # Room is reserved as the body arrives, so that a mere Content-Length holds nothing.
+            if self.reservation and size > limits.SMALL_MESSAGE_BYTES:
+                self.reservation.grow_to(size, jsonrpc.begins_as_response(head))
         return b"".join(pieces)
 
     async def write(self, lines: list[bytes]) -> None:

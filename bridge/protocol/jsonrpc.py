@@ -247,6 +247,11 @@ def dump(message: Message) -> bytes:
     return line
 
 
+def begins_as_response(head: bytes) -> bool:
+    """Whether a message that is still arriving seems to be a response."""
+    return (opening := _OPENING.match(head)) is not None and opening[2] in (b"result", b"error")
+
+
 def identify(head: bytes, tail: bytes) -> tuple[Literal["request", "response"], Id] | None:
     """The kind and id of a message that cannot be read whole, from its two ends."""
     opening = _OPENING.match(head)
@@ -255,4 +260,4 @@ def identify(head: bytes, tail: bytes) -> tuple[Literal["request", "response"], 
     found = _LEADING_ID.search(opening[1]) or _TRAILING_ID.search(tail)
     if found is None or (id := value_of(found[1])) is None:
         return None
-    return "response" if opening[2] in (b"result", b"error") else "request", id
+    return "response" if begins_as_response(head) else "request", id

@@ -14,7 +14,7 @@ import pytest
 import trio
 
 from tests.support.clients.legacy import LegacyClient
-from tests.support.clients.modern import Client, Reply
+from tests.support.clients.modern import SAMPLE, SAMPLED, Client, Reply
 from tests.support.site import bearer
 from tests.support.waiting import eventually, settle
 
@@ -313,3 +313,18 @@ async def test_the_room_comes_back_when_a_stream_closes_with_messages_queued(
     puppet.open("start")
     await scene.assert_all_room_is_free()
     assert puppet.runs == 4
+
+
+async def test_a_callers_own_large_calls_do_not_keep_out_their_answers(site, era):
+    site.add("a", {"max_message_bytes": 200_000}, era=era, over="http")
+    client = await site.start(auth={"tokens": {"ada": "t"}}).legacy_client("a", "t")
+    one, two, three = (client.call_request(SAMPLE, meta={"pad": "x" * 170_000}) for _ in range(3))
+    answer = SAMPLED | {"content": {"type": "text", "text": "x" * 70_000}}
+    async with client.stream(one) as first, client.stream(two) as second:
+        question, _ = await first(), await second()
+        assert (await client.post({"result": {}} | three)).why == (
+            "busy",
+            "not_run",
+        )  # it only looks like one
+        await client.respond(question, answer)
+        assert json.loads((await first())["result"]["content"][0]["text"])["answers"] == [answer]
