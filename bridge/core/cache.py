@@ -32,6 +32,7 @@ class _Entry(NamedTuple, Generic[V]):
     value: V
     owner: str
     size: int
+    until: float
 
 
 class ExpiringCache(Generic[V]):
@@ -51,7 +52,7 @@ class ExpiringCache(Generic[V]):
 
     def put(self, key: Hashable, value: V, owner: str, size: int, until: float) -> None:
         self._drop(key)
-        self._kept[key] = entry = _Entry(value, owner, size + _OVERHEAD)
+        self._kept[key] = entry = _Entry(value, owner, size + _OVERHEAD, until)
         self._keys.setdefault(owner, {})[key] = None
         self._sizes[owner] += entry.size
         self._size += entry.size
@@ -61,7 +62,7 @@ class ExpiringCache(Generic[V]):
             [(largest, _)] = self._sizes.most_common(1)
             self._drop(next(iter(self._keys[largest])))
         if len(self._expiries) > 2 * len(self._kept) + 64:
-            self._expiries = sorted(each for each in self._expiries if each[2] in self._kept)
+            self._expiries = sorted((kept.until, next(self._order), k) for k, kept in self._kept.items())
 
     def get(self, key: Hashable) -> V | None:
         self.sweep()
@@ -70,7 +71,9 @@ class ExpiringCache(Generic[V]):
     def sweep(self) -> None:
         now = trio.current_time()
         while self._expiries and self._expiries[0][0] <= now:
-            self._drop(heapq.heappop(self._expiries)[2])
+            key = heapq.heappop(self._expiries)[2]
+            if key in self._kept and self._kept[key].until <= now:  # it may have been put again since
+                self._drop(key)
 
     def _drop(self, key: Hashable) -> None:
         if entry := self._kept.pop(key, None):

@@ -77,3 +77,13 @@ async def test_empty_values_are_bounded_too_and_still_expire_after_many_were_dro
     assert [key for key in range(500) if cache.get(key)] == list(range(490, 500))
     mock_clock.jump(10)
     assert not any(map(cache.get, range(500)))
+
+
+async def test_a_value_that_is_replaced_has_its_own_expiry(mock_clock):
+    cache = ExpiringCache(2**20)
+    cache.put("key", 1, "ada", 0, until=10)
+    cache.put("key", 2, "ada", 0, until=100)
+    mock_clock.jump(11)
+    assert cache.get("key") == 2
+    mock_clock.jump(90)
+    assert cache.get("key") is None
