@@ -45,19 +45,6 @@ class Wakeup:
         return Abort.SUCCEEDED
 
 
-async def first_of(*events: trio.Event) -> None:
-    """Wait until any of `events` is set."""
-
-    async def wait(event: trio.Event) -> None:
-        await event.wait()
-        nursery.cancel_scope.cancel()
-
-    async with trio.open_nursery() as nursery:
-        for event in events[1:]:
-            nursery.start_soon(wait, event)
-        await wait(events[0])
-
-
 class WaitGroup:
     """Counts the tasks that are inside its `with` block, so that another can wait until all have left."""
 

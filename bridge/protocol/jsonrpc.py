@@ -114,6 +114,10 @@ class ProtocolError(Exception):
         self.id = id
 
 
+def method_not_found() -> ProtocolError:
+    return ProtocolError(METHOD_NOT_FOUND, "Method not found")
+
+
 class _Envelope(Struct):
     """The members that a JSON-RPC message of any kind may have."""
 

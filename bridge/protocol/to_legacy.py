@@ -56,9 +56,10 @@ def reply(method: str, newer: Reply, server: Revision, client: Revision, wraps_o
         body = body | fields(tools=[_tool(tool) for tool in tools])
     elif method == "tools/call" and server.era == "modern":
         body = _with_output_in_object(body, wraps_output)
+    body = with_known_content(method, body, client)
     if method == "tools/call" and not client.structured_content:
         body = _with_output_as_text(body, newer.body.get("structuredContent"), server)
-    return Reply(with_known_content(method, body, client))
+    return Reply(body)
 
 
 def with_known_content(method: str, result: Fields, client: Revision) -> Fields:

@@ -82,7 +82,7 @@ class Connection:
 
     def refuse(self, request: Request) -> None:
         """Answer a server's request that no client is to see. Only `ping` succeeds."""
-        unknown = jsonrpc.error(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        unknown = jsonrpc.method_not_found().reply
         self.respond(request.id, jsonrpc.result() if request.method == "ping" else unknown)
 
     def start(self, method: str, params: Fields, headers: Mapping[str, str] = {}) -> PendingRequest:

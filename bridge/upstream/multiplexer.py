@@ -34,13 +34,13 @@ class Multiplexer:
     def acknowledge(self, call: Call) -> Outcome:
         """Answer one of the `SESSION_REQUESTS`. The front keeps the state that it sets."""
         if not self._server.offers(*SESSION_REQUESTS[call.method]) and call.method != "logging/setLevel":
-            raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+            raise jsonrpc.method_not_found()
         return Outcome(jsonrpc.result(), self._server)
 
     def no_such_task(self, call: Call) -> Outcome:
         """Answer for a task that the front does not know. The server would show other clients' tasks."""
         if not runs_tasks(self._server) and not call.resumes:
-            raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+            raise jsonrpc.method_not_found()
         if call.method == "tasks/list" and "cursor" not in call.params:
             return Outcome(jsonrpc.result(tasks=[]), self._server)
         text = "This caller has no such task."

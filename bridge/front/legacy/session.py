@@ -235,7 +235,7 @@ class ClientSession:
         if method == "initialize":
             raise ProtocolError(jsonrpc.INVALID_REQUEST, "This session is already initialised.")
         if self.client.revision.lacks(method):
-            raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+            raise jsonrpc.method_not_found()
         if method in LEGACY_TASK_REQUESTS and (reply := await self.tasks.serve(request)):
             return reply
         level, uri = read(params, "level", str), read(params, "uri", str)

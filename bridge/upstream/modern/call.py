@@ -68,7 +68,7 @@ class ModernCall:
     async def run(self) -> Outcome:
         call = self._call
         if not is_sendable(call.method):
-            raise jsonrpc.ProtocolError(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+            raise jsonrpc.method_not_found()
         if call.takes_task and self._follows_tasks and not call.resumes:
             self._context.count_use("experimental tasks")
             # The client must get a task, even if the server makes none.

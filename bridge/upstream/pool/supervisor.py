@@ -136,7 +136,7 @@ class PoolSupervisor:
             if self.start_failure and self._backoff.remaining > _WAIT_OUT_BACKOFF:
                 self._give_up(pool, self.start_failure)
         elif wanted > 0 and not self._context.may_open(pool.key):
-            text = "This replica has no claim to the session."
+            text = "This replica does not hold the session's lock."
             self._give_up(pool, self._settings.error("directory", text, may_have_run=False))
         elif wanted > 0:
             self._grow(pool, wanted)
