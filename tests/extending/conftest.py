@@ -18,13 +18,14 @@ class Source:
         self.root, self._serve = root, serve
         shutil.copytree(Path(bridge.__file__).parent, root / "bridge")
 
-    def add(self, path, text):
-        (self.root / "bridge" / path).write_text(text)
+    def append(self, path, text):
+        with (self.root / "bridge" / path).open("a") as file:
+            file.write(text)
 
     def replace(self, path, old, new):
         text = (self.root / "bridge" / path).read_text()
         assert text.count(old) == 1
-        self.add(path, text.replace(old, new))
+        (self.root / "bridge" / path).write_text(text.replace(old, new))
 
     def serve(self, *flags, **options):
         """`python -m bridge` finds the package in its working directory first."""

@@ -1,5 +1,7 @@
 """A feature is one middleware. This one forbids a tool."""
 
+import pytest
+
 from tests.support.clients.modern import accept, elicit
 
 MIDDLEWARE = """
@@ -14,20 +16,20 @@ class Forbid(Wrapper):
             raise ProtocolError(INVALID_PARAMS, "Forbidden tool")
         return await self.inner.call(call, peer)
 """
+LISTING = """
+from bridge.routing.forbid import Forbid
+
+Server.middleware = lambda server, listed=Server.middleware: [*listed(server), Forbid]
+"""
 
 
-def install(source):
-    source.add("routing/forbid.py", MIDDLEWARE)
-    source.replace(
-        "routing/server.py", "\nimport trio\n", "\nimport trio\nfrom bridge.routing.forbid import Forbid\n"
-    )
-    source.replace("routing/server.py", "usage=self.usage_store)", "usage=self.usage_store), Forbid")
+@pytest.fixture(autouse=True)
+def forbid(source):
+    source.append("routing/forbid.py", MIDDLEWARE)
+    source.append("routing/server.py", LISTING)
 
 
-async def test_a_middleware_sees_every_pairings_calls_and_passes_the_rest_on(
-    source, extended_rig, era, client_era
-):
-    install(source)
+async def test_a_middleware_sees_every_pairings_calls_and_passes_the_rest_on(extended_rig, era, client_era):
     it = extended_rig(era=era)
     client = await it.connect(client_era)
     assert (await client.call(name="erase")).error["message"] == "Forbidden tool"
@@ -36,10 +38,7 @@ async def test_a_middleware_sees_every_pairings_calls_and_passes_the_rest_on(
     assert [call["outcome"] for call in it.daemon.events("call") if call.get("name") == "erase"] == ["error"]
 
 
-async def test_a_middleware_sees_the_calls_on_a_handle_and_not_the_tools_that_open_and_close_it(
-    source, extended_rig
-):
-    install(source)
+async def test_a_middleware_sees_the_calls_on_a_handle_and_not_the_tools_that_open_and_close_it(extended_rig):
     it = extended_rig("--sessions", "handles")
     handle = (await it.send("tools/call", {"name": "open_session"})).result["structuredContent"]
     assert (await it.send("tools/call", {"name": "run", "arguments": handle})).report

@@ -24,7 +24,7 @@ class FutureClient(Client):
 
 @pytest.fixture
 def future_rig(source, extended_rig):
-    source.replace("protocol/revisions.py", "\n\n# By name", ROW + "\n\n# By name")
+    source.replace("protocol/revisions.py", "\nLEGACY = ", ROW + "LEGACY = ")
     return extended_rig
 
 

@@ -71,7 +71,7 @@ async def puppet(source, nursery, era, tmp_path, monkeypatch):
 
 
 async def test_a_new_transport_carries_every_pairings_questions(source, puppet, client_era):
-    source.add("upstream/transports/lines.py", TRANSPORT)
+    source.append("upstream/transports/lines.py", TRANSPORT)
     source.replace("upstream/transports/__init__.py", "TRANSPORTS = (\n", ROWS)
     client = await connect(client_era, source.serve("--url", "unix:lines:/").url)
     assert (await client.converse(elicit(), answers=[accept()])).report["answers"] == [accept()]
