@@ -12,6 +12,7 @@ state with it: the calls that are running may finish, but the client must initia
 the client deletes it, its channel closes or it has long been idle; that cancels its calls.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
@@ -136,7 +137,8 @@ class ClientSession:
         self._context.nursery.start_soon(self._forget)
 
     async def _forget(self) -> None:
-        await self.finish_requests(1)
+        # The calls of an ENDED session have been cancelled. Those of a LOST one are left to finish.
+        await self.finish_requests(1 if self.state is _State.ENDED else math.inf)
         self._context.upstream.forget(self.client)
 
     def give_up_asking(self) -> None:

@@ -187,3 +187,24 @@ async def test_a_directory_that_cannot_be_looked_at_spoils_only_its_own_server(s
     assert (await site.reload())["added"] == ["b", "c"]
     assert (await site.client("b").call()).why == ("start_failed", "not_run")
     assert (await site.client("a").call()).report
+
+
+async def test_a_call_finishes_on_the_new_server_though_its_client_session_lost_the_old_ones_state(site):
+    """The old server was still starting at the reload, so it is lost only while the new one starts."""
+    old = site.add("a", {"sessions": "sticky", "idle_timeout": 3}, on={"initialize": [["gate", "start"]]})
+    new = site.puppet(on={"initialize": [["gate", "start"]]})
+    site.start()
+    async with background(site.legacy_client("a")) as clients:
+        await old.reached("start")
+        site.config["servers"]["a"] |= new.table
+        await site.reload()
+        old.open("start")
+        [client] = await eventually(lambda: clients)
+    async with background(client.call(["sleep", 5])) as replies:
+        await new.reached("start")
+        await eventually(lambda: not alive(old.pids[0]))
+        new.open("start")
+        assert (await eventually(lambda: replies))[0].report["session"] == str(new.pids[0])
+    assert (await client.call()).status == 404
+    await advance(1)
+    assert not alive(new.pids[0])
