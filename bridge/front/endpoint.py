@@ -148,9 +148,8 @@ class Endpoint:
             raise HttpError(405, "This is the HTTP+SSE endpoint. Open it with GET.", [(b"allow", b"GET")])
         affinity = Affinity(self._context.owner_of(id), only_there=True, follows_up=True)
         if affinity.owner in (None, self._context.node):
-            self._sse.channel_of(
-                exchange, caller
-            )  # so that no body is read for a client session that is gone
+            # This raises 404 for a client session that is gone, before its body is read.
+            self._sse.channel_of(exchange, caller)
         # Its `messages` are left out, since their responses go on the GET's stream.
         body = await exchange.read_message(self._context.settings)
         return ClassifiedRequest(RequestKind.SSE_POST, exchange, caller, affinity, body)
