@@ -77,3 +77,10 @@ def test_the_manual_names_what_the_bridge_cannot_cure(words):
     pages = (ROOT / "docs").glob("*.md")
     paragraphs = [paragraph for page in pages for paragraph in page.read_text("utf-8").split("\n\n")]
     assert any(all(word in paragraph for word in words) for paragraph in paragraphs)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/configuration.md"])
+def test_the_manual_says_that_the_command_is_the_interface_and_the_modules_are_not(page):
+    text = " ".join(PAGES[ROOT / page].split())
+    assert "command is the interface" in text
+    assert "The Python modules are not" in text
