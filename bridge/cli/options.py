@@ -13,6 +13,7 @@ from bridge.config.validate import daemon_settings
 from bridge.config.validate_server import server_settings
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings, Settings
+from bridge.protocol.revisions import LEGACY
 from bridge.routing.registry import why_unusable
 from bridge.telemetry import logs
 
@@ -54,7 +55,12 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         metavar="'K: V'",
         help="a header to send to --url, such as its credentials; repeatable",
     )
-    add("--era", choices=("auto", "legacy", "modern"), help="auto (the default) asks the server")
+    add(
+        "--era",
+        choices=("auto", "client", "legacy", "modern"),
+        help="auto (the default) asks the server; client uses each client's own era where the server has it",
+    )
+    add("--revision", choices=tuple(LEGACY), help="the newest legacy revision to offer the server")
     add(
         "--transport",
         choices=("auto", "http", "sse"),
@@ -99,6 +105,7 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         "or the bridge with these directories (repeatable)",
     )
     add("--max-sessions", type=int, metavar="N", help="the most sessions at once (32; 256 for --url)")
+    add("--max-concurrent-calls", type=int, metavar="N", help="the most calls at once on one session")
     add("--isolate-callers", choices=tuple(_BOOLEANS), help="false lets callers share sessions (true)")
 
     add = parser.add_argument_group("limits").add_argument

@@ -31,6 +31,7 @@ _NOT_INHERITED = (
     "ca_file",
     "oauth",
     "era",
+    "revision",
     "transport",
 )
 # `next` cannot set these, because both sides share one front.

@@ -12,6 +12,7 @@ from bridge.config.decode import decode
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings
 from bridge.protocol.headers import is_header_name
+from bridge.protocol.revisions import LEGACY
 
 _COMMAND_KEYS = ("args", "env_file", "env", "cwd")
 _URL_KEYS = ("headers", "ca_file", "oauth", "forward_auth")
@@ -47,6 +48,7 @@ def server_settings(
         raise ConfigError("this is only for a server given by url.", key="transport")
     if server.transport == "sse" and server.era == "modern":
         raise ConfigError('a modern server does not speak "sse".', key="transport")
+    _check_revision(server)
     _check_roots(server)
     _check_additions(server)
     if server.url is None:
@@ -63,6 +65,15 @@ def _secrets(server: ServerSettings, filled_in: Iterable[str]) -> tuple[str, ...
     # Each word counts too: a key of many lines is logged line by line, and a server may leave out "Bearer".
     parts = {part for secret in found for part in (secret, *secret.split())}
     return tuple(sorted((part for part in parts if len(part) >= _MIN_SECRET), key=lambda p: (-len(p), p)))
+
+
+def _check_revision(server: ServerSettings) -> None:
+    if server.revision is None:
+        return
+    if server.revision not in LEGACY:
+        raise ConfigError(f"give a legacy revision: {', '.join(LEGACY)}.", key="revision")
+    if server.era == "modern":
+        raise ConfigError('this is offered in initialize, which era = "modern" never sends.', key="revision")
 
 
 def _check_roots(server: ServerSettings) -> None:

@@ -216,6 +216,9 @@ class Upstream(Protocol):
     def abandon(self, origin: Origin) -> None:
         """Release what is kept for an `input_required` outcome, because no retry will come."""
 
+    def keep_alive(self, client: Client) -> None:
+        """A legacy client has pinged, so keep the upstream session that holds its state, if it has one."""
+
     def forget(self, client: Client) -> None:
         """Release what is kept for a client session that has ended."""
 
@@ -256,6 +259,9 @@ class Wrapper(Upstream):
 
     def abandon(self, origin: Origin) -> None:
         self.inner.abandon(origin)
+
+    def keep_alive(self, client: Client) -> None:
+        self.inner.keep_alive(client)
 
     def forget(self, client: Client) -> None:
         self.inner.forget(client)

@@ -39,6 +39,7 @@ class ClientCredentials(Table, frozen=True, kw_only=True):
     scopes: tuple[str, ...] = ()
     resource: str | None = None
     auth_method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
+    params: dict[str, str] = {}
 
 
 class HandleNames(Table, frozen=True, kw_only=True):
@@ -104,7 +105,8 @@ class FrontSettings(_Named, frozen=True, kw_only=True):
 class ServerSettings(_Named, Table, frozen=True, kw_only=True):
     """A `[servers.NAME]` table, or its `next`: what one generation runs with.
 
-    Stored usage and issued tokens hold a digest of these fields, so their names and order are a format.
+    Stored usage and issued tokens hold a digest of these fields, so their names and order are a format. A
+    field that is added must be left out of the digest while it has its default.
     """
 
     command: str | None = None
@@ -117,7 +119,8 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
     ca_file: str | None = None
     oauth: ClientCredentials | None = None
     forward_auth: bool = False
-    era: Literal["auto", "legacy", "modern"] = "auto"
+    era: Literal["auto", "client", "legacy", "modern"] = "auto"
+    revision: str | None = None
     transport: Literal["auto", "http", "sse"] = "auto"
     sessions: Literal["pooled", "sticky", "handles", "single"] = "pooled"
     handle_names: HandleNames = HandleNames()
@@ -125,6 +128,7 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
     isolate_callers: bool = True
     roots: Literal["none", "client", "upfront"] | tuple[str, ...] = "none"
     max_sessions: Count = 32
+    max_concurrent_calls: Count | None = None
     start_timeout: Seconds = 60
     queue_timeout: Seconds = 30
     call_timeout: Seconds = 600
@@ -153,6 +157,11 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
             handles=self.handle_names.as_tuple() if self.sessions == "handles" else None,
             has_command=any(side.command for side in self.sides),
         )
+
+    @property
+    def finds_era(self) -> bool:
+        """Whether the bridge may speak to the server in either era."""
+        return self.era in ("auto", "client")
 
     @property
     def keeps_state(self) -> bool:
@@ -188,6 +197,7 @@ class Jwt(Table, frozen=True, kw_only=True):
     issuer: str
     jwks_url: str | None = None
     scopes: tuple[str, ...] = ()
+    advertised_scopes: tuple[str, ...] | None = None
     audience: str | None = None
     caller_claim: str = "sub"
     ca_file: str | None = None

@@ -53,7 +53,7 @@ class Dispatcher(Upstream):
             with generation.work:
                 return await generation.upstream.describe(client, peer)
         finally:
-            peer.served_by(generation.labels)
+            peer.served_by(generation.labels_for(client))
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         if call.method in LISTS:
@@ -75,7 +75,7 @@ class Dispatcher(Upstream):
             with generation.work:
                 outcome = await run(call, peer)
         finally:
-            peer.served_by(generation.labels)
+            peer.served_by(generation.labels_for(call.client))
         return generation.stamp(call, outcome, self._rollout.next is not None)
 
     async def _generation_for(self, call: Call) -> Generation:
@@ -122,6 +122,11 @@ class Dispatcher(Upstream):
         for generation in self._rollout.generations:
             if generation.origin.generation == origin.generation:
                 generation.follow_ups.discard(origin.follow_up_id)
+                generation.upstream.abandon(origin)
+
+    def keep_alive(self, client: Client) -> None:
+        for generation in self._rollout.generations:
+            generation.upstream.keep_alive(client)
 
     def forget(self, client: Client) -> None:
         for generation in self._rollout.generations:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
+import msgspec
 import trio
 from msgspec import Struct, structs
 
@@ -19,7 +20,8 @@ from bridge.protocol.revisions import NEWEST_MODERN, Era
 from bridge.routing.follow_ups import FollowUps
 from bridge.routing.process_context import ProcessContext
 from bridge.telemetry.usage import UsageStore
-from bridge.upstream.context import LearnedFacts, UpstreamContext, target_of
+from bridge.upstream.context import UpstreamContext
+from bridge.upstream.findings import LearnedFacts, target_of
 from bridge.upstream.pooled import PooledUpstream
 from bridge.upstream.transports import Connector
 from bridge.upstream.transports.base import TransportContext
@@ -37,7 +39,12 @@ class Health(Struct, frozen=True, omit_defaults=True):
 
 def digest_of(settings: ServerSettings) -> bytes:
     """A digest of all that the server runs with. It is the same in every run and replica."""
-    return hashlib.sha256(encode(structs.replace(settings, allow=None, next=None))).digest()
+    values = msgspec.to_builtins(structs.replace(settings, allow=None, next=None))
+    # Keys that format 1 began without count only when they are set, so that stored digests stay good.
+    for table, key in (values, "revision"), (values, "max_concurrent_calls"), (values["oauth"], "params"):
+        if table and not table[key]:
+            del table[key]
+    return hashlib.sha256(encode(values)).digest()
 
 
 class Generation:
@@ -53,7 +60,7 @@ class Generation:
         self.comes_after: list[Generation] = []  # generations that must stop before this one gets work
         self.stopped = trio.Event()
         self.connector = Connector(TransportContext(settings, process.reaper), process.transports)
-        facts = LearnedFacts(process.state_dir, settings)
+        facts = LearnedFacts(process.state_dir or process.findings_dir, settings)
         self.context = UpstreamContext(settings, self.connector, facts, usage_store, process.tap)
         if process.may_open:
             self.context.may_open = partial(process.may_open, settings)
@@ -66,9 +73,8 @@ class Generation:
     def era(self) -> Era | None:
         return self.context.era
 
-    @property
-    def labels(self) -> GenerationLabels:
-        return GenerationLabels(self.side, self.key, self.era, self.context.dialect == "sse")
+    def labels_for(self, client: Client) -> GenerationLabels:
+        return GenerationLabels(self.side, self.key, *self.context.way_to(client))
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return after `stop`, when nothing is left of the server."""

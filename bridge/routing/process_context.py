@@ -24,6 +24,7 @@ class ProcessContext(Struct, frozen=True):
     node: Node = field(default_factory=Node)
     large_requests: Budget = field(default_factory=lambda: Budget(sys.maxsize, "process"))
     transports: Sequence[TransportRow] = TRANSPORTS
+    findings_dir: str | None = None  # where what is learned of servers is kept, if there is no `state_dir`
     keeps_usage: bool = False  # this process is the one that writes the usage files in `state_dir`
     # Where replicas must agree, this says whether this one may open an upstream session.
     may_open: Callable[[ServerSettings, PoolKey], bool] | None = None

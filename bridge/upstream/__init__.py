@@ -2,6 +2,7 @@
 
 pooled.py         `PooledUpstream`: leases a session for each call, and runs the call there. Start here.
 context.py        what a generation's sessions share, and what has been learned of the server
+findings.py       the file in which what has been learned is kept
 pool/             which session a call runs on
 handshake.py      opens a session, and finds the server's era
 session.py        the life cycle of a session, in either era

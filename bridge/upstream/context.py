@@ -1,23 +1,21 @@
 """What all the upstream sessions of one generation share, and what has been learned of their server."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Protocol
 
-import msgspec
 import structlog
 import trio
 from msgspec import structs
 
 from bridge.core.interface import Client, Failure, Feature
 from bridge.core.settings import ServerSettings
-from bridge.core.state_dir import server_file, write_file
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.questions import LIST_ROOTS, SAMPLE
 from bridge.protocol.raw_json import canonical
 from bridge.protocol.revisions import Era
 from bridge.upstream.connection import Tap
+from bridge.upstream.findings import LearnedFacts
 from bridge.upstream.pool.key import Offers, PoolKey
 from bridge.upstream.transports import Connector
 from bridge.upstream.transports.base import Dialect
@@ -29,66 +27,6 @@ class UsageCounter(Protocol):
     failure_counts: Counter[Failure]
 
     def count_use(self, feature: Feature) -> None: ...
-
-
-def target_of(server: ServerSettings) -> bytes:
-    """A digest of a server's command or URL, which tells whether two settings reach the same server."""
-    return hashlib.sha256(msgspec.json.encode([server.command, server.args, server.url])).digest()
-
-
-class _Record(msgspec.Struct):
-    """The format of the state file in which `LearnedFacts` are kept."""
-
-    version: int
-    target: str  # a digest of the command or URL, so that another server of this name starts afresh
-    interactive: bool = False
-    dialect: Dialect | None = None
-
-
-class LearnedFacts:
-    """A server's dialect, and whether it asks questions, kept across restarts.
-
-    If the file is lost, they are just learned again.
-    """
-
-    def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
-        target = target_of(server).hex()
-        self._log = structlog.get_logger().bind(server=server.name)
-        self._path = server_file(state_dir, server.name, f".{target[:8]}.json")
-        self._record = _Record(1, target)
-        if self._path:
-            try:
-                stored = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=_Record)
-            except FileNotFoundError:
-                return
-            except (OSError, ValueError) as cause:
-                self._log.warning("ignored an unreadable state file", path=str(self._path), why=str(cause))
-                return
-            if (stored.version, stored.target) == (1, target):
-                self._record = stored
-
-    @property
-    def has_asked(self) -> bool:
-        return self._record.interactive
-
-    def remember_asking(self) -> None:
-        self._record.interactive = True
-        self._save()
-
-    @property
-    def dialect(self) -> Dialect | None:
-        return self._record.dialect
-
-    def remember_dialect(self, dialect: Dialect) -> None:
-        self._record.dialect = dialect
-        self._save()
-
-    def _save(self) -> None:
-        if self._path:
-            try:
-                write_file(self._path, msgspec.json.encode(self._record))
-            except OSError as cause:
-                self._log.warning("could not write a state file", path=str(self._path), why=cause.strerror)
 
 
 class UpstreamContext:
@@ -134,6 +72,10 @@ class UpstreamContext:
         settled = "modern" not in self.dialects or len(self.dialects) == 1
         known = settled or self.has_opened or self._facts.dialect
         return ("modern" if self.modern else "legacy") if known else None
+
+    def way_to(self, client: Client) -> tuple[Era | None, bool]:
+        """The era in which the server is spoken to for `client`, and whether that is by HTTP+SSE."""
+        return self.era, self.dialect == "sse"
 
     def pool_key(self, legacy_key: PoolKey) -> PoolKey:
         """Which pool serves a call, as far as the server's era is known."""

@@ -154,7 +154,13 @@ class PooledUpstream(Upstream):
         return session, subscriber
 
     def abandon(self, origin: Origin) -> None:
-        """Do nothing: this upstream keeps no state between a modern server's rounds."""
+        for slot in self._pools.slots:
+            if slot.session and slot.session.nonce == origin.session:
+                slot.session.abandon(origin)
+
+    def keep_alive(self, client: Client) -> None:
+        for session in self._pools.open_sessions(self._offers.legacy_key(client)):
+            session.keep_alive()
 
     def forget(self, client: Client) -> None:
         if self._offers.has_own_session(client):

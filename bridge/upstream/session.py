@@ -27,7 +27,7 @@ from msgspec import Struct
 from bridge.core import limits
 from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, Client, ClientSessionPeer, Outcome, SessionInfo, Sink
+from bridge.core.interface import Call, Client, ClientSessionPeer, Origin, Outcome, SessionInfo, Sink
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply, Request
 from bridge.protocol.notifications import Filter
@@ -115,7 +115,7 @@ class UpstreamSession(ABC):
         self.connection = opened.connection
         self.description = opened.description
         self.subscriptions = subscriptions
-        self.catalog = ToolCatalog(opened.connection, opened.context)
+        self.catalog = ToolCatalog(opened.connection, opened.context, opened.description.era)
         self.leases = LeaseTable()
         self.opened_at = self.last_used = trio.current_time()
         self.kept_until = 0.0  # it stays open until then, however idle it is
@@ -151,6 +151,13 @@ class UpstreamSession(ABC):
 
     async def prepare_to_cache(self) -> None:  # noqa: B027 (optional)
         """Get ready to hear of changes to a list that is about to be fetched."""
+
+    def keep_alive(self) -> None:
+        """The client whose state this session holds has pinged."""
+        self.last_used = trio.current_time()
+
+    def abandon(self, origin: Origin) -> None:  # noqa: B027 (optional)
+        """No retry will come for an `input_required` result that this session gave."""
 
     def from_cache(self, page: Reply, seconds_left: float) -> Reply:
         """A cached page, as it should be served now."""

@@ -9,6 +9,7 @@ from bridge.protocol import tasks
 from bridge.protocol.headers import ParamHeaders, annotated, param_headers_of
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import Fields, fields, read
+from bridge.protocol.revisions import Era
 from bridge.protocol.to_legacy import wraps_output
 from bridge.upstream.connection import Connection
 from bridge.upstream.context import UpstreamContext
@@ -32,7 +33,8 @@ PLAIN = ToolTraits()
 class ToolCatalog:
     """The traits of one upstream session's tools. It lists the tools at first need, and after a change."""
 
-    def __init__(self, connection: Connection, context: UpstreamContext) -> None:
+    def __init__(self, connection: Connection, context: UpstreamContext, era: Era) -> None:
+        self._era = era
         self._context = context
         self._connection = connection
         # Only the tools whose traits differ from `PLAIN` are stored.
@@ -97,7 +99,7 @@ class ToolCatalog:
             page = await self._connection.try_request("tools/list", params)
             if page is None:
                 return False
-            self.learn(page if self._context.modern else self.annotate(page))
+            self.learn(page if self._era == "modern" else self.annotate(page))
             if (cursor := read(page.body, "nextCursor", str)) is None:
                 break
             params = params | fields(cursor=cursor)

@@ -123,7 +123,7 @@ class ModernCall:
     def _finish(self, reply: Reply) -> Reply:
         """Act on a reply that ends the call, and return it as the client should get it."""
         looks_legacy = not reply.failed and "resultType" not in reply.body
-        if looks_legacy and not self._transport.runs_server and self._settings.era == "auto":
+        if looks_legacy and not self._transport.runs_server and self._settings.finds_era:
             self._session.retire()  # a stateless legacy server may have replaced the modern one
         if self._transport.runs_server and tasks.is_task(reply):
             self._session.keep_for(tasks.state_of(reply.body).ttl)

@@ -7,6 +7,7 @@ import trio
 
 from bridge.core.interface import SessionInfo
 from bridge.core.settings import ServerSettings
+from bridge.upstream.context import UpstreamContext
 from bridge.upstream.handshake import Handshake
 from bridge.upstream.pool.lease import Purpose
 from bridge.upstream.pool.queue import Pool
@@ -44,7 +45,16 @@ class Slot:
             self.handshake.abort(why)
 
 
-def session_to_reclaim(
+def reclaim(slots: Collection[Slot], needy: Pool, context: UpstreamContext) -> None:
+    """Close a session to make room for the calls that wait in `needy`, if any can be spared."""
+    if context.settings.sessions not in ("pooled", "handles"):
+        return
+    if victim := _session_to_reclaim(slots, needy, context.settings):
+        context.log.info("reclaimed a session at max_sessions", parked=bool(victim.leases.live))
+        victim.close("The call waited over a minute for an answer, and its session was needed.")
+
+
+def _session_to_reclaim(
     slots: Collection[Slot], needy: Pool, settings: ServerSettings
 ) -> UpstreamSession | None:
     """Choose an idle session to close, or else one whose call has long been parked.

@@ -14,7 +14,7 @@ from bridge.upstream.handshake import Handshake
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose
 from bridge.upstream.pool.queue import Pool, Waiter
-from bridge.upstream.pool.slot import Slot, session_to_reclaim
+from bridge.upstream.pool.slot import Slot, reclaim
 from bridge.upstream.session import UpstreamSession
 from bridge.upstream.transports.base import InitializeRefused
 
@@ -158,20 +158,15 @@ class PoolSupervisor:
             pool.starting += 1
             self._nursery.start_soon(self._run_slot, slot, first.lease.purpose)
             wanted -= 1
-        full = len(self._slots) >= self._limit and self._settings.sessions in ("pooled", "handles")
+        full = len(self._slots) >= self._limit
         if full and self._has_room(pool) and wanted > sum(slot.is_closed for slot in self._slots):
-            self._reclaim(pool)
+            reclaim(self._slots, pool, self._context)
 
     def _has_room(self, pool: Pool) -> bool:
         """Whether a pool may grow. Handles must leave one slot for the session that lists come from."""
         if not pool.key.handle:
             return True
         return sum(bool(slot.pool.key.handle) for slot in self._slots) < max(self._limit - 1, 1)
-
-    def _reclaim(self, needy: Pool) -> None:
-        if victim := session_to_reclaim(self._slots, needy, self._settings):
-            self._context.log.info("reclaimed a session at max_sessions", parked=bool(victim.leases.live))
-            victim.close("The call waited over a minute for an answer, and its session was needed.")
 
     def _time_out(self, pool: Pool) -> None:
         cutoff = trio.current_time() - self._settings.queue_timeout

@@ -61,7 +61,7 @@ def transports_for(
     chosen: dict[Dialect, type[Transport]] = {}
     for row in table:
         era = "modern" if row.dialect == "modern" else "legacy"
-        if row.dialect not in chosen and server.era in ("auto", era) and row.applies(server):
+        if row.dialect not in chosen and (server.finds_era or server.era == era) and row.applies(server):
             chosen[row.dialect] = row.load()
     return chosen
 

@@ -32,7 +32,7 @@ class ModernHttpTransport(HttpTransport):
             body = await self._client.read_body(response)
         # The first request is the handshake's `server/discover`, and the handshake judges a refusal itself.
         if id > 1 and await self._is_refused(revision, response.status_code, body):
-            if self._settings.era == "auto":
+            if self._settings.finds_era:
                 raise self._lose_session()
             raise self._client.refusal(response)
         self._take_body(request, id, response, body)
