@@ -17,6 +17,8 @@ from tests.support.waiting import time_limit
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
+_TEST_NUMBERS = itertools.count()
+
 
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: not item.get_closest_marker("first"))
@@ -35,6 +37,21 @@ def bounded(test, seconds):
             await test(**fixtures)
 
     return run
+
+
+@pytest.fixture(autouse=True, scope="session")
+def shared_state_home(tmp_path_factory):
+    """Keep what `mcp-bridge stdio` learns of servers out of the user's home, even in a module's fixture."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(path := tmp_path_factory.mktemp("state")))
+        yield path
+
+
+@pytest.fixture(autouse=True)
+def state_home(shared_state_home, monkeypatch):
+    """Give each test an `$XDG_STATE_HOME` of its own, which does not exist yet."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(path := shared_state_home / str(next(_TEST_NUMBERS))))
+    return path
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ examples:
 import argparse
 import os
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 import trio
 
@@ -43,11 +44,26 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("forward_auth: a client on stdio has no token to pass on. Use --header.")
     logs.configure(settings.log_level)
     sealer, reaper = Sealer(load_secrets(settings.secret_file, settings.state_dir)), Reaper()
+    process = ProcessContext(settings.state_dir, sealer, reaper, findings_dir=_findings_dir())
     try:
-        trio.run(_serve, Server(server, ProcessContext(settings.state_dir, sealer, reaper), Telemetry()))
+        trio.run(_serve, Server(server, process, Telemetry()))
     finally:
         reaper.close()
     return 0
+
+
+def _findings_dir() -> str | None:
+    """The user's state directory for the bridge, as the XDG Base Directory Specification finds it.
+
+    A client launches the bridge afresh each time, so without this every launch would probe the server again.
+    """
+    state_home = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if not state_home.is_absolute():
+        home = os.environ.get("HOME", os.path.expanduser("~"))  # noqa: PTH111 (which never raises)
+        if not (Path(home).is_absolute() and os.path.isdir(home)):  # noqa: PTH112 (which never raises)
+            return None
+        state_home = Path(home, ".local", "state")
+    return str(state_home / "mcp-bridge")
 
 
 async def _serve(server: Server) -> None:

@@ -2,7 +2,10 @@
 
 import io
 import json
+import os
 import subprocess
+
+import pytest
 
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import LIST_ROOTS, ROOTS, Client, accept, elicit
@@ -124,3 +127,44 @@ async def test_discover_and_then_initialize_both_work_on_one_connection(tmp_path
         assert (await bridge.receive())["result"]["protocolVersion"] == "2025-11-25"
         bridge.send(client.call_request())
         assert report(await bridge.receive())["answers"] == []
+
+
+async def launch_and_list(puppet, *flags, **popen):
+    async with stdio(*flags, "--", *puppet.command, **popen) as bridge:
+        bridge.send(Client("").request("tools/list"))
+        assert (await bridge.receive())["result"]["tools"] == []
+
+
+def files_in(directory):
+    return [path for path in directory.rglob("*") if path.is_file()]
+
+
+async def test_a_second_launch_knows_the_era_and_only_findings_are_kept(tmp_path, state_home):
+    puppet = Puppet(tmp_path / "puppet", {})
+    for _ in range(2):
+        await launch_and_list(puppet)
+    assert (len(puppet.received("server/discover")), len(puppet.received("initialize"))) == (1, 2)
+    [kept] = files_in(state_home)
+    assert (kept.parent, kept.suffix) == (state_home / "mcp-bridge/servers", ".json")
+
+
+async def test_a_state_dir_takes_the_findings_in_place_of_the_users_directory(tmp_path, state_home):
+    await launch_and_list(Puppet(tmp_path / "puppet", {}), "--state-dir", tmp_path / "state")
+    assert (len(files_in(tmp_path / "state/servers")), state_home.exists()) == (1, False)
+
+
+@pytest.mark.parametrize("ignored", ["", "relative"])
+async def test_findings_go_under_the_home_unless_xdg_state_home_is_absolute(tmp_path, ignored):
+    (home := tmp_path / "home").mkdir()
+    env = os.environ | {"HOME": str(home), "XDG_STATE_HOME": ignored}
+    await launch_and_list(Puppet(tmp_path / "puppet", {}), env=env, cwd=home)
+    assert [path.parent for path in files_in(home)] == [home / ".local/state/mcp-bridge/servers"]
+
+
+@pytest.mark.parametrize("home", ["missing", "unwritable"])
+async def test_a_home_that_cannot_keep_findings_stops_nothing(tmp_path, home):
+    (tmp_path / "unwritable").mkdir()
+    (tmp_path / "unwritable/.local").touch()  # permissions would not stop root
+    env = os.environ | {"HOME": str(tmp_path / home), "XDG_STATE_HOME": ""}
+    await launch_and_list(Puppet(tmp_path / "puppet", {}), env=env)
+    assert not (tmp_path / "missing").exists()

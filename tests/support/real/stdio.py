@@ -1,6 +1,7 @@
 """`mcp-bridge stdio`, as a client that has launched it."""
 
 import json
+import os
 import subprocess
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -12,12 +13,17 @@ from tests.support.observe import events_in
 from tests.support.real.daemon import COMMAND
 
 
+def launch_command(*args):
+    """The command for an SDK's client to launch. Such a client filters the environment that it passes on."""
+    return ["env", f"XDG_STATE_HOME={os.environ['XDG_STATE_HOME']}", *COMMAND, "stdio", *map(str, args)]
+
+
 @asynccontextmanager
-async def stdio(*args):
+async def stdio(*args, **popen):
     """Yield the process, with `send`, `receive` and the `events` of its log."""
     log = NamedTemporaryFile()  # noqa: SIM115
     process = subprocess.Popen(
-        [*COMMAND, "stdio", *map(str, args)], stdin=-1, stdout=-1, stderr=log, bufsize=0
+        [*COMMAND, "stdio", *map(str, args)], stdin=-1, stdout=-1, stderr=log, bufsize=0, **popen
     )
 
     async def receive():
