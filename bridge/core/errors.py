@@ -26,6 +26,7 @@ Reason = Literal[
     "unreachable",
     "upstream_auth",
     "upstream_error",
+    "wrong_era",
 ]
 Key = tuple[str, ...]  # the path of a key in the configuration file
 
@@ -38,6 +39,8 @@ class BridgeError(ProtocolError):
     `reason` names the cause. On the wire, `may_have_run` is `data.outcome`: "unknown", or "not_run" for a
     call that is safe to repeat.
     """
+
+    http_status: int | None = None  # of the server's response, if that held no reply
 
     def __init__(
         self,
