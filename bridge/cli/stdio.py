@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     sealer, reaper = Sealer(load_secrets(settings.secret_file, settings.state_dir)), Reaper()
     process = ProcessContext(settings.state_dir, sealer, reaper, findings_dir=_findings_dir())
     try:
-        trio.run(_serve, Server(server, process, Telemetry()))
+        trio.run(_serve, Server(server, process, Telemetry()), os.dup(0), os.dup(1))
     finally:
         reaper.close()
     return 0
@@ -66,7 +66,7 @@ def _findings_dir() -> str | None:
     return str(state_home / "mcp-bridge")
 
 
-async def _serve(server: Server) -> None:
+async def _serve(server: Server, input_fd: int, output_fd: int) -> None:
     async def stop_at_signal(signals: AsyncIterator[int]) -> None:
         await anext(signals)
         front.stop()
@@ -74,8 +74,8 @@ async def _serve(server: Server) -> None:
 
     with trio.open_signal_receiver(*SIGNALS) as signals:
         async with (
-            trio.lowlevel.FdStream(os.dup(0)) as stdin,
-            trio.lowlevel.FdStream(os.dup(1)) as stdout,
+            trio.lowlevel.FdStream(input_fd) as stdin,
+            trio.lowlevel.FdStream(output_fd) as stdout,
             trio.open_nursery() as nursery,
         ):
             await nursery.start(server.run)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import trio
+from msgspec import Struct, field
 
 from bridge.core.interface import ANONYMOUS
 from bridge.front.context import FrontContext
@@ -18,6 +19,15 @@ _LAST_REQUESTS = 5  # seconds that running requests have to finish after the inp
 _READ_BYTES = 2**16
 
 
+class _ModernRequest(Struct):
+    """A modern request that has not been answered yet."""
+
+    request: Request
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    ended: trio.Event = field(default_factory=trio.Event)
+    answered: bool = False
+
+
 class StdioFront:
     """Reads a client's lines, hands each to the front for its era, and writes what comes back."""
 
@@ -28,7 +38,7 @@ class StdioFront:
         self._modern = modern
         self._legacy = ChannelSession(context, ANONYMOUS)
         self._stream = self._legacy.stream
-        self._running: dict[Id, trio.CancelScope] = {}
+        self._running: dict[Id, _ModernRequest] = {}
         self._reading = trio.CancelScope()
 
     def stop(self) -> None:
@@ -95,26 +105,45 @@ class StdioFront:
         if isinstance(body, Notification) and body.method == "notifications/cancelled":
             id = value_of(body.params.get("requestId"))
             if jsonrpc.is_id(id) and id in self._running:
-                self._running[id].cancel()
+                self._running[id].scope.cancel()
                 return
         if isinstance(body, Request) and is_modern(body):
-            self._running[body.id] = scope = trio.CancelScope()
-            self._nursery.start_soon(self._answer, body, scope)
+            self._running[body.id] = running = _ModernRequest(body)
+            self._nursery.start_soon(self._answer, running)
         elif isinstance(body, Notification) and is_modern(body):
             self._nursery.start_soon(self._accept, body)
         else:
+            if isinstance(body, Request) and body.method == "initialize":
+                await self._interrupt_discovery()
             await self._legacy.put(body)
+
+    async def _interrupt_discovery(self) -> None:
+        """End each pending `server/discover`, since its client has given up on it and chosen the legacy era.
+
+        Otherwise it would keep the server that is starting, and `initialize` would have to start another.
+        """
+        text = "The client sent initialize before server/discover was answered."
+        for running in [each for each in self._running.values() if each.request.method == "server/discover"]:
+            cancelled_by_client = running.scope.cancel_called  # which then expects no response
+            running.scope.cancel()
+            await running.ended.wait()
+            if not (running.answered or cancelled_by_client):
+                refusal = self._settings.error("interrupted", text, may_have_run=False)
+                self._stream.put(Response(running.request.id, refusal.reply))
 
     async def _accept(self, notification: Notification) -> None:
         with suppress(ProtocolError):
             await self._modern.accept(notification, ANONYMOUS)
 
-    async def _answer(self, request: Request, scope: trio.CancelScope) -> None:
-        with scope:
+    async def _answer(self, running: _ModernRequest) -> None:
+        request = running.request
+        with running.scope:
             response = await self._modern.serve(request, ANONYMOUS, None, self)
             self._stream.put(Response(request.id, response.reply))
+            running.answered = True
             if request.method == "subscriptions/listen" and not response.reply.failed:
                 # How a server on stdio says that it has ended a subscription (patterns/cancellation).
                 self._stream.put(Notification("notifications/cancelled", fields(requestId=request.id)))
-        if self._running.get(request.id) is scope:
+        if self._running.get(request.id) is running:
             del self._running[request.id]
+        running.ended.set()
