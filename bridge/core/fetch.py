@@ -2,7 +2,6 @@
 
 import functools
 import ssl
-import urllib.request
 from typing import Any, TypeVar
 
 import httpx2
@@ -10,7 +9,7 @@ import msgspec
 import trio
 
 from bridge.core import limits
-from bridge.core.net import is_loopback
+from bridge.core.proxies import UnusableProxy, proxy_for
 
 T = TypeVar("T")
 
@@ -30,11 +29,6 @@ def trusting(ca_file: str | None) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=ca_file) if ca_file else _system_trust()
 
 
-def proxy_for(url: httpx2.URL) -> str | None:
-    direct = is_loopback(url.host) or urllib.request.proxy_bypass(url.host)
-    return None if direct else urllib.request.getproxies().get(url.scheme)
-
-
 async def fetch_json(
     method: str,
     url: str,
@@ -46,7 +40,8 @@ async def fetch_json(
 ) -> T:
     body = b""
     try:
-        link = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy_for(httpx2.URL(url)), uds=socket)
+        proxy = None if socket else proxy_for(url)
+        link = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy.url if proxy else None, uds=socket)
         with trio.fail_after(_TIMEOUT):
             async with (
                 httpx2.AsyncClient(transport=link, trust_env=False, timeout=None) as client,
@@ -55,6 +50,8 @@ async def fetch_json(
                 async for chunk in response.aiter_bytes():
                     if len(body := body + chunk) > limit:
                         raise FetchError(f"sent over {limit} bytes")
+    except UnusableProxy as cause:
+        raise FetchError(f"could not be reached ({str(cause).removesuffix('.')})") from None
     except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError, trio.TooSlowError) as cause:
         raise FetchError(f"could not be reached ({type(cause).__name__})") from None
     if not response.is_success:

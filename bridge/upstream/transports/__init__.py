@@ -1,14 +1,17 @@
 """The ways to reach a server, and the table that chooses among them.
 
-base.py         `Transport` and `Receiver`: what a transport and its connection need of each other
-stdio.py        a child process
-reaper.py       kills the children if the bridge dies
-modern_http.py  Streamable HTTP of the modern era
-legacy_http.py  Streamable HTTP of the legacy era
-sse.py          HTTP+SSE
-http_base.py    what those three share
-http_client.py  HTTP connections, redirects and proxies
-oauth.py        the client-credentials grant
+base.py                `Transport` and `Receiver`: what a transport and its connection need of each other
+stdio.py               a child process
+reaper.py              kills the children if the bridge dies
+modern_http.py         Streamable HTTP of the modern era
+legacy_http.py         Streamable HTTP of the legacy era
+sse.py                 HTTP+SSE
+http_base.py           what those three share
+http_client.py         HTTP connections, redirects and proxies
+http_cookies.py        one upstream session's cookies
+http_refusal.py        the error for an HTTP response that holds no reply
+http_session_check.py  whether a legacy server has forgotten a session
+oauth.py               the client-credentials grant
 
 To add a transport, subclass `base.Transport` in a file of its own, and give it a row in `TRANSPORTS`.
 """

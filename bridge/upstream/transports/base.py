@@ -29,8 +29,10 @@ class InitializeRefused(Rejected):
 class SessionGone(BridgeError):
     """A request found its upstream session gone, and certainly did not run. It may be sent on another."""
 
-    def __init__(self, server: str, message: str) -> None:
-        super().__init__(server, "interrupted", message, may_have_run=False)
+    def __init__(self, server: str, message: str, like: BridgeError | None = None) -> None:
+        """`like` gives its reason and challenge, for the client to see if the call is not sent again."""
+        reason, challenge = (like.reason, like.reply.challenge) if like else ("interrupted", None)
+        super().__init__(server, reason, message, may_have_run=False, challenge=challenge)
 
 
 def has_room(message: Message, backlog: int, limit: int) -> bool:
@@ -102,6 +104,10 @@ class Transport(ABC):
     may_stay_silent: ClassVar[bool] = False  # a server can ignore a request without any sign
     carries_headers: ClassVar[bool] = False  # each request has `Mcp-*` headers, which the server checks
     cancels_by_closing: ClassVar[bool] = False  # so nothing more can come of an abandoned request
+
+    # The handshake may set this. It returns False for a line of the server's stderr that is not to be logged.
+    stderr_filter: Callable[[str], bool] | None = None
+    is_stateless: bool = False  # a legacy HTTP session for which the server has given no id
 
     def __init__(self, context: TransportContext, caller: Caller) -> None:
         self._settings = context.settings

@@ -2,33 +2,50 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 import httpx2
+import structlog
 import trio
 
 from bridge.core import limits
 from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
+from bridge.core.proxies import proxy_mistake
+from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.era_detection import may_be_outcome
 from bridge.protocol.framing import Event, EventReader
-from bridge.protocol.jsonrpc import Message, Request, Response
+from bridge.protocol.jsonrpc import Message, Reply, Request, Response
 from bridge.protocol.raw_json import size_of
-from bridge.upstream.transports.base import Receiver, SessionGone, Transport, TransportContext, has_room
-from bridge.upstream.transports.http_client import HttpClient, is_event_stream
+from bridge.upstream.transports.base import (
+    Receiver,
+    Rejected,
+    SessionGone,
+    Transport,
+    TransportContext,
+    has_room,
+)
+from bridge.upstream.transports.http_client import CHECK_TIMEOUT, HttpClient
+from bridge.upstream.transports.http_refusal import (
+    ABOUT_CREDENTIALS,
+    challenge_of,
+    quotable,
+    refusal,
+    retry_after,
+)
 
-POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 _ONE_WAY_TIMEOUT = 30
-_CHECK_TIMEOUT = 10
 # One-way messages are notifications and answers, which get no reply.
 _ONE_WAY_AT_ONCE = 64
 _OVERHEAD = 16 * 2**10  # bytes that a waiting one is charged on top of its own size
 _OPENINGS = ("initialize", "server/discover")
 
 Refuses = Callable[[int, bytes], bool]  # whether a status and a body show that a request did not run
+Check = Callable[[], Awaitable[tuple[int, bytes]]]  # makes a request, and gives its status and body
+Refused = tuple[httpx2.Response, bytes]  # a response that is not a success, and its body
 
 
 class HttpTransport(Transport):
@@ -39,12 +56,16 @@ class HttpTransport(Transport):
 
     def __init__(self, context: TransportContext, caller: Caller) -> None:
         super().__init__(context, caller)
-        self._client = context.shared(HttpClient).for_caller(caller)
+        self._client = context.shared(HttpClient).for_session(caller)
         self._requests: dict[int, trio.CancelScope] = {}
         self._one_way_bytes = 0
         self._one_way_turns = trio.Semaphore(_ONE_WAY_AT_ONCE)
         self._delivered = Wakeup()
         self._expired = False
+
+    @classmethod
+    def why_unusable(cls, settings: ServerSettings) -> str | None:
+        return proxy_mistake(settings.url or "", settings.oauth.token_url if settings.oauth else "")
 
     @classmethod
     async def is_reachable(cls, context: TransportContext) -> bool:
@@ -55,7 +76,8 @@ class HttpTransport(Transport):
         """Send a request, and follow it for as long as this transport must. Raises `BridgeError`."""
 
     @abstractmethod
-    async def _post_one_way(self, message: Message) -> None: ...
+    async def _post_one_way(self, message: Message) -> Refused | None:
+        """Send a notification or an answer, and return the response if it is a refusal."""
 
     async def _connect(self) -> None:
         pass
@@ -111,7 +133,12 @@ class HttpTransport(Transport):
             self._nursery.start_soon(self._request, request, id, headers, scope)
 
     async def begin(self, revision: str, initialized: Message) -> None:
-        await self._post_one_way(initialized)
+        """Some servers refuse every notification and work all the same, so only a 401 is a failure."""
+        refused = await self._post_one_way(initialized)
+        if refused and (refused[0].is_server_error or refused[0].status_code == 429):
+            refused = await self._post_one_way(initialized)  # others take no call until they have had it
+        if refused and refused[0].status_code == 401:
+            raise refusal(self._settings, *refused)
 
     def abandon(self, id: int) -> None:
         if scope := self._requests.get(id):
@@ -135,7 +162,8 @@ class HttpTransport(Transport):
         try:
             with trio.move_on_after(_ONE_WAY_TIMEOUT):
                 async with self._one_way_turns:
-                    await self._post_one_way(message)
+                    if refused := await self._post_one_way(message):
+                        raise refusal(self._settings, *refused)
                 return
         except BridgeError as failure:
             cause = failure.as_maybe_run()
@@ -149,45 +177,73 @@ class HttpTransport(Transport):
         def take(event: Event) -> None:
             if event.name == b"message" and event.data:
                 self._receiver.receive(event.data, id)
+            elif event.name == b"endpoint" and id == 1:
+                # Some HTTP+SSE servers open their stream for any method, and no reply would ever come on it.
+                self._client.shared.takes_posts = False
+                text = "The server speaks HTTP+SSE."
+                raise Rejected(self._settings.name, "upstream_error", text, may_have_run=False)
             if id is not None and not self._receiver.awaits(id) and scope.deadline == math.inf:
                 scope.relative_deadline = 1  # reading to the end lets the connection be used again
 
+        if id == 1:
+            self._client.shared.takes_posts = True
         with trio.CancelScope() as scope:
             await self._client.read_events(response, reader, take)
 
     def _take_body(self, request: Request, id: int, response: httpx2.Response, body: bytes) -> None:
         """Settle a request whose response is not a stream."""
-        status = response.status_code
-        # Trouble that says nothing of a server's era must not pass for its reply to an opening request.
-        trouble = status in (401, 403) or (request.method in _OPENINGS and (status == 429 or status >= 500))
-        if response.is_success or (not trouble and _is_reply_to(id, status, body)):
+        if id == 1 and response.request.url == self._client.url and jsonrpc.from_server(body):
+            self._client.shared.takes_posts = True
+        if response.is_success:
             self._receiver.receive(body, id)
+        else:
+            self._log_refusal(response)
+            if reply := _reply_in_refusal(request, response.status_code, body):
+                self._receiver.receive(jsonrpc.dump(Response(id, reply)), id)
         if self._receiver.awaits(id):
-            raise self._client.refusal(response, body)
+            raise refusal(self._settings, response, body)
 
-    async def _confirm(self, body: bytes, refuses: Refuses, check: Request, headers: dict[str, str]) -> bool:
+    def _log_refusal(self, response: httpx2.Response) -> None:
+        """Log a delay or a scope that the server asks for. Its body may quote arguments, and is left out."""
+        scope = quotable(self._settings, response, challenge_of(response).get("scope", ""))
+        wants = {"retry_after": retry_after(response), "scope": scope or None}
+        if wants := {name: value for name, value in wants.items() if value is not None}:
+            log = structlog.get_logger().bind(server=self._settings.name)
+            log.warning("the server refused a request", status=response.status_code, **wants)
+
+    async def _confirm(self, body: bytes, refuses: Refuses, check: Check, always: bool = False) -> bool:
         """Whether a response that looks like a refusal is one. In doubt, `check` must be refused too.
 
-        `check` is a harmless request, which no tool can fail.
+        `check` makes a harmless request, which no tool can fail. Use `always` where the response is not to a
+        request: servers also give 404 for a notification or an event that they do not know.
         """
-        if not may_be_outcome(body):
+        if not (always or may_be_outcome(body)):
             return True
-        with suppress(BridgeError), trio.move_on_after(_CHECK_TIMEOUT):
-            async with self._client.exchange("POST", POST | headers, jsonrpc.dump(check)) as response:
-                if not is_event_stream(response):
-                    return refuses(response.status_code, await self._client.read_body(response))
+        with suppress(BridgeError), trio.move_on_after(CHECK_TIMEOUT):
+            return refuses(*await check())
         return False
 
-    def _lose_session(self) -> SessionGone:
+    def _lose_session(self, status: int, like: BridgeError | None = None) -> SessionGone:
         self._expired = True
         self._receiver.expire()
-        return SessionGone(self._settings.name, "The server no longer knows the session.")
+        text = str(like) if like else "The server no longer knows the session."
+        gone = SessionGone(self._settings.name, text, like)
+        gone.http_status = status
+        return gone
 
     def _ended_early(self) -> BridgeError:
         text = "The server's stream ended before the result."
         return self._settings.error("interrupted", text, may_have_run=True)
 
 
-def _is_reply_to(id: int, status: int, body: bytes) -> bool:
-    ids = (id, None) if status == 400 else (id,)
-    return any(isinstance(found, Response) and found.id in ids for found in jsonrpc.from_server(body))
+def _reply_in_refusal(request: Request, status: int, body: bytes) -> Reply | None:
+    """The reply to `request` in a response whose status is not a success, if there is one."""
+    for found in jsonrpc.from_server(body):
+        if not isinstance(found, Response):
+            continue
+        if request.method in _OPENINGS and found.reply.failed:
+            if status not in (*ABOUT_CREDENTIALS, 429, 503):  # the handshake may learn from it what to offer
+                return found.reply
+        elif status not in ABOUT_CREDENTIALS and found.id in (request.id, *([None] if status == 400 else [])):
+            return found.reply
+    return None

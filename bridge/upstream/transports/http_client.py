@@ -1,9 +1,10 @@
 """HTTP exchanges with one server's URL."""
 
 import copy
+import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 
 import httpx2
 import trio
@@ -11,34 +12,63 @@ import trio
 from bridge import __version__
 from bridge.core import limits, net
 from bridge.core.errors import BridgeError
-from bridge.core.fetch import proxy_for, trusting
+from bridge.core.fetch import trusting
 from bridge.core.interface import Caller
 from bridge.core.limits import Budget, OverBudget
+from bridge.core.proxies import UnusableProxy, proxy_for
 from bridge.core.settings import ServerSettings
+from bridge.protocol import jsonrpc
 from bridge.protocol.framing import Accumulator, Event, EventReader
-from bridge.protocol.jsonrpc import HttpResponse
-from bridge.upstream.transports.base import Rejected
+from bridge.protocol.jsonrpc import HttpResponse, Message, Request
+from bridge.upstream.transports.http_cookies import SessionCookies
+from bridge.upstream.transports.http_refusal import media_type, relayed, shown
 from bridge.upstream.transports.oauth import ClientCredentialsGrant
 
-_MAX_REDIRECTS = 5
-_RELAYED = (b"www-authenticate", b"content-type", b"cache-control", b"retry-after")
+SESSION_ID = "mcp-session-id"
+CHECK_TIMEOUT = 10  # seconds for the requests that find out what a refusal means
+STREAM = {"accept": "text/event-stream", "cache-control": "no-store"}
+
+_POST = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
+# Without `Accept-Encoding` a server may choose any encoding, and one that compresses may hold events back.
+_DEFAULT_HEADERS = {"user-agent": f"mcp-bridge/{__version__}", "accept": "*/*", "accept-encoding": "identity"}
+_MAX_REDIRECTS = 20
+_SKIP_WAIT = 0.25  # seconds for the end of an unwanted body, which lets its connection be used again
 # A POST on a connection that the server is just closing cannot be repeated. Most close after 5 s.
 _LIMITS = httpx2.Limits(max_connections=1, keepalive_expiry=4)
 _TIMEOUTS = {"timeout": {"connect": 15.0}}  # and none for reading: a stream may be silent for hours
+# So only TCP keep-alive notices a path that is dropped in silence, within a minute. macOS names the idle time
+# differently.
+_KEEP_ALIVE_TIMES = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+_KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in _KEEP_ALIVE_TIMES.items()
+    if hasattr(socket, name)
+]
 
 
-def same_origin(one: httpx2.URL, other: httpx2.URL) -> bool:
-    return (one.scheme, one.host, one.port) == (other.scheme, other.host, other.port)
+def stays_in_origin(start: httpx2.URL, end: httpx2.URL) -> bool:
+    """Whether `end` may be given the credentials for `start`: it has its origin, or only moves to HTTPS."""
+    upgrades = (start.scheme, end.scheme, start.port) == ("http", "https", None)
+    return (start.host, start.port) == (end.host, end.port) and (start.scheme == end.scheme or upgrades)
 
 
 def is_event_stream(response: httpx2.Response) -> bool:
-    kind: str = response.headers.get("content-type", "")
-    return response.status_code == 200 and kind.lower().startswith("text/event-stream")
+    return response.is_success and media_type(response) == "text/event-stream"
 
 
-def _relayed(response: httpx2.Response, body: bytes) -> HttpResponse:
-    headers = ((name.lower(), value) for name, value in response.headers.raw)
-    return HttpResponse(response.status_code, tuple(h for h in headers if h[0] in _RELAYED), body)
+def _redirect_to_follow(response: httpx2.Response) -> httpx2.URL | None:
+    """Other redirects would hand the server's credentials to someone else, or lose the body."""
+    if not response.has_redirect_location:
+        return None
+    request = response.request
+    target = request.url.join(response.headers["location"])
+    keeps_method = response.status_code in (307, 308) or request.method == "GET"
+    return target if keeps_method and stays_in_origin(request.url, target) else None
+
+
+def _is_respelling(one: httpx2.URL, other: httpx2.URL) -> bool:
+    """Whether a redirect changes only the scheme or a last slash. Any other may be for one request alone."""
+    return (one.path.rstrip("/"), one.query) == (other.path.rstrip("/"), other.query)
 
 
 class HttpClient:
@@ -46,6 +76,8 @@ class HttpClient:
 
     It keeps idle connections on a stack. httpx2's pool scans all of its connections for every request, which
     is slow beside thousands of open streams, so each connection has a pool to itself.
+
+    Each upstream session works with a copy, which has the same connections and cookies of its own.
     """
 
     def __init__(self, settings: ServerSettings) -> None:
@@ -61,8 +93,11 @@ class HttpClient:
         except httpx2.InvalidURL:
             text = "The server's url is not a valid URL."
             raise settings.error("start_failed", text, may_have_run=False) from None
-        self._headers = {"user-agent": f"mcp-bridge/{__version__}"}
-        self._headers |= {name.lower(): value for name, value in settings.headers.items()}
+        self.configured_url = url  # `url` may change, with a redirect
+        self.takes_posts = False  # whether the URL has answered a POST as a Streamable HTTP server would
+        self.shared = self  # in a session's copy, the original
+        self._cookies: SessionCookies | None = None
+        self._headers = _DEFAULT_HEADERS | {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
         self._places = Budget(net.descriptor_limit() // 4, "server")  # clients' sockets need the rest
         try:
@@ -70,16 +105,27 @@ class HttpClient:
         except OSError as cause:
             text = f"Could not load ca_file or $SSL_CERT_FILE: {cause.strerror}."
             raise settings.error("start_failed", text, may_have_run=False) from None
-        self._proxy = proxy_for(url)
+        try:
+            self._proxy = proxy_for(address)
+        except UnusableProxy as cause:
+            raise settings.error("start_failed", str(cause), may_have_run=False) from None
         self._grant = settings.oauth and ClientCredentialsGrant(settings, settings.oauth, self._tls)
 
-    def for_caller(self, caller: Caller) -> "HttpClient":
-        """The same connections, with the caller's own credentials if it has any to pass on."""
-        if caller.authorization is None:
-            return self
-        client = copy.copy(self)
-        client._headers = self._headers | {"authorization": caller.authorization}
+    def for_session(self, caller: Caller) -> "HttpClient":
+        """A copy for one upstream session, with its caller's own credentials if it has any to pass on."""
+        client = self.without_cookies()
+        if caller.authorization is not None:
+            client._headers = self._headers | {"authorization": caller.authorization}
         return client
+
+    def without_cookies(self) -> "HttpClient":
+        """A copy that the server has yet to give a cookie."""
+        client = copy.copy(self)
+        client.forget_cookies()
+        return client
+
+    def forget_cookies(self) -> None:
+        self._cookies = SessionCookies()
 
     def take_place(self, caller: Caller) -> None:
         """Count a running request, each of which needs a descriptor. Raises `BridgeError` at the limit."""
@@ -91,10 +137,6 @@ class HttpClient:
 
     def leave_place(self, caller: Caller) -> None:
         self._places.give_back(caller, 1)
-
-    def shown(self, url: httpx2.URL) -> str:
-        """A URL without the parts that may hold credentials."""
-        return self._settings.redact(str(url.copy_with(userinfo=b"", query=None, fragment=None)))
 
     async def is_listening(self) -> bool:
         """Whether a connection can be made, as far as that can be told without a request."""
@@ -112,33 +154,52 @@ class HttpClient:
 
     @asynccontextmanager
     async def exchange(
-        self, method: str, headers: dict[str, str], body: bytes | None = None, to: httpx2.URL | None = None
+        self,
+        method: str,
+        headers: dict[str, str],
+        body: bytes | None = None,
+        to: httpx2.URL | None = None,
+        renews: bool = True,
     ) -> AsyncIterator[httpx2.Response]:
-        """Send a request, and yield its response unread. Failures are raised as `BridgeError`."""
+        """Send a request, and yield its response unread. Failures are raised as `BridgeError`.
+
+        With `renews`, a 401 to the bridge's own token gets one more try, with a new token.
+        """
         link = self._idle.pop() if self._idle else self._new_link()
         response = None
         try:
-            url, grant, renewed = to or self.url, self._grant, False
-            for _ in range(_MAX_REDIRECTS):
+            url, grant, cookies = to or self.url, self._grant, self._cookies
+            for redirects_left in range(_MAX_REDIRECTS, -1, -1):
                 sent = self._headers | headers
                 if grant:
                     sent["authorization"] = await grant.header()
                 request = httpx2.Request(method, url, headers=sent, content=body, extensions=_TIMEOUTS)
+                if cookies:
+                    cookies.add_to(request)
                 response = await link.handle_async_request(request)
-                if grant and response.status_code == 401 and not renewed:
-                    renewed = True
+                response.request = request
+                if cookies:
+                    cookies.take_from(response)
+                if not redirects_left:
+                    break
+                if grant and response.status_code == 401 and renews:
+                    renews = False
                     grant.discard(sent["authorization"])  # revoked early; the request was not run
-                elif response.has_redirect_location:
-                    url = self._follow(url, response)
+                elif target := _redirect_to_follow(response):
+                    url = target
                 else:
                     break
                 await response.aclose()
             assert response
-            if to is None and not response.has_redirect_location:
-                self.url = url
+            moved = to is None and url is not self.url and method == "POST"
+            if moved and not response.has_redirect_location and _is_respelling(self.url, url):
+                self.url = self.shared.url = url
             yield response
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as cause:
-            text = f"Could not connect to {self.shown(self.url)}: {str(cause) or 'timed out'}."
+            way = f" through the proxy in ${self._proxy.variable}" if self._proxy else ""
+            text = (
+                f"Could not connect to {shown(self._settings, self.url)}{way}: {str(cause) or 'timed out'}."
+            )
             raise self._settings.error("unreachable", text, may_have_run=False) from None
         except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError) as cause:
             text = f"The connection to the server broke ({type(cause).__name__})."
@@ -154,45 +215,37 @@ class HttpClient:
 
     def _new_link(self) -> httpx2.AsyncHTTPTransport:
         return httpx2.AsyncHTTPTransport(
-            verify=self._tls, limits=_LIMITS, proxy=self._proxy, uds=self._socket
+            verify=self._tls,
+            limits=_LIMITS,
+            proxy=self._proxy.url if self._proxy else None,
+            uds=self._socket,
+            socket_options=None if self._socket else _KEEP_ALIVE,
         )
 
-    def _follow(self, url: httpx2.URL, response: httpx2.Response) -> httpx2.URL:
-        target = url.join(response.headers["location"])
-        if same_origin(target, url) and response.status_code in (307, 308):
-            return target
-        # Following it would hand the server's credentials to someone else, or lose the body.
-        text = f"The server redirects to {self.shown(target)}. If that is right, make it the server's url."
-        raise self._settings.error("unreachable", text, may_have_run=False)
+    def post(
+        self, message: Message, headers: dict[str, str], to: httpx2.URL | None = None, renews: bool = True
+    ) -> AbstractAsyncContextManager[httpx2.Response]:
+        return self.exchange("POST", _POST | headers, jsonrpc.dump(message), to, renews)
 
-    def refusal(self, response: httpx2.Response, body: bytes = b"") -> BridgeError:
-        """The error for a response that holds no reply."""
-        status = response.status_code
-        if status in (401, 403) and self._settings.forward_auth:
-            text = f"The server refused the client's credentials (HTTP {status})."
-            name, challenge = self._settings.name, _relayed(response, body)
-            return BridgeError(name, "upstream_auth", text, may_have_run=False, challenge=challenge)
-        if status in (401, 403):
-            key = "oauth" if self._grant else "headers"
-            text = f"The server refused the bridge's credentials (HTTP {status}). Check its {key} setting."
-            if not (self._grant or self._settings.headers):
-                text = f"The server wants credentials (HTTP {status}). Set its headers or oauth."
-            return self._settings.error("upstream_auth", text, may_have_run=False)
-        if response.is_success:
-            text = f"The server answered HTTP {status} without a reply to the request."
-            return Rejected(self._settings.name, "bad_response", text, may_have_run=True)
-        text = f"The server answered HTTP {status}."
-        if status in (404, 405):
-            text += " Check the path of its url, which is often /mcp."
-        if status < 500 and status not in (408, 429):
-            return Rejected(self._settings.name, "upstream_error", text, may_have_run=False)
-        return self._settings.error("upstream_error", text, may_have_run=status >= 500)
+    async def check(
+        self, request: Request, headers: dict[str, str], to: httpx2.URL | None = None
+    ) -> tuple[int, bytes]:
+        """The status and body that a harmless request gets. A stream is no refusal, so it is not read."""
+        async with self.post(request, headers, to, renews=False) as response:
+            return response.status_code, b"" if is_event_stream(response) else await self.read_body(response)
+
+    async def end_session(self, headers: dict[str, str]) -> None:
+        """Tell a legacy server that the session in `headers` is over. It may refuse, in any way."""
+        if SESSION_ID in headers:
+            with suppress(BridgeError):
+                async with self.exchange("DELETE", headers) as response:
+                    await self.skip_body(response)
 
     async def fetch(self, path: str) -> HttpResponse:
         """A document at the server's origin."""
         to = self.url.copy_with(path=path, query=None)
         async with self.exchange("GET", {"accept": "application/json"}, to=to) as response:
-            return _relayed(response, await self.read_body(response))
+            return relayed(response, await self.read_body(response))
 
     async def read_body(self, response: httpx2.Response) -> bytes:
         body = Accumulator(self._settings.max_message_bytes)
@@ -205,6 +258,13 @@ class HttpClient:
         if not isinstance(data, bytes):
             raise self._settings.too_large()
         return data
+
+    async def skip_body(self, response: httpx2.Response) -> None:
+        """Get past a body that does not matter, even if it is endless or broken."""
+        with suppress(httpx2.RequestError), trio.move_on_after(_SKIP_WAIT):
+            async with aclosing(response.aiter_raw()) as chunks:
+                async for _ in chunks:
+                    pass
 
     async def read_events(
         self, response: httpx2.Response, reader: EventReader, take: Callable[[Event], None]

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from functools import partial
 
-from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import own_meta, revision_of
 from bridge.protocol.era_detection import refuses_modern_request
 from bridge.protocol.framing import EventReader
@@ -11,8 +10,9 @@ from bridge.protocol.headers import routing_headers
 from bridge.protocol.jsonrpc import Message, Notification, Request
 from bridge.protocol.raw_json import fields
 from bridge.protocol.revisions import Revision
-from bridge.upstream.transports.http_base import POST, HttpTransport
+from bridge.upstream.transports.http_base import HttpTransport
 from bridge.upstream.transports.http_client import is_event_stream
+from bridge.upstream.transports.http_refusal import refusal
 
 
 class ModernHttpTransport(HttpTransport):
@@ -24,17 +24,18 @@ class ModernHttpTransport(HttpTransport):
 
     async def _exchange(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
         revision = revision_of(request)
-        sent = {**POST, **routing_headers(request, revision), **headers}
-        async with self._client.exchange("POST", sent, jsonrpc.dump(request)) as response:
+        async with self._client.post(request, {**routing_headers(request, revision), **headers}) as response:
             if is_event_stream(response):
                 await self._read_stream(response, EventReader(self._settings.max_message_bytes), id)
                 raise self._ended_early()
             body = await self._client.read_body(response)
+        if response.status_code in (502, 503, 504):
+            self._client.forget_cookies()  # or a balancer would go on choosing a backend that has gone
         # The first request is the handshake's `server/discover`, and the handshake judges a refusal itself.
         if id > 1 and await self._is_refused(revision, response.status_code, body):
             if self._settings.finds_era:
-                raise self._lose_session()
-            raise self._client.refusal(response)
+                raise self._lose_session(response.status_code)
+            raise refusal(self._settings, response, body)
         self._take_body(request, id, response, body)
 
     async def _is_refused(self, revision: Revision, status: int, body: bytes) -> bool:
@@ -43,11 +44,12 @@ class ModernHttpTransport(HttpTransport):
             return False
         check = Request("check", "server/discover", fields(_meta=own_meta(revision)))
         refuses = partial(refuses_modern_request, revision.name)
-        return await self._confirm(body, refuses, check, routing_headers(check, revision))
+        return await self._confirm(
+            body, refuses, partial(self._client.check, check, routing_headers(check, revision))
+        )
 
     async def _post_one_way(self, message: Message) -> None:
         # Closing a request's stream is what cancels it, and no server expects a response.
         if isinstance(message, Notification) and message.method != "notifications/cancelled":
-            sent = POST | routing_headers(message, revision_of(message))
-            async with self._client.exchange("POST", sent, jsonrpc.dump(message)) as response:
-                await self._client.read_body(response)
+            async with self._client.post(message, routing_headers(message, revision_of(message))) as response:
+                await self._client.skip_body(response)

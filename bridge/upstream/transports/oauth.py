@@ -78,5 +78,5 @@ class ClientCredentialsGrant:
             form |= {"client_id": client.client_id, "client_secret": client.client_secret}
         else:
             auth = quote_plus(client.client_id), quote_plus(client.client_secret)  # RFC 6749, 2.3.1
-        data = {key: value for key, value in form.items() if value}
+        data = client.params | {key: value for key, value in form.items() if value}
         return await fetch_json("POST", client.token_url, _Token, self._tls, data=data, auth=auth)

@@ -1,20 +1,22 @@
 """The HTTP+SSE transport of 2024-11-05: one stream for all that the server sends, and a URL to post to."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import httpx2
 import trio
 
 from bridge.core.errors import BridgeError
-from bridge.protocol import jsonrpc
 from bridge.protocol.era_detection import refuses_legacy_session
 from bridge.protocol.framing import Event, EventReader
 from bridge.protocol.jsonrpc import Message, Request
 from bridge.upstream.transports.base import Rejected
-from bridge.upstream.transports.http_base import POST, HttpTransport
-from bridge.upstream.transports.http_client import is_event_stream, same_origin
+from bridge.upstream.transports.http_base import HttpTransport, Refused
+from bridge.upstream.transports.http_client import STREAM, is_event_stream, stays_in_origin
+from bridge.upstream.transports.http_refusal import refusal, shown
+from bridge.upstream.transports.http_session_check import ping
 
-_ENDPOINT_WAIT = 5  # when it is only a guess that the server speaks this transport
+_ENDPOINT_WAIT = 5  # seconds, at a URL that seems to speak Streamable HTTP, whose stream names no endpoint
 
 
 class SseTransport(HttpTransport):
@@ -24,29 +26,38 @@ class SseTransport(HttpTransport):
 
     _endpoint: httpx2.URL | None = None
     _failure: BridgeError | None = None
+    _revision: str | None = None
 
     async def _connect(self) -> None:
         decided = trio.Event()
         self._nursery.start_soon(self._listen, decided)
-        guess = self._settings.transport == "auto"
-        with trio.move_on_after(_ENDPOINT_WAIT if guess else self._settings.start_timeout):
+        wait = self._settings.start_timeout
+        if self._settings.transport == "auto":  # leave time for the other dialects
+            wait = _ENDPOINT_WAIT if self._client.shared.takes_posts else wait / 2
+        with trio.move_on_after(wait):
             await decided.wait()
         if self._endpoint is None:
             text = "The server's stream named no endpoint."
             raise self._failure or Rejected(self._settings.name, "start_failed", text, may_have_run=False)
 
+    async def begin(self, revision: str, initialized: Message) -> None:
+        self._revision = revision
+        await super().begin(revision, initialized)
+
     async def _listen(self, decided: trio.Event) -> None:
         def take(event: Event) -> None:
-            if event.name == b"endpoint" and isinstance(event.data, bytes) and self._endpoint is None:
-                self._endpoint = self._resolve(event.data.decode(errors="replace").strip())
+            if event.name == b"endpoint" and isinstance(event.data, bytes):
+                self._endpoint = self._resolve(event.data.decode(errors="replace").strip(), response.url)
                 decided.set()
             elif event.name == b"message" and event.data:
                 self._receiver.receive(event.data)
 
         try:
-            async with self._client.exchange("GET", {"accept": "text/event-stream"}) as response:
+            async with self._client.exchange("GET", STREAM) as response:
                 if not is_event_stream(response):
-                    raise self._client.refusal(response)
+                    body = b"" if response.is_success else await self._client.read_body(response)
+                    self._log_refusal(response)
+                    raise refusal(self._settings, response, body)
                 await self._client.read_events(response, EventReader(self._settings.max_message_bytes), take)
         except BridgeError as cause:
             self._failure = cause
@@ -54,19 +65,29 @@ class SseTransport(HttpTransport):
         text = "The server's stream ended."
         self._receiver.close(self._settings.error("interrupted", text, may_have_run=True))
 
-    def _resolve(self, reference: str) -> httpx2.URL:
-        endpoint = self._client.url.join(reference)
-        if not same_origin(endpoint, self._client.url):
-            text = f"The server wants messages sent to another origin, {self._client.shown(endpoint)}."
+    def _resolve(self, reference: str, stream: httpx2.URL) -> httpx2.URL:
+        """As in the official clients, a reference is relative to the URL before any redirect."""
+        base = self._client.configured_url.copy_with(scheme=stream.scheme)
+        endpoint = base.join(reference)
+        if not stays_in_origin(base, endpoint):
+            text = f"The server wants messages sent to another origin, {shown(self._settings, endpoint)}."
             raise self._settings.error("unreachable", text, may_have_run=False)
         return endpoint
 
     async def _exchange(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
-        await self._post_one_way(request)
+        if refused := await self._post_one_way(request):
+            self._take_body(request, id, *refused)
 
-    async def _post_one_way(self, message: Message) -> None:
-        async with self._client.exchange("POST", POST, jsonrpc.dump(message), self._endpoint) as response:
+    async def _post_one_way(self, message: Message) -> Refused | None:
+        headers = {"mcp-protocol-version": self._revision} if self._revision else {}
+        async with self._client.post(message, headers, self._endpoint) as response:
+            if response.is_success:
+                await self._client.skip_body(response)
+                return None
             body = await self._client.read_body(response)
-        if not response.is_success:
-            lost = refuses_legacy_session(response.status_code, body, has_id=True)
-            raise self._lose_session() if lost else self._client.refusal(response, body)
+        refuses = partial(refuses_legacy_session, has_id=True)
+        if self._revision and refuses(response.status_code, body):
+            check = partial(ping, self._client, headers, self._endpoint)
+            if await self._confirm(body, refuses, check, always=not isinstance(message, Request)):
+                raise self._lose_session(response.status_code)
+        return response, body
