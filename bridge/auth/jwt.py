@@ -173,11 +173,22 @@ class JwtChecker:
                 continue
             if not isinstance(claims[claim], str) or not claims[claim]:
                 raise jwt.MissingRequiredClaimError(claim)
-            scopes = " ".join(_strings(claims.get("scope", claims.get("scp")))).split()
             expires = float(claims["exp"]) + _LEEWAY
-            return _Verified(claims[claim], expires, _strings(claims["aud"]), frozenset(scopes))
+            return _Verified(claims[claim], expires, _strings(claims["aud"]), _granted(claims))
         raise jwt.InvalidSignatureError
 
 
+def _granted(claims: dict[str, Any]) -> frozenset[str]:
+    """A token's scopes and roles. Issuers give each claim as a string or as an array."""
+    scopes = " ".join(_strings(claims.get("scope")) + _strings(claims.get("scp"))).split()
+    # A role is never split, since its name may have spaces. It may be a SCIM object (RFC 9068, 2.2.3.1).
+    roles = [role.get("value") if isinstance(role, dict) else role for role in _items(claims.get("roles"))]
+    return frozenset(scopes + _strings(roles))
+
+
+def _items(claim: Any) -> list[Any]:
+    return claim if isinstance(claim, list) else [claim]
+
+
 def _strings(claim: Any) -> list[str]:
-    return [item for item in (claim if isinstance(claim, list) else [claim]) if isinstance(item, str)]
+    return [item for item in _items(claim) if isinstance(item, str)]

@@ -11,6 +11,11 @@ from bridge.http.exchange import HttpError
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
 
+def _advertised(jwt: Jwt) -> tuple[str, ...]:
+    """The scopes that a client must ask for, which some issuers spell differently in the token."""
+    return jwt.scopes if jwt.advertised_scopes is None else jwt.advertised_scopes
+
+
 class Resource(Struct, frozen=True):
     """The server that a request is for, as the resource that its token's audience must name."""
 
@@ -36,7 +41,7 @@ class Resource(Struct, frozen=True):
 
     def metadata(self, jwt: Jwt) -> dict[str, object]:
         described = {"resource": self.root + self.path, "authorization_servers": [jwt.issuer]}
-        scopes = {"scopes_supported": jwt.scopes} if jwt.scopes else {}
+        scopes = {"scopes_supported": _advertised(jwt)} if _advertised(jwt) else {}
         return {**described, **scopes, "bearer_methods_supported": ["header"]}
 
     def challenge(
@@ -46,7 +51,7 @@ class Resource(Struct, frozen=True):
         parts = {"error": error, "error_description": text} if error else {}
         if jwt and self.roots:
             parts["resource_metadata"] = self.root + WELL_KNOWN + self.path
-            parts["scope"] = " ".join(jwt.scopes)
+            parts["scope"] = " ".join(_advertised(jwt))
         listed = ", ".join(f'{key}="{value}"' for key, value in parts.items() if value)
         listed = listed or 'realm="mcp-bridge"'
         status = 403 if error == "insufficient_scope" else 401

@@ -97,6 +97,7 @@ def _check_auth(auth: Auth) -> None:
         else:
             safe_url("auth.jwt.jwks_url", auth.jwt.jwks_url)
         scopes("auth.jwt.scopes", auth.jwt.scopes)
+        scopes("auth.jwt.advertised_scopes", auth.jwt.advertised_scopes or ())
         ca_file("auth.jwt.ca_file", auth.jwt.ca_file)
     if auth.header:
         if not is_header_name(auth.header.name):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import time
 
 import httpx2
@@ -92,6 +93,39 @@ async def test_challenges_lead_to_the_metadata_and_name_the_scopes(guarded, issu
     assert narrow.status == 403
     assert 'error="insufficient_scope"' in narrow.headers["www-authenticate"]
     assert await status(guarded, issuer.token([guarded.url("a") + "/", "x"], scope=None, scp=["mcp"])) == 200
+
+
+@pytest.mark.parametrize("advertised", [["api://APP/mcp", "offline_access"], []])
+async def test_clients_are_told_the_advertised_scopes_and_tokens_need_the_others(site, issuer, advertised):
+    site.add("a")
+    site.start(auth={"jwt": {"issuer": issuer.url, "scopes": ["mcp"], "advertised_scopes": advertised}})
+    assert (await site.get(f"{WELL_KNOWN}/mcp")).json().get("scopes_supported", []) == advertised
+    for token, code in (None, 401), ("x", 401), (issuer.token(site.url("a"), scope="api://APP/mcp"), 403):
+        refused = await site.client("a", token).call()
+        told = re.findall(r' scope="(.*?)"', refused.headers["www-authenticate"])
+        assert (refused.status, told) == (code, [" ".join(advertised)] if advertised else [])
+    assert await status(site, issuer.token(site.url("a"), scope=None, scp="mcp")) == 200
+
+
+async def test_scopes_and_roles_count_in_each_shape_that_issuers_give_them(site, issuer):
+    site.add("a")
+    site.start(auth={"jwt": {"issuer": issuer.url, "scopes": ["read", "write"]}})
+    for claims, expected in [
+        ({"scp": "write other read"}, 200),
+        ({"scp": ["read", "write"]}, 200),
+        ({"scope": ["read", "write"]}, 200),
+        ({"roles": ["read", "write"]}, 200),
+        ({"roles": [{"value": "read"}, {"value": "write", "primary": True}]}, 200),
+        ({"scp": "read", "roles": "write"}, 200),
+        ({"scope": "", "scp": "read write"}, 200),
+        ({"scope": "read", "scp": "write"}, 200),
+        ({"roles": ["read"]}, 403),
+        ({"roles": ["cannot read or write"]}, 403),
+        ({"roles": "read write"}, 403),
+        ({"scp": {"read": 1}, "roles": [None, 1, ["read"], {"value": ["write"]}]}, 403),
+        ({"groups": ["read", "write"]}, 403),
+    ]:
+        assert await status(site, issuer.token(site.url("a"), **{"scope": None} | claims)) == expected, claims
 
 
 async def test_behind_a_proxy_the_audience_is_the_public_url(site, issuer):
