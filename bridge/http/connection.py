@@ -43,6 +43,7 @@ REUSE_WITHIN = 0.2  # a client that sends its next request this soon never finds
 CHUNK = 2**16
 _MAX_UNREAD = 4  # chunks of a body that may be read ahead of the application
 _SAFE_HEADER = re.compile(rb"[\w-]+: [\x20-\x7e]*").fullmatch
+_ABSOLUTE_FORM = re.compile(rb"https?://([^/?#]*)/?(.*)", re.IGNORECASE).fullmatch
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError, OSError)
 
 
@@ -98,8 +99,12 @@ class _Protocol(H11Protocol):
         # This equals `list(request.headers)`, which takes ten times as long.
         headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
         version, method = request.http_version.decode(), request.method.decode().upper()
+        target = request.target
+        if absolute := _ABSOLUTE_FORM(target):  # its host takes the place of the header's (RFC 9112, 3.2.2)
+            headers = [(b"host", absolute[1]), *(pair for pair in headers if pair[0] != b"host")]
+            target = b"/" + absolute[2]
         await self.stream.handle(
-            stream_events.Request(1, headers, version, method, request.target, self.connection_state)
+            stream_events.Request(1, headers, version, method, target, self.connection_state)
         )
 
     async def stream_send(self, event: stream_events.Event) -> None:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 import trio
 
+from tests.support.observe import fetch
 from tests.support.waiting import background, eventually, gather
 
 HEALTH = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n"
@@ -74,6 +75,24 @@ async def test_no_request_ends_the_process_and_none_is_upgraded(rig):
             await stream.send_all(request)
             assert (await read_until(stream, b"\r\n")).startswith(b"HTTP/1.1 " + status), request[:80]
     assert (await it.call()).report
+
+
+async def test_a_target_in_absolute_form_is_served_and_its_host_counts_instead_of_the_header(site):
+    site.add("a")
+    client = site.start(allowed_hosts=["mcp.example"]).client("a")
+
+    async def post(target, host):
+        request = client.call_request()
+        options = {"json": request, "headers": client.headers(request, {"host": host})}
+        return (await fetch(client.url, "POST", extensions={"target": target}, **options)).status_code
+
+    assert await post(b"http://mcp.example/mcp", "other.example") == 200
+    assert await post(b"HTTPS://MCP.example:8443/servers/a/mcp/?a=b", "mcp.example") == 200
+    assert await post(b"http://other.example/mcp", "mcp.example") == 403
+    assert await post(b"http://other.example@mcp.example/mcp", "mcp.example") == 403
+    assert await post(b"http:///mcp", "mcp.example") == 403
+    assert await post(b"http://mcp.example?/mcp", "mcp.example") == 404
+    assert (await site.get("/", extensions={"target": b"http://mcp.example/readyz"})).status_code == 200
 
 
 async def test_a_reader_that_stalls_does_not_hold_up_shutdown(rig):
