@@ -88,7 +88,7 @@ class Daemon:
         if fleet.directory:
             from bridge.fleet.directory import Directory
 
-            directory = Directory(fleet.directory, self._process.node, self._process.sealer)
+            directory = Directory(fleet.directory, fleet.ca_file, self._process.node, self._process.sealer)
             self._process = structs.replace(self._process, may_open=partial(may_open, directory.holds))
         return Router(Forwarder(fleet.ca_file), directory, self.telemetry.metrics)
 

@@ -5,18 +5,21 @@ holder's sealed node. A deleted client session is `mcp-bridge:1:ended:NONCE`. `m
 since which the directory has been in use without a break.
 """
 
-import math
+import ssl
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 import coredis
 import structlog
 import trio
-from coredis.exceptions import AuthenticationError, AuthorizationError, RedisError
+from coredis.exceptions import AuthenticationError, AuthorizationError, ReadOnlyError, RedisError
 from coredis.retry import NoRetryPolicy
 
 from bridge.core import limits
-from bridge.core.concurrency import log_exceptions
+from bridge.core.concurrency import WaitGroup, log_exceptions
+from bridge.core.errors import ConfigError
 from bridge.core.tokens import Node, Sealer
 from bridge.fleet.locks import DirectoryError, Lock
 
@@ -25,7 +28,7 @@ _LOCK, _ENDED, _SINCE = (f"mcp-bridge:1:{name}" for name in ("claim:", "ended:",
 _TTL = 5  # seconds, which is longer than the child processes of a killed holder survive
 _RENEW_EVERY = 1
 _TIMEOUT = 1
-_UNREACHABLE, _REFUSED = "The directory cannot be reached.", "The directory refuses the bridge's credentials."
+_UNREACHABLE = "The directory cannot be reached."
 
 # This script takes or renews each lock that is free or already this replica's, and returns every lock's
 # value. With a TTL of 0 it releases them instead. The first key is `_SINCE`. A break in the directory may
@@ -50,58 +53,110 @@ return values
 """
 
 
+def _tls_context(url: str, ca_file: str | None) -> ssl.SSLContext:
+    """The context for a `rediss` URL, whose query may hold coredis's `ssl_*` options.
+
+    By itself, coredis would accept a trusted certificate for any host, and send it the password.
+    """
+    options = dict(parse_qsl(urlsplit(url).query))
+    # `ca_file` adds to the system's authorities, since a managed directory rarely has the replicas' own.
+    context = ssl.create_default_context()
+    try:
+        for path in filter(None, [ca_file, options.get("ssl_ca_certs")]):
+            context.load_verify_locations(*((None, path) if Path(path).is_dir() else (path,)))
+        if "ssl_certfile" in options:
+            context.load_cert_chain(options["ssl_certfile"], options.get("ssl_keyfile"), password="")
+    except (OSError, ValueError):
+        text = "cannot load its ssl_ca_certs, ssl_certfile or ssl_keyfile. Give unencrypted PEM files."
+        raise ConfigError(text, key="fleet.directory") from None
+    if options.get("ssl_check_hostname", "").lower() in ("0", "f", "false", "n", "no"):
+        context.check_hostname = False
+    if options.get("ssl_cert_reqs") == "none":
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+def _explain(cause: Exception) -> tuple[str, str]:
+    """What to tell a client of a failure, and what to log."""
+    if isinstance(cause.__cause__, ssl.SSLCertVerificationError):
+        why = f"{cause.__cause__.verify_message} (check fleet.directory and fleet.ca_file)"
+        return "The directory's certificate is refused.", why
+    if isinstance(cause, AuthenticationError | AuthorizationError):
+        return "The directory refuses the bridge's credentials.", type(cause).__name__
+    if isinstance(cause, ReadOnlyError):
+        return "The directory is read-only.", type(cause).__name__
+    return _UNREACHABLE, type(cause).__name__
+
+
 class Directory:
     """This replica's client of the directory. It renews the replica's locks while they are needed."""
 
-    def __init__(self, url: str, node: Node, sealer: Sealer) -> None:
+    _client: coredis.Redis[str]  # exists once `run` has started
+
+    def __init__(self, url: str, ca_file: str | None, node: Node, sealer: Sealer) -> None:
+        """Raises `ConfigError`."""
         self._url = url
+        self._options: dict[str, Any] = {"retry_policy": NoRetryPolicy(), "max_connections": 16}
+        if url.startswith("rediss:"):
+            self._options["ssl_context"] = _tls_context(url, ca_file)
         self._node = node
         self._sealer = sealer
         self._own = node.run.hex() + " "
-        self._client: coredis.Redis[str] | None = None
         self._locks: dict[str, Lock] = {}
-        self._failed_at = -math.inf
-        self._trouble = _UNREACHABLE
+        self._commands = WaitGroup()
+        self._trouble: str | None = None  # why the directory is lost, from a failure until a renewal succeeds
         self._log = structlog.get_logger()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Renew the locks, and after any failure start again with a new client.
+
+        After a failover the address leads to another node, but coredis keeps its connections to the old one,
+        be that read-only or silent. Its pool also loses a place each time that connecting times out.
+        """
         while True:
             with log_exceptions("keeping the directory"):
-                options: dict[str, Any] = {"retry_policy": NoRetryPolicy(), "max_connections": 16}
-                client = coredis.Redis.from_url(self._url, decode_responses=True, **options)
+                client = coredis.Redis.from_url(self._url, decode_responses=True, **self._options)
                 async with client as self._client:
                     task_status.started()
                     task_status = trio.TASK_STATUS_IGNORED
-                    while True:
-                        await self._renew()
-                        await trio.sleep(_RENEW_EVERY)
-            self._client = None
+                    await self._renew_until_failure()
+                continue
+            self._trouble = _UNREACHABLE
             await trio.sleep(_RENEW_EVERY)
 
-    async def _execute(self, command: Callable[[coredis.Redis[str]], Any]) -> Any:
-        """Run one command. Raises `DirectoryError`, and does so at once shortly after a failure."""
-        if self._client is None or trio.current_time() < self._failed_at + _TIMEOUT / 2:
-            raise DirectoryError(self._trouble)
+    async def _renew_until_failure(self) -> None:
+        while True:
+            await self._renew()
+            await trio.sleep(_RENEW_EVERY)
+            if self._trouble:
+                return await self._commands.wait()
+
+    async def _execute(self, command: Callable[[coredis.Redis[str]], Any], renews: bool = False) -> Any:
+        """Run one command. Raises `DirectoryError`. While the directory is lost, only a renewal is tried."""
+        lost = self._trouble
+        if lost and not renews:
+            raise DirectoryError(lost)
         try:
-            with trio.fail_after(_TIMEOUT):
+            with self._commands, trio.fail_after(_TIMEOUT):
                 answer = await command(self._client)
         except (RedisError, OSError, trio.TooSlowError) as cause:
-            if self._failed_at == -math.inf:
-                self._log.error("lost the directory", why=type(cause).__name__)
-            self._failed_at = trio.current_time()
-            refused = isinstance(cause, AuthenticationError | AuthorizationError)
-            self._trouble = _REFUSED if refused else _UNREACHABLE
-            raise DirectoryError(self._trouble) from None
-        if self._failed_at != -math.inf:
+            trouble, why = _explain(cause)
+            if trouble != self._trouble:
+                self._log.error("lost the directory", why=why)
+            self._trouble = trouble
+            raise DirectoryError(trouble) from None
+        if lost:
             self._log.info("found the directory again")
-            self._failed_at = -math.inf
+            self._trouble = None
         return answer
 
-    async def _settle(self, keys: Sequence[str], ttl: int, new: bool = False) -> list[str]:
+    async def _settle(
+        self, keys: Sequence[str], ttl: int, new: bool = False, renews: bool = False
+    ) -> list[str]:
         """Run `_SETTLE` on some locks. `new` says that this replica is not their former holder."""
         arguments = [self._own, self._sealer.seal(_PURPOSE, self._node), str(ttl), "new" if new else "held"]
         values: list[str] = await self._execute(
-            lambda client: client.eval(_SETTLE, [_SINCE, *(_LOCK + key for key in keys)], arguments)
+            lambda client: client.eval(_SETTLE, [_SINCE, *(_LOCK + key for key in keys)], arguments), renews
         )
         return values
 
@@ -147,7 +202,8 @@ class Directory:
         self._locks = {key: lock for key, lock in self._locks.items() if lock.is_needed(now)}
         locks = dict(self._locks)
         try:
-            values = await self._settle(list(locks), _TTL)  # even with no locks, to check the directory
+            # This runs even with no locks, to check the directory.
+            values = await self._settle(list(locks), _TTL, renews=True)
         except DirectoryError:
             return
         for (key, lock), value in zip(locks.items(), values, strict=True):

@@ -55,9 +55,29 @@ class Fleet(Site):
 
     def start_directory(self):
         port = self._directory_port = getattr(self, "_directory_port", None) or free_port()
-        options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--loglevel", "warning"]
         self.config["fleet"]["directory"] = f"redis://127.0.0.1:{port}"
-        return self._run(port, program("redis-server", "valkey-server"), *options)
+        return self.run_redis(port, "--port", str(port))
+
+    def run_redis(self, port, *options):
+        """`options` must make it listen on `port`."""
+        usual = ["--bind", "127.0.0.1", "--save", "", "--loglevel", "warning"]
+        return self._run(port, program("redis-server", "valkey-server"), *usual, *options)
+
+    def run_proxy(self, name, text, port, ports):
+        """Run nginx or HAProxy on `port`. `ports` maps the ports in `text` to the real ones."""
+        for shipped, used in ports.items():
+            text = text.replace(f":{shipped}", f":{used}")
+        (path := self.directory / "balancer").write_text(NGINX % text if name == "nginx" else text)
+        options = ["-e", "stderr", "-p", self.directory, "-c"] if name == "nginx" else ["-db", "-f"]
+        self._run(port, program(name), *options, path)
+        self.root = f"http://127.0.0.1:{port}"
+
+    def start_one(self, env=(), **keys):
+        """Start only the first replica, and return it."""
+        self.config |= keys
+        self.write()
+        self.launch(0, **dict(env))
+        return self.at(0)
 
     def start(self, balancer=None, **keys):
         self.config |= keys
@@ -67,12 +87,8 @@ class Fleet(Site):
         if balancer:
             port = free_port()
             text = (DOCS / {"nginx": "nginx.conf", "haproxy": "haproxy.cfg"}[balancer]).read_text()
-            for shipped, used in zip([8750, 8761, 8762, 8763], [port, *self.ports], strict=True):
-                text = text.replace(f":{shipped}", f":{used}")
-            (path := self.directory / "balancer").write_text(NGINX % text if balancer == "nginx" else text)
-            options = ["-e", "stderr", "-p", self.directory, "-c"] if balancer == "nginx" else ["-db", "-f"]
-            self._run(port, program(balancer), *options, path)
-            self.root = f"http://127.0.0.1:{port}"
+            ports = dict(zip([8750, 8761, 8762, 8763], [port, *self.ports], strict=True))
+            self.run_proxy(balancer, text, port, ports)
         return self
 
     def launch(self, index, **env):
