@@ -9,6 +9,7 @@ from bridge.core.net import is_loopback
 from bridge.http.exchange import Exchange, HttpError
 
 _EXPOSED = b"Mcp-Session-Id, WWW-Authenticate, Retry-After"
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _ORIGIN = re.compile(r"https?://(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::\d{0,5})?", re.ASCII)
 
 
@@ -18,13 +19,19 @@ def _hostname(url: str) -> str:
     return (found[1] or found[2]).lower() if found else ""
 
 
+def _canonical(origin: str) -> str:
+    """An origin as a browser sends it: in lower case, with no default port or final slash (RFC 6454, 6.2)."""
+    scheme, separator, host = origin.lower().partition("://")
+    return scheme + separator + host.removesuffix("/").removesuffix(_DEFAULT_PORTS.get(scheme, ""))
+
+
 class OriginGuard:
     """Refuses a request whose `Host` or `Origin` is not allowed, and adds CORS headers to others."""
 
     def __init__(self, hosts: Iterable[str], origins: Iterable[str], own_origins: Iterable[str]) -> None:
-        self._own_origins = set(own_origins)
+        self._own_origins = set(map(_canonical, own_origins))
         self._hosts = {host.lower() for host in hosts}
-        self._origins = {origin.lower().removesuffix("/") for origin in origins}
+        self._origins = set(map(_canonical, origins))
         self._allows_host = functools.lru_cache(maxsize=64)(self._is_allowed)
 
     def _is_allowed(self, header: bytes) -> bool:
@@ -47,10 +54,12 @@ class OriginGuard:
         self.check_host(exchange)
         if (header := exchange.headers.get(b"origin")) is None:
             return False
-        origin = header.decode("latin-1").lower()
+        origin = _canonical(header.decode("latin-1"))
         if origin not in self._origins:
             if origin in self._own_origins or is_loopback(_hostname(origin)):
                 return False
+            if origin == "null":
+                raise HttpError(403, "Any web page can send Origin: null, so allowed_origins cannot list it.")
             raise HttpError(403, "This Origin is not allowed. Add it to allowed_origins (--allowed-origin).")
         allowed = {b"allow-origin": header, b"expose-headers": _EXPOSED}
         preflight = exchange.method == "OPTIONS"

@@ -30,7 +30,7 @@ def daemon_settings(values: dict[str, Any], servers: list[ServerSettings]) -> Se
             text = "give the URL of the bridge's root, like https://mcp.example.com."
             raise ConfigError(text, key="public_url")
     for allowed in settings.allowed_origins:
-        origin("allowed_origins", allowed)
+        _check_allowed_origin(allowed)
     if any("/" in host for host in settings.allowed_hosts):
         raise ConfigError("give host names, like mcp.example.com, not URLs.", key="allowed_hosts")
     if bool(settings.tls_cert) != bool(settings.tls_key):
@@ -45,6 +45,17 @@ def daemon_settings(values: dict[str, Any], servers: list[ServerSettings]) -> Se
     _check_auth(settings.auth)
     _check_access(settings)
     return settings
+
+
+def _check_allowed_origin(value: str) -> None:
+    """Besides web pages, browser extensions and desktop apps have origins, under schemes of their own."""
+    if value.lower() == "null":
+        raise ConfigError("remove null, which any web page can send as its Origin.", key="allowed_origins")
+    if value.lower().startswith(("http:", "https:")):
+        origin("allowed_origins", value)
+    elif not re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]*://([\w.~%+-]+(:\d{1,5})?/?)?", value, re.ASCII):
+        text = "give each origin exactly as it is sent, like https://app.example.com or tauri://localhost."
+        raise ConfigError(text, key="allowed_origins")
 
 
 def _need_extra(key: str, extra: str, *modules: str) -> None:

@@ -40,24 +40,32 @@ class Application:
 
     async def main(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
-        path = exchange.path
+        exchange.path = path = self._daemon.route_of(exchange.path)
+        exchange.public_path = self._daemon.policy.public_path
         forwarded = forwarded_header.HEADER in exchange.headers
         if forwarded:  # the forwarder looks for this, to know that it has reached a bridge
             exchange.extra_headers.append((forwarded_header.HEADER, b"1"))
         try:
             # Health checks come with any Host. Neither they nor the metadata reveal anything worth guarding.
             if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
-                await self._serve_quart("daemon.health", scope, receive, send)
+                await self._serve_quart("daemon.health", {**scope, "path": path}, receive, send)
             elif not forwarded and self._daemon.policy.guard.check(exchange):
                 await exchange.finish(204)
             elif server := self._daemon.server_at(path):
                 await self._serve(exchange, server)
             else:
-                where = "/mcp" if "" in self._daemon.servers.by_prefix else "/servers/NAME/mcp"
-                raise HttpError(404, f"There is nothing at this path. MCP is served at {where}.")
+                raise self._not_found()
         except HttpError as error:
             self._daemon.metrics.refusals.labels(error.status).inc()
             await exchange.refuse(error)
+
+    def _not_found(self) -> HttpError:
+        servers = self._daemon.servers
+        where = self._daemon.policy.public_path + ("/mcp" if "" in servers.by_prefix else "/servers/NAME/mcp")
+        text = f"There is nothing at this path. MCP is served at {where}."
+        if any(server.fronts.settings.forward_auth for server in servers.named.values()):
+            text += " Under forward_auth, a proxy must send the server's own sign-in routes straight to it."
+        return HttpError(404, text)
 
     async def admin(self, is_local: bool, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, policy = Exchange(scope, receive, send), self._daemon.policy

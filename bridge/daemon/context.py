@@ -1,11 +1,15 @@
 """What the daemon's routes share."""
 
+from urllib.parse import unquote
+
 from bridge.auth.resource_metadata import Resource
 from bridge.core.settings import Settings
 from bridge.daemon.policy import Policy
 from bridge.routing.registry import Registry
 from bridge.routing.server import Server
 from bridge.telemetry.metrics import Metrics
+
+_LEAVES = ("mcp", "sse")  # the last part of a server's MCP routes
 
 
 class DaemonContext:
@@ -22,9 +26,19 @@ class DaemonContext:
     def settings(self) -> Settings:
         return self.policy.settings
 
+    def route_of(self, path: str) -> str:
+        """A request's path without the path of `public_url`, which a proxy may remove or leave."""
+        if not self.policy.public_path:
+            return path
+        prefix, _, leaf = path.removesuffix("/").rpartition("/")
+        if prefix in self.servers.by_prefix and leaf in (*_LEAVES, "healthz"):
+            return path  # even if it begins like the public path, as it does under /servers
+        public = unquote(self.policy.public_path)
+        return path.removeprefix(public) if f"{path}/".startswith(f"{public}/") else path
+
     def server_at(self, path: str) -> Server | None:
         prefix, _, leaf = path.removesuffix("/").rpartition("/")
-        return self.servers.by_prefix.get(prefix) if leaf in ("mcp", "sse") else None
+        return self.servers.by_prefix.get(prefix) if leaf in _LEAVES else None
 
     def resource(self, server: Server, path: str, host: bytes) -> Resource:
         return Resource(self.policy.roots, self.servers.prefixes_of(server), path.removesuffix("/"), host)

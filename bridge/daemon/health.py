@@ -13,6 +13,7 @@ from bridge.daemon.context import DaemonContext
 
 def app_for(daemon: DaemonContext) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None)
+    app.url_map.merge_slashes = False  # it would redirect to a URL that ignores `public_url`
     servers = daemon.servers
 
     @app.get("/healthz")
@@ -35,14 +36,16 @@ def app_for(daemon: DaemonContext) -> QuartTrio:
     @app.get(WELL_KNOWN)
     @app.get(f"{WELL_KNOWN}/<path:_>")
     async def resource_metadata(_: str = "") -> ResponseReturnValue:
-        path, jwt = request.path.removeprefix(WELL_KNOWN), daemon.settings.auth.jwt
+        # RFC 9728, 3.1 puts the resource's whole path here, which includes that of `public_url`.
+        asked, jwt = request.path.removeprefix(WELL_KNOWN), daemon.settings.auth.jwt
+        path = daemon.route_of(asked)
         server = daemon.server_at(path) if path else servers.by_prefix.get("")
         if server and server.fronts.settings.forward_auth:
             from bridge.upstream.transports.http_client import HttpClient  # only a server at a URL needs it
 
             http_client = server.rollout.leading.connector.context.shared(HttpClient)
             # A lone server's URLs are the bridge's own. Each of several is asked about its own path.
-            own_path = http_client.url.path.removesuffix("/") if path.startswith("/servers/") else path
+            own_path = http_client.url.path.removesuffix("/") if path.startswith("/servers/") else asked
             try:
                 found = await http_client.fetch(WELL_KNOWN + own_path)
             except BridgeError as cause:

@@ -32,11 +32,13 @@ class Policy:
         self.authenticator = Authenticator(settings.auth, sealer, earlier.authenticator if earlier else None)
         hosts = {host_of(each) or "" for each in listeners.main + listeners.admin} - {"", "0.0.0.0", "::"}
         own_origins = []
+        self.public_path = ""  # the path of `public_url`, with no final slash
         if settings.public_url:
             public = urlsplit(settings.public_url)
             hosts.add(public.hostname or "")
             own_origins.append(f"{public.scheme}://{public.netloc}".lower())
-            self.roots: tuple[str, ...] = (own_origins[0] + public.path.removesuffix("/"),)
+            self.public_path = public.path.removesuffix("/")
+            self.roots: tuple[str, ...] = (own_origins[0] + self.public_path,)
         else:
             self.roots = tuple(alias for url in self.urls for alias in _aliases(url))
         self.guard = OriginGuard([*settings.allowed_hosts, *hosts], settings.allowed_origins, own_origins)

@@ -61,6 +61,7 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
+        self.public_path = ""  # what goes before `path` in a URL that the client is given
         self.query: bytes = scope["query_string"]
         self.peer: str | None = (scope["client"] or [None])[0]  # the client's address; None on a Unix socket
         self.extra_headers: list[Header] = []  # headers to add to the response

@@ -62,7 +62,7 @@ class SseEndpoint:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(channel.run)
-                endpoint = b"%s?sessionId=%s" % (quote(exchange.path).encode(), id.encode())
+                endpoint = f"{exchange.public_path}{quote(exchange.path)}?sessionId={id}".encode()
                 await exchange.stream(framing.event(endpoint, name=b"endpoint"))
                 await stream.deliver(reader, lambda _, lines: exchange.write(lines), 0)
                 nursery.cancel_scope.cancel()
