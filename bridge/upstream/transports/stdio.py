@@ -143,9 +143,12 @@ class StdioTransport(Transport):
             self._stderr_tail = (self._stderr_tail + chunk)[-_STDERR_BYTES:]
             for line in lines.feed(chunk or b"\n"):
                 text = b"[a line of over %d bytes]" % _STDERR_BYTES if isinstance(line, Oversized) else line
-                if text.strip():
+                if text.strip() and self._is_worth_logging(text):
                     self._server_log.log("stderr", text, pid=self._process.pid)
         self._stderr_ended.set()
+
+    def _is_worth_logging(self, line: bytes) -> bool:
+        return self.stderr_filter is None or self.stderr_filter(line.decode(errors="replace").rstrip())
 
     async def _report_end(self) -> None:
         with trio.move_on_after(0.2):
