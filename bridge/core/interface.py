@@ -19,8 +19,13 @@ from bridge.protocol.tasks import TaskState
 Sink = Callable[[Notification], None]
 # The features that the specification is retiring. Their use is counted, since a migration must end it.
 Feature = Literal["sampling", "roots", "logging", "experimental tasks", "HTTP+SSE"]
+# Why an upstream session ended while it held state that its client had not given up.
+Loss = Literal["reclaimed", "idle", "crash", "forgotten", "reload", "cancel", "retired", "stopped"]
+STATE_LOST = (
+    "The session with the server has ended, and what earlier calls left in it is gone. This call was not run."
+)
 # What goes wrong with a server, as the metrics count it.
-Failure = Literal["restart", "start_failure", "question_undeclared", "question_unowned"]
+Failure = Literal["restart", "start_failure", "question_undeclared", "question_unowned", Loss]
 
 
 class Caller(Struct, frozen=True):
@@ -87,6 +92,8 @@ class ClientSessionPeer(Peer, Protocol):
 
     nonce: bytes
     client: "Client"
+    absent_since: float | None  # since when its client has had no request or stream open; None while it has
+    dropped_for: Loss | None  # why the bridge ended it, if its client did not
 
     @property
     def ended(self) -> bool:
@@ -95,8 +102,11 @@ class ClientSessionPeer(Peer, Protocol):
     def on_upstream_opened(self) -> None:
         """The client session now has an upstream session of its own."""
 
-    def on_upstream_closed(self, server: ServerDescription) -> None:
-        """That upstream session has ended, and the server's state for the client is lost."""
+    def on_upstream_closed(self, server: ServerDescription, held_state: bool) -> None:
+        """That upstream session has ended. If it `held_state`, the client's calls had run on it."""
+
+    def report_loss(self) -> None:
+        """Raise `BridgeError`, once, if state was lost and only a call's failure can tell the client so."""
 
 
 class Client(Struct, frozen=True):
@@ -119,11 +129,12 @@ class Origin(Struct, array_like=True, frozen=True):
     """Where an outcome came from, so that a retry or a poll goes to the same place. Tokens carry this."""
 
     target: bytes = b""  # a digest of the command or URL
-    settings: bytes = b""  # a digest of all that the server ran with
+    settings: bytes = b""  # a digest of all that the server ran with at the time
     generation: bytes = b""  # random; it names the generation
     session: bytes = b""  # random; it names the upstream session, and so a child process
     follow_up_id: int = 0
     in_rollout: bool = False  # if so, the same target with other settings was a different server
+    identity: bytes = b""  # a digest of the settings that a reload cannot change in place
 
 
 class Call(Struct, frozen=True):

@@ -1,6 +1,5 @@
 """What clients are expected to come back for, though no call is running: a server's own rounds and tasks."""
 
-import itertools
 from collections.abc import Hashable
 
 import trio
@@ -19,7 +18,6 @@ class FollowUps:
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
-        self._ids = itertools.count(1)
         # Until when each is expected, by follow-up id, or by a client session's nonce and a task id.
         self._due: BoundedDict[Hashable, float] = BoundedDict(limits.FOLLOW_UPS)
 
@@ -63,12 +61,13 @@ class FollowUps:
                 self._expect_poll(follow_up_id, state)
         elif call.method != "tasks/update":
             self.discard(follow_up_id)
+            new_id = outcome.origin.follow_up_id
             if is_input_required(reply):
-                self._expect(follow_up_id := next(self._ids), self._settings.answer_timeout)
-                return follow_up_id
+                self._expect(new_id, self._settings.answer_timeout)
+                return new_id
             if tasks.is_task(reply):
-                self._expect_poll(follow_up_id := next(self._ids), tasks.state_of(reply.body))
-                return follow_up_id
+                self._expect_poll(new_id, tasks.state_of(reply.body))
+                return new_id
         return 0
 
     def _note_legacy(self, call: Call, outcome: Outcome) -> None:

@@ -88,6 +88,7 @@ class Rollout:
 
     async def _retire(self, old: Generation) -> None:
         await old.finish()
+        old.upstream.close_sessions(lambda _: True)  # so that what they held counts as lost to the reload
         old.stop("The server was replaced.")
         await old.stopped.wait()
         self.generations.remove(old)

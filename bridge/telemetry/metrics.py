@@ -1,13 +1,14 @@
 """Prometheus metrics. No label takes its value from a client or a server."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import get_args
 
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from bridge.core.interface import Failure
+from bridge.core.interface import Failure, Loss
 
 _PREFIX = "mcp_bridge"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
@@ -83,6 +84,7 @@ class SnapshotCollector(Collector):
         refused = family("refused_questions_total", "Questions that reached no client.", "reason")
         restarts = family("restarts_total", "Times that the server exited, or lost a session.")
         failures = family("start_failures_total", "Times that a session could not be opened.")
+        losses = family("state_losses_total", "Sessions that ended while they held state.", "cause")
         for server in self._servers():
             name = [server.name]
             for side, is_up in server.up.items():
@@ -95,4 +97,6 @@ class SnapshotCollector(Collector):
             refused.add_metric([*name, "unowned"], server.failure_counts["question_unowned"])
             restarts.add_metric(name, server.failure_counts["restart"])
             failures.add_metric(name, server.failure_counts["start_failure"])
-        yield from (up, share, sessions, queued, parked, refused, restarts, failures)
+            for loss in get_args(Loss):
+                losses.add_metric([*name, loss], server.failure_counts[loss])
+        yield from (up, share, sessions, queued, parked, refused, restarts, failures, losses)

@@ -12,6 +12,9 @@ it leaves that state. It is RETIRING if its calls may still finish, and closes a
 the server has forgotten it: requests that are already on their way get a moment to be refused, because a
 refused request is safe to send again. It is CLOSED as soon as its connection is, whatever the cause.
 
+The bridge cannot see a server's state, so it takes a session to *hold state* once a call has done work on
+it. If such a session leaves OPEN and its client did not ask for that, `report_loss` logs and counts it.
+
 One task, in `run_deadlines`, applies every deadline. All else is done at once, by whoever causes it.
 """
 
@@ -27,7 +30,7 @@ from msgspec import Struct
 from bridge.core import limits
 from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, Client, ClientSessionPeer, Origin, Outcome, SessionInfo, Sink
+from bridge.core.interface import Call, Client, ClientSessionPeer, Loss, Origin, Outcome, SessionInfo, Sink
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply, Request
 from bridge.protocol.notifications import Filter
@@ -42,6 +45,8 @@ from bridge.upstream.tool_catalog import ToolCatalog
 # Seconds for which a cancelled call may keep a lease that makes other calls wait.
 _CANCEL_GRACE = 2
 _STATEFUL_CANCEL_GRACE = 10
+# Seconds for which one that gets no reply counts against `max_concurrent_calls`. Many servers never reply.
+CANCELLED_CALL_COUNTS_FOR = 10
 _LOST_GRACE = 2  # seconds for the requests on a lost session to be refused
 
 
@@ -120,10 +125,12 @@ class UpstreamSession(ABC):
         self.opened_at = self.last_used = trio.current_time()
         self.kept_until = 0.0  # it stays open until then, however idle it is
         self.has_served = False
+        self.last_worked: float | None = None  # when a call that does work last began or ended here
         self._context = opened.context
         self._settings = opened.context.settings
         self._observer = opened.observer
         self._lost_at = 0.0
+        self._closing_for: Loss | None = "crash"  # unless it is `close` that ends the connection
         self._review = Wakeup()
         self.connection.handler = self
 
@@ -153,7 +160,7 @@ class UpstreamSession(ABC):
         """Get ready to hear of changes to a list that is about to be fetched."""
 
     def keep_alive(self) -> None:
-        """The client whose state this session holds has pinged."""
+        """A client whose state this session holds has pinged."""
         self.last_used = trio.current_time()
 
     def abandon(self, origin: Origin) -> None:  # noqa: B027 (optional)
@@ -173,8 +180,10 @@ class UpstreamSession(ABC):
     def _on_cancel_overdue(self, lease: Lease) -> None:
         self._forget(lease)
 
-    def _on_left_pool(self) -> None:  # noqa: B027 (optional)
-        """The session has just left the state OPEN."""
+    def _on_left_pool(self, loss: Loss | None) -> None:
+        """The session has just left the state OPEN. `loss` is None if its client asked for that."""
+        if loss:
+            self.report_loss(loss)
 
     def _close_questions(self, owner: Lease | None = None) -> None:  # noqa: B027 (optional)
         """Answer the server's open questions: those of one call that has ended, or else all."""
@@ -199,9 +208,33 @@ class UpstreamSession(ABC):
         """Whether a parked or cancelled call occupies the session, so that it will not be free soon."""
         return False
 
+    @property
+    def has_room(self) -> bool:
+        """Whether `max_concurrent_calls` lets another call that does work be placed here."""
+        if (most := self._settings.max_concurrent_calls) is None:
+            return True
+        cutoff = trio.current_time() - CANCELLED_CALL_COUNTS_FOR
+        cancelled = sum(lease.since > cutoff for lease in self.leases.cancelled.values())
+        return self.leases.working + cancelled < most
+
+    @property
+    def holds_state(self) -> bool:
+        """Whether the server may have state here that a client would miss."""
+        return self.last_worked is not None
+
+    @property
+    def parked_since(self) -> float | None:
+        """Since when a call has waited for its client's answer, or None if none does."""
+        return self.leases.parked_since
+
+    @property
+    def _awaited_until(self) -> float:
+        """Until when a client is expected back, so that the session must stay open however idle it is."""
+        return self.kept_until
+
     # The life cycle
 
-    def _advance(self, event: str) -> bool:
+    def _advance(self, event: str, loss: Loss | None) -> bool:
         """Apply an event. Returns whether the state has changed."""
         was_open = self.is_open
         if (state := _TRANSITIONS[self.state].get(event)) is None:
@@ -210,17 +243,31 @@ class UpstreamSession(ABC):
         if was_open:
             self._observer.on_retired(self)
             self.subscriptions.close()
-            self._on_left_pool()
+            self._on_left_pool(loss)
         self.review()
         return True
 
-    def retire(self) -> None:
-        """Take no new call, and close when those that are running have ended."""
-        self._advance("retire")
+    def report_loss(self, loss: Loss) -> None:
+        """Log and count that the state which this session holds, if any, is out of its clients' reach."""
+        if not self.holds_state:
+            return
+        settings, log = self._settings, self._context.log
+        self._context.failure_counts[loss] += 1
+        # Sessions that clients share under `pooled` come and go all the time.
+        relied_on = self.client_session or settings.sessions != "pooled" or self.parked_since is not None
+        (log.warning if relied_on and loss not in ("idle", "stopped") else log.info)(
+            "a session's state was lost", cause=loss, caller=self.key.caller.name or None
+        )
+        self.last_worked = None
 
-    def close(self, why: str) -> None:
-        """Close now. The calls that are running fail with `why`."""
+    def retire(self, loss: Loss = "retired") -> None:
+        """Take no new call, and close when those that are running have ended."""
+        self._advance("retire", loss)
+
+    def close(self, why: str, loss: Loss | None = None) -> None:
+        """Close now. The calls that are running fail with `why`. Give `loss` unless the client asked."""
         self._close_questions()
+        self._closing_for = loss
         self.connection.close(self._settings.error("interrupted", why, may_have_run=True))
 
     def keep_for(self, seconds: float | None) -> None:
@@ -243,7 +290,7 @@ class UpstreamSession(ABC):
         now = trio.current_time()
         if self.leases.live or self.subscriptions.in_use:
             self.last_used = now
-        idle_at = max(self.last_used + self._settings.idle_timeout, self.kept_until)
+        idle_at = max(self.last_used + self._settings.idle_timeout, self._awaited_until)
         deadlines = [idle_at]
         for lease in list(self.leases.cancelled.values()):
             if now < (due := lease.since + self._cancel_wait()):
@@ -255,7 +302,7 @@ class UpstreamSession(ABC):
             if now >= deadlines[-1]:
                 self.close("The server lost the session.")
         if now >= idle_at or not (self.is_open or self.leases.live):
-            self.close("The session was closed.")
+            self.close("The session was closed.", "idle")
         return min(deadlines)
 
     @property
@@ -269,6 +316,8 @@ class UpstreamSession(ABC):
     ) -> PendingRequest:
         lease.pending = self.connection.start(method, params, headers)
         lease.sent_at = lease.sent_at or trio.current_time()
+        if lease.does_work:
+            self.last_worked = lease.sent_at
         return lease.pending
 
     async def reply_to(self, pending: PendingRequest) -> Reply:
@@ -293,6 +342,8 @@ class UpstreamSession(ABC):
         """The call has ended. If the server may still be working on it, cancel it there."""
         self.last_used = trio.current_time()
         pending = lease.pending
+        if pending and lease.does_work:
+            self.last_worked = self.last_used
         if pending and not self.connection.closed and (lease.running or pending.was_lost):
             self._cancel(lease, pending)
         else:
@@ -303,7 +354,7 @@ class UpstreamSession(ABC):
         self._observer.on_free()
 
     def _cancel(self, lease: Lease, pending: PendingRequest) -> None:
-        if (lease.may_ask or lease.is_unknown) and not self.connection.transport.cancels_by_closing:
+        if lease.does_work and not self.connection.transport.cancels_by_closing:
             self.leases.cancel(lease, pending.id)  # a server may go on after a cancel, and ask later
             self.review()
         else:
@@ -343,13 +394,13 @@ class UpstreamSession(ABC):
                 self._forget(lease)
 
     def on_expired(self) -> None:
-        if self._advance("lose"):
+        if self._advance("lose", "forgotten"):
             self._lost_at = trio.current_time()
             self._context.log.info("the server lost a session")
             self._context.failure_counts["restart"] += 1
 
     def on_closed(self, cause: BridgeError) -> None:
-        self._advance("close")
+        self._advance("close", self._closing_for)
         if cause.reason == "server_exited":
             self._context.failure_counts["restart"] += 1
             stderr = self.connection.transport.stderr_tail()

@@ -1,6 +1,7 @@
 """What a bridge says of itself, in its log and on its admin listener."""
 
 import json
+from collections import Counter
 
 import httpx2
 import trio
@@ -32,6 +33,14 @@ async def metrics(daemon):
     samples = [line.rpartition(" ") for line in lines if not line.startswith("#")]
     assert all(name.startswith("mcp_bridge_") for name, _, _ in samples)
     return {name.removeprefix("mcp_bridge_"): float(value) for name, _, value in samples}
+
+
+async def state_losses(daemon):
+    """Return the losses of state by cause, on which the metrics and the log must agree."""
+    samples = (await metrics(daemon)).items()
+    counted = {name.split('"')[1]: n for name, n in samples if n and name.startswith("state_losses_total")}
+    assert counted == Counter(event["cause"] for event in daemon.events("a session's state was lost"))
+    return counted
 
 
 async def server_status(daemon, name):

@@ -10,6 +10,9 @@ It is INITIALIZING until the client's first message after `initialize`. Until th
 session id, so messages for it wait. Then it is READY. It is LOST if its upstream session closed and took
 state with it: the calls that are running may finish, but the client must initialize again. It has ENDED when
 the client deletes it, its channel closes or it has long been idle; that cancels its calls.
+
+A client on a channel (stdio or HTTP+SSE) has no id to revoke and never initializes again, so its session is
+never LOST. Its next call fails, once, to tell it of the loss.
 """
 
 import math
@@ -23,7 +26,7 @@ from msgspec import Raw, structs
 
 from bridge.core import limits
 from bridge.core.concurrency import log_exceptions
-from bridge.core.interface import Call, Caller, Client
+from bridge.core.interface import STATE_LOST, Call, Caller, Client, Loss
 from bridge.core.limits import OverBudget, Reservation
 from bridge.front.context import FrontContext
 from bridge.front.legacy.call import LegacyCall
@@ -85,8 +88,10 @@ class ClientSession:
         self.kept_until = 0.0  # a task on its upstream session may be polled until then
         self.has_cancelled = False  # if so, an upstream session may be starting that no call waits for
         self._upstream_sessions = 0  # it has two while a reload replaces the server
-        # Only Streamable HTTP sets this. A client on a channel cannot be told of a loss, so it goes on.
-        self.on_state_lost: Callable[[], None] | None = None
+        self.absent_since: float | None = None
+        self.dropped_for: Loss | None = None
+        self.on_state_lost: Callable[[], None] | None = None  # revokes its id; None on a channel
+        self._has_unreported_loss = False
         self.log_level: str | None = None
         self.subscription = ChangeSubscription(context.upstream, self.notify, context.nursery)
         self.tasks = LegacyTaskMethods(context, caller, self.notify)
@@ -178,6 +183,7 @@ class ClientSession:
     def _start(self, request: Request, stream: EventStream, reservation: Reservation | None) -> None:
         settings = self._context.settings
         if request.method == "ping":
+            self._context.upstream.keep_alive(self.client)
             stream.put(Response(request.id, jsonrpc.result()))
         elif request.method not in LEGACY_TASK_REQUESTS and (refusal := self._context.refusal):
             stream.put(Response(request.id, refusal.reply))
@@ -267,6 +273,8 @@ class ClientSession:
         reply = await LegacyCall(
             self._context.settings, self._context.upstream, call, ask, send, begin_task
         ).run()
+        if self._has_unreported_loss and read(member(reply.body, "data"), "reason", str) == "server_exited":
+            self._has_unreported_loss = False  # this error says as much
         if not reply.failed:
             if call.takes_task and (task := member(reply.body, "task")):
                 self.kept_until = max(self.kept_until, trio.current_time() + (state_of(task).ttl or 0))
@@ -347,10 +355,18 @@ class ClientSession:
         if self.ended:
             self._context.nursery.start_soon(self._forget)
 
-    def on_upstream_closed(self, server: ServerDescription) -> None:
+    def on_upstream_closed(self, server: ServerDescription, held_state: bool) -> None:
         self._upstream_sessions -= 1
         if server.stateful and self.on_state_lost:
             self.advance("lose")
             self.subscription.stop()
             self.standalone.close()
             self.on_state_lost()
+        elif server.stateful and held_state:
+            self._has_unreported_loss = True
+
+    def report_loss(self) -> None:
+        if self._has_unreported_loss:
+            self._has_unreported_loss = False
+            text = f"{STATE_LOST} The next will run on a new session."
+            raise self._context.settings.error("expired", text, may_have_run=False)

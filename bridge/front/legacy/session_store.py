@@ -8,7 +8,7 @@ from functools import partial
 import trio
 
 from bridge.core import limits
-from bridge.core.interface import Caller
+from bridge.core.interface import Caller, Loss
 from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
 from bridge.front.legacy.session import ClientSession
@@ -28,7 +28,7 @@ class SessionEntry:
         self.session = session
         self.streams: dict[str, EventStream] = {}  # unfinished streams that can be resumed, by name
         self.users = 0  # the number of its HTTP requests that are open
-        self.last_used = trio.current_time()
+        self.last_used = session.absent_since = trio.current_time()
 
     @property
     def busy(self) -> bool:
@@ -104,11 +104,14 @@ class ClientSessionStore:
             raise HttpError(404, SESSION_GONE)
         self._context.note_presence(entry.session.client)
         entry.users += 1
+        entry.session.absent_since = None
         try:
             yield entry
         finally:
             entry.users -= 1
             entry.last_used = trio.current_time()
+            if not entry.users:
+                entry.session.absent_since = entry.last_used
             if not entry.worth_keeping:
                 self._entries.pop(entry.claims.nonce, None)
 
@@ -118,14 +121,14 @@ class ClientSessionStore:
             if spare is None:
                 text = "Too many sessions are active."
                 raise HttpError(503, self._context.settings.error("busy", text, may_have_run=False))
-            self._drop(spare)
+            self._drop(spare, "reclaimed")
         self._entries[claims.nonce] = entry = SessionEntry(claims, session)
         session.on_state_lost = partial(self._on_state_lost, entry)
         return entry
 
     def delete(self, entry: SessionEntry) -> None:
         self._ids.end(entry.claims)
-        self._drop(entry)
+        self._drop(entry, None)
 
     def _on_state_lost(self, entry: SessionEntry) -> None:
         """Revoke the id of a client session whose state is gone, so that its client learns of it.
@@ -135,8 +138,9 @@ class ClientSessionStore:
         if not (self._stopping and entry.claims.stateful):  # such an id ends with this process anyway
             self._ids.end(entry.claims)
 
-    def _drop(self, entry: SessionEntry) -> None:
+    def _drop(self, entry: SessionEntry, loss: Loss | None) -> None:
         self._entries.pop(entry.claims.nonce, None)
+        entry.session.dropped_for = loss
         entry.session.end()
 
     def sweep(self) -> None:
@@ -150,7 +154,7 @@ class ClientSessionStore:
             idle_timeout = self._context.idle_timeout_of(entry.session.client)
             expires = max(entry.last_used + idle_timeout, entry.session.kept_until)
             if now > expires or not entry.worth_keeping:
-                self._drop(entry)
+                self._drop(entry, "idle")
 
     def end_idle_streams(self) -> None:
         """Close the standalone streams, except where a running call may need one for a question."""

@@ -1,11 +1,13 @@
 """The two kinds of upstream session with a legacy server."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from functools import partial
 
 import trio
 
-from bridge.core.interface import Call, Client, ClientSessionPeer, Outcome, Sink
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Call, Client, ClientSessionPeer, Loss, Outcome, Sink
 from bridge.protocol import jsonrpc, tasks, to_modern
 from bridge.protocol.capabilities import URL
 from bridge.protocol.headers import check_params
@@ -22,6 +24,9 @@ from bridge.upstream.subscriptions import LegacySubscriptions, Subscriber
 from bridge.upstream.tool_catalog import PLAIN
 from bridge.upstream.transports.base import SessionGone
 
+_PING_WAIT = 10  # seconds for the reply to a client's ping, before the next is passed on without it
+_PING_GAP = 0.1  # the fewest seconds between two
+
 
 class _LegacySession(UpstreamSession):
     """What both kinds of legacy upstream session share: questions, a log level and roots."""
@@ -36,6 +41,8 @@ class _LegacySession(UpstreamSession):
         self._awaits_roots = awaits_roots
         self._settling = trio.Lock()
         self._log_level: str | None = None
+        self._nursery = opened.nursery
+        self._is_pinging = self._owes_ping = False
         questions.session_began()
 
     @abstractmethod
@@ -71,6 +78,23 @@ class _LegacySession(UpstreamSession):
 
     async def ping(self) -> None:
         await self.connection.try_request("ping", {})
+
+    def keep_alive(self) -> None:
+        """Ping the server too, which may end a session that it finds idle."""
+        super().keep_alive()
+        self._owes_ping = True
+        if not self._is_pinging:
+            self._is_pinging = True
+            self._nursery.start_soon(self._pass_pings_on)
+
+    async def _pass_pings_on(self) -> None:
+        """Send one ping at a time, for all those that clients have sent since the last."""
+        while self._owes_ping and self.is_open:
+            self._owes_ping = False
+            with suppress(BridgeError), trio.move_on_after(_PING_WAIT):
+                await self.ping()
+            await trio.sleep(_PING_GAP)
+        self._is_pinging = False
 
     def tell(self, client: Client, notification: Notification) -> None:
         self.connection.send(notification)
@@ -141,7 +165,7 @@ class SharedSession(_LegacySession):
     def _on_cancel_overdue(self, lease: Lease) -> None:
         """The server may yet ask, so the session is given up, unless its state matters more than that."""
         if self._exclusive and not self._settings.keeps_state:
-            self.retire()
+            self.retire("cancel")
         else:
             super()._on_cancel_overdue(lease)
 
@@ -215,8 +239,10 @@ class DedicatedSession(_LegacySession):
         """The client hears every change anyway. This only keeps its resources subscribed."""
         return Subscriber(Filter(resource_subscriptions=wanted.resource_subscriptions), lambda _: None)
 
-    def _on_left_pool(self) -> None:
-        self.client_session.on_upstream_closed(self.description)
+    def _on_left_pool(self, loss: Loss | None) -> None:
+        held_state = self.holds_state
+        super()._on_left_pool(loss or self.client_session.dropped_for)
+        self.client_session.on_upstream_closed(self.description, held_state)
 
     def _close_questions(self, owner: Lease | None = None) -> None:
         if owner is None:  # a question may outlive the call that it only seemed to be from
@@ -234,6 +260,8 @@ class DedicatedSession(_LegacySession):
         (lease.peer if lease and lease.peer else self.client_session).notify(message)
 
     async def _send_call(self, lease: Lease, call: Call) -> Reply:
+        if lease.does_work:
+            self.client_session.report_loss()
         if call.log_level and self._log_level is None and call.method != "logging/setLevel":
             await self._lower_log_level(call.log_level)  # the client set it on an earlier upstream session
         token = call.progress_token

@@ -1,26 +1,32 @@
 """The upstream session with a modern server."""
 
+import itertools
+import math
 from contextlib import suppress
 
 import trio
 from msgspec import structs
 
+from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.interface import Call, Client, Origin, Outcome
 from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import own_meta
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
 from bridge.protocol.notifications import TOOLS_CHANGED, Filter
+from bridge.protocol.questions import is_input_required
 from bridge.protocol.raw_json import fields, member, read, value_of, with_meta
 from bridge.protocol.revisions import SESSION_REQUESTS
 from bridge.upstream.connection import PendingRequest
 from bridge.upstream.modern.call import ModernCall, request_meta
 from bridge.upstream.multiplexer import Multiplexer
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.session import CacheTerms, Opened, UpstreamSession
+from bridge.upstream.session import CANCELLED_CALL_COUNTS_FOR, CacheTerms, Opened, UpstreamSession
 from bridge.upstream.subscriptions import ModernSubscriptions, Subscriber
 
 # Seconds for the server to agree to announce changes to its lists. Without that, its `ttlMs` alone decides.
 _SUBSCRIBE_WAIT = 1
+_follow_up_ids = itertools.count(1)
 
 
 class ModernSession(UpstreamSession):
@@ -37,6 +43,9 @@ class ModernSession(UpstreamSession):
         self._list_subscriber: Subscriber | None = None  # hears of changes, for the list cache
         self._lists_cacheable = True  # until the server's `ttlMs` shows otherwise
         self._lists_fresh_until = 0.0
+        # When each round that awaits its retry began, by follow-up id, oldest first. Only this process may be
+        # able to read the round's `requestState`: the Python SDK makes its key at start-up.
+        self._rounds: BoundedDict[int, float] = BoundedDict(limits.FOLLOW_UPS)
 
     async def run(self, lease: Lease, call: Call) -> Outcome:
         if call.method.startswith("tasks/"):
@@ -46,7 +55,33 @@ class ModernSession(UpstreamSession):
         if call.method in SESSION_REQUESTS:
             return self._multiplexer.acknowledge(call)
         outcome = await ModernCall(self._context, self, lease, call).run()
-        return structs.replace(outcome, origin=Origin(session=self.nonce))
+        origin = Origin(session=self.nonce, follow_up_id=next(_follow_up_ids))
+        if call.resumes and call.origin:
+            self.abandon(call.origin)
+        if self.connection.transport.runs_server and is_input_required(outcome.reply):
+            self._rounds[origin.follow_up_id] = trio.current_time()
+        return structs.replace(outcome, origin=origin)
+
+    def abandon(self, origin: Origin) -> None:
+        if origin.session == self.nonce and self._rounds.pop(origin.follow_up_id, None) is not None:
+            self.review()
+
+    @property
+    def holds_state(self) -> bool:
+        return super().holds_state and self.connection.transport.runs_server
+
+    @property
+    def parked_since(self) -> float | None:
+        """The newest round decides, since a client that never retries says nothing of that."""
+        newest = next(reversed(self._rounds.values()), None)
+        if newest is not None and trio.current_time() < newest + self._settings.answer_timeout:
+            return newest
+        return super().parked_since
+
+    @property
+    def _awaited_until(self) -> float:
+        newest = next(reversed(self._rounds.values()), -math.inf)
+        return max(super()._awaited_until, newest + self._settings.answer_timeout)
 
     def _check_process(self, call: Call) -> None:
         """Refuse a task's request if its process has been replaced.
@@ -68,7 +103,7 @@ class ModernSession(UpstreamSession):
         self.connection.send(Notification(notification.method, with_meta(notification.params, meta)))
 
     def _cancel_wait(self) -> float:
-        return self._cancel_grace
+        return CANCELLED_CALL_COUNTS_FOR if self._settings.max_concurrent_calls else self._cancel_grace
 
     # What the connection reports
 

@@ -70,6 +70,8 @@ class Lease:
         self.may_ask = purpose is Purpose.CALL and call.method in ASKING
         self.shows_task = False
         self.is_unknown = call.method not in KNOWN_REQUESTS  # an unknown method may ask too
+        # It may use or change the server's state, as a list, a completion or a poll does not.
+        self.does_work = self.may_ask or (self.is_unknown and purpose is Purpose.CALL)
         self.abilities = call.client.profile.abilities
         self.log_level = call.log_level
         self.hears_all_logs = call.client.era == "legacy"  # until the client sets a level
@@ -147,12 +149,14 @@ class LeaseTable:
         self.live: dict[int, Lease] = {}  # by number
         self.cancelled: dict[int, Lease] = {}  # ended, but perhaps still running; by request id, oldest first
         self.asking = 0  # how many of the live ones may ask
+        self.working = 0  # how many of the live ones do work
 
     def add(self, lease: Lease) -> None:
         lease.advance("place")
         lease.number = next(self._numbers)
         self.live[lease.number] = lease
         self.asking += lease.may_ask
+        self.working += lease.does_work
 
     def cancel(self, lease: Lease, request_id: int) -> None:
         self._remove(lease)
@@ -170,6 +174,7 @@ class LeaseTable:
     def _remove(self, lease: Lease) -> None:
         del self.live[lease.number]
         self.asking -= lease.may_ask
+        self.working -= lease.does_work
 
     @property
     def parked_since(self) -> float | None:

@@ -6,7 +6,7 @@ from bridge.core import limits
 from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call
+from bridge.core.interface import STATE_LOST, Call
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.raw_json import read
 from bridge.protocol.revisions import LISTS
@@ -35,6 +35,13 @@ class Waiter:
         self.decided = Wakeup()
 
 
+def _least_hindered(sessions: list[UpstreamSession]) -> UpstreamSession | None:
+    # A server that serves one request at a time would keep a list waiting behind its question.
+    if len(sessions) > 1:
+        return min(sessions, key=lambda session: session.stalled)
+    return sessions[0] if sessions else None
+
+
 class Pool:
     """Places calls on the upstream sessions of one key, and queues those that must wait.
 
@@ -57,34 +64,45 @@ class Pool:
         waiter.pool = self
         waiter.askable = self._askable and waiter.lease.may_ask
         waiter.candidate = Candidate(waiter.call) if waiter.askable and not interactive else None
-        would_jump_queue = waiter.askable and interactive and self.waiting
+        would_jump_queue = self.waiting and self._takes_turns(waiter)
         if would_jump_queue or not self._place(waiter):
             self.waiting[waiter] = None
             if len(self.waiting) > limits.QUEUED_CALLS:
                 text = "Too many calls wait for a session."
                 self.fail([waiter], self._context.settings.error("busy", text, may_have_run=False))
 
+    def _takes_turns(self, waiter: Waiter) -> bool:
+        """Whether a call may be placed only after those that came before it."""
+        if waiter.askable and self._context.interactive:
+            return True
+        return waiter.lease.does_work and self._context.settings.max_concurrent_calls is not None
+
+    def _free_session(self) -> UpstreamSession | None:
+        """The oldest session that can take any call."""
+        return next((session for session in self.sessions if session.available and session.has_room), None)
+
+    @property
+    def is_at_call_limit(self) -> bool:
+        """Whether it is `max_concurrent_calls` that keeps calls off every session."""
+        return bool(self.sessions) and not any(session.has_room for session in self.sessions)
+
     def _place(self, waiter: Waiter) -> bool:
         if waiter.askable:
-            session = next((session for session in self.sessions if session.available), None)
+            session = self._free_session()
             if session and waiter.candidate and not self._context.interactive:
                 if self._trials.must_wait(waiter.candidate):
                     return False
                 self._trials.admit(waiter.candidate, waiter.lease)
+        elif self._takes_turns(waiter):
+            session = _least_hindered([session for session in self.sessions if session.has_room])
         else:
-            session = self._maker_of(waiter.cursor) or self._least_hindered()
+            session = self._maker_of(waiter.cursor) or _least_hindered(self.sessions)
         if session is None:
             return False
         session.leases.add(waiter.lease)
         waiter.outcome = session
         waiter.decided.wake()
         return True
-
-    def _least_hindered(self) -> UpstreamSession | None:
-        # A server that serves one request at a time would keep a list waiting behind its question.
-        if len(self.sessions) > 1:
-            return min(self.sessions, key=lambda session: session.stalled)
-        return self.sessions[0] if self.sessions else None
 
     def _maker_of(self, cursor: str | None) -> UpstreamSession | None:
         return None if cursor is None else self._cursors.get(hash(cursor))
@@ -116,10 +134,11 @@ class Pool:
             return 0
         if not self.sessions:
             return 1 - self.starting
-        if any(session.available for session in self.sessions):
+        if self._free_session():
             self._restart_waits()  # they wait for a trial, which has deadlines of its own
             return 0
-        if self._context.settings.sessions != "pooled" or not self._askable:
+        # A client session has one upstream session, and a caller one process of a modern server.
+        if self._context.settings.sessions != "pooled" or self.key.client_session or self.key.modern:
             return 0
         if all(session.stalled for session in self.sessions):
             calls = len(self.waiting)
@@ -136,7 +155,7 @@ class Pool:
         for waiter in self.waiting:
             if self._place(waiter):
                 placed.append(waiter)
-            elif self._context.interactive:
+            elif self._takes_turns(waiter):
                 break
         for waiter in placed:
             del self.waiting[waiter]
@@ -145,6 +164,10 @@ class Pool:
         self.sessions.remove(session)
         for cursor in [cursor for cursor, maker in self._cursors.items() if maker is session]:
             del self._cursors[cursor]
+        if session.client_session and session.description.stateful:
+            # The next session would not have the state that these calls were meant for.
+            cause = self._context.settings.error("expired", STATE_LOST, may_have_run=False)
+            self.fail(list(self.waiting), cause)
 
     def on_change(self, change: Notification) -> None:
         for session in self.sessions:

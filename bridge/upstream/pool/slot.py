@@ -9,11 +9,16 @@ from bridge.core.interface import SessionInfo
 from bridge.core.settings import ServerSettings
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.handshake import Handshake
-from bridge.upstream.pool.lease import Purpose
+from bridge.upstream.pool.lease import LeaseState, Purpose
 from bridge.upstream.pool.queue import Pool
 from bridge.upstream.session import SessionState, UpstreamSession
 
+# In seconds
 _RECLAIM_PARKED_AFTER = 60.0
+_DESERTED_AFTER = 10.0  # with no request or stream open, a legacy client is taken to have gone
+_IN_USE_FOR = 300.0  # after its last call, a connected client keeps its session even under `pooled`
+
+_Rank = tuple[bool, int, bool, float]  # the lowest is reclaimed first
 
 
 class Slot:
@@ -36,22 +41,20 @@ class Slot:
 
     def retire(self) -> None:
         if self.session:
-            self.session.retire()
+            self.session.retire("reload")
 
     def close(self, why: str) -> None:
         if self.session:
-            self.session.close(why)
+            self.session.close(why, "stopped")
         else:
             self.handshake.abort(why)
 
 
 def reclaim(slots: Collection[Slot], needy: Pool, context: UpstreamContext) -> None:
     """Close a session to make room for the calls that wait in `needy`, if any can be spared."""
-    if context.settings.sessions not in ("pooled", "handles"):
-        return
     if victim := _session_to_reclaim(slots, needy, context.settings):
-        context.log.info("reclaimed a session at max_sessions", parked=bool(victim.leases.live))
-        victim.close("The call waited over a minute for an answer, and its session was needed.")
+        context.log.info("reclaimed a session at max_sessions", parked=victim.parked_since is not None)
+        victim.close("The call waited over a minute for an answer, and its session was needed.", "reclaimed")
 
 
 def _session_to_reclaim(
@@ -59,21 +62,46 @@ def _session_to_reclaim(
 ) -> UpstreamSession | None:
     """Choose an idle session to close, or else one whose call has long been parked.
 
-    The caller with the most sessions loses one first.
+    One whose state a client may miss comes last. Otherwise the caller with the most sessions loses one first.
     """
     counts, now = Counter(slot.pool.key.caller for slot in slots), trio.current_time()
     only_subscribers = all(waiter.lease.purpose is Purpose.SUBSCRIBE for waiter in needy.waiting)
-    idle: list[tuple[tuple[int, bool, float], UpstreamSession]] = []
-    parked: list[tuple[tuple[int, bool, float], UpstreamSession]] = []
+    idle: list[tuple[_Rank, UpstreamSession]] = []
+    parked: list[tuple[_Rank, UpstreamSession]] = []
     for session in [slot.session for slot in slots if slot.session and not slot.is_closed]:
         if only_subscribers and session.is_open and session.subscriptions.in_use:
             continue  # or subscribers would take each other's sessions for ever
-        holds_state = settings.keeps_state and (session.key.handle or session.client_session)
-        if holds_state or session.kept_until > now:
+        if _is_protected(session, settings, now):
             continue
-        share, since = counts[session.key.caller], session.leases.parked_since
-        if session.is_open and not session.leases.live:
-            idle.append(((-share, session.subscriptions.in_use, session.last_used), session))
-        elif share >= counts[needy.key.caller] and since is not None and since < now - _RECLAIM_PARKED_AFTER:
-            parked.append(((-share, False, since), session))
+        share, since = counts[session.key.caller], session.parked_since
+        missed = session.holds_state and not _is_deserted(session, now)
+        if since is None:
+            if session.is_open and not session.leases.live:
+                idle.append(((missed, -share, session.subscriptions.in_use, session.last_used), session))
+        elif share >= counts[needy.key.caller] and since < now - _RECLAIM_PARKED_AFTER:
+            leases = session.leases.live.values()
+            if not any(lease.does_work and lease.state is LeaseState.ACTIVE for lease in leases):
+                parked.append(((missed, -share, False, since), session))
     return min(idle or parked, key=lambda candidate: candidate[0])[1] if idle or parked else None
+
+
+def _is_deserted(session: UpstreamSession, now: float) -> bool:
+    """Whether the legacy client that has a session to itself seems to have gone. Many never say so."""
+    since = session.client_session.absent_since if session.client_session else None
+    return since is not None and since <= now - _DESERTED_AFTER
+
+
+def _is_protected(session: UpstreamSession, settings: ServerSettings, now: float) -> bool:
+    """Whether a session must be kept for its state, though a newcomer then waits."""
+    if session.key.handle or session.kept_until > now:
+        return True
+    if _is_deserted(session, now):
+        return False
+    if session.client_session and settings.keeps_state:
+        return True
+    if not session.holds_state or session.last_worked is None:
+        return False
+    if settings.sessions in ("sticky", "single"):
+        return True
+    is_attended = session.client_session is not None or session.subscriptions.in_use
+    return is_attended and session.last_worked > now - _IN_USE_FOR
