@@ -1,9 +1,12 @@
-"""Chooses the subcommand, and turns a `ConfigError` into a message and an exit status."""
+"""Chooses the subcommand, and turns a `ConfigError` or a closed pipe into an exit status."""
 
 import argparse
 import difflib
+import os
 import re
+import signal
 import sys
+from typing import TextIO
 
 from bridge import __version__
 from bridge.cli import check, demo, diff, import_, report, serve, status, stdio, terminal
@@ -21,10 +24,40 @@ _COMMANDS = {
     "report": report,
     "demo": demo,
 }
+# What a shell reports for a command that SIGPIPE ended. The signal itself stays ignored, since it would also
+# end the process when a client or a server closes its end.
+_PIPE_CLOSED = 128 + signal.SIGPIPE
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    for name in "stdin", "stdout", "stderr":
+        if getattr(sys, name) is None:  # it was closed at the start, as by `>&-`
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r" if name == "stdin" else "w"))
+    try:
+        try:
+            exit_status = _run(sys.argv[1:] if argv is None else argv)
+        finally:  # also when argparse exits, after --help
+            _flush(sys.stderr)
+            if not _flush(sys.stdout):
+                raise BrokenPipeError
+    except* BrokenPipeError:
+        exit_status = _PIPE_CLOSED
+    return exit_status
+
+
+def _flush(stream: TextIO) -> bool:
+    """Return False if nobody reads the stream. The rest is discarded, or Python would complain at exit."""
+    try:
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    except OSError:
+        pass  # such as a full disk, which Python reports at exit
+    return True
+
+
+def _run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="mcp-bridge",
         description="Lets MCP clients and servers of different protocol eras work together, unchanged.",

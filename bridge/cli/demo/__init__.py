@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -65,7 +66,9 @@ class Transcript:
     def server_side(self, message: Message, sent: bool) -> None:
         if self.showing:
             arrow = f"          bridge {'->' if sent else '<-'} server"
-            self.show(_SERVER_SIDE, arrow, json.loads(jsonrpc.dump(message)))
+            # This runs inside the bridge, which would log it as a bug. The client's next line ends the demo.
+            with suppress(BrokenPipeError):
+                self.show(_SERVER_SIDE, arrow, json.loads(jsonrpc.dump(message)))
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
