@@ -91,14 +91,16 @@ def _explain(cause: Exception) -> tuple[str, str]:
 class Directory:
     """This replica's client of the directory. It renews the replica's locks while they are needed."""
 
-    _client: coredis.Redis[str]  # exists once `run` has started
-
     def __init__(self, url: str, ca_file: str | None, node: Node, sealer: Sealer) -> None:
         """Raises `ConfigError`."""
         self._url = url
         self._options: dict[str, Any] = {"retry_policy": NoRetryPolicy(), "max_connections": 16}
         if url.startswith("rediss:"):
             self._options["ssl_context"] = _tls_context(url, ca_file)
+        try:
+            self._client = self._new_client()
+        except ValueError:
+            raise ConfigError("an option after the ? has a wrong value.", key="fleet.directory") from None
         self._node = node
         self._sealer = sealer
         self._own = node.run.hex() + " "
@@ -106,6 +108,10 @@ class Directory:
         self._commands = WaitGroup()
         self._trouble: str | None = None  # why the directory is lost, from a failure until a renewal succeeds
         self._log = structlog.get_logger()
+
+    def _new_client(self) -> coredis.Redis[str]:
+        """It connects at its first command."""
+        return coredis.Redis.from_url(self._url, decode_responses=True, **self._options)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Renew the locks, and after any failure start again with a new client.
@@ -115,8 +121,7 @@ class Directory:
         """
         while True:
             with log_exceptions("keeping the directory"):
-                client = coredis.Redis.from_url(self._url, decode_responses=True, **self._options)
-                async with client as self._client:
+                async with self._new_client() as self._client:
                     task_status.started()
                     task_status = trio.TASK_STATUS_IGNORED
                     await self._renew_until_failure()

@@ -63,12 +63,15 @@ async def test_the_password_goes_only_to_a_trusted_certificate_for_that_host(
     assert "hush" not in replica.daemon.log
 
 
-def test_a_client_certificate_that_cannot_be_loaded_is_a_named_mistake(fleet):
+@pytest.mark.parametrize(
+    ("query", "advice"), [("ssl_certfile=missing.pem", "cannot load"), ("connect_timeout=soon", "an option")]
+)
+def test_an_option_that_cannot_be_used_is_a_named_mistake(fleet, query, advice):
     fleet.add("a")
-    fleet.config["fleet"]["directory"] = f"rediss://127.0.0.1:{free_port()}?ssl_certfile=missing.pem"
+    fleet.config["fleet"]["directory"] = f"rediss://127.0.0.1:{free_port()}?{query}"
     done = run("serve", "--config", fleet.write(), env={"PORT": str(fleet.ports[0])})
     assert done.returncode == 2
-    assert "fleet.directory: cannot load" in done.stderr
+    assert f"fleet.directory: {advice}" in done.stderr
 
 
 @pytest.mark.first
