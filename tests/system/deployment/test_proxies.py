@@ -47,7 +47,7 @@ async def call_after_signing_in(url, mode):
 
 @pytest.mark.parametrize("balancer", ["nginx", "haproxy"])
 async def test_a_balancer_passes_on_every_parameter_header_and_a_disconnect(fleet, balancer):
-    arguments = {"tenant_id": "a", "tenant.id": "b", "t!#$%&'*+^`|~": "c", "empty": ""}
+    arguments = {"tenant_id": "a", "tenant.id": "b", "t!#$%&'*+^`|~": "c", "empty": "", "long": "d" * 50_000}
     properties = {name: {"type": "string", "x-mcp-header": name} for name in arguments}
     tool = {"name": "run", "inputSchema": {"type": "object", "properties": properties}}
     puppet = fleet.add("a", {"era": "legacy"}, tools=[tool])
