@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import httpx2
 import msgspec
+import socksio
 import trio
 
 from bridge.core import limits
@@ -52,7 +53,13 @@ async def fetch_json(
                         raise FetchError(f"sent over {limit} bytes")
     except UnusableProxy as cause:
         raise FetchError(f"could not be reached ({str(cause).removesuffix('.')})") from None
-    except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError, trio.TooSlowError) as cause:
+    except (
+        httpx2.RequestError,
+        httpx2.InvalidURL,
+        socksio.SOCKSError,
+        ssl.SSLError,
+        trio.TooSlowError,
+    ) as cause:
         raise FetchError(f"could not be reached ({type(cause).__name__})") from None
     if not response.is_success:
         raise FetchError(f"answered HTTP {response.status_code}", body)

@@ -11,10 +11,12 @@ import urllib.request
 from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
+import httpx2
+
 from bridge.core.net import is_loopback
 
 _PORTS = {"http": 80, "https": 443}
-_SOCKS = ("socks5", "socks5h")
+_PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
 
 
 class Proxy(NamedTuple):
@@ -56,8 +58,9 @@ def proxy_mistake(*urls: str) -> str | None:
 def _split(url: str) -> SplitResult | None:
     try:
         parts = urlsplit(url)
+        httpx2.URL(url)  # which refuses more, such as an IPv4 address that is out of range
         return None if parts.port == 0 else parts
-    except ValueError:
+    except (ValueError, httpx2.InvalidURL):
         return None
 
 
@@ -69,7 +72,7 @@ def _checked(value: str, variable: str) -> Proxy:
     if not (parts and has_host and url.isprintable()) or "@" in parts.path + parts.query + parts.fragment:
         advice = "Write it like http://proxy.example:3128, and percent-encode any password."
         raise UnusableProxy(f"${variable} is not a proxy's address. {advice}")
-    if parts.scheme not in (*_PORTS, *_SOCKS):
+    if parts.scheme not in _PROXY_SCHEMES:
         raise UnusableProxy(f"${variable} must begin with http://, https://, socks5:// or socks5h://.")
     return Proxy(url, variable)
 

@@ -7,10 +7,12 @@ modern_http.py         Streamable HTTP of the modern era
 legacy_http.py         Streamable HTTP of the legacy era
 sse.py                 HTTP+SSE
 http_base.py           what those three share
-http_client.py         HTTP connections, redirects and proxies
+http_client.py         HTTP connections
+http_redirects.py      which redirects are followed
 http_cookies.py        one upstream session's cookies
 http_refusal.py        the error for an HTTP response that holds no reply
 http_session_check.py  whether a legacy server has forgotten a session
+tcp_keep_alive.py      notices a connection that is dropped in silence
 oauth.py               the client-credentials grant
 
 To add a transport, subclass `base.Transport` in a file of its own, and give it a row in `TRANSPORTS`.

@@ -31,6 +31,7 @@ from bridge.upstream.transports.base import (
 from bridge.upstream.transports.http_client import CHECK_TIMEOUT, HttpClient
 from bridge.upstream.transports.http_refusal import (
     ABOUT_CREDENTIALS,
+    FROM_GATEWAY,
     challenge_of,
     quotable,
     refusal,
@@ -57,6 +58,7 @@ class HttpTransport(Transport):
     def __init__(self, context: TransportContext, caller: Caller) -> None:
         super().__init__(context, caller)
         self._client = context.shared(HttpClient).for_session(caller)
+        self._is_shared = self._settings.sessions == "single" or not self._settings.isolate_callers
         self._requests: dict[int, trio.CancelScope] = {}
         self._one_way_bytes = 0
         self._one_way_turns = trio.Semaphore(_ONE_WAY_AT_ONCE)
@@ -124,6 +126,8 @@ class HttpTransport(Transport):
             self._receiver.fail(about, self._settings.error("busy", text, may_have_run=True))
 
     def _start(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
+        if self._is_shared and request.method not in _OPENINGS:
+            self._client.cookies.keeps_new = False
         try:
             self._client.take_place(self._caller)
         except BridgeError as cause:
@@ -133,11 +137,12 @@ class HttpTransport(Transport):
             self._nursery.start_soon(self._request, request, id, headers, scope)
 
     async def begin(self, revision: str, initialized: Message) -> None:
-        """Some servers refuse every notification and work all the same, so only a 401 is a failure."""
+        """Some servers refuse every notification and work all the same, as the Python client lets them.
+
+        Others take no call until they have had this one, so a refusal that may pass fails the start.
+        """
         refused = await self._post_one_way(initialized)
-        if refused and (refused[0].is_server_error or refused[0].status_code == 429):
-            refused = await self._post_one_way(initialized)  # others take no call until they have had it
-        if refused and refused[0].status_code == 401:
+        if refused and refused[0].status_code in (401, 429, *FROM_GATEWAY):
             raise refusal(self._settings, *refused)
 
     def abandon(self, id: int) -> None:

@@ -1,12 +1,12 @@
 """HTTP exchanges with one server's URL."""
 
 import copy
-import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 
 import httpx2
+import socksio
 import trio
 
 from bridge import __version__
@@ -20,8 +20,10 @@ from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import Accumulator, Event, EventReader
 from bridge.protocol.jsonrpc import HttpResponse, Message, Request
+from bridge.upstream.transports import tcp_keep_alive
 from bridge.upstream.transports.http_cookies import SessionCookies
-from bridge.upstream.transports.http_refusal import media_type, relayed, shown
+from bridge.upstream.transports.http_redirects import is_respelling, next_step
+from bridge.upstream.transports.http_refusal import media_type, refusal, relayed, shown
 from bridge.upstream.transports.oauth import ClientCredentialsGrant
 
 SESSION_ID = "mcp-session-id"
@@ -35,40 +37,14 @@ _MAX_REDIRECTS = 20
 _SKIP_WAIT = 0.25  # seconds for the end of an unwanted body, which lets its connection be used again
 # A POST on a connection that the server is just closing cannot be repeated. Most close after 5 s.
 _LIMITS = httpx2.Limits(max_connections=1, keepalive_expiry=4)
-_TIMEOUTS = {"timeout": {"connect": 15.0}}  # and none for reading: a stream may be silent for hours
-# So only TCP keep-alive notices a path that is dropped in silence, within a minute. macOS names the idle time
-# differently.
-_KEEP_ALIVE_TIMES = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
-_KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
-    (socket.IPPROTO_TCP, getattr(socket, name), value)
-    for name, value in _KEEP_ALIVE_TIMES.items()
-    if hasattr(socket, name)
-]
-
-
-def stays_in_origin(start: httpx2.URL, end: httpx2.URL) -> bool:
-    """Whether `end` may be given the credentials for `start`: it has its origin, or only moves to HTTPS."""
-    upgrades = (start.scheme, end.scheme, start.port) == ("http", "https", None)
-    return (start.host, start.port) == (end.host, end.port) and (start.scheme == end.scheme or upgrades)
+# There is no timeout for reading, since a stream may be silent for hours.
+_EXTENSIONS = {"timeout": {"connect": 15.0}, "trace": tcp_keep_alive.turn_on}
+_NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, socksio.SOCKSError)
 
 
 def is_event_stream(response: httpx2.Response) -> bool:
-    return response.is_success and media_type(response) == "text/event-stream"
-
-
-def _redirect_to_follow(response: httpx2.Response) -> httpx2.URL | None:
-    """Other redirects would hand the server's credentials to someone else, or lose the body."""
-    if not response.has_redirect_location:
-        return None
-    request = response.request
-    target = request.url.join(response.headers["location"])
-    keeps_method = response.status_code in (307, 308) or request.method == "GET"
-    return target if keeps_method and stays_in_origin(request.url, target) else None
-
-
-def _is_respelling(one: httpx2.URL, other: httpx2.URL) -> bool:
-    """Whether a redirect changes only the scheme or a last slash. Any other may be for one request alone."""
-    return (one.path.rstrip("/"), one.query) == (other.path.rstrip("/"), other.query)
+    has_content = response.is_success and response.status_code != 204
+    return has_content and media_type(response) == "text/event-stream"
 
 
 class HttpClient:
@@ -96,7 +72,7 @@ class HttpClient:
         self.configured_url = url  # `url` may change, with a redirect
         self.takes_posts = False  # whether the URL has answered a POST as a Streamable HTTP server would
         self.shared = self  # in a session's copy, the original
-        self._cookies: SessionCookies | None = None
+        self.cookies = SessionCookies(keeps_new=False)  # the original serves all callers
         self._headers = _DEFAULT_HEADERS | {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
         self._places = Budget(net.descriptor_limit() // 4, "server")  # clients' sockets need the rest
@@ -121,11 +97,8 @@ class HttpClient:
     def without_cookies(self) -> "HttpClient":
         """A copy that the server has yet to give a cookie."""
         client = copy.copy(self)
-        client.forget_cookies()
+        client.cookies = SessionCookies()
         return client
-
-    def forget_cookies(self) -> None:
-        self._cookies = SessionCookies()
 
     def take_place(self, caller: Caller) -> None:
         """Count a running request, each of which needs a descriptor. Raises `BridgeError` at the limit."""
@@ -167,40 +140,42 @@ class HttpClient:
         """
         link = self._idle.pop() if self._idle else self._new_link()
         response = None
+        url = first_url = to or self.url
+        has_run = False  # a 303 has shown that the POST ran, so nothing that follows is a refusal of it
         try:
-            url, grant, cookies = to or self.url, self._grant, self._cookies
             for redirects_left in range(_MAX_REDIRECTS, -1, -1):
-                sent = self._headers | headers
-                if grant:
-                    sent["authorization"] = await grant.header()
-                request = httpx2.Request(method, url, headers=sent, content=body, extensions=_TIMEOUTS)
-                if cookies:
-                    cookies.add_to(request)
+                request = await self._request(method, url, headers, body)
                 response = await link.handle_async_request(request)
                 response.request = request
-                if cookies:
-                    cookies.take_from(response)
+                self.cookies.take_from(response)
                 if not redirects_left:
                     break
-                if grant and response.status_code == 401 and renews:
+                if self._grant and response.status_code == 401 and renews:
                     renews = False
-                    grant.discard(sent["authorization"])  # revoked early; the request was not run
-                elif target := _redirect_to_follow(response):
-                    url = target
+                    self._grant.discard(request.headers["authorization"])  # revoked early; nothing was run
+                elif step := next_step(response):
+                    if step[0] != method:
+                        has_run, body = True, None
+                    method, url = step
                 else:
                     break
                 await response.aclose()
             assert response
-            moved = to is None and url is not self.url and method == "POST"
-            if moved and not response.has_redirect_location and _is_respelling(self.url, url):
+            if has_run and not response.is_success:
+                raise refusal(self._settings, response).as_maybe_run()
+            moved = to is None and url is not first_url and method == "POST"
+            if moved and not response.has_redirect_location and is_respelling(first_url, url):
                 self.url = self.shared.url = url
             yield response
-        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as cause:
+        except BridgeError as cause:
+            if has_run and not cause.may_have_run:
+                raise cause.as_maybe_run() from None
+            raise
+        except _NO_CONNECTION as cause:
             way = f" through the proxy in ${self._proxy.variable}" if self._proxy else ""
-            text = (
-                f"Could not connect to {shown(self._settings, self.url)}{way}: {str(cause) or 'timed out'}."
-            )
-            raise self._settings.error("unreachable", text, may_have_run=False) from None
+            why = str(cause).removesuffix(".") or "timed out"
+            text = f"Could not connect to {shown(self._settings, url)}{way}: {why}."
+            raise self._settings.error("unreachable", text, may_have_run=has_run) from None
         except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError) as cause:
             text = f"The connection to the server broke ({type(cause).__name__})."
             raise self._settings.error("interrupted", text, may_have_run=True) from None
@@ -213,14 +188,21 @@ class HttpClient:
                 else:
                     await link.aclose()
 
+    async def _request(
+        self, method: str, url: httpx2.URL, headers: dict[str, str], body: bytes | None
+    ) -> httpx2.Request:
+        sent = self._headers | headers
+        if body is None:
+            sent.pop("content-type", None)
+        if self._grant:
+            sent["authorization"] = await self._grant.header()
+        request = httpx2.Request(method, url, headers=sent, content=body, extensions=_EXTENSIONS)
+        self.cookies.add_to(request)
+        return request
+
     def _new_link(self) -> httpx2.AsyncHTTPTransport:
-        return httpx2.AsyncHTTPTransport(
-            verify=self._tls,
-            limits=_LIMITS,
-            proxy=self._proxy.url if self._proxy else None,
-            uds=self._socket,
-            socket_options=None if self._socket else _KEEP_ALIVE,
-        )
+        proxy = self._proxy.url if self._proxy else None
+        return httpx2.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS, proxy=proxy, uds=self._socket)
 
     def post(
         self, message: Message, headers: dict[str, str], to: httpx2.URL | None = None, renews: bool = True

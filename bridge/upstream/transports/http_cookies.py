@@ -8,15 +8,30 @@ from bridge.core import limits
 class SessionCookies:
     """Returns the cookies that a server has set, by the usual rules for paths, domains and expiry."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_new: bool = True) -> None:
+        # Where several callers share a session, this is turned off once the session is open, so that what one
+        # caller's call sets never goes with another's. The server can then only prolong a cookie.
+        self.keeps_new = keeps_new
         self._cookies: httpx2.Cookies | None = None  # most servers set none, and their calls pay nothing
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._cookies
+
+    def clear(self) -> None:
+        self._cookies = None
+
     def take_from(self, response: httpx2.Response) -> None:
-        if "set-cookie" not in response.headers:
+        lines = [value for name, value in response.headers.raw if name.lower() == b"set-cookie"]
+        if lines and not self.keeps_new:
+            held = {pair.encode() for pair in _pairs(response.request.headers.get("cookie", ""))}
+            lines = [line for line in lines if line.partition(b";")[0].strip() in held]
+        if not lines:
             return
         if self._cookies is None:
             self._cookies = httpx2.Cookies()
-        self._cookies.extract_cookies(response)
+        headers = [(b"set-cookie", line) for line in lines]
+        self._cookies.extract_cookies(httpx2.Response(200, headers=headers, request=response.request))
         room = limits.SESSION_COOKIE_BYTES
         for cookie in list(self._cookies.jar):
             text = f"{cookie.name}={cookie.value or ''}; "

@@ -11,8 +11,10 @@ from bridge.core.settings import ServerSettings
 from bridge.protocol.jsonrpc import HttpResponse
 from bridge.protocol.raw_json import as_object, member, read
 from bridge.upstream.transports.base import Rejected
+from bridge.upstream.transports.http_redirects import SEE_OTHER, target_of
 
 ABOUT_CREDENTIALS = (401, 403)
+FROM_GATEWAY = (502, 503, 504)
 
 _RELAYED = (b"www-authenticate", b"content-type", b"cache-control", b"retry-after")
 _PARAMETER = re.compile(r'([\w-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,"]+))')
@@ -35,7 +37,7 @@ def shown(settings: ServerSettings, url: httpx2.URL) -> str:
 
 def media_type(response: httpx2.Response) -> str:
     kind: str = response.headers.get("content-type", "")
-    return re.split("[;,]", kind, maxsplit=1)[0].strip().lower()
+    return re.split(r"[;,\s]", kind.strip(), maxsplit=1)[0].lower()
 
 
 def is_page(body: bytes) -> bool:
@@ -73,10 +75,14 @@ def _error_for(settings: ServerSettings, response: httpx2.Response, body: bytes)
     if response.is_success:
         text = f"The server answered HTTP {status} without a reply to the request."
         return Rejected(settings.name, "bad_response", text, may_have_run=True)
-    if response.has_redirect_location:
-        target = shown(settings, response.request.url.join(response.headers["location"]))
-        text = f"The server redirects to {target}. If that is right, make it the server's url."
-        return settings.error("unreachable", text, may_have_run=False)
+    if target := target_of(response):
+        text = f"The server redirects to {shown(settings, target)}."
+        if status == SEE_OTHER:
+            return settings.error("unreachable", text, may_have_run=True)
+        # An HTTP+SSE server may have moved: its GET can follow a 301 or 302, where a POST cannot.
+        kind = Rejected if status in (301, 302) else BridgeError
+        text += " If that is right, make it the server's url."
+        return kind(settings.name, "unreachable", text, may_have_run=False)
     if status == 407:
         text = "The proxy wants credentials (HTTP 407). Put them in its URL, as USER:PASSWORD@HOST."
         return settings.error("unreachable", text, may_have_run=False)
@@ -88,9 +94,9 @@ def _error_for(settings: ServerSettings, response: httpx2.Response, body: bytes)
     text = f"The server answered HTTP {status}."
     if status in (404, 405):
         text += " Check the path of its url, which is often /mcp."
-    if status < 500 and status not in (408, 429):
+    if status < 500 and status not in (SEE_OTHER, 408, 429):
         return Rejected(settings.name, "upstream_error", text + details, may_have_run=False)
-    return settings.error("upstream_error", text + details, may_have_run=status >= 500)
+    return settings.error("upstream_error", text + details, may_have_run=status not in (408, 429))
 
 
 def _about_credentials(settings: ServerSettings, status: int) -> str:

@@ -22,7 +22,8 @@ from bridge.upstream.transports.http_client import CHECK_TIMEOUT, SESSION_ID, Ht
 
 _PING = Request("check", "ping")
 # A server gives these instead of running a request. A 5xx may come from a gateway, after the request has run.
-_BEFORE_RUNNING = (400, 401, 403, 410, 422)
+_BEFORE_RUNNING = (401, 403, 410)
+_BAD_REQUEST = (400, 422)  # which some servers also give for a tool that has run and failed
 
 
 class Loss(NamedTuple):
@@ -33,9 +34,10 @@ class Loss(NamedTuple):
 
     def refused(self, body: bytes) -> bool:
         """Whether a request that got this status, with `body`, certainly did not run."""
-        if self.status not in _BEFORE_RUNNING:
-            return False
-        return not may_be_outcome(body) or _error_in(body) == _error_in(self.body)
+        if self.status in _BEFORE_RUNNING and not may_be_outcome(body):
+            return True
+        is_the_same = (_error_in(body) or body) == (_error_in(self.body) or self.body)
+        return is_the_same and self.status in (*_BEFORE_RUNNING, *_BAD_REQUEST)
 
 
 class SessionCheck:

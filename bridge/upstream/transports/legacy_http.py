@@ -23,11 +23,13 @@ from bridge.upstream.transports.http_refusal import (
     is_page,
     media_type,
     refusal,
+    retry_after,
 )
 from bridge.upstream.transports.http_session_check import Loss, SessionCheck
 
 _DEFAULT_RETRY = 0.5
 _MIN_RETRY = 0.05
+_MAX_ASKED_PAUSE = 300  # seconds of a `Retry-After` that the GET stream honours
 _RESUME_FAILURES = 3
 _STREAM_WAIT = 1  # seconds for the GET stream to open. Some servers hold back its headers until an event
 _STRAY_RESULT_WAIT = 2  # seconds for a result to come on the GET stream after its own stream has ended
@@ -96,7 +98,9 @@ class LegacyHttpTransport(HttpTransport):
 
     async def _exchange(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
         if request.method == "initialize":
-            self._headers.clear()  # the handshake may try more than once
+            with trio.move_on_after(1):  # the handshake may try more than once
+                await self._client.end_session(self._headers)
+            self._headers.clear()
             self._check = SessionCheck(self._client, self._headers, request)
         reader = EventReader(self._settings.max_message_bytes)
         try:
@@ -125,7 +129,8 @@ class LegacyHttpTransport(HttpTransport):
             if self._stream_is_open and not reader.last_id and self._receiver.awaits(id):
                 await trio.sleep(_STRAY_RESULT_WAIT)
         else:
-            await self._raise_if_not_run(response, body)
+            if response.request.method == "POST":  # and not the GET that follows a 303
+                await self._raise_if_not_run(response, body)
             self._take_body(request, id, response, body)
 
     async def _resume(self, id: int, reader: EventReader) -> None:
@@ -134,7 +139,9 @@ class LegacyHttpTransport(HttpTransport):
         while self._receiver.awaits(id):
             if not _HEADER_VALUE.fullmatch(reader.last_id) or failures == _RESUME_FAILURES or self._expired:
                 raise self._ended_early()
-            await trio.sleep(_DEFAULT_RETRY * 2**failures if reader.retry is None else _retry_after(reader))
+            await trio.sleep(
+                _DEFAULT_RETRY * 2**failures if reader.retry is None else _reconnection_time(reader)
+            )
             reader = reader.resumed()
             failures += 1
             with suppress(BridgeError):
@@ -166,11 +173,12 @@ class LegacyHttpTransport(HttpTransport):
         backoff = Backoff()
         has_worked = False
         while not self._expired:
-            early, status = not began.is_set(), 0
+            early, status, asked_pause = not began.is_set(), 0, 0
             with suppress(BridgeError):
                 async with self._get(reader) as response:
                     status, self._stream_is_open = response.status_code, _may_be_stream(response)
                     self._stream_tried.set()
+                    asked_pause = min(retry_after(response) or 0, _MAX_ASKED_PAUSE)
                     if self._stream_is_open:
                         if is_event_stream(response):
                             has_worked = True
@@ -189,7 +197,7 @@ class LegacyHttpTransport(HttpTransport):
             if not has_worked and (status == 501 or (0 < status < 500 and status not in (409, 429))):
                 structlog.get_logger().debug("no GET stream", server=self._settings.name, status=status)
                 return
-            await trio.sleep(max(backoff.fail(), _retry_after(reader)))
+            await trio.sleep(max(backoff.fail(), _reconnection_time(reader), asked_pause))
             reader = reader.resumed()
 
     # A lost session
@@ -226,7 +234,8 @@ class LegacyHttpTransport(HttpTransport):
 
     async def _unusual_loss(self, response: httpx2.Response) -> Loss | None:
         status = response.status_code
-        if status < 400 or SESSION_ID not in self._headers:
+        has_session = SESSION_ID in self._headers or not self._client.cookies.is_empty
+        if status < 400 or not (has_session and self._has_begun):
             return None
         says_why = (
             "retry-after" in response.headers or challenge_of(response).get("error") == "insufficient_scope"
@@ -244,5 +253,5 @@ def _may_be_stream(response: httpx2.Response) -> bool:
     return untyped or is_event_stream(response)
 
 
-def _retry_after(reader: EventReader) -> float:
+def _reconnection_time(reader: EventReader) -> float:
     return 0 if reader.retry is None else max(reader.retry, _MIN_RETRY)

@@ -12,7 +12,7 @@ from bridge.protocol.raw_json import fields
 from bridge.protocol.revisions import Revision
 from bridge.upstream.transports.http_base import HttpTransport
 from bridge.upstream.transports.http_client import is_event_stream
-from bridge.upstream.transports.http_refusal import refusal
+from bridge.upstream.transports.http_refusal import FROM_GATEWAY, refusal
 
 
 class ModernHttpTransport(HttpTransport):
@@ -22,17 +22,21 @@ class ModernHttpTransport(HttpTransport):
     carries_headers = True
     cancels_by_closing = True
 
+    _is_opening = True  # the handshake is still sending `server/discover`, and judges a refusal itself
+
     async def _exchange(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
         revision = revision_of(request)
+        self._is_opening &= request.method == "server/discover"
         async with self._client.post(request, {**routing_headers(request, revision), **headers}) as response:
+            self._is_opening &= not response.is_success
             if is_event_stream(response):
                 await self._read_stream(response, EventReader(self._settings.max_message_bytes), id)
                 raise self._ended_early()
             body = await self._client.read_body(response)
-        if response.status_code in (502, 503, 504):
-            self._client.forget_cookies()  # or a balancer would go on choosing a backend that has gone
-        # The first request is the handshake's `server/discover`, and the handshake judges a refusal itself.
-        if id > 1 and await self._is_refused(revision, response.status_code, body):
+        if response.status_code in FROM_GATEWAY:
+            self._client.cookies.clear()  # or a balancer would go on choosing a backend that has gone
+        may_be_refusal = not self._is_opening and response.request.method == "POST"  # not a GET after a 303
+        if may_be_refusal and await self._is_refused(revision, response.status_code, body):
             if self._settings.finds_era:
                 raise self._lose_session(response.status_code)
             raise refusal(self._settings, response, body)

@@ -71,7 +71,7 @@ class ClientCredentialsGrant:
         client = self._client
         resource = client.resource
         if resource is None:
-            resource = (self._settings.url or "").partition("?")[0]
+            resource = client.params.get("resource", (self._settings.url or "").partition("?")[0])
         form = {"grant_type": "client_credentials", "scope": " ".join(client.scopes), "resource": resource}
         auth = None
         if client.auth_method == "client_secret_post":

@@ -12,7 +12,8 @@ from bridge.protocol.framing import Event, EventReader
 from bridge.protocol.jsonrpc import Message, Request
 from bridge.upstream.transports.base import Rejected
 from bridge.upstream.transports.http_base import HttpTransport, Refused
-from bridge.upstream.transports.http_client import STREAM, is_event_stream, stays_in_origin
+from bridge.upstream.transports.http_client import STREAM, is_event_stream
+from bridge.upstream.transports.http_redirects import resolved, stays_in_origin
 from bridge.upstream.transports.http_refusal import refusal, shown
 from bridge.upstream.transports.http_session_check import ping
 
@@ -68,7 +69,9 @@ class SseTransport(HttpTransport):
     def _resolve(self, reference: str, stream: httpx2.URL) -> httpx2.URL:
         """As in the official clients, a reference is relative to the URL before any redirect."""
         base = self._client.configured_url.copy_with(scheme=stream.scheme)
-        endpoint = base.join(reference)
+        if (endpoint := resolved(base, reference)) is None:
+            text = "The endpoint that the server's stream names is not a URL."
+            raise self._settings.error("bad_response", text, may_have_run=False)
         if not stays_in_origin(base, endpoint):
             text = f"The server wants messages sent to another origin, {shown(self._settings, endpoint)}."
             raise self._settings.error("unreachable", text, may_have_run=False)
