@@ -158,6 +158,12 @@ class Call(Struct, frozen=True):
         return asks and self.method == "tools/call"
 
 
+class HeldState(Struct):
+    """Stands for whatever a server keeps in one upstream session, and outlives that session."""
+
+    loss: Loss | None = None  # why it is gone, once it is
+
+
 class Outcome(Struct, frozen=True):
     """A reply in the era of the server that gave it."""
 
@@ -166,6 +172,7 @@ class Outcome(Struct, frozen=True):
     wraps_output: bool = False  # the tool's `outputSchema` is not that of an object
     origin: Origin = Origin()
     age: float = 0  # seconds that it has been in a cache
+    state: HeldState | None = None  # where the call may have left something for later calls
 
     @property
     def list_ttl(self) -> float:

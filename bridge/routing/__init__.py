@@ -10,6 +10,7 @@ dispatch.py         the upstream that hands each call to one generation
 rollout.py          a server's generations, and which side a client is on
 generation.py       one generation, and its health
 follow_ups.py       the follow-ups that keep an old generation running
+loss_notices.py     the middleware that tells a client when its state has been lost
 resubscribe.py      keeps a subscription going when its generation fails or changes
 process_context.py  what all the servers of a process share
 """

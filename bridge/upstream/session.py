@@ -30,7 +30,17 @@ from msgspec import Struct
 from bridge.core import limits
 from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, Client, ClientSessionPeer, Loss, Origin, Outcome, SessionInfo, Sink
+from bridge.core.interface import (
+    Call,
+    Client,
+    ClientSessionPeer,
+    HeldState,
+    Loss,
+    Origin,
+    Outcome,
+    SessionInfo,
+    Sink,
+)
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply, Request
 from bridge.protocol.notifications import Filter
@@ -129,6 +139,7 @@ class UpstreamSession(ABC):
         self._context = opened.context
         self._settings = opened.context.settings
         self._observer = opened.observer
+        self._held = HeldState()
         self._lost_at = 0.0
         self._closing_for: Loss | None = "crash"  # unless it is `close` that ends the connection
         self._review = Wakeup()
@@ -253,6 +264,7 @@ class UpstreamSession(ABC):
             return
         settings, log = self._settings, self._context.log
         self._context.failure_counts[loss] += 1
+        self._held.loss = loss
         # Sessions that clients share under `pooled` come and go all the time.
         relied_on = self.client_session or settings.sessions != "pooled" or self.parked_since is not None
         (log.warning if relied_on and loss not in ("idle", "stopped") else log.info)(
@@ -319,6 +331,9 @@ class UpstreamSession(ABC):
         if lease.does_work:
             self.last_worked = lease.sent_at
         return lease.pending
+
+    def _state_used_by(self, lease: Lease) -> HeldState | None:
+        return self._held if lease.does_work else None
 
     async def reply_to(self, pending: PendingRequest) -> Reply:
         reply = await pending.reply()

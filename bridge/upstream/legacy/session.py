@@ -59,7 +59,8 @@ class _LegacySession(UpstreamSession):
             return Outcome(jsonrpc.result(), self.description)
         if self._awaits_roots:
             await self._let_roots_settle()
-        return Outcome(await self._send_call(lease, call), self.description)
+        reply = await self._send_call(lease, call)
+        return Outcome(reply, self.description, state=self._state_used_by(lease))
 
     def on_message(self, message: Request | Notification, via_request: int | None) -> None:
         if isinstance(message, Request):

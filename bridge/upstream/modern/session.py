@@ -60,7 +60,7 @@ class ModernSession(UpstreamSession):
             self.abandon(call.origin)
         if self.connection.transport.runs_server and is_input_required(outcome.reply):
             self._rounds[origin.follow_up_id] = trio.current_time()
-        return structs.replace(outcome, origin=origin)
+        return structs.replace(outcome, origin=origin, state=self._state_used_by(lease))
 
     def abandon(self, origin: Origin) -> None:
         if origin.session == self.nonce and self._rounds.pop(origin.follow_up_id, None) is not None:

@@ -1,0 +1,64 @@
+"""Tells a client that the upstream session which ran its last call has ended, and taken its state with it."""
+
+from msgspec import structs
+
+from bridge.core import limits
+from bridge.core.cache import BoundedDict
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Call, CallPeer, Client, HeldState, Loss, Outcome, Upstream, Wrapper
+from bridge.protocol.jsonrpc import Notification, Reply
+from bridge.protocol.questions import is_input_required
+from bridge.protocol.raw_json import fields, member, with_meta
+from bridge.protocol.revisions import is_logged
+
+_META_KEY = "mcp-bridge/stateLost"
+
+
+class LossNotices(Wrapper):
+    """Marks a client's first result after a loss of state.
+
+    It fails no call, since most servers keep nothing that matters. A legacy client whose mode promises to
+    keep its state is stopped before it gets here, by a 404 or an error.
+    """
+
+    def __init__(self, inner: Upstream) -> None:
+        super().__init__(inner)
+        self._latest: BoundedDict[int, HeldState] = BoundedDict(limits.LIVE_CLIENT_SESSIONS)  # by client
+
+    async def call(self, call: Call, peer: CallPeer) -> Outcome:
+        try:
+            outcome = await self.inner.call(call, peer)
+        except BridgeError as cause:
+            # These tell of the loss themselves.
+            if cause.reason == "server_exited" or (cause.reason == "expired" and not cause.may_have_run):
+                self._latest.pop(_key(call.client), None)
+            raise
+        if outcome.state is None or call.client.handle:  # a handle whose session has ended is refused
+            return outcome
+        earlier = self._latest.get(key := _key(call.client))
+        if earlier and earlier.loss and earlier is not outcome.state:
+            if outcome.reply.failed or is_input_required(outcome.reply):
+                return outcome  # the notice waits for a result that the client is sure to see
+            self._latest[key] = outcome.state
+            return _with_notice(call, peer, outcome, earlier.loss)
+        self._latest[key] = outcome.state
+        return outcome
+
+
+def _key(client: Client) -> int:
+    """Tells clients apart. A modern one has no id, so this goes by what it says of itself."""
+    if client.client_session:
+        return hash(client.client_session.nonce)
+    return hash((client.caller, client.profile, bytes(client.info or b"")))
+
+
+def _with_notice(call: Call, peer: CallPeer, outcome: Outcome, loss: Loss) -> Outcome:
+    """Name the cause in the result's `_meta`, and in a log message if the client may be sent one."""
+    if outcome.server.offers("logging") and is_logged("warning", call.log_level or "debug"):
+        text = f"The server's earlier session has ended ({loss}), and what calls had left in it is gone."
+        peer.notify(
+            Notification("notifications/message", fields(level="warning", logger="mcp-bridge", data=text))
+        )
+    body = outcome.reply.body
+    meta = member(body, "_meta") | fields(**{_META_KEY: loss})
+    return structs.replace(outcome, reply=Reply(with_meta(body, meta)))
