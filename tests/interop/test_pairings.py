@@ -2,14 +2,13 @@
 
 import sys
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 
-from tests.interop.peers.clients import User, play_python, play_typescript, text, tool
+from tests.interop.peers.clients import User, player, text, tool
 from tests.interop.peers.listening import listening
 from tests.support.clients.legacy import LegacyClient
 from tests.support.real import cache
@@ -46,10 +45,6 @@ CELLS = [
     "legacy typescript sse > legacy typescript stdio",
     "legacy python stdio > legacy typescript http",
 ]
-
-
-def player(sdk):
-    return play_python if sdk == "python" else partial(play_typescript, cache.node())
 
 
 def start_server(stack, home, server):

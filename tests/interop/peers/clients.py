@@ -25,12 +25,14 @@ import sys
 from bisect import insort
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import trio
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.sse import sse_client
 
+from tests.support.real import cache
 from tests.support.waiting import background, eventually
 
 SECONDS = 120
@@ -56,6 +58,10 @@ def task(name, /, **arguments):
     return "task", {"name": name, "arguments": arguments}
 
 
+def player(sdk):
+    return play_python if sdk == "python" else partial(play_typescript, cache.node())
+
+
 def play_typescript(node, target, *users):
     arguments = map(json.dumps, [target, list(map(asdict, users))])
     command = [node, Path(__file__).with_name("client.mjs"), *arguments]
@@ -74,7 +80,7 @@ def play_python(target, *users):
 
     async def play(user, report):
         async def asked(method, params):
-            report["questions"].append({"method": method, "params": _wire(params) if params else {}})
+            report["questions"].append({"method": method, "params": wire(params) if params else {}})
             arrive(user)
             await everyone.wait()
 
@@ -142,7 +148,7 @@ async def _play(target, user, report, asked):
 
     changes = set()
     client = Client(
-        _transport(target),
+        transport(target),
         mode="legacy" if user.era == "legacy" else "2026-07-28",
         read_timeout_seconds=STEP_SECONDS,
         message_handler=notice,
@@ -166,19 +172,19 @@ async def _play(target, user, report, asked):
             try:
                 result = await steps[step](**params)
             except* MCPError as group:
-                result = {"error": _wire(group.exceptions[0].error)}
+                result = {"error": wire(group.exceptions[0].error)}
             except* trio.TooSlowError:
                 result = {"error": {"message": "timed out"}}
-            report["results"].append(result if isinstance(result, dict) else _wire(result))
+            report["results"].append(result if isinstance(result, dict) else wire(result))
 
 
-def _transport(target):
+def transport(target):
     if isinstance(target, list):
         return stdio_client(StdioServerParameters(command=target[0], args=target[1:]), sys.stderr)
     return sse_client(target) if target.endswith("/sse") else target
 
 
-def _wire(model):
+def wire(model):
     return model.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 

@@ -1,0 +1,249 @@
+"""Odd servers on stdio: how they open a session, and what their messages look like."""
+
+import sys
+import time
+
+from tests.differential.odd.server import (
+    MODERN,
+    TOOLS,
+    Quirk,
+    encode,
+    error,
+    names,
+    result,
+    said,
+)
+
+PROBE = "server/discover"
+LOG = {"jsonrpc": "2.0", "method": "notifications/message", "params": {"level": "info", "data": "hello"}}
+
+
+def on(name, replies, **fields):
+    """Reply to that method or tool with `replies(session, message)`."""
+
+    def rpc(session, message):
+        return replies(session, message) if name in names(message) else session.usual(message)
+
+    return Quirk(rpc=rpc, **fields)
+
+
+def edits(name, edit, **fields):
+    """Pass each usual reply to that method or tool through `edit`."""
+    return on(name, lambda session, message: map(edit, session.usual(message)), **fields)
+
+
+def adds(name, members, **fields):
+    return edits(name, lambda reply: reply | {"result": reply["result"] | members}, **fields)
+
+
+def omits(name, *members, **fields):
+    return edits(name, lambda reply: reply | {"result": without(reply["result"], *members)}, **fields)
+
+
+def without(value, *members):
+    return {key: each for key, each in value.items() if key not in members}
+
+
+def first_sends(name, *extra, **fields):
+    return on(name, lambda session, message: [*extra, *session.usual(message)], **fields)
+
+
+def first_asks(name, question, **fields):
+    def replies(session, message):
+        yield from session.ask(question)
+        yield from session.usual(message)
+
+    return on(name, replies, **fields)
+
+
+def raw(member, **fields):
+    """Put JSON text that `json` would not write into the result of each call."""
+    start = b'"result": {'
+    return edits("echo", lambda reply: encode(reply).replace(start, start + member + b", ") + b"\n", **fields)
+
+
+def lists(tool, **fields):
+    return adds(
+        "tools/list", {"tools": [*TOOLS, {"name": "odd", "inputSchema": {"type": "object"}} | tool]}, **fields
+    )
+
+
+def pages(table, **fields):
+    """`table` maps each cursor to a slice of the tools and the next cursor."""
+
+    def replies(_, message):
+        part, cursor = table[message.get("params", {}).get("cursor")]
+        return [result(message, {"tools": TOOLS[part], "nextCursor": cursor})]
+
+    return on("tools/list", replies, **fields)
+
+
+def refuses(unwanted, code=-32602, data=None, **fields):
+    """Refuse each request for which `unwanted(session, params)` holds."""
+
+    def rpc(session, message):
+        if "id" in message and unwanted(session, message.get("params", {})):
+            return [error(message, code, **{"data": data} if data else {})]
+        return session.usual(message)
+
+    return Quirk(rpc=rpc, **fields)
+
+
+def probe_error(code, **more):
+    return on(PROBE, lambda _, message: [error(message, code, **more)])
+
+
+def probe_result(value):
+    return on(PROBE, lambda _, message: [result(message, value)])
+
+
+def discovery(*versions):
+    members = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private", "capabilities": {"tools": {}}}
+    return members | {"supportedVersions": versions}
+
+
+def refuses_the_probe_and_exits(_, message):
+    yield error(message, -32601)
+    sys.exit(1)
+
+
+def only_capabilities(capabilities):
+    def unwanted(_, params):
+        return any(capabilities.get(name) != value for name, value in params.get("capabilities", {}).items())
+
+    return refuses(unwanted, sdk="typescript", options={"capabilities": capabilities})
+
+
+def exits_unless(expected):
+    return Quirk(rpc=lambda session, message: session.usual(message) if expected(message) else sys.exit(1))
+
+
+def floods_stderr(session, message):
+    print("\r".join(["working"] * 30_000), end="", file=sys.stderr, flush=True)
+    return session.usual(message)
+
+
+def task_that_lives_longer(session, message):
+    """It takes three seconds, and each poll renews a time to live that began at two."""
+    if message["method"] == PROBE:
+        capabilities = {"tools": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}
+        return [result(message, discovery(MODERN) | {"capabilities": capabilities})]
+    if message["method"] not in ("tools/call", "tasks/get"):
+        return session.usual(message)
+    age = time.time() - vars(session).setdefault("began", time.time())
+    stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(session.began + 1))
+    task = {"taskId": "1", "createdAt": stamp, "lastUpdatedAt": stamp, "pollIntervalMs": 200}
+    task |= {"ttlMs": 60_000, "status": "working", "resultType": "complete"}
+    if message["method"] == "tools/call":
+        task |= {"ttlMs": 2000, "resultType": "task"}
+    elif age > 3:
+        task |= {"status": "completed", "result": said("run 1: done") | {"resultType": "complete"}}
+    return [result(message, task)]
+
+
+OPENING = {
+    "nothing odd": Quirk(steps="list echo form sample refuse"),
+    "probe: invalid params": probe_error(-32602, data=""),
+    "probe: internal error": probe_error(-32603),
+    "probe: not initialized": probe_error(-32002),
+    "probe: an own code that the modern era gave to versions": probe_error(-32022),
+    "probe: unsupported, with legacy revisions": probe_error(-32022, data={"supported": ["2025-11-25"]}),
+    "probe: an error with a null id": on(PROBE, lambda *_: [error({}, -32600)]),
+    "probe: an empty result": probe_result({}),
+    "probe: a null result": probe_result(None),
+    "probe: a tool's error as the result": probe_result(said("Unknown method") | {"isError": True}),
+    "probe: only legacy revisions": probe_result(discovery("2025-11-25")),
+    "probe: exits": on(PROBE, lambda *_: sys.exit(0)),
+    "probe: refuses, then exits": on(PROBE, refuses_the_probe_and_exits),
+    "initialize: refuses modes of elicitation": only_capabilities({"elicitation": {}, "sampling": {}}),
+    "initialize: refuses every capability": only_capabilities({}),
+    "initialize: answers 2024-11-05": adds("initialize", {"protocolVersion": "2024-11-05"}),
+    "initialize: declares no tools": adds("initialize", {"capabilities": {}}),
+    "initialize: nulls": adds(
+        "initialize",
+        {"capabilities": {"tools": {"listChanged": None}, "logging": None}, "instructions": None},
+    ),
+    "initialize: declares what it lacks": adds(
+        "initialize", {"capabilities": {"tools": {}, "logging": {}, "prompts": {}, "resources": {}}}
+    ),
+    "initialize: logs first": first_sends("initialize", LOG),
+    "initialize: pings first": first_asks("initialize", {"method": "ping"}),
+    "initialized: answers it": first_sends("notifications/initialized", error({}, -32601)),
+    "initialized: asks for roots and waits": first_asks(
+        "notifications/initialized", {"method": "roots/list"}
+    ),
+    "exits at an id that is no small integer": exits_unless(
+        lambda message: message.get("id", 0) in range(2**31)
+    ),
+    "exits at a method that it lacks": exits_unless(
+        lambda message: (
+            message["method"] in ("initialize", "notifications/initialized", "tools/list", "tools/call")
+        )
+    ),
+    "refuses _meta": refuses(lambda _, params: params.get("_meta")),
+    "modern: nothing odd": Quirk(era="modern", steps="list echo form sample refuse"),
+    "modern: discovery has no cache hints": omits(
+        PROBE, "ttlMs", "cacheScope", "resultType", "_meta", era="modern"
+    ),
+    "modern: also a future revision": adds(
+        PROBE, {"supportedVersions": ["2099-01-01", MODERN]}, era="modern"
+    ),
+}
+
+LINES = {
+    "a banner": first_sends("initialize", b"Server running on stdio\n", b"\n", b"\x1b[32mready\x1b[0m\r\n"),
+    "logs as JSON": first_sends("echo", {"level": 30, "msg": "hello"}, b"42\n", b"null\n", b"[]\n"),
+    "a log line with the id of the call": on(
+        "echo", lambda session, message: [{"id": message["id"], "msg": "begun"}, *session.usual(message)]
+    ),
+    "a line that is not UTF-8": first_sends("echo", b"caf\xe9\n"),
+    "CRLF and padding": Quirk(frame=lambda message: b" \t" + encode(message) + b" \r\n"),
+    "a byte order mark on a line of its own": first_sends("initialize", b"\xef\xbb\xbf\n"),
+    "much stderr with no line end": on("echo", floods_stderr),
+    "text that is not UTF-8": raw(b'"structuredContent": {"text": "caf\xe9"}'),
+    "Unicode line separators": raw('"structuredContent": {"text": "a\u2028b\x85c"}'.encode()),
+    "numbers beyond 64 bits": raw(b'"structuredContent": {"big": 123456789012345678901234567890}'),
+    "a number beyond a float": raw(b'"structuredContent": {"big": 1e999}'),
+    "a member twice": raw(b'"content": []'),
+    "deep nesting": raw(b'"structuredContent": {"deep": %s}' % (b"[" * 150 + b"]" * 150)),
+}
+
+MESSAGES = {
+    "the id as a string": edits("echo", lambda reply: reply | {"id": str(reply["id"])}),
+    "a null error beside the result": edits("echo", lambda reply: reply | {"error": None}),
+    "a null result beside the error": edits(
+        "refuse", lambda reply: reply | {"result": None}, steps="refuse echo"
+    ),
+    "a null method beside the result": edits("echo", lambda reply: reply | {"method": None}),
+    "an unknown member beside the result": edits("echo", lambda reply: reply | {"took": 3}),
+    "replies twice": on("echo", lambda session, message: list(session.usual(message)) * 2),
+    "replies to no request": first_sends("echo", result({"id": 9999}, {}), error({}, -32700)),
+    "odd notifications": first_sends(
+        "echo",
+        {"jsonrpc": "2.0", "method": "odd/news", "params": [1]},
+        LOG | {"params": None},
+        LOG | {"params": {"level": "loud"}},
+        LOG | {"id": None},
+        {"jsonrpc": "2.0", "method": "notifications/progress", "params": {"progressToken": None}},
+        {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": [1]}},
+    ),
+    "pings during a call": first_asks("echo", {"method": "ping", "id": ""}),
+    "pings with null params": first_asks("echo", {"method": "ping", "params": None}),
+    "asks an unknown question": first_asks("echo", {"method": "odd/question"}),
+    "nulls in a result": adds("echo", {"structuredContent": None, "_meta": None}),
+    "a result with no content": edits(
+        "echo", lambda reply: reply | {"result": {"structuredContent": reply["result"]}}, sdk="typescript"
+    ),
+    "a legacy result with a resultType of its own": adds("echo", {"resultType": "table"}),
+    "an empty page, and a null cursor": pages({None: (slice(0), "0"), "0": (slice(None), None)}),
+    "nulls in a tool": lists({"description": None, "outputSchema": None, "annotations": None, "_meta": None}),
+    "a tool's name is no header value": Quirk(steps=["thé vert", "a/b"]),
+    "a tool is listed twice": lists({"name": "echo"}),
+    "modern: a result with no serverInfo": omits("echo", "_meta", era="modern"),
+    "modern: nulls beside a question": adds("form", {"requestState": None}, era="modern", steps="form"),
+    "modern: a task's time to live grows": Quirk(
+        era="modern", rpc=task_that_lives_longer, sdk="typescript", steps="task", waits=True
+    ),
+}
+
+QUIRKS = OPENING | LINES | MESSAGES
