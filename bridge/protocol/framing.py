@@ -23,7 +23,7 @@ class Accumulator:
     """Collects the pieces of one message. Once they pass the limit, it keeps only the two ends."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit  # which may change while a message arrives
         self._pieces: list[bytes] = []
         self._head = b""
         self.size = 0
@@ -31,13 +31,14 @@ class Accumulator:
     def add(self, piece: bytes) -> None:
         self._pieces.append(piece)
         self.size += len(piece)
-        if self.size > self._limit and self.size >= EDGE:
+        if self.size > self.limit and self.size >= EDGE:
             kept = b"".join(self._pieces)
             self._head = self._head or kept[:EDGE]
             self._pieces = [kept[-EDGE:]]
 
     def take(self) -> bytes | Oversized:
-        kept, head, fits = b"".join(self._pieces), self._head, self.size <= self._limit
+        kept, head = b"".join(self._pieces), self._head
+        fits = not head and self.size <= self.limit
         self._pieces, self._head, self.size = [], b"", 0
         return kept if fits else Oversized(head or kept, kept)
 
@@ -46,9 +47,11 @@ class LineReader:
     """Splits chunks of bytes into lines of at most `limit` bytes."""
 
     def __init__(self, limit: int) -> None:
+        self.limit = limit
         self._line = Accumulator(limit)
 
     def feed(self, chunk: bytes) -> list[bytes | Oversized]:
+        self._line.limit = self.limit
         *ends, rest = chunk.split(b"\n")
         lines = []
         for end in ends:
@@ -72,7 +75,7 @@ class EventReader:
     def __init__(self, limit: int, last_id: bytes = b"", retry: float | None = None) -> None:
         self.last_id = self._id = last_id
         self.retry = retry
-        self._limit = limit
+        self.limit = limit
         self._data = Accumulator(limit)
         self._has_data = False
         self._name = b""
@@ -83,11 +86,12 @@ class EventReader:
 
     def resumed(self) -> "EventReader":
         """A reader for the stream's next connection."""
-        return EventReader(self._limit, self.last_id, self.retry)
+        return EventReader(self.limit, self.last_id, self.retry)
 
     def feed(self, chunk: bytes) -> list[Event]:
         if not chunk:
             return []
+        self._data.limit = self.limit
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")

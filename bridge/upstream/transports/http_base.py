@@ -17,7 +17,7 @@ from bridge.core.proxies import proxy_mistake
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.era_detection import may_be_outcome
-from bridge.protocol.framing import Event, EventReader
+from bridge.protocol.framing import EDGE, Event, EventReader
 from bridge.protocol.jsonrpc import Message, Reply, Request, Response
 from bridge.protocol.raw_json import size_of
 from bridge.upstream.transports.base import (
@@ -60,6 +60,7 @@ class HttpTransport(Transport):
         self._client = context.shared(HttpClient).for_session(caller)
         self._is_shared = self._settings.sessions == "single" or not self._settings.isolate_callers
         self._requests: dict[int, trio.CancelScope] = {}
+        self._call_ids = range(0)  # of all the requests since the handshake
         self._one_way_bytes = 0
         self._one_way_turns = trio.Semaphore(_ONE_WAY_AT_ONCE)
         self._delivered = Wakeup()
@@ -126,8 +127,9 @@ class HttpTransport(Transport):
             self._receiver.fail(about, self._settings.error("busy", text, may_have_run=True))
 
     def _start(self, request: Request, id: int, headers: Mapping[str, str]) -> None:
-        if self._is_shared and request.method not in _OPENINGS:
-            self._client.cookies.keeps_new = False
+        if request.method not in _OPENINGS:
+            self._call_ids = range(self._call_ids.start or id, id + 1)
+            self._client.cookies.keeps_new = not self._is_shared
         try:
             self._client.take_place(self._caller)
         except BridgeError as cause:
@@ -182,6 +184,8 @@ class HttpTransport(Transport):
         def take(event: Event) -> None:
             if event.name == b"message" and event.data:
                 self._receiver.receive(event.data, id)
+                if id is not None and self._receiver.awaits(id) and isinstance(event.data, bytes):
+                    self._take_misnumbered_reply(event.data, id)
             elif event.name == b"endpoint" and id == 1:
                 # Some HTTP+SSE servers open their stream for any method, and no reply would ever come on it.
                 self._client.shared.takes_posts = False
@@ -194,6 +198,18 @@ class HttpTransport(Transport):
             self._client.shared.takes_posts = True
         with trio.CancelScope() as scope:
             await self._client.read_events(response, reader, take)
+
+    def _take_misnumbered_reply(self, data: bytes, id: int) -> None:
+        """As the Python client does, take a reply on a request's own stream whatever its id.
+
+        The exception is an id that another call has had, since the reply may be for another caller.
+        """
+        if jsonrpc.begins_as_response(data[:EDGE]):
+            for found in jsonrpc.from_server(data):
+                digits = str(found.id) if isinstance(found, Response) else ""
+                is_a_calls = digits.isdecimal() and len(digits) < 19 and int(digits) in self._call_ids
+                if isinstance(found, Response) and not is_a_calls:
+                    self._receiver.receive(jsonrpc.dump(Response(id, found.reply)), id)
 
     def _take_body(self, request: Request, id: int, response: httpx2.Response, body: bytes) -> None:
         """Settle a request whose response is not a stream."""

@@ -253,6 +253,7 @@ class HttpClient:
     ) -> None:
         async with aclosing(response.aiter_bytes()) as chunks:
             async for chunk in chunks:
+                reader.limit = self._settings.max_message_bytes  # a reload may have changed it
                 for event in reader.feed(chunk):
                     take(event)
 

@@ -86,6 +86,20 @@ async def test_a_compressed_result_is_read(rig, kind, form, encoding, compress, 
     assert (await it.call()).report == "é"
 
 
+@pytest.mark.parametrize("id", ["0", "1", "999", '"server-7"'])
+async def test_a_reply_on_a_calls_own_stream_may_have_another_id(rig, id, era):
+    line = f'{{"jsonrpc":"2.0","id":{id},"result":{{"text":"mine"}}}}'
+    assert (await rig(over="http", era=era).call(["raw", line], ["hang"])).result["text"] == "mine"
+
+
+@pytest.mark.parametrize("spell", [int, str])
+async def test_a_reply_with_an_earlier_calls_id_is_not_taken_for_this_ones(rig, spell, era):
+    it = rig(over="http", era=era)
+    await it.call()
+    reply = {"jsonrpc": "2.0", "id": spell(it.received("tools/call")[0]["id"]), "result": {"text": "theirs"}}
+    assert (await it.call(["raw", json.dumps(reply)], ["hang"])).why == ("interrupted", "unknown")
+
+
 async def test_the_size_limit_counts_a_response_as_it_is_decompressed(rig, era):
     it = rig("--max-message-bytes", 10_000, over="http", era=era)
     intercept(it, "tools/call", 200, Encoded(gzip.compress(b" " * 10**6)), content_encoding="gzip")
