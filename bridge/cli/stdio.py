@@ -1,7 +1,8 @@
 """Stand in for a server, for a client of either era that launches its servers.
 
 Put this in front of the server's command in the client's configuration, or give it a URL, such as that
-of a running `mcp-bridge serve`. Here --sessions defaults to sticky, and --roots to client.
+of a running `mcp-bridge serve`. Here --sessions defaults to sticky and --roots to client, and the command
+inherits the whole environment.
 
 examples:
   mcp-bridge stdio -- npx -y @modelcontextprotocol/server-memory
@@ -9,6 +10,7 @@ examples:
 """
 
 import argparse
+import hashlib
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -16,7 +18,9 @@ from pathlib import Path
 import trio
 
 from bridge.cli import options
+from bridge.config.validate_server import with_variables
 from bridge.core.errors import ConfigError
+from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
 from bridge.daemon.signals import SIGNALS
@@ -25,6 +29,7 @@ from bridge.routing.process_context import ProcessContext
 from bridge.routing.server import Server
 from bridge.telemetry import logs
 from bridge.telemetry.recorder import Telemetry
+from bridge.upstream.child_environment import withheld_variables
 from bridge.upstream.transports.reaper import Reaper
 
 _STOPPING = "The bridge is shutting down."
@@ -42,9 +47,12 @@ def run(arguments: argparse.Namespace) -> int:
     [server] = settings.servers
     if server.forward_auth:
         raise ConfigError("forward_auth: a client on stdio has no token to pass on. Use --header.")
+    if server.command:
+        # The client chose this environment for the server, and there is no other server to hide it from.
+        server = with_variables(server, withheld_variables(server))
     logs.configure(settings.log_level)
     sealer, reaper = Sealer(load_secrets(settings.secret_file, settings.state_dir)), Reaper()
-    process = ProcessContext(settings.state_dir, sealer, reaper, findings_dir=_findings_dir())
+    process = ProcessContext(settings.state_dir, sealer, reaper, findings_dir=_findings_dir(server))
     try:
         trio.run(_serve, Server(server, process, Telemetry()), os.dup(0), os.dup(1))
     finally:
@@ -52,8 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _findings_dir() -> str | None:
-    """The user's state directory for the bridge, as the XDG Base Directory Specification finds it.
+def _findings_dir(server: ServerSettings) -> str | None:
+    """A place under the user's state directory, as the XDG Base Directory Specification finds it.
 
     A client launches the bridge afresh each time, so without this every launch would probe the server again.
     """
@@ -63,7 +71,14 @@ def _findings_dir() -> str | None:
         if not (Path(home).is_absolute() and os.path.isdir(home)):  # noqa: PTH112 (which never raises)
             return None
         state_home = Path(home, ".local", "state")
-    return str(state_home / "mcp-bridge")
+    if server.command is None:
+        return str(state_home / "mcp-bridge")
+    # One command, such as `python server.py` or `npm start`, is another server in each project.
+    try:
+        project = Path(server.cwd or "").resolve()
+    except OSError:  # the working directory has been deleted
+        return None
+    return str(state_home / "mcp-bridge/projects" / hashlib.sha256(bytes(project)).hexdigest()[:16])
 
 
 async def _serve(server: Server, input_fd: int, output_fd: int) -> None:

@@ -59,6 +59,18 @@ def server_settings(
     return structs.replace(server, name=name, secrets=_secrets(server, secrets))
 
 
+def with_variables(server: ServerSettings, variables: dict[str, str]) -> ServerSettings:
+    """A command's settings with more variables, whose secrets are then kept out of the log too."""
+    usable = {name: value for name, value in variables.items() if name and _is_text(name + value)}
+    server = structs.replace(server, env=usable | server.env)
+    return structs.replace(server, secrets=_secrets(server, server.secrets))
+
+
+def _is_text(value: str) -> bool:
+    """False if Python has put surrogates for bytes that are not UTF-8. Settings must be encodable."""
+    return re.search("[\ud800-\udfff]", value) is None
+
+
 def _secrets(server: ServerSettings, filled_in: Iterable[str]) -> tuple[str, ...]:
     found = [value for name, value in (server.env | server.headers).items() if _SECRET_NAME.search(name)]
     found += [*filled_in, server.oauth.client_secret if server.oauth else ""]

@@ -13,7 +13,7 @@ from bridge.protocol import jsonrpc
 from bridge.protocol.envelope import is_modern
 from bridge.protocol.framing import LineReader, Oversized
 from bridge.protocol.jsonrpc import Id, Notification, ProtocolError, Request, Response
-from bridge.protocol.raw_json import fields, value_of
+from bridge.protocol.raw_json import fields
 
 _LAST_REQUESTS = 5  # seconds that running requests have to finish after the input ends
 _READ_BYTES = 2**16
@@ -102,12 +102,12 @@ class StdioFront:
 
     async def _dispatch(self, line: bytes) -> None:
         body = jsonrpc.from_client(line)
-        if isinstance(body, Notification) and body.method == "notifications/cancelled":
-            id = value_of(body.params.get("requestId"))
-            if jsonrpc.is_id(id) and id in self._running:
-                self._running[id].scope.cancel()
-                return
-        if isinstance(body, Request) and is_modern(body):
+        if (
+            isinstance(body, Notification)
+            and (id := jsonrpc.cancelled_among(self._running, body)) is not None
+        ):
+            self._running[id].scope.cancel()
+        elif isinstance(body, Request) and is_modern(body):
             self._running[body.id] = running = _ModernRequest(body)
             self._nursery.start_soon(self._answer, running)
         elif isinstance(body, Notification) and is_modern(body):

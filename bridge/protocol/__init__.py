@@ -12,6 +12,7 @@ notifications.py  change notifications, and their filters
 tasks.py          tasks in each era
 handles.py        the tools that `sessions = "handles"` adds
 era_detection.py  what a server's replies say of its era
+strictness.py     what strict clients refuse in a result, and its repair
 to_legacy.py      translation for legacy clients
 to_modern.py      translation for modern clients
 

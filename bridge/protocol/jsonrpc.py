@@ -1,7 +1,7 @@
 """JSON-RPC messages: read strictly from clients, leniently from servers, and written on one line."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Literal, TypeVar
 
 import msgspec
@@ -19,12 +19,13 @@ from bridge.protocol.raw_json import (
     read,
     value_of,
 )
-from bridge.protocol.revisions import LAST_WITH_BATCHES, Revision
+from bridge.protocol.revisions import LAST_WITH_BATCHES, LISTS, Revision
 
 Id = int | str
 T = TypeVar("T")
 
 _MAX_BATCH = 256
+_NUMERAL = re.compile(r"(-?[0-9]{1,18})(?:\.0+)?")
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -129,10 +130,25 @@ class _Envelope(Struct):
     error: Raw = Raw()
 
 
+class _ServersEnvelope(_Envelope):
+    """The same from a server, whose id may be `1.0`: some JSON libraries have no integers."""
+
+    id: Id | float | msgspec.UnsetType | None = msgspec.UNSET  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.id, float):
+            if not self.id.is_integer():
+                raise ValueError("An id must be a string or an integer")
+            self.id = int(self.id)
+        if self.result and self.result != NULL:
+            self.method = None  # a response that repeats its request's method
+
+
 # This decodes one member more than a batch may have, and skips the rest without building them.
 _Batch = msgspec.defstruct("_Batch", [(f"m{n}", Raw, Raw()) for n in range(_MAX_BATCH + 1)], array_like=True)
 
 _decode_envelope = msgspec.json.Decoder(_Envelope | list[Raw]).decode
+_decode_servers_envelope = msgspec.json.Decoder(_ServersEnvelope | list[Raw]).decode
 _decode_batch = msgspec.json.Decoder(_Batch).decode
 _is_array = re.compile(rb"[ \t\r\n]*+\[").match
 
@@ -153,8 +169,9 @@ def _reply(envelope: _Envelope) -> Reply:
     if not envelope.error or envelope.error == NULL:
         return Reply(members_of(envelope.result))
     body = as_object(envelope.error)
-    if body is None or read(body, "code", int) is None:
+    if body is None or (code := as_number(value_of(body.get("code")))) is None:
         return error(INTERNAL_ERROR, "The peer sent a malformed error.", envelope.error)
+    body["code"] = raw(code)
     if read(body, "message", str) is None:
         body["message"] = raw("The peer gave no message.")
     return Reply(body, failed=True)
@@ -214,22 +231,57 @@ def unbatch(body: Body, revision: Revision) -> tuple[list[Message], list[Respons
     return messages, refusals
 
 
+def _decode_from_server(data: bytes) -> _Envelope | list[Raw]:
+    data = data if data.isascii() else data.decode("utf-8-sig", "replace").encode()
+    decoded: _Envelope | list[Raw] = _decode(data, _decode_servers_envelope)
+    return decoded
+
+
 def from_server(data: bytes) -> list[Message]:
     """The messages in a line or event: several for a batch, none if it is not JSON-RPC."""
     try:
-        data = data if data.isascii() else data.decode("utf-8-sig", "replace").encode()
-        decoded = _decode(data, _decode_envelope)
+        decoded = _decode_from_server(data)
         if isinstance(decoded, _Envelope):
             return [found] if (found := _message(decoded)) else []
-        items = (_decode_envelope(item) for item in decoded)
+        items = (_decode_servers_envelope(item) for item in decoded)
         return [found for item in items if isinstance(item, _Envelope) and (found := _message(item))]
     except UNREADABLE:
         return []
 
 
+def fault_in(data: bytes) -> str:
+    """Why `from_server` found no message in `data`. It quotes none of the payload."""
+    try:
+        _decode_from_server(data)
+    except RecursionError:
+        return "the JSON is nested too deeply"
+    except msgspec.DecodeError as cause:
+        return str(cause)[:200]
+    return "it has no method, result or error"
+
+
 def is_id(value: object) -> bool:
     """Whether `value` may be a request id or a progress token."""
     return type(value) in (int, str)
+
+
+def as_number(value: object) -> int | None:
+    """The integer that a peer sent or echoed as `7`, `7.0` or `"7"`, all of which the official SDKs take."""
+    if isinstance(value, str):
+        return int(found[1]) if (found := _NUMERAL.fullmatch(value)) else None
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else None
+    return value if type(value) is int else None
+
+
+def cancelled_among(ids: Container[Id], notification: Notification) -> Id | None:
+    """Which of `ids` a notification cancels, if any. It may give a number as a string, or the reverse."""
+    if notification.method != "notifications/cancelled":
+        return None
+    named = value_of(notification.params.get("requestId"))
+    number = as_number(named)
+    spellings = [named, number, None if number is None else str(number)]
+    return next((id for id in spellings if is_id(id) and id in ids), None)
 
 
 def dump(message: Message) -> bytes:
@@ -241,7 +293,8 @@ def dump(message: Message) -> bytes:
         envelope["error" if message.reply.failed else "result"] = message.reply.body
     else:
         envelope["method"] = message.method
-        if message.params:
+        # Some servers cannot decode a list request without `params`, though they may be empty.
+        if message.params or message.method in LISTS:
             envelope["params"] = message.params
     # In valid JSON a bare CR or LF is only spacing, and Unicode's line breaks occur only inside strings.
     line = encode(envelope).replace(b"\n", b"").replace(b"\r", b"")

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from bridge.protocol.capabilities import FORM, ROOTS, SAMPLING, SAMPLING_TOOLS
 from bridge.protocol.jsonrpc import INTERNAL_ERROR, Reply, error, result
@@ -20,6 +20,7 @@ class Question(Struct, frozen=True):
 
     method: str
     params: Fields = {}
+    server_info: Raw | UnsetType = UNSET  # of the legacy server that asks; it is left out of `inputRequests`
 
     @property
     def needs(self) -> str:

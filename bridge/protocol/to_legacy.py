@@ -1,10 +1,10 @@
-"""A server's messages, as a client of an older revision must see them."""
+"""Messages, as a peer of an older revision must see them: mostly a server's, but also a client's answers."""
 
 import re
 
 from msgspec import Raw
 
-from bridge.protocol import jsonrpc, tasks
+from bridge.protocol import jsonrpc, strictness, tasks
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.questions import SAMPLE, Question
@@ -53,7 +53,7 @@ def reply(method: str, newer: Reply, server: Revision, client: Revision, wraps_o
         return error(method, newer) if server.era == "modern" else newer
     body = _without_modern_fields(newer.body) if server.era == "modern" else newer.body
     if method == "tools/list" and server.era == "modern" and (tools := read(body, "tools", list[Fields])):
-        body = body | fields(tools=[_tool(tool) for tool in tools])
+        body = strictness.with_typed_inputs(body | fields(tools=[_tool(tool) for tool in tools]))
     elif method == "tools/call" and server.era == "modern":
         body = _with_output_in_object(body, wraps_output)
     body = with_known_content(method, body, client)
@@ -83,6 +83,23 @@ def error(method: str, modern: Reply) -> Reply:
 
 def question(newer: Question, client: Revision) -> Question:
     return Question(SAMPLE, _with_messages(newer.params, client)) if newer.method == SAMPLE else newer
+
+
+def answer(asked: Question, newer: Reply, server: Revision) -> Reply:
+    """A client's answer, in the form that the server's revision has."""
+    if asked.method != SAMPLE or newer.failed or server.content_arrays or "content" not in newer.body:
+        return newer
+    array = read(newer.body, "content", list[Raw])
+    blocks = [newer.body["content"]] if array is None else array
+    if len(blocks) == 1:
+        return Reply(newer.body | {"content": _block(blocks[0], server)})
+    # There is room for one block only. A text of them all loses nothing.
+    return Reply(newer.body | fields(content={"type": "text", "text": "\n".join(map(_text_of, blocks))}))
+
+
+def _text_of(block: Raw) -> str:
+    text = read(as_object(block) or {}, "text", str)
+    return bytes(block).decode() if text is None else text
 
 
 def untagged(change: Notification) -> Notification:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from msgspec import Raw
 
-from bridge.protocol import jsonrpc, tasks
+from bridge.protocol import jsonrpc, strictness, tasks
 from bridge.protocol.capabilities import ServerDescription, capabilities_for
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import NULL, Fields, as_object, fields, member, raw, read, without
@@ -20,7 +20,8 @@ from bridge.protocol.revisions import (
 from bridge.protocol.to_legacy import with_known_content
 
 _COMPLETE = Raw(b'"complete"')
-_OPTIONAL = ("nextCursor", "isError", "description")  # protocol fields that may be absent, but not null
+# The fields of a legacy result that may be absent, but not null.
+_OPTIONAL = ("nextCursor", "isError", "description", "structuredContent")
 
 
 def reply(
@@ -28,8 +29,11 @@ def reply(
 ) -> Reply:
     """Translate a completed call's reply for a modern client.
 
-    A modern server's reply is changed only if the server's revision is newer than the client's.
+    A modern server's reply is changed only if its revision is newer than the client's, or if a tool's
+    `inputSchema` has no type.
     """
+    if method == "tools/list" and not legacy.failed:
+        legacy = Reply(strictness.with_typed_inputs(legacy.body))
     if server.era == "modern" and (legacy.failed or "resultType" in legacy.body):
         as_it_is = legacy.failed or server.revision <= client
         return legacy if as_it_is else Reply(with_known_content(method, legacy.body, client))
@@ -38,6 +42,8 @@ def reply(
     if method == "tools/list":  # in the modern era the server alone decides on a task
         legacy = tasks.with_support(legacy, dict.fromkeys(["required", "optional", "forbidden"]))
     body = {key: value for key, value in legacy.body.items() if key not in _OPTIONAL or value != NULL}
+    if method in client.requests:
+        body = strictness.without_nulls(body)
     if (array := REQUIRED_ARRAY.get(method)) and body.get(array, NULL) == NULL:
         body[array] = Raw(b"[]")
     if method in LISTS or method == "server/discover":
@@ -47,6 +53,13 @@ def reply(
     body["resultType"] = _COMPLETE
     body["_meta"] = raw(without(member(body, "_meta"), RELATED_TASK) | {SERVER_INFO: server.info})
     return Reply(body)
+
+
+def with_server_info(own: Reply, info: Raw | None) -> Reply:
+    """A result that the bridge made, naming its server as every result should (basic/index, `_meta`)."""
+    if own.failed or info is None:
+        return own
+    return Reply(own.body | fields(_meta={SERVER_INFO: info} | member(own.body, "_meta")))
 
 
 def discover(server: ServerDescription, client: Revision) -> Reply:

@@ -15,6 +15,7 @@ list_cache.py     cached pages of lists
 connection.py     matches replies to requests
 transports/       stdio and the HTTP transports
 server_log.py     a server's stderr and other stray text
+child_environment.py  the variables that a command inherits
 
 A *transport* moves messages, and a *connection* matches replies to requests over one. A *dialect* is a way to
 speak to a server: "modern", "legacy" or "sse". A *pool* is the sessions that some calls may share, with the

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+import structlog
 import trio
 
 from bridge.core.errors import BridgeError
@@ -122,9 +123,7 @@ class Connection:
             self.transport.abandon(pending.id)
 
     def _settle(self, id: Id | None, outcome: Reply | BridgeError, answered: bool = False) -> None:
-        if isinstance(id, str) and id.isdecimal() and len(id) < 19:
-            id = int(id)  # some servers return every id as a string
-        if isinstance(id, int) and (pending := self._pending.pop(id, None)):
+        if pending := self._pending.pop(jsonrpc.as_number(id) or 0, None):
             pending.outcome, pending.answered = outcome, answered
             pending.settled.set()
             self.handler.on_settled(pending)
@@ -139,14 +138,21 @@ class Connection:
             if self._tap:
                 self._tap(message, False)
             if isinstance(message, Response):
-                stray = message.id is None or (message.reply.failed and not str(message.id).isdecimal())
+                stray = message.id is None or (
+                    message.reply.failed and (jsonrpc.as_number(message.id) or 0) < 1
+                )
                 self._settle(via_request or self.takes_stray_errors if stray else message.id, message.reply)
             elif self.closed is None:
                 self.handler.on_message(message, via_request)
         if messages:
             return True
+        ends = Oversized(data[:EDGE], data[-EDGE:])
+        kind, id = jsonrpc.identify(ends.head, ends.tail) or (None, None)
+        if kind == "response" and jsonrpc.as_number(id) in self._pending:
+            why = self._settings.redact(jsonrpc.fault_in(data))
+            structlog.get_logger().warning("could not read a reply", server=self._settings.name, why=why)
         cause = self._settings.error("bad_response", "The server sent invalid JSON-RPC.", may_have_run=True)
-        return self._fail_unreadable(Oversized(data[:EDGE], data[-EDGE:]), None, cause)
+        return self._fail_unreadable(ends, None, cause)
 
     def _fail_unreadable(self, ends: Oversized, via_request: int | None, cause: BridgeError) -> bool:
         """Fail whichever side waits on a message that cannot be read."""

@@ -4,7 +4,7 @@ from bridge.core.interface import Call, Outcome
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Notification
 from bridge.protocol.notifications import LIST_CHANGES, RESOURCE_UPDATED
-from bridge.protocol.raw_json import read
+from bridge.protocol.raw_json import read, value_of
 from bridge.protocol.revisions import SESSION_REQUESTS, is_logged
 from bridge.protocol.tasks import runs_tasks
 from bridge.upstream.pool.lease import LeaseTable
@@ -54,7 +54,7 @@ class Multiplexer:
                 self._context.list_changes[LIST_CHANGES[method]] += 1
             self._observer.on_change(message)
         elif method == "notifications/progress":
-            lease = self._leases.live.get(read(params, "progressToken", int) or 0)
+            lease = self._leases.live.get(jsonrpc.as_number(value_of(params.get("progressToken"))) or 0)
             if lease and lease.peer and lease.running:
                 lease.peer.notify(message)
         elif not method.startswith(_FOR_THE_SESSION):

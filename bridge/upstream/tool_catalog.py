@@ -95,12 +95,14 @@ class ToolCatalog:
         return self._special.get(name, PLAIN)
 
     async def _list(self, params: Fields) -> bool:
+        followed: list[str] = []
         for _ in range(limits.CATALOG_PAGES):
             page = await self._connection.try_request("tools/list", params)
             if page is None:
-                return False
+                return followed[-1:] == [""]  # some servers end a list with an empty cursor, and refuse it
             self.learn(page if self._era == "modern" else self.annotate(page))
-            if (cursor := read(page.body, "nextCursor", str)) is None:
+            if (cursor := read(page.body, "nextCursor", str)) is None or cursor in followed:
                 break
+            followed.append(cursor)
             params = params | fields(cursor=cursor)
         return True

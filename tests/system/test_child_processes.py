@@ -1,6 +1,7 @@
 """What only a real child process shows: its descendants, its environment, its pipes and its remains."""
 
 import json
+import shlex
 import signal
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support.clients.modern import Client
 from tests.support.real.daemon import alive
+from tests.support.rig import Puppet
 from tests.support.waiting import background, eventually, gather
 
 
@@ -111,3 +113,18 @@ async def test_a_server_runs_in_the_cwd_that_a_clients_file_gives_it(site, serve
     path.write_text(json.dumps({"mcpServers": {"a": site.puppet().table | {"cwd": "work"}}}))
     done = await Client(serve("--config", path).url).call()
     assert work.samefile(psutil.Process(int(done.report["session"])).cwd())
+
+
+@pytest.mark.parametrize("script", ["exec {}", "#!/bin/sh\nexec setsid {}", "#!/bin/sh\nexec 3<&0\n{} <&3 &"])
+async def test_a_launcher_may_lack_its_first_line_or_exit_before_its_server(serve, tmp_path, script):
+    puppet, launcher = Puppet(tmp_path / "puppet", {}), tmp_path / "launcher"
+    launcher.write_text(script.format(shlex.join(puppet.command)))
+    launcher.chmod(0o755)
+    daemon = serve("--", launcher)
+    client = Client(daemon.url)
+    assert (await client.call(["sleep", 0.5])).report["session"] == str(puppet.pids[0])
+    assert (await client.call(["exit"])).why == ("server_exited", "unknown")
+    assert (await client.call()).report["session"] == str(puppet.pids[1])
+    daemon.process.terminate()
+    assert daemon.process.wait(30) == 0
+    await eventually(lambda: not alive(puppet.pids[1]))

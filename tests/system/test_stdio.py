@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shlex
 import subprocess
 
 import pytest
@@ -145,7 +146,21 @@ async def test_a_second_launch_knows_the_era_and_only_findings_are_kept(tmp_path
         await launch_and_list(puppet)
     assert (len(puppet.received("server/discover")), len(puppet.received("initialize"))) == (1, 2)
     [kept] = files_in(state_home)
-    assert (kept.parent, kept.suffix) == (state_home / "mcp-bridge/servers", ".json")
+    assert kept.relative_to(state_home).match("mcp-bridge/projects/*/servers/*.json")
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["launched there", "--cwd"])
+async def test_two_projects_with_one_relative_command_share_no_findings(tmp_path, named):
+    puppets = [Puppet(tmp_path / era, {"era": era}) for era in ("legacy", "modern")]
+    for puppet in puppets:
+        (puppet.home / "server").write_text(f"#!/bin/sh\nexec {shlex.join(puppet.command)}")
+        (puppet.home / "server").chmod(0o755)
+        puppet.command = ["./server"]
+    for puppet in puppets * 2:
+        await launch_and_list(
+            puppet, *(["--cwd", puppet.home] if named else []), cwd=None if named else puppet.home
+        )
+    assert (len(puppets[0].received("server/discover")), puppets[1].received("initialize")) == (1, [])
 
 
 async def test_a_state_dir_takes_the_findings_in_place_of_the_users_directory(tmp_path, state_home):
@@ -158,7 +173,8 @@ async def test_findings_go_under_the_home_unless_xdg_state_home_is_absolute(tmp_
     (home := tmp_path / "home").mkdir()
     env = os.environ | {"HOME": str(home), "XDG_STATE_HOME": ignored}
     await launch_and_list(Puppet(tmp_path / "puppet", {}), env=env, cwd=home)
-    assert [path.parent for path in files_in(home)] == [home / ".local/state/mcp-bridge/servers"]
+    [kept] = files_in(home)
+    assert kept.relative_to(home).match(".local/state/mcp-bridge/projects/*/servers/*.json")
 
 
 @pytest.mark.parametrize("home", ["missing", "unwritable"])

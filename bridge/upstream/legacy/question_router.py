@@ -3,16 +3,16 @@
 from collections.abc import Callable
 
 import trio
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from bridge.core import limits
 from bridge.core.concurrency import log_exceptions
 from bridge.core.interface import ClientSessionPeer
-from bridge.protocol import jsonrpc
-from bridge.protocol.capabilities import ROOTS, Profile
+from bridge.protocol import jsonrpc, to_legacy
+from bridge.protocol.capabilities import ROOTS, Profile, ServerDescription
 from bridge.protocol.jsonrpc import Id, Notification, Reply, Request
 from bridge.protocol.questions import ANSWERS, Question, unanswered
-from bridge.protocol.raw_json import as_object, value_of
+from bridge.protocol.raw_json import as_object
 from bridge.upstream.connection import Connection
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.lease import Lease
@@ -44,6 +44,7 @@ class QuestionRouter:
         self.roots_answered = trio.Event()
         self.on_roots_given: Callable[[], None] = lambda: None  # a client has answered `roots/list`
         self._start_up_ends = float("inf")
+        self._server: ServerDescription | None = None  # until the handshake is over
         self._context = context
         self._profile = profile
         self._client_session = client_session
@@ -54,7 +55,8 @@ class QuestionRouter:
     def __len__(self) -> int:
         return len(self._open)
 
-    def session_began(self) -> None:
+    def session_began(self, server: ServerDescription | None = None) -> None:
+        self._server = server
         self._start_up_ends = trio.current_time() + _START_UP
 
     def take(self, request: Request, owner: Lease | None) -> None:
@@ -66,7 +68,7 @@ class QuestionRouter:
             owner = None
         if request.id in self._open:
             return  # a replay, and any reply to it would be taken for the first one's
-        question = Question(request.method, request.params)
+        question = Question(request.method, request.params, self._server.info if self._server else UNSET)
         reply = self._own_answer(question, owner)
         if reply is None or not reply.failed:
             self._context.note_answerable(question.method)
@@ -125,6 +127,8 @@ class QuestionRouter:
             del self._open[id]
             pending = entry.owner and entry.owner.pending
             reply = reply or unanswered(entry.question, "The question could not be put to the client.")
+            if self._server:
+                reply = to_legacy.answer(entry.question, reply, self._server.revision)
             self._connection.respond(id, reply, pending.id if pending else None)
             if entry.question.needs == ROOTS and not reply.failed:
                 self.roots_answered.set()
@@ -132,7 +136,7 @@ class QuestionRouter:
 
     def on_cancelled(self, notification: Notification) -> None:
         """The server has cancelled a question, and wants no answer."""
-        if jsonrpc.is_id(id := value_of(notification.params.get("requestId"))):
+        if (id := jsonrpc.cancelled_among(self._open, notification)) is not None:
             self._withdraw(id)
 
     def _withdraw(self, id: Id) -> None:

@@ -1,10 +1,12 @@
 """The stdio transport: a child process in a process group of its own."""
 
+import errno
 import os
 import shutil
 import signal
 import subprocess
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -13,22 +15,16 @@ import trio
 from bridge.core import limits, net
 from bridge.core.concurrency import Wakeup
 from bridge.core.interface import Caller
-from bridge.core.settings import INHERITED_VARIABLES, ServerSettings
+from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import LineReader, Oversized
 from bridge.protocol.jsonrpc import Message, Request
+from bridge.upstream.child_environment import advice_on_variables, environment
 from bridge.upstream.server_log import LINE_BYTES
 from bridge.upstream.transports.base import Receiver, Transport, TransportContext, ends_work, has_room
 
-_GRACE = 1.5  # seconds after closing stdin, and again after SIGTERM
+_GRACE = 2  # seconds after closing stdin, and again after SIGTERM, as the official clients give
 _STDERR_BYTES = 4 * LINE_BYTES  # more than is shown, so that secrets are redacted before the text is cut
-
-
-def environment(settings: ServerSettings) -> dict[str, str]:
-    inherited = {
-        key: value for key, value in os.environ.items() if key in INHERITED_VARIABLES or key[:3] == "LC_"
-    }
-    return inherited | settings.env
 
 
 class StdioTransport(Transport):
@@ -48,6 +44,10 @@ class StdioTransport(Transport):
         self._backlog: list[memoryview] = []
         self._backlog_bytes = 0
         self._unanswered = False  # nothing has been read since the last write
+        self._has_spoken = False  # the server has sent a message
+        self._last_method = ""  # of the latest request to it
+        self._is_stopping = False
+        self._group_has_ended = False
         self._backlogged = Wakeup()
         self._stderr_tail = b""
         self._stdout_ended = trio.Event()
@@ -80,7 +80,8 @@ class StdioTransport(Transport):
             nursery.start_soon(self._serve_pipes, pipes)
             try:
                 task_status.started()
-                await self._process.wait()
+                if await self._process.wait() == 0 and not self._has_spoken:
+                    await self._outlive_launcher()
                 # A grandchild may hold the pipe open, so its end is not waited for long.
                 with trio.move_on_after(0.2):
                     await self._stdout_ended.wait()
@@ -90,23 +91,40 @@ class StdioTransport(Transport):
                     await self._stop()
                 pipes.cancel()
 
+    async def _outlive_launcher(self) -> None:
+        """Go on while stdout is open, since a launcher such as `setsid` exits and leaves it to the server."""
+        if not self._signal_group(0):
+            self._group_has_ended = True  # so its number may be given to another, which must not be signalled
+            self._reaper.release(self._process.pid)
+        await self._stdout_ended.wait()
+
     async def _launch(self) -> None:
         settings = self._settings
         assert settings.command
         try:
-            self._process = await trio.lowlevel.open_process(
-                [settings.command, *settings.args],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=environment(settings),
-                cwd=settings.cwd,
-                start_new_session=True,
-            )
+            self._process = await self._open([settings.command, *settings.args])
         except OSError as cause:
             failed = f"The command {settings.command!r} failed: {cause.strerror}."
             text = self.why_unusable(settings) or failed
             raise settings.error("start_failed", text, may_have_run=False) from None
+
+    async def _open(self, command: list[str]) -> trio.Process:
+        open_process = partial(
+            trio.lowlevel.open_process,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=environment(self._settings),
+            cwd=self._settings.cwd,
+            start_new_session=True,
+        )
+        try:
+            return await open_process(command)
+        except OSError as cause:
+            if cause.errno != errno.ENOEXEC:
+                raise
+        # A script with no `#!` line is the shell's, as execvp(3) has it, and so for clients on Node.js.
+        return await open_process(["/bin/sh", "-c", 'exec "$0" "$@"', *command])
 
     async def _serve_pipes(self, scope: trio.CancelScope) -> None:
         process = self._process
@@ -125,14 +143,19 @@ class StdioTransport(Transport):
             chunk = await net.read(stream.fileno())
             ended, self._unanswered = not chunk, False
             for line in lines.feed(chunk or b"\n"):
-                if isinstance(line, Oversized):
-                    if not self._receiver.receive(line):
-                        self._server_log.log("skipped a line over max_message_bytes", b"")
-                elif line.strip() and not self._receiver.receive(line):
-                    # Something shaped like a message may hold arguments, which stay out of the log.
-                    self._server_log.log("skipped a line on stdout", b"" if b'"jsonrpc"' in line else line)
+                self._take_line(line)
         self._stdout_ended.set()
         await self._report_end()
+
+    def _take_line(self, line: bytes | Oversized) -> None:
+        if isinstance(line, Oversized):
+            if not self._receiver.receive(line):
+                self._server_log.log("skipped a line over max_message_bytes", b"")
+        elif line.strip():
+            if self._receiver.receive(line):
+                self._has_spoken = True
+            else:
+                self._server_log.log_stray(line)
 
     async def _read_stderr(self, stream: trio.abc.ReceiveStream) -> None:
         lines = LineReader(_STDERR_BYTES)
@@ -159,7 +182,17 @@ class StdioTransport(Transport):
             how = "closed its output"
         else:
             how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+        if status and status > 0:
+            self._advise_on_variables()
         self._receiver.close(self._settings.error("server_exited", f"The server {how}.", may_have_run=True))
+
+    def _advise_on_variables(self) -> None:
+        """A missing key is the commonest reason why a server that runs in a shell exits here as it starts."""
+        may_be_the_probe = self._last_method == "server/discover" and self._settings.finds_era
+        if self._has_spoken or self._is_stopping or may_be_the_probe:
+            return
+        if advice := advice_on_variables(self._settings, self.stderr_tail()):
+            self._server_log.advise_once("the server may lack a variable", advice)
 
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         limit = max(limits.UNSENT_TO_SERVER_BYTES, 2 * self._settings.max_message_bytes)
@@ -170,6 +203,8 @@ class StdioTransport(Transport):
             elif ends_work(message):
                 self._receiver.close(cause.as_maybe_run())
             return
+        if isinstance(message, Request):
+            self._last_method = message.method
         line, stdin = jsonrpc.dump(message) + b"\n", cast(trio.lowlevel.FdStream, self._process.stdin)
         # While the server is busy, lines wait a turn of the event loop and go in one write.
         is_busy = self._backlog or self._unanswered
@@ -197,6 +232,7 @@ class StdioTransport(Transport):
 
     async def _stop(self) -> None:
         assert self._process.stdin
+        self._is_stopping = True
         with trio.move_on_after(0.2):
             while self._backlog and self._process.returncode is None:  # noqa: ASYNC110 (last cancels and answers)
                 await trio.sleep(0.005)
@@ -211,9 +247,12 @@ class StdioTransport(Transport):
                 await trio.sleep(0.02)
         self._signal_group(signal.SIGKILL)
         await self._process.wait()
-        self._reaper.release(self._process.pid)
+        if not self._group_has_ended:
+            self._reaper.release(self._process.pid)
 
     def _signal_group(self, number: int) -> bool:
+        if self._group_has_ended:
+            return False
         try:
             os.killpg(self._process.pid, number)
         except (ProcessLookupError, PermissionError):

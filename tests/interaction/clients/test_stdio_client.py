@@ -7,7 +7,7 @@ from tests.support.clients.modern import Client
 from tests.support.memory.stdio import launch
 from tests.support.real.stdio import report
 from tests.support.rig import Puppet
-from tests.support.waiting import advance
+from tests.support.waiting import advance, settle
 
 
 @pytest.mark.parametrize("patience", [0, 5])
@@ -37,3 +37,36 @@ async def test_a_discovery_that_the_client_cancelled_gets_no_response(machine, t
         await advance(5)
         await bridge.send(cancel, greeting := LegacyClient("").greeting())
         assert (await bridge.receive())["id"] == greeting["id"]
+
+
+async def test_the_child_gets_the_clients_environment_less_the_bridges_own(machine, tmp_path):
+    given = {"DISPLAY": ":1", "XDG_RUNTIME_DIR": "/run/user/7", "API_KEY": "hunter2-hunter2", "MODE": "a"}
+    env = given | {"MCP_BRIDGE_TOKEN": "the bridge's own", "LATIN_1": "caf\udce9"}
+    puppet = Puppet(tmp_path / "puppet", {})
+    async with launch(machine, "--env", "MODE=b", "--", *puppet.command, env=env) as bridge:
+        await bridge.send(Client("").call_request(["stderr", "key hunter2-hunter2\n"], ["environment"]))
+        [seen] = report(await bridge.receive())["answers"]
+    assert {name: seen[name] for name in env if name in seen} == given | {"MODE": "b"}
+    assert [event["text"] for event in bridge.events("stderr")] == ["key [secret]"]
+
+
+async def test_a_command_that_has_the_whole_environment_gets_no_advice_on_it(machine, tmp_path):
+    puppet = Puppet(tmp_path / "puppet", {"at_start": [["exit"]]})
+    async with launch(machine, "--", *puppet.command, env={"MCP_BRIDGE_TOKEN": "own"}) as bridge:
+        await bridge.send(Client("").call_request())
+        assert (await bridge.receive())["error"]["data"]["reason"] == "start_failed"
+    assert bridge.events("the server failed to start")
+    assert "--env" not in bridge.stderr.getvalue()
+
+
+@pytest.mark.parametrize(("id", "named"), [(7, "7"), ("7", 7), (7, 7.0)])
+async def test_a_cancel_may_spell_the_id_another_way(machine, tmp_path, id, named):
+    puppet = Puppet(tmp_path / "puppet", {})
+    async with launch(machine, "--", *puppet.command) as bridge:
+        await bridge.send(Client("").call_request(["gate", "never"]) | {"id": id})
+        await puppet.reached("never")
+        await bridge.send(
+            {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": named}}
+        )
+        await settle()
+        assert len(puppet.received("notifications/cancelled")) == 1
