@@ -1,6 +1,7 @@
 """What the three HTTP transports share: every message is a POST of its own."""
 
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -181,12 +182,14 @@ class HttpTransport(Transport):
             self._receiver.fail(about, cause)
 
     async def _read_stream(self, response: httpx2.Response, reader: EventReader, id: int | None) -> None:
+        is_opening = id is not None and not self._call_ids
+
         def take(event: Event) -> None:
             if event.name == b"message" and event.data:
                 self._receiver.receive(event.data, id)
                 if id is not None and self._receiver.awaits(id) and isinstance(event.data, bytes):
                     self._take_misnumbered_reply(event.data, id)
-            elif event.name == b"endpoint" and id == 1:
+            elif event.name == b"endpoint" and is_opening:
                 # Some HTTP+SSE servers open their stream for any method, and no reply would ever come on it.
                 self._client.shared.takes_posts = False
                 text = "The server speaks HTTP+SSE."
@@ -194,7 +197,7 @@ class HttpTransport(Transport):
             if id is not None and not self._receiver.awaits(id) and scope.deadline == math.inf:
                 scope.relative_deadline = 1  # reading to the end lets the connection be used again
 
-        if id == 1:
+        if is_opening:
             self._client.shared.takes_posts = True
         with trio.CancelScope() as scope:
             await self._client.read_events(response, reader, take)
@@ -204,16 +207,14 @@ class HttpTransport(Transport):
 
         The exception is an id that another call has had, since the reply may be for another caller.
         """
-        if jsonrpc.begins_as_response(data[:EDGE]):
-            for found in jsonrpc.from_server(data):
-                digits = str(found.id) if isinstance(found, Response) else ""
-                is_a_calls = digits.isdecimal() and len(digits) < 19 and int(digits) in self._call_ids
-                if isinstance(found, Response) and not is_a_calls:
-                    self._receiver.receive(jsonrpc.dump(Response(id, found.reply)), id)
+        match jsonrpc.from_server(data) if jsonrpc.begins_as_response(data[:EDGE]) else []:
+            case [Response(id=other, reply=reply)]:
+                if not (re.fullmatch(r"\d{1,18}", text := str(other)) and int(text) in self._call_ids):
+                    self._receiver.receive(jsonrpc.dump(Response(id, reply)), id)
 
     def _take_body(self, request: Request, id: int, response: httpx2.Response, body: bytes) -> None:
         """Settle a request whose response is not a stream."""
-        if id == 1 and response.request.url == self._client.url and jsonrpc.from_server(body):
+        if not self._call_ids and response.request.url == self._client.url and jsonrpc.from_server(body):
             self._client.shared.takes_posts = True
         if response.is_success:
             self._receiver.receive(body, id)

@@ -115,6 +115,34 @@ async def test_a_401_to_the_new_session_too_is_about_credentials(rig, client_era
     assert (len(posts(it, "tools/call")), it.runs) == (3, 1)
 
 
+async def test_a_server_that_gives_every_session_401_wants_credentials(rig, client_era):
+    it = rig(over="http")
+    client = await it.connect(client_era)
+    await client.call()
+    intercept(it, lambda request: request.headers["mcp-session-id"], 401)
+    assert (await client.call()).why == ("upstream_auth", "not_run")
+    assert (len(posts(it, "tools/call")), len(posts(it, "initialize"))) == (2, 2)
+
+
+async def test_a_session_that_is_only_a_cookie_is_replaced_when_the_server_forgets_it(rig):
+    it, sessions, forgotten = rig("--era", "legacy", over="http"), itertools.count(1), set()
+
+    def answers(request):
+        if is_refused := request.headers["cookie"] in forgotten:
+            request.answer(401)
+        elif request.headers["cookie"]:
+            request.headers["mcp-session-id"] = request.headers["cookie"].removeprefix("id=")
+        return is_refused
+
+    def headers_for(request):
+        opens = request.message.get("method") == "initialize"
+        return {"mcp-session-id": ""} | ({"set-cookie": f"id=session-{next(sessions)}"} if opens else {})
+
+    add_headers(it, headers_for, answers)
+    forgotten.add(f"id={(await it.call()).report['session']}")
+    assert ((await it.call()).report["session"], it.runs) == ("session-2", 2)
+
+
 async def test_the_get_stream_finds_a_restart_before_any_call_does(rig):
     it = rig(over="http")
     await it.call()
