@@ -12,7 +12,7 @@ from bridge.protocol.headers import Headers
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.notifications import Filter
 from bridge.protocol.questions import Question, unanswered
-from bridge.protocol.raw_json import Fields
+from bridge.protocol.raw_json import Fields, member, read
 from bridge.protocol.revisions import Era, Revision
 from bridge.protocol.tasks import TaskState
 
@@ -162,6 +162,13 @@ class HeldState(Struct):
     """Stands for whatever a server keeps in one upstream session, and outlives that session."""
 
     loss: Loss | None = None  # why it is gone, once it is
+
+
+def tells_of_loss(reply: Reply) -> bool:
+    """Whether a reply is one of the bridge's errors that say that the call's upstream session has ended."""
+    data = member(reply.body, "data") if reply.failed else {}
+    reason, outcome = read(data, "reason", str), read(data, "outcome", str)
+    return reason == "server_exited" or (reason, outcome) == ("expired", "not_run")
 
 
 class Outcome(Struct, frozen=True):

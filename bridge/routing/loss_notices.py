@@ -5,7 +5,17 @@ from msgspec import structs
 from bridge.core import limits
 from bridge.core.cache import BoundedDict
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, CallPeer, Client, HeldState, Loss, Outcome, Upstream, Wrapper
+from bridge.core.interface import (
+    Call,
+    CallPeer,
+    Client,
+    HeldState,
+    Loss,
+    Outcome,
+    Upstream,
+    Wrapper,
+    tells_of_loss,
+)
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.questions import is_input_required
 from bridge.protocol.raw_json import fields, member, with_meta
@@ -29,8 +39,7 @@ class LossNotices(Wrapper):
         try:
             outcome = await self.inner.call(call, peer)
         except BridgeError as cause:
-            # These tell of the loss themselves.
-            if cause.reason == "server_exited" or (cause.reason == "expired" and not cause.may_have_run):
+            if tells_of_loss(cause.reply):
                 self._latest.pop(_key(call.client), None)
             raise
         if outcome.state is None or call.client.handle:  # a handle whose session has ended is refused

@@ -26,7 +26,7 @@ from msgspec import Raw, structs
 
 from bridge.core import limits
 from bridge.core.concurrency import log_exceptions
-from bridge.core.interface import STATE_LOST, Call, Caller, Client, Loss
+from bridge.core.interface import STATE_LOST, Call, Caller, Client, Loss, tells_of_loss
 from bridge.core.limits import OverBudget, Reservation
 from bridge.front.context import FrontContext
 from bridge.front.legacy.call import LegacyCall
@@ -273,8 +273,8 @@ class ClientSession:
         reply = await LegacyCall(
             self._context.settings, self._context.upstream, call, ask, send, begin_task
         ).run()
-        if self._has_unreported_loss and read(member(reply.body, "data"), "reason", str) == "server_exited":
-            self._has_unreported_loss = False  # this error says as much
+        if self._has_unreported_loss and tells_of_loss(reply):
+            self._has_unreported_loss = False
         if not reply.failed:
             if call.takes_task and (task := member(reply.body, "task")):
                 self.kept_until = max(self.kept_until, trio.current_time() + (state_of(task).ttl or 0))

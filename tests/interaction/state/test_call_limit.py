@@ -73,6 +73,18 @@ async def test_a_cancelled_call_counts_until_the_server_replies_or_for_ten_secon
         assert done[0].report["session"] == str(*puppet.pids)
 
 
+async def test_a_waiting_call_does_not_go_on_without_the_sticky_state_that_it_was_meant_for(site):
+    puppet = site.add("a", {"sessions": "sticky", "max_concurrent_calls": 1})
+    client = await site.start().legacy_client("a")
+    async with background(client.call(["gate", "end"], ["exit"])):
+        await puppet.reached("end")
+        async with background(client.call()) as replies:
+            await site.until("a", queued=1)
+            puppet.open("end")
+            assert (await eventually(lambda: replies))[0].why == ("expired", "not_run")
+    assert puppet.runs == 1
+
+
 async def test_a_modern_servers_open_form_holds_up_no_call(site, client_era):
     site.add("a", ONE_AT_A_TIME, era="modern")
     client = await site.start().connect(client_era, "a")

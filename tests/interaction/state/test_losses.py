@@ -79,6 +79,21 @@ async def test_but_not_if_it_had_no_state_or_has_been_told_of_the_crash(rig):
         assert (await client.call()).report
 
 
+async def test_nor_if_a_call_that_was_waiting_has_been_told(site):
+    site.add("a", {"sessions": "sticky", "max_concurrent_calls": 1})
+    async with sse_client(site.start().url("a")) as client:
+        await client.submit(client.call_request(["gate", "never"]))
+        await settle()
+        await client.submit(client.call_request())
+        await site.until("a", queued=1)
+        site.add("a", {"sessions": "sticky"})
+        await site.reload()
+        while "id" not in (message := await client.receive()):
+            pass
+        assert message["error"]["data"]["reason"] == "expired"
+        assert (await client.call()).report
+
+
 @pytest.mark.parametrize("mode", ["pooled", "sticky", "single"])
 async def test_pings_keep_the_session_alive_in_the_bridge_and_in_the_server(rig, over, mode):
     it = rig("--sessions", mode, "--idle-timeout", 60, over=over)

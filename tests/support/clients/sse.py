@@ -9,14 +9,18 @@ from tests.support.clients.modern import Reply, messages
 
 
 class SseClient(LegacyClient):
-    """Makes one request at a time. Its `url` is the endpoint that the stream named."""
+    """`post` waits for the next reply on the stream. Its `url` is the endpoint that the stream named."""
 
     receive = None
 
-    async def post(self, request):
+    async def submit(self, request):
+        """Send a request, and leave its reply on the stream."""
         accepted = await super().post(request)
         assert accepted.status == 202
-        notes = []
+        return accepted
+
+    async def post(self, request):
+        accepted, notes = await self.submit(request), []
         while "id" not in (message := await self.receive()):
             notes.append(message)
         return Reply(request, 200, accepted.headers, json.dumps(message), notes)
