@@ -143,6 +143,11 @@ def _check_credentials(server: ServerSettings) -> None:
     if server.oauth:
         validate.safe_url("oauth.token_url", server.oauth.token_url)
         validate.scopes("oauth.scopes", server.oauth.scopes)
+        own = {"grant_type", "client_id", "client_secret"} | ({"scope"} if server.oauth.scopes else set())
+        own |= {"resource"} if server.oauth.resource is not None else set()
+        if taken := sorted(own & server.oauth.params.keys()):
+            text = "the bridge sets this parameter itself. Remove it."
+            raise ConfigError(text, key=("oauth", "params", taken[0]))
     if server.forward_auth and (server.sessions == "single" or not server.isolate_callers):
         text = 'callers cannot share sessions. Remove "single" or isolate_callers.'
         raise ConfigError(text, key="forward_auth")

@@ -45,6 +45,10 @@ MISTAKES = [
     (URL.replace("0.1", "0.256"), "servers.a.url: this must look like"),
     (URL + 'oauth = { token_url = "https://a" }', "servers.a.oauth.client_id: add this key"),
     (URL + OAUTH.replace("127.0.0.1", "id.example"), "servers.a.oauth.token_url: use https"),
+    (
+        URL + OAUTH.replace(" }", ', params = { client_id = "b" } }'),
+        "oauth.params.client_id: the bridge sets",
+    ),
     (URL + OAUTH + 'headers = { authorization = "hush" }', "both set Authorization"),
     (URL + 'forward_auth = true\n[auth]\ntokens = { a = "hush" }', "servers.a.forward_auth: the server then"),
     (URL + "forward_auth = true\nisolate_callers = false", "callers cannot share sessions"),
