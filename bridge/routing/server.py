@@ -16,6 +16,7 @@ from bridge.front.legacy.sse import SseEndpoint
 from bridge.front.legacy.streamable_http import StreamableHttp
 from bridge.front.modern.handler import ModernFront
 from bridge.routing.dispatch import Dispatcher
+from bridge.routing.loss_notices import LossNotices
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.rollout import Rollout
 from bridge.telemetry.metrics import ServerSnapshot
@@ -55,7 +56,8 @@ class Server:
 
     def middleware(self) -> list[Middleware]:
         """What every call passes through between its front and the rollout, outermost first."""
-        return [partial(Recorder, server=self.name, telemetry=self._telemetry, usage=self.usage_store)]
+        recorder = partial(Recorder, server=self.name, telemetry=self._telemetry, usage=self.usage_store)
+        return [recorder, LossNotices]
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until cancelled, or until a little after `stop`."""

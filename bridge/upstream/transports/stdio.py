@@ -141,6 +141,7 @@ class StdioTransport(Transport):
         ended = False
         while not ended:
             chunk = await net.read(stream.fileno())
+            lines.limit = self._settings.max_message_bytes  # a reload may have changed it
             ended, self._unanswered = not chunk, False
             for line in lines.feed(chunk or b"\n"):
                 self._take_line(line)
