@@ -65,7 +65,7 @@ async def _inspect(generation: Generation, found: ProbeResult, methods: Iterable
     began, settings = trio.current_time(), generation.settings
     found.description = await generation.upstream.describe(_CLIENT)
     found.start_seconds = round(trio.current_time() - began, 2)
-    found.transport = generation.connector.name_of(generation.context.dialect)
+    found.transport = generation.connector.name_of(generation.context.eras.dialects(found.description.era)[0])
     for method in methods:
         with trio.move_on_after(settings.start_timeout) as timeout:
             offered = found.description.offers(method.partition("/")[0])

@@ -17,6 +17,7 @@ from bridge.protocol.revisions import LEGACY
 _COMMAND_KEYS = ("args", "env_file", "env", "cwd")
 _URL_KEYS = ("headers", "ca_file", "oauth", "forward_auth")
 _URL_MAX_SESSIONS = 256
+_AS_LONG_AS_THE_CLIENT = 365 * 86400  # seconds. With no bridge, a server is not stopped for being idle
 _OWN_HEADERS = ("content-length", "transfer-encoding", "mcp-session-id", "mcp-protocol-version")
 _SECRET_NAME = re.compile("key|token|secret|pass|credential|auth|cookie", re.IGNORECASE)
 _MIN_SECRET = 8  # anything shorter would be found in ordinary words
@@ -32,6 +33,8 @@ def server_settings(
     """
     if local:
         values = {"sessions": "sticky"} | values
+    if local and values["sessions"] in ("sticky", "single"):
+        values = {"idle_timeout": _AS_LONG_AS_THE_CLIENT} | values
     if (local or "url" in values) and values.get("sessions") != "single":
         values = {"roots": "client"} | values
     if "url" in values:

@@ -61,6 +61,19 @@ def offer(profile: Profile) -> dict[str, object]:
     return capabilities
 
 
+def plainer(capabilities: Fields, revision: Revision) -> Fields:
+    """A client's capabilities in their first form, which even a strict parser of `revision` takes."""
+    abilities, plain = profile_of(capabilities).abilities, {}
+    if FORM in abilities and revision.elicitation:
+        plain["elicitation"] = raw({})
+    if SAMPLING in abilities:
+        plain["sampling"] = raw({})
+    if ROOTS in abilities:
+        announces = read(member(capabilities, ROOTS), "listChanged", bool)
+        plain[ROOTS] = raw({"listChanged": True} if announces else {})
+    return plain
+
+
 class ServerDescription(Struct, frozen=True):
     """What a server says of itself, in `initialize` or `server/discover`."""
 

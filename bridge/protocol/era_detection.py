@@ -14,6 +14,7 @@ _LOST_SESSION = re.compile(
     re.IGNORECASE,
 )
 _WANTS_ENVELOPE = re.compile(rb"\b_meta\b|protocol.?version", re.IGNORECASE)
+_READ = 4096  # bytes of an error that are searched
 # The codes with which the SDKs' HTTP layers refuse a request before any handler sees it.
 _TRANSPORT_CODES = (-32000, -32001, jsonrpc.INVALID_REQUEST)
 
@@ -23,6 +24,12 @@ def listed_versions(probe: Reply) -> list[str]:
     if probe.code == jsonrpc.UNSUPPORTED_VERSION:
         return read(member(probe.body, "data"), "supported", list[str]) or []
     return read(probe.body, "supportedVersions", list[str]) or []
+
+
+def named_versions(refusal: Reply) -> set[str]:
+    """Every revision that an error names. Legacy servers list theirs in its message or its `data`."""
+    text = bytes(refusal.body.get("message", b""))[:_READ] + bytes(refusal.body.get("data", b""))[:_READ]
+    return {name.decode() for name in re.findall(rb"\d{4}-\d\d-\d\d", text)}
 
 
 def _error_in(body: bytes) -> Response | None:

@@ -88,6 +88,7 @@ class Revision(Struct, frozen=True, order=True, kw_only=True):
     requests: frozenset[str]  # the methods that its clients may send
     content_types: frozenset[str]
     batches: bool = False
+    elicitation: bool = False
     structured_content: bool = False
     content_arrays: bool = False  # one sampling message may have several blocks of content
     priming_events: bool = False  # a stream may start with an SSE event that has an id and no data
@@ -119,7 +120,7 @@ def _add(name: str, new_content: tuple[str, ...] = (), **changes: object) -> Non
 
 
 _add("2025-03-26", new_content=("audio",))
-_add("2025-06-18", new_content=("resource_link",), batches=False, structured_content=True)
+_add("2025-06-18", new_content=("resource_link",), batches=False, elicitation=True, structured_content=True)
 _add("2025-11-25", content_arrays=True, priming_events=True, experimental_tasks=True)
 _add(
     "2026-07-28",
@@ -133,6 +134,8 @@ _add(
 LEGACY = {row.name: row for row in reversed(_ROWS) if row.era == "legacy"}
 MODERN = {row.name: row for row in reversed(_ROWS) if row.era == "modern"}
 NEWEST_LEGACY, NEWEST_MODERN = max(LEGACY.values()), max(MODERN.values())
+# Early servers name a draft, which the TypeScript client still accepts. Each has the revision that it became.
+DRAFTS = {"2024-10-07": "2024-11-05"}
 LAST_WITH_BATCHES = max(row for row in _ROWS if row.batches)
 
 KNOWN_REQUESTS = frozenset(method for row in _ROWS for method in row.requests)

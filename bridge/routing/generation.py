@@ -21,7 +21,7 @@ from bridge.routing.follow_ups import FollowUps
 from bridge.routing.process_context import ProcessContext
 from bridge.telemetry.usage import UsageStore
 from bridge.upstream.context import UpstreamContext
-from bridge.upstream.findings import LearnedFacts, target_of
+from bridge.upstream.findings import FindingsFile, target_of
 from bridge.upstream.pooled import PooledUpstream
 from bridge.upstream.transports import Connector
 from bridge.upstream.transports.base import TransportContext
@@ -60,8 +60,8 @@ class Generation:
         self.comes_after: list[Generation] = []  # generations that must stop before this one gets work
         self.stopped = trio.Event()
         self.connector = Connector(TransportContext(settings, process.reaper), process.transports)
-        facts = LearnedFacts(process.state_dir or process.findings_dir, settings)
-        self.context = UpstreamContext(settings, self.connector, facts, usage_store, process.tap)
+        findings = FindingsFile(process.state_dir or process.findings_dir, settings)
+        self.context = UpstreamContext(settings, self.connector, findings, usage_store, process.tap)
         if process.may_open:
             self.context.may_open = partial(process.may_open, settings)
         self.upstream = PooledUpstream(self.context)
@@ -71,7 +71,7 @@ class Generation:
 
     @property
     def era(self) -> Era | None:
-        return self.context.era
+        return self.context.eras.reached_in("modern")
 
     def labels_for(self, client: Client) -> GenerationLabels:
         return GenerationLabels(self.side, self.key, *self.context.way_to(client))

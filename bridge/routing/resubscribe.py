@@ -75,7 +75,7 @@ class _Resubscriber:
                 self._report(Filter() if refused else None)
                 backoff.fail()
             with trio.move_on_after(backoff.remaining):
-                await self._side.context.era_changed.wait()
+                await self._side.context.eras.changed.wait()
 
     @property
     def _side(self) -> Generation:

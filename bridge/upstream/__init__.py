@@ -2,9 +2,13 @@
 
 pooled.py         `PooledUpstream`: leases a session for each call, and runs the call there. Start here.
 context.py        what a generation's sessions share, and what has been learned of the server
+known_eras.py     the eras that the server speaks, and those that its tools need
+era_recovery.py   what follows when a call was made in the wrong era
 findings.py       the file in which what has been learned is kept
 pool/             which session a call runs on
-handshake.py      opens a session, and finds the server's era
+handshake.py      opens a session, by the attempts that the ladder offers
+ladder.py         what is tried next when an attempt fails
+probe_noise.py    keeps a refused probe's stack trace out of the log
 session.py        the life cycle of a session, in either era
 legacy/           sessions with legacy servers
 modern/           sessions with modern servers

@@ -7,6 +7,7 @@ import structlog
 
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import server_file, write_file
+from bridge.protocol.revisions import Era
 from bridge.upstream.transports.base import Dialect
 
 
@@ -15,56 +16,55 @@ def target_of(server: ServerSettings) -> bytes:
     return hashlib.sha256(msgspec.json.encode([server.command, server.args, server.url])).digest()
 
 
-class _Record(msgspec.Struct):
-    """The format of the state file in which `LearnedFacts` are kept."""
+class Findings(msgspec.Struct, omit_defaults=True):
+    """The format of the file. A release ignores the fields that were added after it."""
 
     version: int
     target: str  # a digest of the command or URL, so that another server of this name starts afresh
     interactive: bool = False
-    dialect: Dialect | None = None
+    dialect: Dialect | None = None  # the one that `era = "auto"` uses
+    speaks: list[Dialect] = []  # at most one of each era
+    lists_legacy: bool = False  # its reply to `server/discover` names a legacy revision
+    refuses: Era | None = None
+    build: str = ""  # a digest of its `serverInfo`. If that changes, a refusal may no longer hold
+    needs: dict[Era, dict[str, Era]] = {}  # by the client's era, then by method and name, oldest first
+    slowest_probe: float = 0  # seconds
 
 
-class LearnedFacts:
-    """A server's dialect, and whether it asks questions, kept across restarts.
-
-    If the file is lost, they are just learned again.
-    """
+class FindingsFile:
+    """Keeps a server's findings across restarts. If the file is lost, they are just learned again."""
 
     def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
         target = target_of(server).hex()
         self._log = structlog.get_logger().bind(server=server.name)
         self._path = server_file(state_dir, server.name, f".{target[:8]}.json")
-        self._record = _Record(1, target)
+        self.findings = Findings(1, target)
+        self._saved = b""
         if self._path:
             try:
-                stored = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=_Record)
+                stored = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=Findings)
             except FileNotFoundError:
                 return
             except (OSError, ValueError) as cause:
                 self._log.warning("ignored an unreadable state file", path=str(self._path), why=str(cause))
                 return
             if (stored.version, stored.target) == (1, target):
-                self._record = stored
+                self.findings = _completed(stored)
+                self._saved = msgspec.json.encode(self.findings)
 
-    @property
-    def has_asked(self) -> bool:
-        return self._record.interactive
-
-    def remember_asking(self) -> None:
-        self._record.interactive = True
-        self._save()
-
-    @property
-    def dialect(self) -> Dialect | None:
-        return self._record.dialect
-
-    def remember_dialect(self, dialect: Dialect) -> None:
-        self._record.dialect = dialect
-        self._save()
-
-    def _save(self) -> None:
-        if self._path:
+    def save(self) -> None:
+        """Write the findings, if they have changed."""
+        if self._path and (data := msgspec.json.encode(self.findings)) != self._saved:
+            self._saved = data
             try:
-                write_file(self._path, msgspec.json.encode(self._record))
+                write_file(self._path, data)
             except OSError as cause:
                 self._log.warning("could not write a state file", path=str(self._path), why=cause.strerror)
+
+
+def _completed(stored: Findings) -> Findings:
+    """Fill in what a file with only a `dialect` implies: a legacy one means that the probe failed."""
+    if stored.dialect and not (stored.speaks or stored.refuses):
+        stored.speaks = [stored.dialect]
+        stored.refuses = None if stored.dialect == "modern" else "modern"
+    return stored

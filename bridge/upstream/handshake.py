@@ -1,39 +1,47 @@
-"""Opening an upstream session, which is also how a server's era and transport are found.
+"""Opening an upstream session: making each attempt that the ladder offers, until one succeeds.
 
-Each dialect that the settings allow is tried in turn, the likeliest first. So a server that has been
-upgraded or rolled back is found again by the next session that opens.
+The era that the caller wants is tried first, and the other if that fails. So a server that has been upgraded
+or rolled back is found again by the next session that opens.
+
+A probe that gets no reply in time is not withdrawn, since the server may only be slow to start. If its reply
+comes while `initialize` is being tried, it counts.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import trio
+from msgspec import Struct, structs
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, Reason
 from bridge.core.interface import Client, ClientSessionPeer
-from bridge.protocol import jsonrpc
-from bridge.protocol.capabilities import ServerDescription, from_discover, from_initialize, offer
+from bridge.protocol.capabilities import (
+    ServerDescription,
+    from_discover,
+    from_initialize,
+    offer,
+    plainer,
+    profile_of,
+)
 from bridge.protocol.envelope import BRIDGE_INFO, own_meta
 from bridge.protocol.era_detection import listed_versions
 from bridge.protocol.jsonrpc import Notification, Reply, Request
-from bridge.protocol.raw_json import fields, raw, read
-from bridge.protocol.revisions import (
-    LEGACY,
-    MODERN,
-    MODERN_CODES,
-    NEWEST_LEGACY,
-    NEWEST_MODERN,
-    newest_modern,
-)
+from bridge.protocol.raw_json import Fields, as_object, fields, raw, read
+from bridge.protocol.revisions import DRAFTS, LEGACY, NEWEST_LEGACY, Era, newest_modern
 from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.context import UpstreamContext
+from bridge.upstream.ladder import Attempt, FailedAttempt, Ladder
 from bridge.upstream.legacy.question_router import QuestionRouter
 from bridge.upstream.legacy.session import DedicatedSession, SharedSession
 from bridge.upstream.modern.session import ModernSession
 from bridge.upstream.pool.key import PoolKey
+from bridge.upstream.probe_noise import ProbeNoise
 from bridge.upstream.session import Observer, Opened, UpstreamSession
-from bridge.upstream.transports.base import Dialect, InitializeRefused, Rejected
 
-_PROBE_WAIT = 5  # seconds for `server/discover` on stdio, where some legacy servers never answer it
+# In seconds
+_PROBE_WAIT = 5  # for `server/discover`, which some legacy servers never answer
+_OUT_OF_ORDER = 0.5  # for a late probe's reply, once `initialize` has been answered
+_SPARE_AFTER = 20  # of silence from a process that has read both requests
 
 
 class _Opening:
@@ -45,9 +53,11 @@ class _Opening:
         self._context = context
         self._questions = questions
         self._client_session = client_session
+        self.was_asked = False
 
     def on_message(self, message: Request | Notification, via_request: int | None) -> None:
         if isinstance(message, Request):
+            self.was_asked = True
             self._questions.take(message, None)
         elif message.method == "notifications/cancelled":
             self._questions.on_cancelled(message)
@@ -66,177 +76,340 @@ class _Opening:
         """Do nothing: the handshake's request fails, and it decides what comes next."""
 
 
+class _Link:
+    """A connection that a handshake has made, and the task that runs its transport."""
+
+    questions: QuestionRouter
+    opening: _Opening
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.attempts = 0
+        self.scope = trio.CancelScope()
+        self.ended = trio.Event()
+
+
+class _Success(Struct, frozen=True):
+    """An attempt that the server has accepted."""
+
+    attempt: Attempt
+    link: _Link
+    description: ServerDescription
+    lists_legacy: bool = False  # a modern server says that it speaks a legacy revision too
+
+
+class _SilentProbe(Struct, frozen=True):
+    """A `server/discover` that had no reply in time, and may yet get one."""
+
+    attempt: Attempt
+    link: _Link
+    pending: PendingRequest
+    sent_at: float
+
+
 class Handshake:
     """Connects to a server, finds a dialect that it speaks, and builds the right kind of upstream session."""
 
     _nursery: trio.Nursery
-    _questions: QuestionRouter  # of the latest connection
 
-    def __init__(self, context: UpstreamContext, key: PoolKey, client: Client) -> None:
-        """Prepare to open a session for `client`. `key` is its pool's, if the server proves legacy."""
-        self.client_session = client.client_session if key.client_session else None
+    def __init__(self, context: UpstreamContext, key: PoolKey, client: Client, era: Era) -> None:
+        """Prepare to open a session for `client`, in `era` if possible. `key` is its legacy pool's."""
         self._context = context
-        self._settings = context.settings
-        self._key = key
-        if self.client_session:
-            revision, capabilities = client.revision, raw(context.offers.declared(client))
-        else:
-            revision, capabilities = NEWEST_LEGACY, raw(offer(key.profile))
-        info = client.info if self.client_session and client.info else BRIDGE_INFO
-        self._initialize_params = fields(
-            protocolVersion=revision.name, capabilities=capabilities, clientInfo=info
-        )
-        self._connection: Connection | None = None
-        self._transport_task: tuple[trio.CancelScope, trio.Event] | None = None  # to stop it, and await it
-        self._silent_probe: PendingRequest | None = None
+        self._ladder = Ladder(context.settings, context.eras, era, context.connector.runs_server)
+        self._noise = ProbeNoise(context.server_log)
+        self._links: list[_Link] = []  # those that have not been dropped, the latest last
+        self._attempt: Attempt | None = None  # the latest
+        self._silent: _SilentProbe | None = None
         self._aborted: BridgeError | None = None
+        self._serve(key, client)
 
-    async def run(self, nursery: trio.Nursery, pool_for: Callable[[PoolKey], Observer]) -> UpstreamSession:
-        """Open the session, whose transport then runs in `nursery`. Raises `BridgeError`."""
-        self._nursery = nursery
-        with trio.move_on_after(self._settings.start_timeout) as timeout:
-            dialect, description = await self._try_each_dialect()
-        if timeout.cancelled_caught:
-            text = f"The server did not start within start_timeout ({self._settings.start_timeout:g} s)."
-            raise self._settings.error("start_failed", text, may_have_run=False)
-        context, connection = self._context, self._connection
-        assert connection
-        if connection.closed:
-            raise connection.closed
-        context.note_dialect(dialect)
-        key = context.pool_key(self._key)
-        opened = Opened(context, key, connection, context.with_settings(description), pool_for(key), nursery)
-        if dialect == "modern":
-            return ModernSession(opened)
-        if self.client_session:
-            return DedicatedSession(opened, self._questions, self.client_session)
-        return SharedSession(opened, self._questions)
+    def _serve(self, key: PoolKey, client: Client) -> None:
+        self.key, ladder = key, self._ladder
+        self.client_session = client.client_session if key.client_session else None
+        self._info = client.info if self.client_session and client.info else BRIDGE_INFO
+        ladder.client_era = client.era
+        ladder.revision = client.revision if self.client_session else NEWEST_LEGACY
+        ladder.capabilities = self._capabilities(key, client)
+
+    def _capabilities(self, key: PoolKey, client: Client) -> Fields:
+        if key.client_session:
+            return self._context.offers.declared(client)
+        return as_object(raw(offer(key.profile))) or {}
+
+    def hand_to(self, key: PoolKey, client: Client) -> bool:
+        """Open the session for another client in place of the first. False if it is too late for that."""
+        if self._aborted or any(link.opening.was_asked for link in self._links):
+            return False
+        if self._attempt and self._attempt.dialect != "modern":  # the first client's offer is on its way
+            offered, wanted = self._ladder.capabilities, self._capabilities(key, client)
+            if profile_of(offered) != profile_of(wanted):
+                return False
+        self._serve(key, client)
+        for link in self._links:
+            self._route_questions(link)
+        return True
 
     def abort(self, why: str) -> None:
         """Make `run` fail, whether or not it has begun."""
-        self._aborted = self._settings.error("interrupted", why, may_have_run=True)
-        if self._connection:
-            self._connection.close(self._aborted)
+        self._aborted = self._context.settings.error("interrupted", why, may_have_run=True)
+        for link in self._links:
+            link.connection.close(self._aborted)
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._aborted is not None
 
     def stderr_tail(self) -> str:
-        return self._connection.transport.stderr_tail() if self._connection else ""
+        return self._links[-1].connection.transport.stderr_tail() if self._links else ""
 
-    async def _try_each_dialect(self) -> tuple[Dialect, ServerDescription]:
-        refusals: dict[Dialect, BridgeError] = {}
-        for dialect in sorted(self._context.dialects, key=lambda dialect: dialect != self._context.dialect):
-            try:
-                return dialect, await (self._probe() if dialect == "modern" else self._legacy(dialect))
-            except Rejected as refusal:
-                refusals[dialect] = refusal
-        if self._silent_probe and self._connection and not self._connection.closed:
-            try:  # it may be a modern server that was slow to start
-                return "modern", await self._judge(self._connection, await self._silent_probe.reply())
-            except Rejected:
-                pass
-        raise refusals.get("legacy") or refusals.popitem()[1]
-
-    async def _connect(self, dialect: Dialect) -> Connection:
-        context, earlier = self._context, self._connection
-        if earlier and not earlier.closed and earlier.transport.runs_server:
-            return earlier  # one process can be tried in both eras, and another may take long to start
-        if earlier and self._transport_task:
-            earlier.close(self._settings.error("interrupted", "Another dialect is next.", may_have_run=False))
-            self._transport_task[0].cancel()
-            await self._transport_task[1].wait()
-        transport = context.connector.new_transport(dialect, self._key.caller)
-        self._connection = connection = Connection(self._settings, transport, context.tap)
-        self._questions = QuestionRouter(
-            context, self._key.profile, self.client_session, connection, self._nursery
-        )
-        connection.handler = _Opening(context, self._questions, self.client_session)
-        self._silent_probe = None
-        self._transport_task = trio.CancelScope(), trio.Event()
-        await self._nursery.start(self._run_transport, connection, *self._transport_task)
-        return connection
-
-    async def _run_transport(
-        self,
-        connection: Connection,
-        scope: trio.CancelScope,
-        ended: trio.Event,
-        task_status: trio.TaskStatus[None],
-    ) -> None:
+    async def run(self, nursery: trio.Nursery, pool_for: Callable[[PoolKey], Observer]) -> UpstreamSession:
+        """Open the session, whose transport then runs in `nursery`. Raises `BridgeError`."""
+        self._nursery, context, success = nursery, self._context, None
         try:
-            with scope:
-                if self._aborted:
-                    raise self._aborted
-                await connection.transport.run(connection, task_status=task_status)
+            with trio.move_on_after(context.settings.start_timeout):
+                success = await self._climb()
         finally:
-            ended.set()
+            self._report_probe(success)
+        if success is None:
+            raise self._timed_out()
+        link, description = success.link, context.with_settings(success.description)
+        for other in [each for each in self._links if each is not link]:
+            self._drop(other)
+        if link.connection.closed:
+            raise link.connection.closed
+        context.eras.note_opened(
+            success.attempt.dialect, description, self._ladder.failed_eras, success.lists_legacy
+        )
+        key = self.key.in_era(description.era)
+        opened = Opened(
+            context, key, link.connection, context.with_settings(description), pool_for(key), nursery
+        )
+        if description.era == "modern":
+            return ModernSession(opened)
+        if self.client_session:
+            return DedicatedSession(opened, link.questions, self.client_session)
+        return SharedSession(opened, link.questions)
 
-    def _message(self, reply: Reply) -> str:
-        return self._settings.redact(read(reply.body, "message", str) or "it lists no modern revision.")[:200]
+    def _report_probe(self, success: _Success | None) -> None:
+        """Log one line for a refused probe, in place of what the server may have written about it."""
+        for link in self._links:
+            link.connection.transport.stderr_filter = None
+        probes = [failure for failure in self._ladder.failures if failure.attempt.dialect == "modern"]
+        was_refused = bool(probes and success and success.description.era == "legacy")
+        left_out = self._noise.release(was_refused)
+        if was_refused:
+            reply, status = probes[-1].reply, probes[-1].cause.http_status
+            details = {"code": reply and reply.code, "status": status, "stderr_lines_left_out": left_out}
+            self._context.log.info("the server refused the probe", **{k: v for k, v in details.items() if v})
 
-    def _rejected(self, text: str) -> Rejected:
-        return Rejected(self._settings.name, "start_failed", text, may_have_run=False)
+    def _timed_out(self) -> BridgeError:
+        settings, attempt = self._context.settings, self._attempt
+        text = f"The server did not start within start_timeout ({settings.start_timeout:g} s)."
+        cause = self._failure(text)
+        advice = "If it is slow to start, raise start_timeout."
+        if attempt and all(failure.attempt != attempt for failure in self._ladder.failures):
+            self._ladder.failures.append(FailedAttempt(attempt, cause))
+            if self._silent and self._context.connector.runs_server:
+                advice += ' If server/discover makes it hang, set era = "legacy".'
+        return self._failure(f"{text} {self._ladder.tried} {advice}")
+
+    # The attempts
+
+    async def _climb(self) -> _Success:
+        ladder = self._ladder
+        while (attempt := ladder.next()) or self._silent:
+            result = await (self._try_with_spare(attempt) if attempt else self._late_result())
+            if self._aborted:
+                raise self._aborted
+            if isinstance(result, _Success):
+                return result
+            ladder.failures.append(result)
+            if self._silent and isinstance(self._silent.pending.outcome, Reply):
+                if isinstance(late := await self._late_result(), _Success):
+                    return late
+                if late.reply and listed_versions(late.reply):
+                    ladder.failures.append(late)
+        raise ladder.error()
+
+    async def _try_with_spare(self, attempt: Attempt) -> _Success | FailedAttempt:
+        """Make an attempt. If the probe seems to have hung the process, make it on a second one as well.
+
+        The first is not stopped, since it may be a launcher that reads its input while the server starts.
+        """
+        probe, settings = self._silent, self._context.settings
+        results: list[_Success | FailedAttempt] = []
+        if not probe or settings.sessions == "single" or settings.max_sessions == 1:
+            return await self._try(attempt)
+
+        async def try_spare() -> None:
+            await trio.sleep_until(probe.sent_at + min(_SPARE_AFTER, settings.start_timeout * 2 / 3))
+            connection = probe.link.connection
+            if not (connection.closed or probe.pending.outcome) and connection.transport.has_read_all():
+                result = await self._try(structs.replace(attempt, new_process=True), beside=True)
+                if isinstance(result, _Success):
+                    results.append(result)
+                    nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(try_spare)
+            results.append(await self._try(attempt))
+            nursery.cancel_scope.cancel()
+        return results[0]
+
+    async def _try(self, attempt: Attempt, beside: bool = False) -> _Success | FailedAttempt:
+        try:
+            link = await (self._new_link(attempt) if beside else self._connect(attempt))
+        except BridgeError as cause:
+            return FailedAttempt(attempt, cause, was_sent=False)
+        self._attempt, reused = attempt, link.attempts > 0
+        link.attempts += 1
+        try:
+            if attempt.dialect == "modern":
+                return self._judge_probe(attempt, link, await self._probe(attempt, link), reused)
+            return await self._initialize(attempt, link, reused)
+        except BridgeError as cause:
+            return FailedAttempt(attempt, link.connection.closed or cause, reused=reused)
 
     async def _first_reply(self, connection: Connection, pending: PendingRequest) -> Reply:
-        connection.takes_stray_errors = pending.id
+        # A stray error may be the late reply to a probe.
+        is_ambiguous = self._silent and self._silent.link.connection is connection
+        connection.takes_stray_errors = None if is_ambiguous else pending.id
         try:
             return await pending.reply()
-        except BridgeError as cause:
-            if cause.reason == "server_exited":
-                raise self._rejected(str(cause)) from None  # some servers exit at an unknown method
-            raise
         finally:
             connection.takes_stray_errors = None
 
-    async def _probe(self) -> ServerDescription:
-        """Try the modern dialect, by sending `server/discover`."""
-        connection = await self._connect("modern")
-        pending = connection.start("server/discover", fields(_meta=own_meta(NEWEST_MODERN)))
+    async def _probe(self, attempt: Attempt, link: _Link) -> Reply:
+        connection, settings, eras = link.connection, self._context.settings, self._context.eras
+        connection.transport.stderr_filter = self._noise.admits
+        sent_at = trio.current_time()
+        pending = connection.start("server/discover", fields(_meta=own_meta(attempt.revision)))
         # Once `initialize` has been refused, or if it may not be sent, there is nothing else to try.
-        may_give_up = (
-            connection.transport.may_stay_silent
-            and self._context.modern
-            and "legacy" in self._context.dialects
-        )
-        with trio.move_on_after(_PROBE_WAIT if may_give_up else self._settings.start_timeout):
-            return await self._judge(connection, await self._first_reply(connection, pending))
-        self._silent_probe = pending
-        raise self._rejected("The server did not answer server/discover.")
+        may_give_up = len(self._ladder.dialects) > 1 and not self._ladder.failures
+        wait = min(_PROBE_WAIT + 2 * eras.slowest_probe, settings.start_timeout / 2)
+        with trio.move_on_after(wait if may_give_up else settings.start_timeout):
+            if not (reply := await self._first_reply(connection, pending)).failed:
+                eras.note_probe_time(trio.current_time() - sent_at)
+            return reply
+        self._silent = _SilentProbe(attempt, link, pending, sent_at)
+        reason: Reason = "start_failed" if connection.transport.may_stay_silent else "timeout"
+        raise settings.error(reason, "The server did not answer server/discover.", may_have_run=False)
 
-    async def _judge(self, connection: Connection, reply: Reply) -> ServerDescription:
-        """Read the reply to `server/discover`. Raises `Rejected` if another dialect is worth trying."""
-        if reply.failed and (revision := newest_modern(listed_versions(reply))):
-            reply = await connection.request("server/discover", fields(_meta=own_meta(revision)))
-        versions = listed_versions(reply)
+    def _judge_probe(
+        self, attempt: Attempt, link: _Link, reply: Reply, reused: bool = False
+    ) -> _Success | FailedAttempt:
+        versions, settings = listed_versions(reply), self._context.settings
         if not reply.failed and (revision := newest_modern(versions)):
-            return from_discover(revision, reply.body, self._settings.name)
-        if versions and not set(versions) & {*MODERN, *LEGACY}:
+            description = from_discover(revision, reply.body, settings.name)
+            return _Success(attempt, link, description, bool(LEGACY.keys() & set(versions)))
+        if versions and not LEGACY.keys() & set(versions) and not newest_modern(versions):
             text = f"The server speaks only {', '.join(versions)[:200]}, which the bridge does not."
-            raise self._settings.error("start_failed", text, may_have_run=False)
-        text = f"The server refused server/discover: {self._message(reply)}"
-        if reply.code in (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY):
-            raise self._settings.error("start_failed", text, may_have_run=False)
-        raise self._rejected(text)
+        else:
+            text = (
+                f"The server refused server/discover: {self._said(reply) or 'it lists no modern revision.'}"
+            )
+        return FailedAttempt(attempt, self._failure(text), reply, reused)
 
-    async def _legacy(self, dialect: Dialect) -> ServerDescription:
-        earlier = self._connection
-        connection = await self._connect(dialect)
+    async def _late_result(self) -> _Success | FailedAttempt:
+        """Wait for the reply to the probe that was silent."""
+        probe = self._silent
+        assert probe
         try:
-            return await self._initialize(connection)
-        except BridgeError:
-            if connection is not earlier or not connection.closed:
-                raise
-        # The earlier `server/discover` made the process exit after a delay, so a new one is started.
-        return await self._initialize(await self._connect(dialect))
+            reply = await probe.pending.reply()
+        except BridgeError as cause:
+            self._silent = None
+            return FailedAttempt(probe.attempt, cause)
+        self._silent = None
+        if isinstance(result := self._judge_probe(probe.attempt, probe.link, reply), _Success):
+            self._context.eras.note_late_probe(trio.current_time() - probe.sent_at)
+        return result
 
-    async def _initialize(self, connection: Connection) -> ServerDescription:
-        pending = connection.start("initialize", self._initialize_params)
-        # A stray error may be the late reply to a probe.
-        reply = await (pending.reply() if self._silent_probe else self._first_reply(connection, pending))
-        if reply.failed:
-            wrong_era = reply.code in (jsonrpc.METHOD_NOT_FOUND, *MODERN_CODES)
-            text = f"The server refused initialize: {self._message(reply)}"
-            kind = Rejected if wrong_era else InitializeRefused
-            raise kind(self._settings.name, "start_failed", text, may_have_run=False)
-        if (name := read(reply.body, "protocolVersion", str) or "") not in LEGACY:
-            raise self._rejected(f"The server answered initialize with revision {name[:40]!r}.")
+    async def _initialize(self, attempt: Attempt, link: _Link, reused: bool) -> _Success | FailedAttempt:
+        settings, connection, offered = self._context.settings, link.connection, self._ladder.capabilities
+        if attempt.capabilities == "plain":
+            offered = plainer(offered, attempt.revision)
+        params = fields(protocolVersion=attempt.revision.name, capabilities=offered, clientInfo=self._info)
+        pending = connection.start("initialize", params)
+        with self._noise.until_crash() as wait:
+            reply = await self._first_reply(connection, pending)
+        if wait.cancelled_caught:
+            text = "The server crashed at server/discover."
+            connection.close(cause := settings.error("server_exited", text, may_have_run=False))
+            raise cause
+        name = read(reply.body, "protocolVersion", str) or ""
+        if reply.failed or (revision := LEGACY.get(DRAFTS.get(name, name))) is None:
+            text = f"The server answered initialize with revision {name[:40]!r}."
+            text = f"The server refused initialize: {self._said(reply)}" if reply.failed else text
+            return FailedAttempt(attempt, self._failure(text), reply, reused)
+        if self._silent and (modern := await self._modern_after_all(link)):
+            return modern
         await connection.begin(name, Notification("notifications/initialized"))
-        return from_initialize(LEGACY[name], reply.body, self._settings.name)
+        return _Success(attempt, link, from_initialize(revision, reply.body, settings.name))
+
+    async def _modern_after_all(self, initialized: _Link) -> _Success | None:
+        """The late probe's success, if the server has accepted that as well as `initialize`."""
+        late = None
+        with trio.move_on_after(_OUT_OF_ORDER):
+            late = await self._late_result()
+        if not isinstance(late, _Success):
+            return None
+        if late.link is not initialized:
+            return late
+        # One process has had both requests. Some SDKs then keep to the first one's era, and some to the last.
+        with suppress(BridgeError), trio.move_on_after(_PROBE_WAIT):
+            params = fields(_meta=own_meta(late.description.revision))
+            if not (await initialized.connection.request("server/discover", params)).failed:
+                return late
+        return None
+
+    def _failure(self, text: str) -> BridgeError:
+        return self._context.settings.error("start_failed", text, may_have_run=False)
+
+    def _said(self, reply: Reply) -> str:
+        return self._context.settings.redact(read(reply.body, "message", str) or "")[:200]
+
+    # Connections
+
+    async def _connect(self, attempt: Attempt) -> _Link:
+        for link in list(self._links):
+            connection = link.connection
+            if connection.transport.runs_server and not (connection.closed or attempt.new_process):
+                return link  # one process can have several attempts, and another may take long to start
+            if connection.transport.runs_server or not (self._silent and self._silent.link is link):
+                self._drop(link)
+                await link.ended.wait()
+        return await self._new_link(attempt)
+
+    async def _new_link(self, attempt: Attempt) -> _Link:
+        context = self._context
+        transport = context.connector.new_transport(attempt.dialect, self.key.caller)
+        link = _Link(Connection(context.settings, transport, context.tap))
+        self._route_questions(link)
+        self._links.append(link)
+        await self._nursery.start(self._run_transport, link)
+        return link
+
+    def _route_questions(self, link: _Link) -> None:
+        context, connection = self._context, link.connection
+        link.questions = QuestionRouter(
+            context, self.key.profile, self.client_session, connection, self._nursery
+        )
+        connection.handler = link.opening = _Opening(context, link.questions, self.client_session)
+
+    def _drop(self, link: _Link) -> None:
+        settings = self._context.settings
+        link.connection.close(settings.error("interrupted", "Another attempt is next.", may_have_run=False))
+        link.scope.cancel()
+        self._links.remove(link)
+        self._noise.forget_crash()
+        if self._silent and self._silent.link is link:
+            self._silent = None
+
+    async def _run_transport(self, link: _Link, task_status: trio.TaskStatus[None]) -> None:
+        try:
+            with link.scope:
+                if self._aborted:
+                    raise self._aborted
+                await link.connection.transport.run(link.connection, task_status=task_status)
+        finally:
+            link.ended.set()

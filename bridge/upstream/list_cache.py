@@ -14,6 +14,7 @@ from bridge.protocol.notifications import LIST_CHANGES
 from bridge.protocol.raw_json import as_object, canonical, fields, read, size_of, without
 from bridge.protocol.revisions import LISTS, TRACE_CONTEXT
 from bridge.upstream.context import UpstreamContext
+from bridge.upstream.pool.era_choice import EraChoice
 from bridge.upstream.pool.lease import Lease
 from bridge.upstream.session import CacheTerms, UpstreamSession
 
@@ -34,8 +35,9 @@ class _Page(Struct, frozen=True):
 class ListCache:
     """Serves a generation's lists until they expire or change, or their upstream session ends."""
 
-    def __init__(self, context: UpstreamContext) -> None:
+    def __init__(self, context: UpstreamContext, choice: EraChoice) -> None:
         self._context = context
+        self._choice = choice
         self._pages: dict[Hashable, _Page] = {}  # oldest first
         self._size = 0
         self._in_flight: SingleFlight[Outcome] = SingleFlight()
@@ -51,14 +53,14 @@ class ListCache:
     def _keys(self, call: Call) -> tuple[Hashable, Hashable]:
         """The key of a private page, and that of a public one."""
         request = call.method, canonical([call.params, without(call.meta, *TRACE_CONTEXT)])
-        private, public = self._context.list_audiences(call.client)
+        private, public = self._context.list_audiences(call.client, self._choice.home_of(call.client))
         return (request, private), (request, public)
 
     def applies(self, call: Call) -> bool:
         settings = self._context.settings
         if call.method not in LISTS or not settings.list_ttl or settings.forward_auth:
             return False
-        return not self._context.is_dedicated(call.client)
+        return not self._choice.is_dedicated(call.client)
 
     async def serve(self, call: Call, fetch: Callable[[], Awaitable[Outcome]]) -> Outcome:
         keys, version = self._keys(call), self._version(call)
@@ -69,7 +71,7 @@ class ListCache:
                 reply = page.session.from_cache(page.outcome.reply, terms.ttl - age)
                 return structs.replace(page.outcome, reply=reply, age=age)
         # Until the era is known, a legacy client may yet get its own upstream session, and so its own list.
-        client_session = None if self._context.has_opened else call.client.client_session
+        client_session = None if self._context.eras.has_opened else call.client.client_session
         alone = client_session.nonce if client_session else None
         return await self._in_flight.share((keys[0], version, alone, call.client.caller), fetch)
 
@@ -84,7 +86,7 @@ class ListCache:
         key = public if terms.public else private
         if terms.keep_order:
             outcome = structs.replace(outcome, reply=self._in_stable_order(key, call.method, outcome.reply))
-        if terms.ttl > 0 and not self._context.is_outdated(session.key):
+        if terms.ttl > 0 and session.description.era == self._choice.home_of(call.client):
             size = sum(map(size_of, (outcome.reply.body, call.params, call.meta)))
             size += len(call.client.capabilities)
             self._store(key, _Page(outcome, session, terms, version, asked_at, _OVERHEAD + size))

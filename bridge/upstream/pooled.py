@@ -32,8 +32,9 @@ from bridge.protocol.jsonrpc import Notification
 from bridge.protocol.notifications import Filter
 from bridge.protocol.questions import LIST_ROOTS, Question
 from bridge.protocol.raw_json import canonical
-from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS
+from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS, Era
 from bridge.upstream.context import UpstreamContext
+from bridge.upstream.era_recovery import EraRecovery
 from bridge.upstream.list_cache import ListCache
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose
@@ -51,7 +52,9 @@ class PooledUpstream(Upstream):
         self._settings = context.settings
         self._offers = context.offers
         self._pools = PoolSupervisor(context)
-        self._lists = ListCache(context)
+        self._choice = self._pools.choice
+        self._recovery = EraRecovery(context, self._choice, self._session_in)
+        self._lists = ListCache(context, self._choice)
         self._unreachable: BridgeError | None = None
         # What a legacy server told earlier clients, so that `initialize` alone starts no process.
         self._descriptions: BoundedDict[object, ServerDescription] = BoundedDict(limits.KNOWN_DESCRIPTIONS)
@@ -68,6 +71,11 @@ class PooledUpstream(Upstream):
     @property
     def stopping(self) -> bool:
         return self._pools.stopped is not None
+
+    @property
+    def sessions(self) -> list[UpstreamSession]:
+        """The upstream sessions that have opened, and have not closed."""
+        return [slot.session for slot in self._pools.slots if slot.session]
 
     def stats(self) -> Stats:
         return Stats([slot.info for slot in self._pools.slots], self._pools.queued)
@@ -107,7 +115,7 @@ class PooledUpstream(Upstream):
         # With `forward_auth`, only the server knows whether a token is still good.
         if not self._offers.has_own_session(client) or self._settings.forward_auth:
             return await self._describe(client)
-        known = None if self._context.modern else self._descriptions.get(_kind_of(client))
+        known = self._descriptions.get(_kind_of(client)) if self._choice.is_dedicated(client) else None
         return known or await self._describing.share(_kind_of(client), partial(self._describe, client))
 
     async def _describe(self, client: Client) -> ServerDescription:
@@ -119,18 +127,19 @@ class PooledUpstream(Upstream):
         return outcome.server
 
     async def tell(self, client: Client, notification: Notification) -> None:
-        if self._context.is_dedicated(client):
+        if self._offers.has_own_session(client):
             for session in self._pools.open_sessions(self._offers.legacy_key(client)):
                 session.tell(client, notification)
-        elif notification.method not in SESSION_NOTIFICATIONS and is_sendable(notification.method):
+        is_general = notification.method not in SESSION_NOTIFICATIONS and is_sendable(notification.method)
+        if is_general and not self._choice.is_dedicated(client):
             (await self._any_session(client)).tell(client, notification)
 
     @asynccontextmanager
     async def listen(self, client: Client, wanted: Filter, sink: Sink) -> AsyncIterator[Subscription]:
         """Subscribe on one upstream session, for as long as that lasts."""
-        if self._context.is_dedicated(client) and not wanted.resource_subscriptions:
+        if self._choice.is_dedicated(client) and not wanted.resource_subscriptions:
             # The client gets all that its own upstream session sends, so none need be kept open for this.
-            yield Subscription(wanted, ended=self._context.era_changed)
+            yield Subscription(wanted, ended=self._context.eras.changed)
             return
         try:
             session, subscriber = await self._subscribe(client, wanted, sink)
@@ -159,7 +168,8 @@ class PooledUpstream(Upstream):
                 slot.session.abandon(origin)
 
     def keep_alive(self, client: Client) -> None:
-        for session in self._pools.open_sessions(self._offers.legacy_key(client)):
+        key = self._offers.legacy_key(client)
+        for session in self._pools.open_sessions(key) + self._pools.open_sessions(key.in_era("modern")):
             session.keep_alive()
 
     def forget(self, client: Client) -> None:
@@ -189,9 +199,9 @@ class PooledUpstream(Upstream):
         client = call.client
         if call.method not in ASKING or client.era == "legacy" or not self._offers.asks_upfront(client):
             return b""
-        if self._context.modern:  # which is only a guess until a session has opened
+        if not self._context.eras.has_opened and self._choice.home_of(client) == "modern":  # only a guess
             await self._any_session(structs.replace(client, handle=b""))
-        if self._context.modern or call.resumes:
+        if call.resumes or (self._context.eras.needed_by(call) or self._choice.home_of(client)) == "modern":
             return b""
         answer = await peer.ask(Question(LIST_ROOTS))
         if answer.failed:
@@ -199,18 +209,38 @@ class PooledUpstream(Upstream):
         return canonical({"roots": answer.body["roots"]})
 
     async def _call(self, call: Call, peer: CallPeer | None, roots: bytes = b"") -> Outcome:
-        first_refusal = math.inf
+        """Run a call. It is sent again only if the server has refused it before running it."""
+        first_refusal, changed_era, recovery = math.inf, False, self._recovery
         while True:
-            async with self._lease(call, peer, roots, Purpose.CALL) as (session, lease):
+            key = self._key(call.client, roots, Purpose.CALL)
+            async with self._pools.lease(key, call, peer, Purpose.CALL) as (session, lease):
                 try:
-                    return await self._attempt(session, lease, call)
-                except SessionGone:
-                    # A restart loses every session at once, so only a newer session's refusal fails the call.
-                    client_session = call.client.client_session
-                    if session.opened_at >= first_refusal or (client_session and client_session.ended):
+                    outcome = await self._attempt(session, lease, call)
+                    if changed_era or not await recovery.is_refusal(session, lease, call, outcome.reply):
+                        break
+                except SessionGone as gone:
+                    if call.client.client_session and call.client.client_session.ended:
                         raise
-                    first_refusal = min(first_refusal, trio.current_time())
-                    session.retire()
+                    # A restart loses every session at once, so only a newer session's refusal fails the call.
+                    if session.opened_at < first_refusal:
+                        first_refusal = min(first_refusal, trio.current_time())
+                        session.retire()
+                        continue
+                    may_change = session.key.modern and gone.http_status and not changed_era
+                    if not (may_change and await recovery.refuses_all(session, lease, call, gone.reply)):
+                        raise
+                changed_era = True
+                recovery.give_up_era(session)
+                self._pools.leave_refused_era()
+        sign = recovery.sign_in(call, outcome)
+        if sign and (error := await recovery.explain(key, call, outcome, sign)):
+            raise error
+        return outcome
+
+    async def _session_in(self, key: PoolKey, call: Call, era: Era) -> UpstreamSession:
+        nothing = Call(call.client, "", {})
+        async with self._pools.lease(key, nothing, None, Purpose.OTHER, era) as (session, _):
+            return session
 
     async def _any_session(self, client: Client, purpose: Purpose = Purpose.OTHER) -> UpstreamSession:
         async with self._lease(Call(client, "", {}), None, b"", purpose) as (session, _):
@@ -233,6 +263,7 @@ class PooledUpstream(Upstream):
     async def _attempt(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
         if session.client_session and not session.has_served:
             self._descriptions[_kind_of(call.client)] = session.description
+        outcome = None
         try:
             with lease.start_clock():
                 if self._lists.applies(call):
@@ -248,6 +279,9 @@ class PooledUpstream(Upstream):
             if cause.reason == "unreachable":
                 self._unreachable = cause
             raise
+        finally:
+            if lease.does_work and lease.pending and not (outcome and self._recovery.sign_in(call, outcome)):
+                self._choice.note_use(session)
         text = f"The server did not answer within call_timeout ({self._settings.call_timeout:g} s)."
         raise self._settings.error("timeout", text, may_have_run=lease.pending is not None)
 

@@ -25,7 +25,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 import trio
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bridge.core import limits
 from bridge.core.concurrency import Wakeup
@@ -282,6 +282,12 @@ class UpstreamSession(ABC):
         self._closing_for = loss
         self.connection.close(self._settings.error("interrupted", why, may_have_run=True))
 
+    def discard(self) -> None:
+        """Retire a session on which no call has left any state, so that its clients need not be told."""
+        self.last_worked = None
+        self.description = structs.replace(self.description, stateful=False)
+        self.retire()
+
     def keep_for(self, seconds: float | None) -> None:
         """Stay open for the sake of a task that no call is waiting on."""
         self.kept_until = max(self.kept_until, trio.current_time() + (seconds or 0))
@@ -327,6 +333,7 @@ class UpstreamSession(ABC):
         self, lease: Lease, method: str, params: Fields, headers: Mapping[str, str] = {}
     ) -> PendingRequest:
         lease.pending = self.connection.start(method, params, headers)
+        lease.requests += 1
         lease.sent_at = lease.sent_at or trio.current_time()
         if lease.does_work:
             self.last_worked = lease.sent_at

@@ -18,6 +18,8 @@ def check_logs(daemons):
     """Show the end of each log beside a failure. The bridge contains its own bugs, so they show only here."""
     for daemon in daemons:
         print(daemon.log[-8000:])
+        if getattr(daemon, "was_sabotaged", False):
+            continue
         assert "Traceback" not in daemon.log, "the bridge logged a traceback"
         assert not daemon.events("internal error"), "the bridge logged an internal error"
 

@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 
 class Puppet:
     """Options: `era`, `on` (a script per method), `at_start`, `revision`, `capabilities`, `tools`, `newline`,
-    `prompts`, `resources`, `tasks`, `hints`, `modern_revision`;
+    `prompts`, `resources`, `tasks`, `hints`, `modern_revision`, `both`, `refuses_modern_calls`;
     over HTTP also `sse`, `endpoint`, `on_get`, `json`, `resumable`, `event` and `accepted`."""
 
     def __init__(self, home: Path, options):

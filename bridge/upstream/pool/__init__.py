@@ -1,6 +1,7 @@
 """Decides which upstream session a call runs on.
 
 key.py            which calls may share a session, and what its server is offered
+era_choice.py     whether a call goes to its client's legacy pool or to the modern one
 lease.py          leases, and the rule for whose question it is
 queue.py          one pool: its sessions, and the calls that wait for them
 slot.py           the places within `max_sessions`, and which one is taken back

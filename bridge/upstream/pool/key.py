@@ -8,6 +8,7 @@ from bridge.core.interface import ANONYMOUS, Caller, Client
 from bridge.core.settings import ServerSettings
 from bridge.protocol.capabilities import FORM, ROOTS, SAMPLING, SAMPLING_CONTEXT, SAMPLING_TOOLS, URL, Profile
 from bridge.protocol.raw_json import Fields, as_object, canonical, without
+from bridge.protocol.revisions import Era
 from bridge.protocol.tasks import with_extension
 
 _QUESTIONS = frozenset({FORM, URL, SAMPLING, SAMPLING_TOOLS, SAMPLING_CONTEXT})
@@ -22,8 +23,13 @@ class PoolKey(Struct, frozen=True):
     modern: bool = False  # a modern server is told the capabilities with each request
     handle: bytes = b""
 
-    def as_modern(self) -> "PoolKey":
-        return PoolKey(self.caller, modern=True, handle=self.handle)
+    @property
+    def era(self) -> Era:
+        return "modern" if self.modern else "legacy"
+
+    def in_era(self, era: Era) -> "PoolKey":
+        """The pool that serves this legacy pool's clients in `era`."""
+        return PoolKey(self.caller, modern=True, handle=self.handle) if era == "modern" else self
 
 
 class Offers:

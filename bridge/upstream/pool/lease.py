@@ -78,6 +78,7 @@ class Lease:
         self.progress_token = call.progress_token and call.progress_token.copy()  # as the client sent it
         self.number = 0  # replaces the client's progress token on a shared session
         self.pending: PendingRequest | None = None  # its latest request
+        self.requests = 0  # how many it has sent
         self.creation: PendingRequest | None = None  # the request that made it a task, until that is over
         self.lacking: set[str] = set()  # abilities that the server wanted and the client did not declare
         self.sent_at: float | None = None

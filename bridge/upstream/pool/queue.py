@@ -9,7 +9,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import STATE_LOST, Call
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.raw_json import read
-from bridge.protocol.revisions import LISTS
+from bridge.protocol.revisions import LISTS, Era
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.interactivity import Candidate, Trials
 from bridge.upstream.pool.key import PoolKey
@@ -26,6 +26,7 @@ class Waiter:
         self.legacy_key = legacy_key
         self.call = call
         self.lease = lease
+        self.era: Era | None = None  # set if the call wants a session of this era, whatever its client's is
         self.pool: Pool | None = None
         self.askable = False
         self.candidate: Candidate | None = None
@@ -57,6 +58,10 @@ class Pool:
         self._askable = context.offers.can_ask(key)
         self._trials = Trials()
         self._cursors: BoundedDict[int, UpstreamSession] = BoundedDict(limits.KNOWN_CURSORS)
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.waiting or self.sessions or self.starting)
 
     def join(self, waiter: Waiter) -> None:
         """Place a call at once, or queue it."""

@@ -9,8 +9,10 @@ from bridge.core import limits
 from bridge.core.concurrency import Backoff, Wakeup, log_exceptions
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, CallPeer
+from bridge.protocol.revisions import Era
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.handshake import Handshake
+from bridge.upstream.pool.era_choice import EraChoice
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose
 from bridge.upstream.pool.queue import Pool, Waiter
@@ -32,8 +34,8 @@ class PoolSupervisor:
         self.stderr_tail = ""  # of the server that last failed to start
         self._context = context
         self._settings = context.settings
-        self._limit = 1 if context.settings.sessions == "single" else context.settings.max_sessions
         self._pools: dict[PoolKey, Pool] = {}
+        self.choice = EraChoice(context, self._pools)
         self._slots: dict[Slot, None] = {}  # oldest first
         self._unproven: set[Slot] = set()  # those that are starting, or have failed and not yet ended
         self.handles: dict[bytes, PoolKey] = {}  # the key of each open handle's session
@@ -64,6 +66,10 @@ class PoolSupervisor:
         self._queued.wake()
 
     @property
+    def _limit(self) -> int:
+        return 1 if self._settings.sessions == "single" else self._settings.max_sessions
+
+    @property
     def slots(self) -> list[Slot]:
         """The slots whose upstream session is starting, or has not closed."""
         return [slot for slot in self._slots if not slot.is_closed]
@@ -81,21 +87,23 @@ class PoolSupervisor:
         return self._pools[key]
 
     def _drop_if_unused(self, pool: Pool) -> None:
-        if not (pool.waiting or pool.sessions or pool.starting) and self._pools.get(pool.key) is pool:
+        if not pool.is_in_use and self._pools.get(pool.key) is pool:
             del self._pools[pool.key]
 
     @asynccontextmanager
     async def lease(
-        self, legacy_key: PoolKey, call: Call, peer: CallPeer | None, purpose: Purpose
+        self, legacy_key: PoolKey, call: Call, peer: CallPeer | None, purpose: Purpose, era: Era | None = None
     ) -> AsyncIterator[tuple[UpstreamSession, Lease]]:
         """Wait for an upstream session, and hold a lease on it while inside. Raises `BridgeError`.
 
+        With `era`, the session is of that era unless the server proves not to speak it.
         On the way out, a request that is still unanswered is cancelled at the server.
         """
         if self.stopped:
             raise self.stopped.as_not_run()
         lease = Lease(call, peer, self._settings.call_timeout, purpose)
         waiter = Waiter(legacy_key, call, lease)
+        waiter.era = era
         self._enqueue(waiter)
         try:
             if waiter.outcome is None:
@@ -111,7 +119,11 @@ class PoolSupervisor:
                 waiter.pool.waiting.pop(waiter, None)
 
     def _enqueue(self, waiter: Waiter) -> None:
-        pool = self._pool(self._context.pool_key(waiter.legacy_key))
+        key = waiter.legacy_key
+        if key.handle in self.handles:
+            pool = self._pool(self.handles[key.handle])
+        else:
+            pool = self._pool(key.in_era(waiter.era or self.choice.for_call(key, waiter.call)))
         pool.join(waiter)
         if pool.waiting and pool not in self._queues:
             self._queues[pool] = None
@@ -128,6 +140,8 @@ class PoolSupervisor:
             del self._queues[pool]
             self._drop_if_unused(pool)
             return
+        if self._unproven and not pool.sessions:
+            self._take_over_start(pool)
         for session in pool.sessions:
             if session.leases.cancelled:
                 session.review()  # their deadlines come closer when the server turns out to be interactive
@@ -143,24 +157,55 @@ class PoolSupervisor:
         if not pool.starting and (pool.sessions or not self._unproven):
             self._time_out(pool)
 
+    def _take_over_start(self, pool: Pool) -> None:
+        """Give a legacy client the process that is starting for a modern request which has gone.
+
+        A client that gives up on `server/discover` and sends `initialize` would else wait for two starts.
+        """
+        first = next(iter(pool.waiting))
+        key, client = first.legacy_key, first.call.client
+        if not (key.client_session and self._context.connector.runs_server):
+            return
+        for slot in self._unproven:
+            start, waiting = slot.handshake, slot.pool.waiting
+            is_for_modern_client = not (start.key.client_session or start.key.handle)
+            if start.is_aborted or not is_for_modern_client or start.key.caller != key.caller:
+                continue
+            if (slot.pool is not pool and pool.starting) or any(
+                each.legacy_key == start.key for each in waiting
+            ):
+                continue
+            if start.hand_to(key, client):
+                slot.pool.starting -= 1
+                left, slot.pool = slot.pool, pool
+                pool.starting += 1
+                self._drop_if_unused(left)
+            elif not waiting:
+                start.abort("Nobody waits for this start any more.")
+            return
+
     def _grow(self, pool: Pool, wanted: int) -> None:
-        at_once = limits.STARTING_SESSIONS if self._context.has_opened and not self.start_failure else 1
-        while (
-            wanted
-            and len(self._unproven) < at_once
-            and len(self._slots) < self._limit
-            and self._has_room(pool)
-        ):
+        at_once = limits.STARTING_SESSIONS if self._context.eras.has_opened and not self.start_failure else 1
+        while wanted and len(self._unproven) < at_once and not self._is_full(pool) and self._has_room(pool):
             first = next(iter(pool.waiting))
-            slot = Slot(pool, Handshake(self._context, first.legacy_key, first.call.client))
+            slot = Slot(pool, Handshake(self._context, first.legacy_key, first.call.client, pool.key.era))
             self._slots[slot] = None
             self._unproven.add(slot)
             pool.starting += 1
             self._nursery.start_soon(self._run_slot, slot, first.lease.purpose)
             wanted -= 1
-        full = len(self._slots) >= self._limit
-        if full and self._has_room(pool) and wanted > sum(slot.is_closed for slot in self._slots):
+        if (
+            self._is_full(pool)
+            and self._has_room(pool)
+            and wanted > sum(slot.is_closed for slot in self._slots)
+        ):
             reclaim(self._slots, pool, self._context)
+
+    def _is_full(self, pool: Pool) -> bool:
+        if self._context.settings.sessions == "single" and not self._context.connector.runs_server:
+            # A modern URL keeps no session, so it may be used beside the one legacy session.
+            return any(slot.pool.key.modern == pool.key.modern or not slot.session for slot in self._slots)
+        return len(self._slots) >= self._limit
 
     def _has_room(self, pool: Pool) -> bool:
         """Whether a pool may grow. Handles must leave one slot for the session that lists come from."""
@@ -171,7 +216,11 @@ class PoolSupervisor:
     def _time_out(self, pool: Pool) -> None:
         cutoff = trio.current_time() - self._settings.queue_timeout
         if late := [waiter for waiter in pool.waiting if waiter.since <= cutoff]:
-            text = f"No session became free within queue_timeout ({self._settings.queue_timeout:g} s)."
+            bound = f"queue_timeout ({self._settings.queue_timeout:g} s)"
+            text = f"No session became free within {bound}."
+            if pool.is_at_call_limit:
+                most = self._settings.max_concurrent_calls
+                text = f"The server was at max_concurrent_calls ({most}) for all of {bound}."
             pool.fail(late, self._settings.error("busy", text, may_have_run=False))
 
     def _give_up(self, pool: Pool, cause: BridgeError) -> None:
@@ -215,7 +264,9 @@ class PoolSupervisor:
         return session
 
     def _note_failure(self, slot: Slot, failure: BridgeError) -> None:
-        for_one_client = self._context.has_opened or slot.handshake.client_session
+        if slot.handshake.is_aborted and not slot.pool.waiting:
+            return
+        for_one_client = self._context.eras.has_opened or slot.handshake.client_session
         if failure.reply.challenge or (isinstance(failure, InitializeRefused) and for_one_client):
             # One client's token or `initialize` says nothing of the server, and must hold back no other.
             slot.pool.fail(list(slot.pool.waiting), failure)
@@ -241,20 +292,37 @@ class PoolSupervisor:
         if self.start_failure:
             self._backoff.reset()
         self.start_failure = None
-        slot.session, slot.pool = session, self._pool(session.key)
+        wanting, slot.session, slot.pool = slot.pool, session, self._pool(session.key)
         if session.key.handle:
             self.handles[session.key.handle] = session.key
+        is_spare = slot.pool is not wanting and bool(slot.pool.sessions)
         slot.pool.add(session)
-        for pool in [pool for pool in self._pools.values() if self._context.is_outdated(pool.key)]:
-            for outdated in list(pool.sessions):
-                outdated.retire()
-            waiting, pool.waiting = pool.waiting, {}
-            for waiter in waiting:
-                self._enqueue(waiter)
-            self._drop_if_unused(pool)
+        if slot.pool is not wanting:
+            if slot.handshake.key.client_session:
+                self.choice.set_home(slot.handshake.key, session.key.era)
+            self._requeue(wanting)
+        self.leave_refused_era()
+        if is_spare and not session.leases.live:
+            session.retire()
         self._context.log.info(
             "session opened", revision=session.description.revision.name, sessions=len(self._slots)
         )
+
+    def leave_refused_era(self) -> None:
+        """Retire the sessions of an era that the server refuses, and move the calls that wait there."""
+        for pool in [
+            pool for pool in self._pools.values() if not self._context.eras.is_possible(pool.key.era)
+        ]:
+            for outdated in list(pool.sessions):
+                outdated.retire()
+            self._requeue(pool)
+
+    def _requeue(self, pool: Pool) -> None:
+        waiting, pool.waiting = pool.waiting, {}
+        for waiter in waiting:
+            waiter.era = None
+            self._enqueue(waiter)
+        self._drop_if_unused(pool)
 
     def _note_end(self, session: UpstreamSession) -> None:
         cause = session.connection.closed

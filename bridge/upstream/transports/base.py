@@ -138,6 +138,10 @@ class Transport(ABC):
     def abandon(self, id: int) -> None:  # noqa: B027 (where all replies share a pipe, there is nothing to do)
         """Stop listening for a request's reply."""
 
+    def has_read_all(self) -> bool:
+        """Whether the server is known to have read all that was sent, which shows that it has started."""
+        return False
+
     def stderr_tail(self) -> str:
         """The end of the server's stderr, which may explain a failure. It must not reach a client."""
         return ""

@@ -1,10 +1,12 @@
 """The stdio transport: a child process in a process group of its own."""
 
 import errno
+import fcntl
 import os
 import shutil
 import signal
 import subprocess
+import termios
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -227,6 +229,10 @@ class StdioTransport(Transport):
                     self._backlog_bytes -= len(self._backlog.pop(0))
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             await self._report_end()
+
+    def has_read_all(self) -> bool:
+        stdin = cast(trio.lowlevel.FdStream, self._process.stdin)
+        return not any(fcntl.ioctl(stdin.fileno(), termios.FIONREAD, bytes(4)))  # the count of unread bytes
 
     def stderr_tail(self) -> str:
         return self._settings.redact(self._stderr_tail.decode(errors="replace"))[-LINE_BYTES:].strip()

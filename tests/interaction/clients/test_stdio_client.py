@@ -1,9 +1,10 @@
 """A client that launches `mcp-bridge stdio`. tests/system/test_stdio.py has what needs a real process."""
 
 import pytest
+import trio
 
 from tests.support.clients.legacy import LegacyClient
-from tests.support.clients.modern import Client
+from tests.support.clients.modern import Client, elicit
 from tests.support.memory.stdio import launch
 from tests.support.real.stdio import report
 from tests.support.rig import Puppet
@@ -70,3 +71,27 @@ async def test_a_cancel_may_spell_the_id_another_way(machine, tmp_path, id, name
         )
         await settle()
         assert len(puppet.received("notifications/cancelled")) == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--era", "client"]], ids=["auto", "client"])
+@pytest.mark.parametrize("patience", [3, 5, 8])
+async def test_claude_code_reaches_a_slow_server_in_one_start(machine, tmp_path, era, flags, patience):
+    """The messages are those of Claude Code 2.1, which never cancels its discovery."""
+    puppet = Puppet(tmp_path / "puppet", {"era": era, "at_start": [["sleep", 17]]})
+    declared = {"roots": {"listChanged": True}, "elicitation": {"form": {}, "url": {}}}
+    client = LegacyClient("", declared)
+    for launches in (1, 2):  # the second starts from what the first has found
+        began = trio.current_time()
+        async with launch(machine, *flags, "--", *puppet.command) as bridge:
+            await bridge.send(
+                Client("", declared).request("server/discover") | {"id": "server-discover-probe-1"}
+            )
+            await advance(patience)
+            await bridge.send(client.greeting() | {"id": 0})
+            assert [(await bridge.receive())["id"] for _ in range(2)] == ["server-discover-probe-1", 0]
+            initialized = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+            await bridge.send(initialized, client.request("tools/list") | {"id": 1})
+            assert (await bridge.receive())["result"]["tools"] == []
+            await bridge.send(client.call_request(elicit()))
+            assert (await bridge.receive())["method"] == "elicitation/create"
+            assert (trio.current_time() - began < 18.5, len(puppet.pids)) == (True, launches)

@@ -58,9 +58,18 @@ async def test_a_slow_modern_server_is_modern_though_initialize_was_tried(rig, c
 
 
 async def test_a_server_with_only_later_revisions_is_an_error_that_lists_them(rig, client_era):
-    it = rig(on={PROBE: refusal(-32022, supported=["2099-01-01"])})
-    assert "2099-01-01" in (await it.first_reply(client_era)).error["message"]
+    it = rig(era="modern", modern_revision="2099-01-01")
+    assert "speaks only 2099-01-01" in (await it.first_reply(client_era)).error["message"]
+
+
+@pytest.mark.parametrize(
+    "script", [refusal(-32022, supported=["2099-01-01"]), refusal(-32020), refusal(-32021)], ids=range(3)
+)
+async def test_after_a_modern_error_only_a_legacy_client_falls_back(rig, script):
+    it = rig(on={PROBE: script})
+    assert (await it.call()).why == ("start_failed", "not_run")
     assert it.received("initialize") == []
+    assert (await (await it.legacy_client()).call()).report
 
 
 async def test_a_fixed_era_sends_nothing_of_the_other(rig, era, client_era):
@@ -84,8 +93,9 @@ async def test_an_http_refusal_of_the_probe_means_legacy(rig, answer, client_era
 async def test_trouble_is_an_error_and_no_era_is_remembered(rig, status, client_era):
     it = rig(over="http", era="modern")
     intercept(it, PROBE, status, lambda request: error_body("later", -32603, request.message["id"]))
-    assert (await it.first_reply(client_era)).why[1] == "not_run"
-    assert (found(it), posts(it, "initialize")) == ([], [])
+    refused = await it.first_reply(client_era)
+    assert (refused.why[1], "later" in refused.error["message"]) == ("not_run", True)
+    assert found(it) == []
     intercept(it, "nothing")
     assert (await (await it.connect(client_era)).call()).report
     assert found(it) == ["modern"]
@@ -175,7 +185,6 @@ async def test_no_connection_and_then_a_403_settle_no_era(rig, http_puppet, clie
     assert it.daemon.events("found the server's era") == []
     intercept(it, "nothing")
     assert (await (await it.connect(client_era)).call()).report["session"] == "modern"
-    assert posts(it, "initialize") == []
 
 
 async def test_a_url_in_geminis_file_reaches_an_sse_server(site, serve):

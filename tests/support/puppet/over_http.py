@@ -95,7 +95,8 @@ class HttpEndpoint:
         with suppress(ConnectionError):  # the bridge closes connections whenever it likes
             if self.intercept(request):
                 return
-            if is_modern(self.home):
+            is_modern_request = request.headers.get("mcp-protocol-version") == MODERN
+            if is_modern(self.home) or (self.options.get("both") and is_modern_request):
                 await self._serve_modern(request)
             elif self.options.get("sse"):
                 await self._serve_sse(request)

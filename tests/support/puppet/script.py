@@ -96,6 +96,33 @@ class Run:
         if self.session.attempts < count:
             await self.play(script)
 
+    def needs(self, era):
+        """Fail as the Python SDK does when a tool asks in a style that the request's era lacks."""
+        if era == "legacy" and self.session.modern:
+            words = "this transport context has no back-channel for server-initiated requests."
+            self.finish({"error": {"code": -32600, "message": f"Cannot send 'elicitation/create': {words}"}})
+        if era == "modern" and not self.session.modern:
+            self.finish({"error": {"code": -32603, "message": "Handler returned an invalid result"}})
+
+    def era(self):
+        self.answers.append("modern" if self.session.modern else "legacy")
+
+    async def when(self, text, *script):
+        """Play a script only if the request holds this text."""
+        if text in json.dumps(self.request):
+            await self.play(script)
+
+    def go_deaf(self):
+        """Read on, and answer nothing more."""
+        self.session.receive = lambda line: None
+        raise NoReply
+
+    def set_script(self, method, *script):
+        """Give this session another script for a method."""
+        self.session.options = self.session.options | {
+            "on": self.session.options.get("on", {}) | {method: script}
+        }
+
     def raw(self, text):
         """Write a line as it is, with the request's id for $ID."""
         self.session.write(text.replace("$ID", json.dumps(self.id)), self.id)

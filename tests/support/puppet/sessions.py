@@ -54,6 +54,8 @@ class Session:
         method, params = request["method"], request.get("params", {})
         script = params.get("arguments", {}).get("script") or self.options.get("on", {}).get(method, [])
         run = self.new_run(request)
+        if self.modern and method == "tools/call" and (refusal := self.options.get("refuses_modern_calls")):
+            script = [["finish", {"error": {"code": -32600, "message": refusal}}]]
         if self.options.get("tasks") and await self.tasks.serve(self, request, script):
             return
         with suppress(NoReply):
@@ -157,12 +159,31 @@ class ModernSession(Session):
         return reply
 
 
+class BothEras:
+    """A process of both eras. `options["both"]` says how it chooses, as real SDKs do.
+
+    "first": it keeps to the era of the first request. "initialize": it is modern until that is sent.
+    """
+
+    def __init__(self, *arguments):
+        self.legacy, self.modern = Session(*arguments), ModernSession(*arguments)
+        self.note, self.play, self.options = self.legacy.note, self.legacy.play, self.legacy.options
+        self.chosen = None
+
+    def receive(self, line):
+        if json.loads(line).get("method") == "initialize":
+            self.chosen = (self.options["both"] == "first" and self.chosen) or self.legacy
+        self.chosen = self.chosen or self.modern
+        self.chosen.receive(line)
+
+
 def process_session(runtime, home, options, pid, write):
     """Begin the one session of a process. `write(data)` puts bytes on its standard output."""
 
     def write_line(text, about):
         write((text + options.get("newline", "\n")).encode())
 
-    session = (ModernSession if is_modern(home) else Session)(runtime, home, options, str(pid), write_line)
+    kind = ModernSession if is_modern(home) else BothEras if options.get("both") else Session
+    session = kind(runtime, home, options, str(pid), write_line)
     session.note({"mark": "started"})
     return session

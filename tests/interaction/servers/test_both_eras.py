@@ -1,0 +1,184 @@
+"""Servers that speak both eras, with tools that work in only one."""
+
+import pytest
+
+from tests.support.clients.modern import accept, elicit
+from tests.support.puppet.intercept import intercept, own_error
+from tests.support.waiting import advance, gather
+
+OTHER = {"legacy": "modern", "modern": "legacy"}
+WRONG_ERA = ("wrong_era", "unknown")
+
+
+async def use(client, needs):
+    """Call the tool that asks a question in the style of one era."""
+    return await client.converse(["needs", needs], elicit(), answers=[accept()], name=f"{needs}_tool")
+
+
+async def era_of(client):
+    return (await client.call(["era"])).report["answers"][0]
+
+
+async def test_client_serves_each_client_in_its_own_era_and_a_legacy_one_causes_no_probe(rig, over):
+    it = rig("--era", "client", both="first", over=over)
+    old = await it.legacy_client()
+    assert (await use(old, "legacy")).report["answers"] == [accept()]
+    assert it.received("server/discover") == []
+    assert (await use(it.client, "modern")).report["answers"] == [accept()]
+    assert (await era_of(old), await era_of(it.client)) == ("legacy", "modern")
+
+
+async def test_client_translates_for_a_server_of_one_era(rig, era, over, client_era):
+    it = rig("--era", "client", era=era, over=over)
+    for each in (client_era, OTHER[client_era], client_era):
+        assert (await use(await it.connect(each), era)).report["answers"] == [accept()]
+    tried = [entry["method"] for entry in it.journal if entry.get("method") == "initialize"]
+    assert era == "legacy" or len(tried) <= 1
+
+
+async def test_client_means_auto_under_single(rig):
+    it = rig("--era", "client", "--sessions", "single", both="first")
+    assert [await era_of(await it.connect(each)) for each in OTHER] == ["modern", "modern"]
+    assert len(it.pids) == 1
+
+
+async def test_auto_moves_only_the_tool_that_failed_and_runs_no_call_twice(rig, over, client_era):
+    it = rig(both="first", over=over)
+    client = await it.connect(client_era)
+    failed = await use(client, "legacy")
+    assert (failed.why, it.runs) == (WRONG_ERA, 1)
+    assert all(words in failed.error["message"] for words in ("the next call will work", "no back-channel"))
+    for needs in ("legacy", "modern", "legacy"):
+        assert (await use(client, needs)).report["answers"] == [accept()]
+    assert await era_of(client) == "modern"
+
+
+async def test_a_need_is_remembered_for_one_era_of_client(rig, over, client_era):
+    it = rig("--era", "client", both="first", over=over)
+    client, other = await it.connect(client_era), await it.connect(OTHER[client_era])
+    assert (await use(client, OTHER[client_era])).why == WRONG_ERA
+    assert (await use(client, OTHER[client_era])).report["answers"] == [accept()]
+    assert (await use(other, OTHER[client_era])).report["answers"] == [accept()]
+    assert (await era_of(client), await era_of(other)) == (client_era, OTHER[client_era])
+
+
+async def test_a_need_outlives_a_restart(rig, serve, tmp_path):
+    it = rig("--state-dir", tmp_path / "state", both="first")
+    assert (await use(it.client, "legacy")).why == WRONG_ERA
+    await it.daemon.stop()
+    it.attach(serve("--state-dir", tmp_path / "state", *it.target))
+    assert (await use(it.client, "legacy")).report["answers"] == [accept()]
+    assert await era_of(it.client) == "modern"
+
+
+async def test_a_tool_that_is_ported_moves_back(rig):
+    it = rig(both="first")
+    for needs in OTHER:
+        assert (await it.call(["needs", needs])).why == WRONG_ERA
+        assert (await it.call(["needs", needs])).report
+
+
+async def test_the_same_words_in_a_tools_own_error_result_count(rig):
+    it = rig(both="first")
+    text = "'elicitation/create' cannot be sent while serving a request on that revision"
+    failure = ["finish", {"result": {"content": [{"type": "text", "text": text}], "isError": True}}]
+    assert (await it.call(failure)).why == WRONG_ERA
+    assert await era_of(it.client) == "legacy"
+
+
+async def test_the_same_words_in_a_good_result_do_not(rig):
+    it = rig(both="first")
+    content = [{"type": "text", "text": "cannot be sent while serving a request on"}]
+    assert (await it.call(["finish", {"result": {"content": content}}])).result["content"] == content
+    assert await era_of(it.client) == "modern"
+
+
+async def test_the_servers_own_error_stands_if_it_lacks_the_other_era(rig, era, over):
+    it = rig(era=era, over=over)
+    for _ in range(2):
+        assert "data" not in (await it.call(["needs", OTHER[era]])).error
+    assert (it.runs, await era_of(it.client)) == (2, era)
+
+
+async def test_a_fixed_era_never_moves_and_the_log_names_the_setting(rig, era):
+    it = rig("--era", era, both="first")
+    for _ in range(2):
+        assert "data" not in (await it.call(["needs", OTHER[era]])).error
+    [warning] = it.daemon.events(f"a call needs the {OTHER[era]} era")
+    assert f'era = "{OTHER[era]}"' in warning["advice"]
+
+
+@pytest.mark.parametrize("sessions", ["sticky", "single"])
+async def test_a_process_that_holds_state_stays_and_the_error_names_the_era(rig, sessions, client_era):
+    it = rig("--sessions", sessions, both="first")
+    client = await it.connect(client_era)
+    process = (await client.call()).report["session"]
+    for _ in range(2):
+        failed = await use(client, "legacy")
+        assert (failed.why, 'Set era = "legacy"' in failed.error["message"]) == (WRONG_ERA, True)
+    assert ((await client.call()).report["session"], len(it.pids)) == (process, 1)
+
+
+@pytest.mark.parametrize("sessions", ["sticky", "single"])
+async def test_a_process_that_holds_nothing_moves_with_all_its_tools(rig, sessions, client_era):
+    it = rig("--sessions", sessions, both="first")
+    client = await it.connect(client_era)
+    assert "the next call will work" in (await use(client, "legacy")).error["message"]
+    moved = (await use(client, "legacy")).report["session"]
+    assert ((await client.call()).report["session"], await era_of(client)) == (moved, "legacy")
+    await it.until(sessions=1)
+
+
+async def test_a_legacy_client_whose_own_process_moves_keeps_its_session(rig):
+    it = rig("--era", "client", "--sessions", "sticky", both="first")
+    client = await it.legacy_client()
+    assert (await use(client, "modern")).why == WRONG_ERA
+    assert (await use(client, "modern")).report["answers"] == [accept()]
+    assert await era_of(client) == "modern"
+
+
+@pytest.mark.parametrize("sessions", ["sticky", "single"])
+async def test_a_modern_url_holds_no_state_so_one_tool_may_move(rig, sessions, client_era):
+    it = rig("--sessions", sessions, both="first", over="http")
+    client = await it.connect(client_era)
+    assert await era_of(client) == "modern"
+    assert (await use(client, "legacy")).why == WRONG_ERA
+    for needs in ("legacy", "modern", "legacy"):
+        assert (await use(client, needs)).report["answers"] == [accept()]
+    assert list(it.http.sessions) == ["session-1"]
+
+
+async def test_a_legacy_server_that_gains_the_modern_era_stays_until_a_tool_needs_that(rig):
+    it = rig(over="http")
+    assert await era_of(it.client) == "legacy"
+    it.http.options["both"] = "first"
+    await advance(700)
+    assert (await use(it.client, "legacy")).report["answers"] == [accept()]
+    assert (await use(it.client, "modern")).why == WRONG_ERA
+    assert (await use(it.client, "modern")).report["answers"] == [accept()]
+    assert await era_of(it.client) == "legacy"
+
+
+@pytest.mark.parametrize("sessions", ["pooled", "sticky", "single"])
+async def test_calls_that_are_refused_before_they_run_go_to_the_other_era(rig, sessions, over, client_era):
+    it = rig("--sessions", sessions, both="first", over=over, refuses_modern_calls="initialize is required")
+    client = await it.connect(client_era)
+    replies = await gather(*(client.call(["mark", "ran"], ["era"]) for _ in range(3)))
+    assert ([reply.report["answers"] for reply in replies], len(it.marks("ran"))) == ([["legacy"]] * 3, 3)
+    assert (await it.status())["era"] == "legacy"
+
+
+@pytest.mark.parametrize(
+    "body", ["Missing session ID", own_error("Server not initialized", -32000)], ids=range(2)
+)
+async def test_so_do_those_that_http_refuses(rig, body):
+    it = rig(both="first", over="http")
+    intercept(it, lambda request: request.headers.get("mcp-method") == "tools/call", 400, body)
+    assert (await era_of(it.client), it.runs) == ("legacy", 1)
+
+
+async def test_a_tool_that_only_sounds_like_a_refusal_is_not_run_again(rig, over):
+    it = rig(both="first", over=over)
+    error = {"code": -32600, "message": "initialize is required"}
+    assert (await it.call(["mark", "ran"], ["finish", {"error": error}])).error == error
+    assert (len(it.marks("ran")), await era_of(it.client)) == (1, "modern")
