@@ -124,7 +124,7 @@ class Handshake:
         self._serve(key, client)
 
     def _serve(self, key: PoolKey, client: Client) -> None:
-        self.key, ladder = key, self._ladder
+        self.key, self.client, ladder = key, client, self._ladder
         self.client_session = client.client_session if key.client_session else None
         self._info = client.info if self.client_session and client.info else BRIDGE_INFO
         ladder.client_era = client.era
@@ -142,7 +142,7 @@ class Handshake:
             return False
         if self._attempt and self._attempt.dialect != "modern":  # the first client's offer is on its way
             offered, wanted = self._ladder.capabilities, self._capabilities(key, client)
-            if profile_of(offered) != profile_of(wanted):
+            if profile_of(offered) != profile_of(wanted) or self._attempt.revision > client.revision:
                 return False
         self._serve(key, client)
         for link in self._links:

@@ -175,6 +175,7 @@ class KnownEras:
     def _refuse(self, era: Era) -> None:
         self._found.refuses, self._refused_at = era, trio.current_time()
         self._found.speaks = [each for each in self._found.speaks if era_of_dialect(each) != era]
+        self._found.build = ""  # the next session gives the build that the refusal holds for
         self._doubted.pop(era, None)
 
     def reconsider(self, era: Era) -> None:

@@ -145,8 +145,8 @@ class Ladder:
         """The error for a server on which every attempt has failed."""
         failure = min(self.failures, key=self._telling)
         cause = failure.cause
-        if self._is_out_of_reach(failure) or cause.reply.challenge:
-            return cause
+        if self._is_out_of_reach(failure) or cause.reason in ("upstream_auth", "unreachable"):
+            return cause  # its own text says what to change
         text = " ".join(filter(None, [_sentence(str(cause)), self.tried, self._advice(failure)]))
         kind = InitializeRefused if failure.reply and failure.dislikes_offer else BridgeError
         return kind(cause.server, cause.reason, text, may_have_run=False)
@@ -164,8 +164,6 @@ class Ladder:
 
     def _advice(self, failure: FailedAttempt) -> str:
         settings = self.settings
-        if failure.cause.reason in ("upstream_auth", "unreachable"):
-            return ""  # its own text names the setting
         if _lists_only_unknown(failure):
             return "No setting helps: it needs a newer bridge."
         if failure.dislikes_offer and failure.reply:

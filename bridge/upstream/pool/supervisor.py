@@ -8,7 +8,8 @@ import trio
 from bridge.core import limits
 from bridge.core.concurrency import Backoff, Wakeup, log_exceptions
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Call, CallPeer
+from bridge.core.interface import Call, Caller, CallPeer, Client
+from bridge.protocol.raw_json import as_object, read
 from bridge.protocol.revisions import Era
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.handshake import Handshake
@@ -22,6 +23,11 @@ from bridge.upstream.transports.base import InitializeRefused
 
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
 _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fails at once if it is later
+
+
+def _identity(client: Client) -> tuple[Caller, str | None]:
+    """What shows that requests of two eras come from one program."""
+    return client.caller, read(as_object(client.info) or {}, "name", str)
 
 
 class PoolSupervisor:
@@ -158,7 +164,7 @@ class PoolSupervisor:
             self._time_out(pool)
 
     def _take_over_start(self, pool: Pool) -> None:
-        """Give a legacy client the process that is starting for a modern request which has gone.
+        """Give a legacy client the process that is starting for its own abandoned modern request.
 
         A client that gives up on `server/discover` and sends `initialize` would else wait for two starts.
         """
@@ -169,7 +175,7 @@ class PoolSupervisor:
         for slot in self._unproven:
             start, waiting = slot.handshake, slot.pool.waiting
             is_for_modern_client = not (start.key.client_session or start.key.handle)
-            if start.is_aborted or not is_for_modern_client or start.key.caller != key.caller:
+            if start.is_aborted or not is_for_modern_client or _identity(start.client) != _identity(client):
                 continue
             if (slot.pool is not pool and pool.starting) or any(
                 each.legacy_key == start.key for each in waiting

@@ -117,7 +117,7 @@ async def test_a_null_structured_result_gains_nothing_for_an_older_client(rig):
 async def test_a_greeting_that_the_server_refuses_fails_only_its_own_client(rig):
     it = rig("--era", "legacy", "--transport", "http", over="http")
     intercept(it, lambda request: "nameless" in request.body, 200, own_error("Invalid params", -32602))
-    bad = LegacyClient(it.daemon.url, capabilities={"nameless": {}})
+    bad = LegacyClient(it.daemon.url, name="nameless")
     for _ in range(6):
         assert "Invalid params" in (await bad.post(bad.greeting())).error["message"]
     assert (await it.get("/servers/default/healthz")).status_code == 200

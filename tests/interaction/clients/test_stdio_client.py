@@ -79,12 +79,13 @@ async def test_claude_code_reaches_a_slow_server_in_one_start(machine, tmp_path,
     """The messages are those of Claude Code 2.1, which never cancels its discovery."""
     puppet = Puppet(tmp_path / "puppet", {"era": era, "at_start": [["sleep", 17]]})
     declared = {"roots": {"listChanged": True}, "elicitation": {"form": {}, "url": {}}}
-    client = LegacyClient("", declared)
+    client = LegacyClient("", declared, name="claude-code")
     for launches in (1, 2):  # the second starts from what the first has found
         began = trio.current_time()
         async with launch(machine, *flags, "--", *puppet.command) as bridge:
             await bridge.send(
-                Client("", declared).request("server/discover") | {"id": "server-discover-probe-1"}
+                Client("", declared, name="claude-code").request("server/discover")
+                | {"id": "server-discover-probe-1"}
             )
             await advance(patience)
             await bridge.send(client.greeting() | {"id": 0})
