@@ -37,7 +37,8 @@ def daemon_settings(values: dict[str, Any], servers: list[ServerSettings]) -> Se
         text = "add this key: TLS needs both files."
         raise ConfigError(text, key="tls_key" if settings.tls_cert else "tls_cert")
     if settings.tracing:
-        url("tracing.endpoint", settings.tracing.endpoint)
+        if settings.tracing.endpoint is not None:
+            url("tracing.endpoint", settings.tracing.endpoint)
         headers("tracing.headers", settings.tracing.headers)
         _need_extra("tracing", "otel", "opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http")
     if settings.fleet:

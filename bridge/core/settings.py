@@ -235,7 +235,7 @@ class Fleet(Table, frozen=True, kw_only=True):
 class Tracing(Table, frozen=True, kw_only=True):
     """The `[tracing]` table: where spans are sent."""
 
-    endpoint: str
+    endpoint: str | None = None
     headers: dict[str, str] = {}
 
 

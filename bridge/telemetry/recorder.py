@@ -169,7 +169,8 @@ class CallRecorder(CallPeer):
             "call", **line, era=era, outcome=outcome, ms=round(seconds * 1000, 1), trace_id=self._trace_id
         )
         if self._span:
-            self._span.end(server, outcome, failed)
+            ended = cause if isinstance(cause, ProtocolError) else self.outcome
+            self._span.end(server, outcome, failed, ended.reply.code if ended else None)
 
     def _ending(self, cause: BaseException | None) -> str:
         if isinstance(cause, BridgeError):

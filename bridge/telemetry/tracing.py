@@ -31,7 +31,7 @@ class Span:
     def __init__(self, span: trace.Span) -> None:
         self._span = span
 
-    def end(self, server: str, outcome: str, failed: bool, code: int | None = None) -> None:
+    def end(self, server: str, outcome: str, failed: bool, code: int | None) -> None:
         """`code` is that of a JSON-RPC error. Its message is left out, since it may quote arguments."""
         self._span.set_attributes({"mcp_bridge.server": server, "mcp_bridge.outcome": outcome})
         if code is not None:

@@ -68,6 +68,34 @@ async def test_a_span_joins_the_clients_trace_and_is_the_servers_parent(site, co
     assert b"private" not in export.body
 
 
+async def test_a_span_has_the_errors_code_and_fails_unless_the_client_is_at_fault(site, collector):
+    site.add("a")
+    client = site.start(tracing={"endpoint": collector.url}).client("a")
+    cases = [  # a step, then the status code, the error's type and the bridge's outcome
+        (["finish", {"result": {"content": []}}], None, None, "ok"),
+        (["finish", {"result": {"content": [], "isError": True}}], None, "tool_error", "tool_error"),
+        (["finish", {"error": {"code": 0, "message": "m"}}], "0", "0", "error"),
+        (["finish", {"error": {"code": -32603, "message": "m"}}], "-32603", "-32603", "error"),
+        (["finish", {"error": {"code": -32602, "message": "m"}}], "-32602", None, "error"),
+        (["exit"], "-32603", "-32603", "server_exited"),
+    ]
+    for step, *_ in cases:
+        await client.call(step)
+    assert site.daemon.stop() == 0
+    names = "rpc.response.status_code", "error.type", "mcp_bridge.outcome"
+    for span, (_, *expected) in zip(collector.spans, cases, strict=True):
+        assert [attributes(span).get(name) for name in names] == expected
+        assert (span.status.code == span.status.STATUS_CODE_ERROR) == ("error.type" in attributes(span))
+
+
+async def test_the_standard_variables_stand_in_for_the_keys(site, collector):
+    site.add("a")
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"{collector.url}/otlp", "OTEL_EXPORTER_OTLP_HEADERS": "x-key=k"}
+    await site.start(env, tracing={}).client("a").call()
+    assert site.daemon.stop() == 0
+    assert [(each.path, each.headers["x-key"]) for each in collector.exports] == [("/otlp/v1/traces", "k")]
+
+
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
