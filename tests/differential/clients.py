@@ -21,7 +21,7 @@ from tests.interop.peers.clients import transport, wire
 from tests.support.real import cache
 
 STEP_SECONDS = 25
-MAX_PAGES = 10
+MAX_PAGES = 200
 
 
 def visit_python(target, era, steps, _options=None):

@@ -66,7 +66,7 @@ def succeeded(step, outcome):
     if step == "stumble":
         return outcome
     if step == "refuse":
-        return outcome["error"]["code"] == -31000
+        return "out of tea" in outcome["error"]["message"]
     if step == "list":
         return "echo" in [tool["name"] for tool in outcome.get("tools", [])]
     if step in ("idle", "reconnect"):

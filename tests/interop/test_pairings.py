@@ -12,7 +12,8 @@ from tests.interop.peers.clients import User, player, text, tool
 from tests.interop.peers.listening import listening
 from tests.support.clients.legacy import LegacyClient
 from tests.support.real import cache
-from tests.support.real.daemon import COMMAND, Daemon
+from tests.support.real.daemon import Daemon
+from tests.support.real.stdio import launch_command
 
 # The Python client warns of it even when held to the era that has it.
 pytestmark = pytest.mark.filterwarnings("ignore:resources/subscribe is removed")
@@ -62,7 +63,7 @@ def start_server(stack, home, server):
 def start_bridge(stack, home, client, flags):
     """Give the client's target."""
     if client.transport == "stdio":
-        return [*COMMAND, "stdio", *flags]
+        return launch_command(*flags)
     daemon = Daemon(home / "bridge.log", *flags)
 
     @stack.callback

@@ -1,14 +1,19 @@
 """Odd servers on stdio: how they open a session, and what their messages look like."""
 
+import fcntl
+import os
 import sys
 import time
 
 from tests.differential.odd.server import (
     MODERN,
+    QUESTIONS,
+    SECONDS,
     TOOLS,
     Quirk,
     encode,
     error,
+    is_modern,
     names,
     result,
     said,
@@ -114,8 +119,49 @@ def only_capabilities(capabilities):
     return refuses(unwanted, sdk="typescript", options={"capabilities": capabilities})
 
 
-def exits_unless(expected):
-    return Quirk(rpc=lambda session, message: session.usual(message) if expected(message) else sys.exit(1))
+def exits_unless(expected, **fields):
+    def rpc(session, message):
+        return session.usual(message) if expected(message) else sys.exit(1)
+
+    return Quirk(rpc=rpc, **fields)
+
+
+def runs_alone(session, message):
+    """As a server does that opens a database, or listens at a fixed port."""
+    if len(session.seen) == 1:
+        fcntl.flock(os.open(f"{session.journal}.lock", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return session.usual(message)
+
+
+def has_not_heard(session, method):
+    return all(each["method"] != method for each in session.seen)
+
+
+def grows_in_silence(session, message):
+    """Each call adds a tool, and no notification says so."""
+    return [result(message, {"tools": TOOLS[: session.calls + 1]})]
+
+
+def asks_twice_at_once(session, message):
+    yield {"jsonrpc": "2.0", "id": "first", **QUESTIONS["sample"]}
+    yield {"jsonrpc": "2.0", "id": message["id"], **QUESTIONS["form"]}
+    answers = {each["id"]: each["result"] for each in (session.answers.get(timeout=SECONDS) for _ in "12")}
+    yield result(message, said(f"run 1: {answers['first']['model']} {answers[message['id']]['action']}"))
+
+
+def asks_for_a_retry(session, message):
+    if message["params"].get("requestState") == "later":
+        return session.usual(message)
+    return [result(message, {"resultType": "input_required", "requestState": "later"})]
+
+
+def own_code(code, **fields):
+    """A legacy server's error, with a code that means something else to the bridge or the modern era."""
+
+    def edit(reply):
+        return reply | {"error": reply["error"] | {"code": code}}
+
+    return edits("refuse", edit, steps="count refuse count", **fields)
 
 
 def floods_stderr(session, message):
@@ -180,11 +226,27 @@ OPENING = {
             message["method"] in ("initialize", "notifications/initialized", "tools/list", "tools/call")
         )
     ),
+    "only one process can run": Quirk(rpc=runs_alone, steps="list count form count"),
+    "refuses requests until it is initialized": refuses(
+        lambda session, params: (
+            "clientInfo" not in params and has_not_heard(session, "notifications/initialized")
+        )
+    ),
+    "serves only a client that it knows": refuses(
+        lambda _, params: params.get("clientInfo", {}).get("name", "visitor") != "visitor",
+        sdk="typescript",
+        translates=False,
+    ),
     "refuses _meta": refuses(lambda _, params: params.get("_meta")),
     "modern: nothing odd": Quirk(era="modern", steps="list echo form sample refuse"),
     "modern: discovery has no cache hints": omits(
         PROBE, "ttlMs", "cacheScope", "resultType", "_meta", era="modern"
     ),
+    "modern: declares changes that it cannot send": adds(
+        PROBE, {"capabilities": {"tools": {"listChanged": True}}}, era="modern"
+    ),
+    "modern: only one process can run": Quirk(rpc=runs_alone, era="modern", steps="list count form count"),
+    "modern: exits at a legacy request": exits_unless(is_modern, era="modern"),
     "modern: also a future revision": adds(
         PROBE, {"supportedVersions": ["2099-01-01", MODERN]}, era="modern"
     ),
@@ -210,12 +272,18 @@ LINES = {
 
 MESSAGES = {
     "the id as a string": edits("echo", lambda reply: reply | {"id": str(reply["id"])}),
+    "the id as a float": edits("echo", lambda reply: reply | {"id": float(reply["id"])}, sdk="typescript"),
     "a null error beside the result": edits("echo", lambda reply: reply | {"error": None}),
     "a null result beside the error": edits(
         "refuse", lambda reply: reply | {"result": None}, steps="refuse echo"
     ),
     "a null method beside the result": edits("echo", lambda reply: reply | {"method": None}),
     "an unknown member beside the result": edits("echo", lambda reply: reply | {"took": 3}),
+    "an error code as a string": edits(
+        "refuse", lambda reply: reply | {"error": reply["error"] | {"code": "-31000"}}, steps="refuse echo"
+    ),
+    **{f"an error with the code {code}": own_code(code) for code in (-32000, -32600, -32601, -32603)},
+    "an error with a code that the modern era has taken": own_code(-32022, translates=False),
     "replies twice": on("echo", lambda session, message: list(session.usual(message)) * 2),
     "replies to no request": first_sends("echo", result({"id": 9999}, {}), error({}, -32700)),
     "odd notifications": first_sends(
@@ -230,16 +298,34 @@ MESSAGES = {
     "pings during a call": first_asks("echo", {"method": "ping", "id": ""}),
     "pings with null params": first_asks("echo", {"method": "ping", "params": None}),
     "asks an unknown question": first_asks("echo", {"method": "odd/question"}),
+    "asks twice at once, once with the id of the call": on("echo", asks_twice_at_once),
+    "asks for roots during a list": first_asks("tools/list", {"method": "roots/list"}),
+    "says that its list has changed whenever it lists": first_sends(
+        "tools/list", {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}, steps="list echo list"
+    ),
+    "its list changes in silence": on(
+        "tools/list", grows_in_silence, steps="list echo list", translates=False
+    ),
     "nulls in a result": adds("echo", {"structuredContent": None, "_meta": None}),
     "a result with no content": edits(
         "echo", lambda reply: reply | {"result": {"structuredContent": reply["result"]}}, sdk="typescript"
     ),
     "a legacy result with a resultType of its own": adds("echo", {"resultType": "table"}),
     "an empty page, and a null cursor": pages({None: (slice(0), "0"), "0": (slice(None), None)}),
+    "150 pages": pages(
+        {None: (slice(None), "1"), "149": (slice(0), None)}
+        | {str(n): (slice(0), str(n + 1)) for n in range(1, 149)}
+    ),
+    "a tool's schema misuses x-mcp-header": lists(
+        {"inputSchema": {"type": "object", "properties": {"a": {"type": "array", "x-mcp-header": "a b"}}}},
+        steps="list odd",
+        translates=False,
+    ),
     "nulls in a tool": lists({"description": None, "outputSchema": None, "annotations": None, "_meta": None}),
     "a tool's name is no header value": Quirk(steps=["thé vert", "a/b"]),
     "a tool is listed twice": lists({"name": "echo"}),
     "modern: a result with no serverInfo": omits("echo", "_meta", era="modern"),
+    "modern: asks for a retry, with no question": on("echo", asks_for_a_retry, era="modern"),
     "modern: nulls beside a question": adds("form", {"requestState": None}, era="modern", steps="form"),
     "modern: a task's time to live grows": Quirk(
         era="modern", rpc=task_that_lives_longer, sdk="typescript", steps="task", waits=True

@@ -4,7 +4,9 @@ import gzip
 import json
 import time
 import zlib
-from itertools import chain
+from itertools import chain, islice
+
+import brotli
 
 from tests.differential.odd.over_http import EVENTS, JSON, Response, event
 from tests.differential.odd.server import Quirk, encode, error
@@ -108,6 +110,31 @@ def expires_when_idle(request):
     return request.usual()
 
 
+def has_one_session(request):
+    """As a TypeScript server does that makes one transport for all its clients. It never has another."""
+    if request.server.streams:
+        return rpc_error(400, -32600)(request)
+    return request.usual()
+
+
+def answers_get(status):
+    """It takes the client's answer to a question, but says so with this status."""
+
+    def http(request):
+        response = request.usual()
+        return response.but(status, b"{}", content_type=JSON) if "result" in request.message else response
+
+    return Quirk(http=http, steps="form count")
+
+
+def ends_each_get_stream(request):
+    """Long polling: each GET gives one message, and questions come only there."""
+    if request.command == "GET" and request.session:
+        body = chain([b"retry: 10\n\n"], request.frames(islice(request.pushed(), 2)))
+        return Response(200, body, content_type=EVENTS)
+    return asks_on_the_get_stream(request) if "form" in request.names else request.usual()
+
+
 def replies_on_the_get_stream(response, **fields):
     def respond(request):
         request.push()
@@ -170,6 +197,14 @@ def stumbles(response, **fields):
     return on("stumble", response, steps="count stumble count", **fields)
 
 
+def ends_the_stream(request):
+    """As the Python SDK 1.9 does at a method that it does not know."""
+    if not request.session:
+        return Response(405)
+    request.session.stream.put(None)
+    return Response(202)
+
+
 def sse(get=None, post=None, **fields):
     """An HTTP+SSE server. `post` is its response to a POST at the URL of its stream."""
 
@@ -186,6 +221,7 @@ OPENING = {
     **{f"probe: {status}": on(PROBE, PAGE.but(status)) for status in (200, 404, 405, 422)},
     "probe: 202": on(PROBE, Response(202)),
     "probe: 500 with an error": on(PROBE, rpc_error(500, -32603)),
+    "probe: a redirect to a page": on(PROBE, Response(302, location="/login")),
     "probe: empty JSON": on(PROBE, Response(200, content_type=JSON)),
     "stateless, with JSON": Quirk(http=lambda request: request.usual(as_json=True, stateless=True)),
     "initialized: 200 with a body": changes(INITIALIZED, status=200, body=lambda _: b"OK"),
@@ -213,6 +249,16 @@ OPENING = {
             "initialize" in request.names or request.headers["mcp-protocol-version"] == "2025-11-25"
         )
     ),
+    "needs the very Accept of the official clients": requires(
+        lambda request: request.command != "POST" or request.headers["accept"] == f"{JSON}, {EVENTS}", 406
+    ),
+    "needs a length and a bare type": requires(
+        lambda request: (
+            request.command != "POST"
+            or (request.headers["content-length"] and request.headers["content-type"] == JSON)
+        ),
+        415,
+    ),
     "needs its query as written": requires(
         lambda request: request.path == "/mcp?key=a%2Fb+c&flag", url="http://{address}/mcp?key=a%2Fb+c&flag"
     ),
@@ -220,6 +266,10 @@ OPENING = {
     "redirects with 308": redirects(308),
     "modern: nothing odd": Quirk(era="modern", steps="list echo form sample refuse"),
     "modern: JSON": changes("POST", True, era="modern"),
+    "modern: gives a session id": changes("POST", headers={"mcp_session_id": "1"}, era="modern"),
+    "modern: 500 to all but its own requests": requires(
+        lambda request: "mcp-method" in request.headers, 500, era="modern"
+    ),
     "modern: a cookie by redirect": Quirk(http=sets_a_cookie_by_redirect, era="modern"),
 }
 
@@ -230,6 +280,9 @@ SESSIONS = {
     "expires unless pinged": Quirk(
         http=expires_when_idle, steps="count idle count", translates=False, waits=True
     ),
+    "has only one session": on("initialize", has_one_session, steps="list count form count"),
+    "one call gets 401": stumbles(Response(401)),
+    "one call gets 500": stumbles(PAGE.but(500)),
     "one call gets 429": stumbles(Response(429, b"Slow down", retry_after=137)),
     "one call gets 403": stumbles(
         Response(403, www_authenticate='Bearer error="insufficient_scope", scope="a"')
@@ -247,6 +300,8 @@ RESPONSES = {
         Response(200, content_type=EVENTS)
     ),
     "asks on the GET stream": on("form", asks_on_the_get_stream, steps="echo form"),
+    "ends each GET stream after one message": Quirk(http=ends_each_get_stream, steps="form form"),
+    **{f"an answer gets {status}": answers_get(status) for status in (200, 500)},
     "resumed": resumes(),
     "resumed after a cut": resumes(cut=True),
     "resumed many times": resumes(polls=6),
@@ -263,6 +318,9 @@ RESPONSES = {
     ),
     "JSON: the type twice": changes("POST", True, headers={"content_type": [JSON, JSON]}),
     "JSON: gzip": changes("echo", True, body=gzip.compress, headers={"content_encoding": "gzip"}),
+    "JSON: Brotli": changes(
+        "echo", True, body=brotli.compress, headers={"content_encoding": "br"}, sdk="typescript"
+    ),
     "JSON: deflate": changes("echo", True, body=zlib.compress, headers={"content_encoding": "deflate"}),
     "JSON: an encoding that is none": changes("echo", True, headers={"content_encoding": "utf-8"}),
     "JSON: a batch of one": changes("echo", True, body=lambda body: b"[%s]" % body, sdk="typescript"),
@@ -288,6 +346,7 @@ RESPONSES = {
     "events: a byte order mark": events(BOM + b"data: %s\n\n", sdk="typescript"),
     "events: not UTF-8": events(b": caf\xe9\ndata: %s\n\n"),
     "events: data on many lines": Quirk(frame=lambda message: event(message).replace(b", ", b",\ndata: ")),
+    "events: another id in the reply": Quirk(frame=lambda message: event(message | {"id": "other"})),
     "events: 2 MB": changes(
         "echo", body=lambda body: (each.replace(b"llo", b"o" * 2**21) for each in body), sdk="typescript"
     ),
@@ -323,6 +382,11 @@ HTTP_SSE = {
             )
         ),
         url=SSE,
+    ),
+    "SSE: the probe ends the stream": on(PROBE, ends_the_stream, url=SSE),
+    "SSE: one call gets 500": stumbles(PAGE.but(500), url=SSE, sdk="typescript"),
+    "SSE: the stream redirects with 302": sse(
+        lambda request: request.usual() if "moved" in request.path else Response(302, location="/moved/sse")
     ),
     "SSE: messages get 200": changes("tools/call", status=200, url=SSE),
     "SSE: a cookie by redirect": Quirk(http=sets_a_cookie_by_redirect, url=SSE),
