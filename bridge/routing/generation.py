@@ -1,4 +1,4 @@
-"""One server under one set of settings. A reload that changes them makes another generation."""
+"""One server, reached and shared in one way. A reload that changes that way makes another generation."""
 
 import hashlib
 import secrets
@@ -28,6 +28,12 @@ from bridge.upstream.transports.base import TransportContext
 
 _HEALTH_INTERVAL = 1  # the fewest seconds between checks, however often health is asked for
 _NOBODY = Client(ANONYMOUS, profile_of({}), NEWEST_MODERN, raw({}))
+# The settings that a reload applies to a running server. The rest say how it is reached or shared.
+_IN_PLACE = (
+    *("start_timeout", "queue_timeout", "call_timeout", "answer_timeout", "idle_timeout", "list_ttl"),
+    *("max_sessions", "max_concurrent_calls", "max_message_bytes", "handle_names", "header_params"),
+    *("allow", "next", "env_file", "secrets"),
+)
 
 
 class Health(Struct, frozen=True, omit_defaults=True):
@@ -47,14 +53,22 @@ def digest_of(settings: ServerSettings) -> bytes:
     return hashlib.sha256(encode(values)).digest()
 
 
+def identity_of(settings: ServerSettings) -> bytes:
+    """A digest of the settings that only a new generation can change."""
+    defaults = ServerSettings()
+    return digest_of(structs.replace(settings, **{key: getattr(defaults, key) for key in _IN_PLACE}))
+
+
 class Generation:
-    """Owns the upstream for one set of settings, and knows when no call needs it any more."""
+    """Owns the upstream for one server, and knows when no call needs it any more.
+
+    All its parts share its `settings`, which `adjust` updates. So they read a value each time they need it.
+    """
 
     def __init__(self, settings: ServerSettings, process: ProcessContext, usage_store: UsageStore) -> None:
         self.side: Literal["current", "next"] = "current"
-        self.settings = settings
-        self.digest = digest_of(settings)
-        self.key = self.digest[:6].hex()
+        self.settings = settings = structs.replace(settings)  # a copy, for `adjust` to write to
+        self.digest, self.identity = digest_of(settings), identity_of(settings)
         self.origin = Origin(target_of(settings)[:4], self.digest[:3], secrets.token_bytes(3))
         self.work = WaitGroup()
         self.comes_after: list[Generation] = []  # generations that must stop before this one gets work
@@ -68,6 +82,26 @@ class Generation:
         self.follow_ups = FollowUps(settings)
         self._checked_at = float("-inf")
         self._reachable = True
+
+    def adjust(self, settings: ServerSettings) -> None:
+        """Take settings of the same identity, and keep the upstream sessions."""
+        old = self.settings
+        tools_differ = (old.header_params, old.handle_names) != (
+            settings.header_params,
+            settings.handle_names,
+        )
+        for key in _IN_PLACE:
+            structs.force_setattr(self.settings, key, getattr(settings, key))
+        self.digest = digest_of(settings)
+        self.origin = structs.replace(self.origin, settings=self.digest[:3])
+        self.upstream.drop_lists()
+        for session in self.upstream.sessions:
+            session.on_settings_changed(tools_differ)
+
+    @property
+    def key(self) -> str:
+        """The name under which its use is counted."""
+        return self.digest[:6].hex()
 
     @property
     def era(self) -> Era | None:
@@ -97,6 +131,7 @@ class Generation:
                 session=outcome.origin.session if follow_up_id else b"",
                 follow_up_id=follow_up_id,
                 in_rollout=in_rollout,
+                identity=self.identity[:3] if in_rollout else b"",
             )
         return structs.replace(outcome, origin=origin)
 

@@ -7,7 +7,7 @@ import trio
 
 from bridge.core.interface import Client, Origin, SessionInfo
 from bridge.core.settings import RolloutSettings, ServerSettings
-from bridge.routing.generation import Generation, digest_of
+from bridge.routing.generation import Generation, digest_of, identity_of
 from bridge.routing.process_context import ProcessContext
 from bridge.telemetry.usage import UsageStore
 
@@ -38,15 +38,16 @@ class Rollout:
     async def apply(self, settings: ServerSettings) -> bool:
         """Match the settings, and return whether anything changed.
 
-        A generation whose settings are still wanted keeps its upstream sessions, even if it changes sides.
+        A generation whose identity is still wanted keeps its upstream sessions, even if it changes sides.
         """
         before, share = self.sides if self.generations else [], settings.next
-        spare = list(before)
+        spare, digests = list(before), [side.digest for side in before]
 
         async def generation_for(wanted: ServerSettings) -> Generation:
-            if kept := next((each for each in spare if each.digest == digest_of(wanted)), None):
+            if alike := [each for each in spare if each.identity == identity_of(wanted)]:
+                kept = max(alike, key=lambda each: each.digest == digest_of(wanted))
                 spare.remove(kept)
-                kept.upstream.drop_lists()
+                kept.adjust(wanted)
                 return kept
             new = Generation(wanted, self._process, self._usage_store)
             await self._nursery.start(new.run)
@@ -54,7 +55,7 @@ class Rollout:
 
         sides = [await generation_for(wanted) for wanted in settings.sides]
         if (sides, share) == (before, self.share):
-            return False
+            return digests != [side.digest for side in sides]
         leaving = [old for old in self.generations if old not in sides]
         for new in [side for side in sides if side not in before]:
             self.generations.append(new)
@@ -133,11 +134,15 @@ class Rollout:
     def source(self, origin: Origin) -> Generation | None:
         """The generation that gave an outcome, or else the most like it with the same command or URL."""
 
-        def likeness(each: Generation) -> tuple[bool, bool]:
-            return each.origin.generation == origin.generation, each.origin.settings == origin.settings
+        def likeness(each: Generation) -> tuple[bool, bool, bool]:
+            return (
+                each.origin.generation == origin.generation,
+                each.origin.settings == origin.settings,
+                each.identity[:3] == origin.identity,
+            )
 
         live = (each for each in reversed(self.generations) if not each.upstream.stopping)
         found = max(
             (each for each in live if each.origin.target == origin.target), key=likeness, default=None
         )
-        return None if found and origin.in_rollout and found.origin.settings != origin.settings else found
+        return None if found and origin.in_rollout and not any(likeness(found)) else found

@@ -43,7 +43,7 @@ from bridge.core.interface import (
 )
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply, Request
-from bridge.protocol.notifications import Filter
+from bridge.protocol.notifications import TOOLS_CHANGED, Filter
 from bridge.protocol.raw_json import Fields, fields
 from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.context import UpstreamContext
@@ -291,6 +291,14 @@ class UpstreamSession(ABC):
     def keep_for(self, seconds: float | None) -> None:
         """Stay open for the sake of a task that no call is waiting on."""
         self.kept_until = max(self.kept_until, trio.current_time() + (seconds or 0))
+
+    def on_settings_changed(self, tools_differ: bool) -> None:
+        """A reload has changed the settings in place. If `tools_differ`, that changes the list of tools."""
+        self.description = self._context.with_settings(self.description)
+        self.review()
+        if tools_differ:
+            self.catalog.invalidate()
+            self.subscriptions.publish(Notification(TOOLS_CHANGED))
 
     def review(self) -> None:
         """Wake `run_deadlines`, because a deadline may have changed."""

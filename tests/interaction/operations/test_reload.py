@@ -156,8 +156,8 @@ async def test_a_servers_own_task_is_followed_through_a_reload_and_its_undoing(s
     site.start()
     client = site.client("a", capabilities=WITH_TASKS) if era == "modern" else await site.legacy_client("a")
     task = await start(client, ["gate", "end"], task={})
-    for timeout in 601, 600:
-        site.config["servers"]["a"]["call_timeout"] = timeout
+    for env in {"NEW": "1"}, {}:
+        site.config["servers"]["a"]["env"] = env
         await site.reload()
         assert (await client.call()).report["session"] != str(puppet.pids[0])
         await until(client, task, status="working")
