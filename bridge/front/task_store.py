@@ -40,6 +40,7 @@ class Task:
         """
         self.id = id
         self.state = state
+        self.server_info = state.server_info
         self.questions = questions
         self.shown: set[str] = set()  # the keys of the questions that the client has seen
         self._asking = 0
@@ -85,6 +86,8 @@ class Task:
     def update(self, state: TaskState) -> None:
         if not self.ended.is_set():
             before, self.state = self.state, state
+            if state.ttl and before.ttl and state.ttl != before.ttl:
+                self._ttl = state.ttl
             if state.message != before.message:
                 self.changed()
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Container
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -275,10 +275,14 @@ def as_number(value: object) -> int | None:
 
 
 def cancelled_among(ids: Container[Id], notification: Notification) -> Id | None:
-    """Which of `ids` a notification cancels, if any. It may give a number as a string, or the reverse."""
+    """Which of `ids` a notification cancels, if any."""
     if notification.method != "notifications/cancelled":
         return None
-    named = value_of(notification.params.get("requestId"))
+    return spelling_in(ids, value_of(notification.params.get("requestId")))
+
+
+def spelling_in(ids: Container[Id], named: Any) -> Id | None:
+    """Which of `ids` a peer has named. It may give a number as a string, or the reverse."""
     number = as_number(named)
     spellings = [named, number, None if number is None else str(number)]
     return next((id for id in spellings if is_id(id) and id in ids), None)

@@ -21,17 +21,26 @@ class TaskState(Struct, frozen=True):
     ttl: float | None = None  # None if the server did not say
     poll: float = _POLL
     meta: Fields = {}
+    server_info: Raw | None = None  # only where a legacy server's task is first shown
 
 
-def state_of(task: Fields, meta: Fields | None = None) -> TaskState:
+def state_of(task: Fields, meta: Fields | None = None, earlier: TaskState | None = None) -> TaskState:
+    """Read a report of a task. Its TTL replaces the `earlier` one, unless it leaves the TTL out."""
     ttl, poll = (read(task, f"{key}Ms", float) or read(task, key, float) for key in ("ttl", "pollInterval"))
+    ttl = min(ttl / 1000, LONGEST_TTL) if ttl and ttl > 0 else LONGEST_TTL
     return TaskState(
         read(task, "status", str) or "working",
         read(task, "statusMessage", str),
-        min(ttl / 1000, LONGEST_TTL) if ttl and ttl > 0 else LONGEST_TTL,
+        ttl if earlier is None or "ttlMs" in task or "ttl" in task else earlier.ttl,
         min(max(poll / 1000, _SHORTEST_POLL), _LONGEST_POLL) if poll else _POLL,
         without(meta or {}, RELATED_TASK),
     )
+
+
+def may_run_for(polled: Reply) -> float | None:
+    """The latest TTL of the task in a reply to `tasks/get`, or None if the task has ended or gives none."""
+    state = state_of(polled.body, earlier=TaskState())
+    return None if polled.failed or state.status in TERMINAL else state.ttl
 
 
 def is_task(reply: Reply) -> bool:

@@ -60,7 +60,11 @@ class Dispatcher(Upstream):
             call = self._with_own_cursor(call)
         generation = await self._generation_for(call)
         outcome = await self._run(generation, generation.upstream.call, call, peer)
-        return self._with_sealed_cursor(outcome) if self._rollout.next and call.method in LISTS else outcome
+        return (
+            self._with_sealed_cursor(call, outcome)
+            if self._rollout.next and call.method in LISTS
+            else outcome
+        )
 
     async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
         generation = await self._generation_for(call)
@@ -97,10 +101,12 @@ class Dispatcher(Upstream):
             raise rollout.current.settings.error("interrupted", text, may_have_run=True)
         return found
 
-    def _with_sealed_cursor(self, outcome: Outcome) -> Outcome:
+    def _with_sealed_cursor(self, call: Call, outcome: Outcome) -> Outcome:
         """Seal a page's `nextCursor`, so that the next page is asked of the same side."""
         if outcome.reply.failed or (inner := read(outcome.reply.body, "nextCursor", str)) is None:
             return outcome
+        if inner == "" and call.client.era == outcome.server.era == "legacy":
+            return outcome  # such a pair may mean by it that the list has ended, which a seal would hide
         cursor = _CURSOR + self._sealer.seal(_CURSOR, _Cursor(outcome.origin, inner))
         return structs.replace(outcome, reply=Reply(outcome.reply.body | fields(nextCursor=cursor)))
 

@@ -68,6 +68,7 @@ class LegacyCall(CallPeer):
     def show_task(self, state: tasks.TaskState) -> None:
         if self._task is None:
             self._task = self._begin_task(state)
+            self._task.state = state  # whose TTL is the server's, where the task began with the client's
         self._task.update(state)
 
     def notify(self, notification: Notification) -> None:

@@ -39,9 +39,9 @@ from bridge.protocol import jsonrpc, to_legacy
 from bridge.protocol.capabilities import ServerDescription, profile_of
 from bridge.protocol.jsonrpc import Id, Message, Notification, ProtocolError, Reply, Request, Response
 from bridge.protocol.questions import Question, unanswered
-from bridge.protocol.raw_json import as_object, fields, member, read, size_of, value_of, without
+from bridge.protocol.raw_json import as_object, fields, member, read, size_of, without
 from bridge.protocol.revisions import LEGACY, LEGACY_TASK_REQUESTS, LOG_LEVELS, REQUEST_META
-from bridge.protocol.tasks import TaskState, state_of
+from bridge.protocol.tasks import TaskState, may_run_for, state_of
 
 
 class ClientSessionState(Enum):
@@ -163,14 +163,15 @@ class ClientSession:
         `reservation` is the room that the transport has already taken for the message, if any.
         """
         if isinstance(message, Response):
-            if message.id is not None and (asked := self._asked.pop(message.id, None)):
+            id = jsonrpc.spelling_in(self._asked, message.id)
+            if id is not None and (asked := self._asked.pop(id)):
                 asked.reply = message.reply
                 asked.wait.cancel()
             return
         if isinstance(message, Request):
             self._start(message, stream, reservation)
         elif message.method == "notifications/cancelled":
-            id = value_of(message.params.get("requestId"))
+            id = jsonrpc.cancelled_among({running for running, _ in self._running.values()}, message)
             scopes = [scope for scope, (running, _) in self._running.items() if running == id]
             self.has_cancelled = True
             if len(scopes) == 1:  # with two requests under one id, either may be the wrong one
@@ -278,6 +279,8 @@ class ClientSession:
         if not reply.failed:
             if call.takes_task and (task := member(reply.body, "task")):
                 self.kept_until = max(self.kept_until, trio.current_time() + (state_of(task).ttl or 0))
+            elif method == "tasks/get":
+                self.kept_until = max(self.kept_until, trio.current_time() + (may_run_for(reply) or 0))
             if method == "logging/setLevel":
                 self.log_level = level
             elif method == "resources/subscribe" and uri is not None:

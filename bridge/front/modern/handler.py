@@ -47,6 +47,7 @@ class ModernFront:
         self.handles = Handles(context)
         self._listen_streams = ListenStreams(context, self._tasks)
         self._cached_profile = functools.lru_cache(maxsize=256)(_profile)
+        self._server_info: Raw | None = None  # the latest, for results that no server has a part in
 
     def sweep(self) -> None:
         self.parking.sweep()
@@ -92,10 +93,12 @@ class ModernFront:
             self._context.admit()
             with self._context.work:
                 server = await self._upstream.describe(client)
+            self._server_info = server.info
             return ModernResponse(to_modern.discover(server, client.revision))
         if method == "subscriptions/listen":
             self._context.admit()
-            return ModernResponse(await self._listen_streams.serve(request, client, outbox))
+            closing = await self._listen_streams.serve(request, client, outbox)
+            return ModernResponse(to_modern.with_server_info(closing, self._server_info))
         retry = {
             key: request.params[key] for key in _RETRY_KEYS if method in ASKING and key in request.params
         }
@@ -113,10 +116,10 @@ class ModernFront:
             inner = {} if claims.inner is None else fields(requestState=claims.inner)
             call = structs.replace(call, retry=retry | inner, resumes=True, origin=claims.origin)
         if isinstance(plan := self.handles.plan(call), Reply):
-            return ModernResponse(plan)
+            return ModernResponse(to_modern.with_server_info(plan, self._server_info))
         if not call.resumes:
             self._context.admit()
-        running = ParkedCall(call, self._context.settings, self.parking)
+        running = ParkedCall(call, self._context.settings, self.parking, self._server_info)
         self._context.nursery.start_soon(self._run, running, plan, name="a call")
         return await running.attend(outbox, envelope)
 
@@ -154,8 +157,9 @@ class ModernFront:
         `sent` is the call as the client sent it, and `call` is the call as it went upstream.
         """
         if isinstance(outcome, Reply):
-            return ModernResponse(outcome)
+            return ModernResponse(to_modern.with_server_info(outcome, self._server_info))
         reply, server, revision = outcome.reply, outcome.server, call.client.revision
+        self._server_info = server.info
         if server.era == "modern" and call.method in ASKING and is_input_required(reply):
             state = self.states.wrap(sent, read(reply.body, "requestState", str), outcome.origin)
             return ModernResponse(Reply(reply.body | fields(requestState=state)))

@@ -13,7 +13,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Caller, CallPeer, Origin, Outcome, Run
 from bridge.core.tokens import Node
 from bridge.front.context import FrontContext
-from bridge.protocol import handles, jsonrpc
+from bridge.protocol import handles, jsonrpc, to_modern
 from bridge.protocol.handles import Names
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import Fields, encode, fields, member, read, without
@@ -35,6 +35,11 @@ class _Handle(Struct, array_like=True, frozen=True):
 
 def _result(text: str, **members: object) -> Reply:
     return jsonrpc.result(resultType="complete", content=[{"type": "text", "text": text}], **members)
+
+
+def _with_result(outcome: Outcome, text: str, **members: object) -> Outcome:
+    reply = to_modern.with_server_info(_result(text, **members), outcome.server.info)
+    return structs.replace(outcome, reply=reply)
 
 
 def _refusal(names: Names, why: str) -> Reply:
@@ -108,11 +113,11 @@ class Handles:
             return _result(text, isError=True)
         claims = _Handle(self._context.node, call.client.handle, outcome.origin)
         opened = {names.argument: self._context.sealer.seal(self._purpose(call.client.caller), claims)}
-        return structs.replace(outcome, reply=_result(encode(opened).decode(), structuredContent=opened))
+        return _with_result(outcome, encode(opened).decode(), structuredContent=opened)
 
     async def _close(self, call: Call, peer: CallPeer) -> Outcome:
         outcome = await self._upstream.close_handle(call, peer)
-        return structs.replace(outcome, reply=_result("The session has ended."))
+        return _with_result(outcome, "The session has ended.")
 
     async def _unless_gone(self, names: Names, run: Run, call: Call, peer: CallPeer) -> Outcome | Reply:
         try:

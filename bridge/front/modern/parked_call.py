@@ -29,7 +29,7 @@ from bridge.front.modern.outbox import Outbox
 from bridge.front.modern.response import ModernResponse
 from bridge.front.open_questions import OpenQuestions
 from bridge.front.task_store import Task
-from bridge.protocol import jsonrpc
+from bridge.protocol import jsonrpc, to_modern
 from bridge.protocol.envelope import Envelope
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question
@@ -103,8 +103,12 @@ class _Round:
 class ParkedCall(CallPeer):
     """The peer of a modern client's call. It turns the server's questions into rounds."""
 
-    def __init__(self, call: Call, settings: FrontSettings, parking: ParkingPlace) -> None:
+    def __init__(
+        self, call: Call, settings: FrontSettings, parking: ParkingPlace, server_info: Raw | None
+    ) -> None:
+        """`server_info` names the server in results, until the one that runs the call is known."""
         self.call = call
+        self._server_info = server_info
         self.scope = trio.CancelScope()  # cancelling this cancels the upstream call
         self._settings = settings
         self._parking = parking
@@ -132,6 +136,7 @@ class ParkedCall(CallPeer):
     # The upstream's side
 
     async def ask(self, question: Question) -> Reply:
+        self._server_info = question.server_info or self._server_info
         deadline = trio.current_time() + self._settings.answer_timeout if self.task else self._round.expires
         try:
             return await self.questions.ask(
@@ -153,7 +158,9 @@ class ParkedCall(CallPeer):
                 self._abort(cause)
             else:
                 self.questions.expire_at(trio.current_time() + self._settings.answer_timeout)
-                self._end_round(ModernResponse(self.task.created()))
+                self._end_round(
+                    ModernResponse(to_modern.with_server_info(self.task.created(), state.server_info))
+                )
 
     def notify(self, notification: Notification) -> None:
         for outbox, envelope in self._round.requests.items():
@@ -221,6 +228,7 @@ class ParkedCall(CallPeer):
         round = round or self._round
         round.shown.update(requests := self.questions.requests)
         reply = jsonrpc.result(resultType="input_required", inputRequests=requests, requestState=round.token)
+        reply = to_modern.with_server_info(reply, self._server_info)
         return ModernResponse(reply, needs=frozenset(question.needs for question in requests.values()))
 
     def _set_expiry(self, when: float) -> None:

@@ -12,7 +12,7 @@ from bridge.core.concurrency import log_exceptions
 from bridge.core.interface import SILENT, Call, Client, Outcome
 from bridge.front.context import FrontContext
 from bridge.front.task_store import Task, TaskId
-from bridge.protocol import jsonrpc, tasks
+from bridge.protocol import jsonrpc, tasks, to_modern
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.raw_json import Fields, as_object, canonical, fields, read, without
 
@@ -42,6 +42,9 @@ class ModernTaskMethods:
             with self._context.work:
                 return await self._relay(call, claims)
         task = self._own(claims)
+        return to_modern.with_server_info(self._serve_hosted(call, task), task.server_info)
+
+    def _serve_hosted(self, call: Call, task: Task) -> Reply:
         if call.method == "tasks/get":
             return Reply(fields(resultType="complete") | task.for_modern())
         if call.method == "tasks/cancel":

@@ -55,7 +55,7 @@ class QuestionRouter:
     def __len__(self) -> int:
         return len(self._open)
 
-    def session_began(self, server: ServerDescription | None = None) -> None:
+    def session_began(self, server: ServerDescription) -> None:
         self._server = server
         self._start_up_ends = trio.current_time() + _START_UP
 

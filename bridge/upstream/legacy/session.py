@@ -14,8 +14,8 @@ from bridge.protocol.headers import check_params
 from bridge.protocol.jsonrpc import Notification, Reply, Request
 from bridge.protocol.notifications import TOOLS_CHANGED, Filter
 from bridge.protocol.raw_json import fields, member, read, value_of, with_meta, without
-from bridge.protocol.revisions import SESSION_REQUESTS, is_logged
-from bridge.upstream.legacy import task_runner, url_elicitation
+from bridge.protocol.revisions import LISTS, SESSION_REQUESTS, is_logged
+from bridge.upstream.legacy import paging, task_runner, url_elicitation
 from bridge.upstream.legacy.question_router import QuestionRouter
 from bridge.upstream.multiplexer import Multiplexer
 from bridge.upstream.pool.lease import Lease
@@ -43,7 +43,7 @@ class _LegacySession(UpstreamSession):
         self._log_level: str | None = None
         self._nursery = opened.nursery
         self._is_pinging = self._owes_ping = False
-        questions.session_began()
+        questions.session_began(opened.description)
 
     @abstractmethod
     async def _send_call(self, lease: Lease, call: Call) -> Reply: ...
@@ -217,6 +217,10 @@ class SharedSession(_LegacySession):
                 raise cause.as_not_run() from None
         if lease.lacking and to_modern.is_failure(reply):
             raise to_modern.missing_capability(lease.lacking, reply)
+        if call.method in LISTS:
+            reply = await paging.with_true_end(
+                self.connection, call.method, with_meta(call.params, call.meta), reply
+            )
         if call.method == "tools/list":
             self.catalog.learn(reply := self.catalog.annotate(reply))
         return reply
@@ -280,6 +284,8 @@ class DedicatedSession(_LegacySession):
         reply = await self.request(lease, call.method, params)
         if call.takes_task and (task := member(reply.body, "task")):
             self.keep_for(tasks.state_of(task).ttl)
+        elif call.method == "tasks/get":
+            self.keep_for(tasks.may_run_for(reply))
         if not reply.failed:
             if call.method == "logging/setLevel":
                 self._log_level = read(call.params, "level", str)

@@ -127,6 +127,8 @@ class ModernCall:
             self._session.retire()  # a stateless legacy server may have replaced the modern one
         if self._transport.runs_server and tasks.is_task(reply):
             self._session.keep_for(tasks.state_of(reply.body).ttl)
+        elif self._transport.runs_server and self._call.method == "tasks/get":
+            self._session.keep_for(tasks.may_run_for(reply))
         if self._call.method == "tasks/get" and "inputRequests" in reply.body:
             return self._answer_for_task(reply)
         if self._call.method != "tools/list" or reply.failed:

@@ -43,7 +43,7 @@ class TaskRunner:
     async def follow(self, created: Reply) -> Reply:
         self._params = fields(taskId=read(created.body, "taskId", str), _meta=self._meta)
         state = tasks.state_of(created.body)
-        self._lease.allow(state.ttl)
+        self._lease.allow(state)
         try:
             async with trio.open_nursery() as self._nursery:
                 try:
@@ -69,7 +69,8 @@ class TaskRunner:
             reply = await self._request("tasks/get", {}, state.poll)
             if reply.failed:
                 return reply
-            state = tasks.state_of(reply.body)
+            state = tasks.state_of(reply.body, earlier=state)
+            self._lease.allow(state)
             if self._lease.shows_task:
                 self._lease.show_task(state)
             if state.status in tasks.TERMINAL:

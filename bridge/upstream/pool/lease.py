@@ -84,6 +84,8 @@ class Lease:
         self.sent_at: float | None = None
         self.clock = trio.CancelScope()  # `call_timeout`, which stands still while the call is parked
         self._time_left = timeout
+        self._left_at_task: float | None = None  # the time that it had left when it became a task
+        self._extension = 0.0  # what its task's TTL has added to that
         self._open_questions = 0
 
     def advance(self, event: str) -> None:
@@ -113,12 +115,18 @@ class Lease:
         self.clock.deadline = trio.current_time() + self._time_left
         return self.clock
 
-    def allow(self, seconds: float | None) -> None:
-        """Let the call run for as long as its task's TTL, if that is more than the time that it has left."""
-        if self.state is LeaseState.PARKED:
-            self._time_left = max(self._time_left, seconds or 0)
+    def allow(self, task: TaskState) -> None:
+        """Let the call run for its task's latest TTL, if that is more than it had left as the task began."""
+        parked = self.state is LeaseState.PARKED
+        if self._left_at_task is None:
+            self._left_at_task = self._time_left if parked else self.clock.deadline - trio.current_time()
+        # Two more polls leave time to learn that the TTL grew at the last moment.
+        extension = max(0, (task.ttl or 0) + 2 * task.poll - self._left_at_task)
+        change, self._extension = extension - self._extension, extension
+        if parked:
+            self._time_left += change
         else:
-            self.clock.deadline = max(self.clock.deadline, trio.current_time() + (seconds or 0))
+            self.clock.deadline += change
 
     def show_task(self, state: TaskState) -> None:
         if self.peer:

@@ -154,6 +154,16 @@ class Run:
     def environment(self):
         self.answers.append(dict(self.runtime.environ))
 
+    def set_task_ttl(self, milliseconds):
+        self.session.options["tasks"] = milliseconds
+
+    def page(self, pages):
+        """Answer a list by its cursor, or "first" for none. Replies come in turn, and the last repeats."""
+        replies = pages[self.request.get("params", {}).get("cursor", "first")]
+        turn = self.session.options.setdefault("turns", {}).setdefault(json.dumps(replies), [0])
+        reply, turn[0] = replies[min(turn[0], len(replies) - 1)], turn[0] + 1
+        self.finish(reply) if reply else self.hang()
+
     def set_tools(self, tools):
         self.session.options["tools"] = tools
 
