@@ -47,7 +47,8 @@ async def test_calls_go_in_order_lists_do_not_wait_and_a_long_wait_is_busy(site,
     client = site.start().client("a")
     async with background(client.call(["gate", "end"], name="first")):
         await puppet.reached("end")
-        assert (await client.call(name="late")).why == ("busy", "not_run")
+        late = await client.call(name="late")
+        assert (late.why, "max_concurrent_calls (1)" in late.error["message"]) == (("busy", "not_run"), True)
         async with background(client.call(name="second")):
             await site.until("a", queued=1)
             async with background(site.client("a", capabilities={}).call(name="third")) as third:

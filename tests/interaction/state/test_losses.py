@@ -106,6 +106,16 @@ async def test_pings_keep_the_session_alive_in_the_bridge_and_in_the_server(rig,
     assert [ping["session"] for ping in it.received("ping")] == [session] * 4
 
 
+async def test_they_keep_a_modern_servers_process_too(rig):
+    it = rig("--idle-timeout", 60, era="modern")
+    client = await it.legacy_client()
+    session = (await client.call()).report["session"]
+    for _ in range(4):
+        await advance(50)
+        await client.send("ping")
+    assert (await client.call()).report["session"] == session
+
+
 async def test_a_ping_waits_for_no_server_and_a_flood_of_them_is_not_passed_on(rig):
     it = rig(on={"ping": [["hang"]]})
     client = await it.legacy_client()
