@@ -55,6 +55,7 @@ class KnownEras:
         self._file, self._found = file, file.findings
         self._log = structlog.get_logger().bind(server=settings.name)
         self._refused_at = -math.inf
+        self._feigned: Era | None = None  # it has opened sessions in this era, and then refused their calls
         self._doubted: dict[Era, float] = {}  # when each era last failed, if it has not opened since
 
     # Which era to use
@@ -80,6 +81,10 @@ class KnownEras:
         """The dialects that the settings allow, in the order in which to try them."""
         speaks = self._found.speaks
         return sorted(self._allowed, key=lambda each: (era_of_dialect(each) != first, each not in speaks))
+
+    def feigns(self, era: Era) -> bool:
+        """Whether a session would open in `era`, but could run no call."""
+        return self._feigned == era == self._found.refuses
 
     def speaks(self, dialect: Dialect) -> bool:
         return dialect in self._found.speaks
@@ -127,6 +132,8 @@ class KnownEras:
     ) -> None:
         """A session has opened in `dialect`. `failed` has the eras that were tried before it."""
         found, era, before = self._found, era_of_dialect(dialect), self._usual_eras
+        if self.feigns(era) and failed.get(other_era(era)) != "refused":
+            return  # its start began before that was known
         self.has_opened = True
         self._doubted.pop(era, None)
         build = hashlib.sha256(server.info).hexdigest()[:16]
@@ -151,7 +158,7 @@ class KnownEras:
         """Whether a failure may be an accident. A second in a row is not taken for one."""
         if how == "refused" or era in self._doubted:
             return False
-        return era in self._spoken or (how == "trouble" and self._follows_client)
+        return era in self._spoken or era == "legacy" or (how == "trouble" and self._follows_client)
 
     def _choose_dialect(self, opened: Dialect) -> None:
         """Keep the dialect of `era = "auto"` for as long as the server speaks it."""
@@ -166,7 +173,7 @@ class KnownEras:
 
     def note_refusal(self, era: Era) -> None:
         """The server opens sessions in `era`, but refuses their calls."""
-        before = self._usual_eras
+        before, self._feigned = self._usual_eras, era
         self._refuse(era)
         if self._found.speaks:
             self._choose_dialect(self._found.speaks[0])

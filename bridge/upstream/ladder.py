@@ -219,7 +219,9 @@ def _another_dialect(ladder: Ladder, last: FailedAttempt) -> Iterator[Attempt]:
     if dialect != "modern" and last.how == "trouble" and ladder.eras.speaks(dialect):
         return
     tried = {failure.attempt.dialect for failure in ladder.failures}
-    yield from (ladder.first_in(each) for each in ladder.dialects if each not in tried)
+    for each in ladder.dialects:
+        if each not in tried and (last.how == "refused" or not ladder.eras.feigns(era_of_dialect(each))):
+            yield ladder.first_in(each)
 
 
 def _first_thing_on_a_new_process(ladder: Ladder, last: FailedAttempt) -> Iterator[Attempt]:

@@ -101,6 +101,9 @@ EVENTS = {
     "round repeated by its client",
     "modern server answered after a cancel",
     "modern server's undeclared question refused",
+    # Servers that offer an era and refuse its calls
+    "call refused before it ran",
+    "a tool's error checked for a refusal",
     # Rollouts
     "rollout from legacy to modern",
     "rollout from modern to legacy",

@@ -18,6 +18,7 @@ class Side:
     command: str
     era: str
     era_is_given: bool  # Otherwise the bridge must find it.
+    feigns_modern: bool  # It is legacy, but a process that is probed says yes, and then refuses each call.
     sessions: str
     interactive: object
     max_sessions: int
@@ -99,6 +100,7 @@ class Operator:
             command=f"{era}-{rng.randint(1, 2)}",
             era=era,
             era_is_given=rng.random() < 0.2,
+            feigns_modern=era == "legacy" and rng.random() < 0.2,
             sessions=rng.choice(self._mix.modes),
             interactive=rng.choice([True, "auto"]),
             max_sessions=rng.choice([1, 2, 2, 3, 8]),

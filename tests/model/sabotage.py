@@ -9,6 +9,7 @@ from bridge.core.interface import ANONYMOUS
 from bridge.routing.follow_ups import FollowUps
 from bridge.routing.rollout import Rollout
 from bridge.upstream.connection import Connection
+from bridge.upstream.era_recovery import EraRecovery
 from bridge.upstream.modern.call import ModernCall
 from bridge.upstream.pool.key import Offers
 from bridge.upstream.pool.lease import LeaseTable
@@ -59,6 +60,13 @@ def send_rounds_twice(monkeypatch):
         return await real(call, retry)
 
     monkeypatch.setattr(ModernCall, "_send", twice)
+
+
+def trust_the_words_of_a_refusal(monkeypatch):
+    async def always(*arguments):
+        return True
+
+    monkeypatch.setattr(EraRecovery, "refuses_all", always)
 
 
 def say_not_run_after_a_round(monkeypatch):

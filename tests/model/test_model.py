@@ -71,6 +71,11 @@ def test_the_model_fails_if_a_modern_servers_round_is_sent_twice(monkeypatch):
     assert is_noticed(Promise.ONCE)
 
 
+def test_the_model_fails_if_a_call_changes_era_on_the_word_of_an_error(monkeypatch):
+    sabotage.trust_the_words_of_a_refusal(monkeypatch)
+    assert is_noticed(Promise.ONCE)
+
+
 def test_the_model_fails_if_a_legacy_client_is_told_not_run_after_a_round(monkeypatch):
     sabotage.say_not_run_after_a_round(monkeypatch)
     assert is_noticed(Promise.ONCE)

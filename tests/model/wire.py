@@ -14,6 +14,7 @@ REQUEST = "example.com/request"  # In `_meta`, it tells which request of a moder
 
 TOOLS = {"silent": 0, "seldom": 0.3, "curious": 1}  # with the chance that a call asks
 CALLS = ("tools/call", "tools/call", "tools/call", "prompts/get")
+NOT_INITIALIZED = {"code": -32600, "message": "initialize is required"}
 
 
 def unknown_fields(mark):

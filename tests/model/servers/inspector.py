@@ -4,7 +4,7 @@ import trio
 
 from tests.model.history import Promise
 from tests.model.sides import judge_first_side, judge_retry_side
-from tests.model.wire import CAPABILITIES, MODERN, REQUEST, VERSION, is_intact, mark_of
+from tests.model.wire import CAPABILITIES, MODERN, REQUEST, TOOLS, VERSION, is_intact, mark_of
 
 RECLAIM_AFTER = 60
 _SLACK = 0.2  # between the bridge's reading of a round and its sealing of the state
@@ -90,9 +90,9 @@ class Inspector:
         match message.get("method"):
             case None:
                 self._answer(self._process.questions[message["id"]], message)
-            case "initialize" if self._side.era == "legacy":
+            case "initialize" if self._side.era == "legacy" and not self._process.feigns:
                 self._greeting(params)
-            case "tools/call" | "prompts/get":
+            case "tools/call" | "prompts/get" if params["name"] in TOOLS and not self._process.feigns:
                 self._attempts[message["id"]] = attempt = self._call(params)
                 return attempt
             case "notifications/cancelled":

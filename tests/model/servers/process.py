@@ -9,7 +9,7 @@ from tests.model.history import Question
 from tests.model.servers.inspector import Inspector
 from tests.model.servers.legacy_tool import LegacyTool
 from tests.model.servers.modern_tool import ModernTool
-from tests.model.wire import MODERN, TOOLS, decode, encode
+from tests.model.wire import MODERN, NOT_INITIALIZED, TOOLS, decode, encode
 
 _PIPE_DELAYS = (0, 0, 0, 0.001, 0.025)
 _RELAPSE = 0.3  # the chance that a start fails when the side's last process has failed
@@ -22,6 +22,7 @@ class Process:
         self.name = history.mark("process")
         self.alive = False
         self.failed = False
+        self.feigns = None  # Its first request decides whether it pretends to be modern.
         self.offered = {}
         self.next_call = trio.Event()
         self.questions = {}  # by id
@@ -66,6 +67,8 @@ class Process:
 
     def take_line(self, line):
         message = decode(line)
+        if self.feigns is None:
+            self.feigns = self.side.feigns_modern and message["method"] == "server/discover"
         self._to_stdin.send_nowait((message, self.inspector.written(message)))
 
     async def _deliver(self, on_line):
@@ -103,7 +106,8 @@ class Process:
                     self._take(message, attempt, tools)
 
     def _take(self, message, attempt, tools):
-        id, params, modern = message.get("id"), message.get("params", {}), self.side.era == "modern"
+        id, params = message.get("id"), message.get("params", {})
+        modern = self.side.era == "modern" or self.feigns
         complete = {"resultType": "complete"} if modern else {}
         match message.get("method"):
             case None:
@@ -122,6 +126,12 @@ class Process:
             case "tools/list":
                 listed = [{"name": name, "inputSchema": {"type": "object"}} for name in TOOLS]
                 self.write(id=id, result={"tools": listed} | complete)
+            case "tools/call" | "prompts/get" if self.feigns:
+                self.history.note("call refused before it ran", self.name)
+                self.write(id=id, error=NOT_INITIALIZED)
+            case "tools/call" | "prompts/get" if params["name"] not in TOOLS:
+                self.history.note("a tool's error checked for a refusal", self.name)
+                self.write(id=id, error={"code": -32602, "message": "There is no such tool."})
             case "tools/call" | "prompts/get":
                 self._tools[id] = (ModernTool if modern else LegacyTool)(self, id, params, attempt)
                 tools.start_soon(self._tools[id].run)

@@ -2,7 +2,7 @@
 
 import trio
 
-from tests.model.wire import question_of, unknown_fields
+from tests.model.wire import NOT_INITIALIZED, question_of, unknown_fields
 
 _KINDS = ("elicitation", "sampling")
 _PAUSES = (0, 0, 0.001, 0.025, 0.075, 0.3, 1, 2)
@@ -49,7 +49,9 @@ class Tool:
     def _finish(self, **members):
         own = unknown_fields(self._history.mark("reply"))
         if self._rng.random() < 0.15:
-            self._reply(error={"code": 7, "message": "It failed.", "data": own})
+            # A tool that has run may fail in the very words of a server that refuses to run it.
+            error = self._rng.choice([{"code": 7, "message": "It failed."}, NOT_INITIALIZED])
+            self._reply(error=error | {"data": own})
         else:
             self._reply(result={"content": [], "messages": [], **own, **members})
 
