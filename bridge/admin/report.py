@@ -7,10 +7,12 @@ from msgspec import Struct, structs
 
 from bridge.admin.humanize import ago, day, duration, plural
 from bridge.core.settings import Settings
+from bridge.routing.generation import Generation
 from bridge.routing.server import Server
 from bridge.telemetry.usage import OTHERS, ClientUse, SideUse, Usage, merged
 
 QUIET_DAYS = 14.0
+_NAMED_TOOLS = 10
 
 
 class Side(Struct):
@@ -21,6 +23,9 @@ class Side(Struct):
     era: str | None
     percent: float
     callers: list[str]
+    both: bool = False  # it speaks both eras
+    modern_untried: bool = False
+    needs_legacy: list[str] = []  # the method and name of each call that has failed in the modern era
 
     @property
     def takes_calls(self) -> bool:
@@ -44,6 +49,7 @@ class ServerReport(Struct):
     additions: list[str]  # what clients would lose with the bridge, besides translation
     usage: Usage
     verdict: Verdict | None = None
+    both: bool = False
 
     @property
     def clients(self) -> list[ClientUse]:
@@ -61,12 +67,17 @@ class Report(Struct):
     servers: list[ServerReport]
 
 
+def _side(generation: Generation, percent: float, callers: list[str]) -> Side:
+    eras = generation.context.eras
+    known = eras.both, eras.is_modern_untried, eras.needing_legacy
+    return Side(generation.side, generation.key, generation.era, percent, callers, *known)
+
+
 def report_of(server: Server, daemon_settings: Settings) -> ServerReport:
     rollout, settings, share = server.rollout, server.fronts.settings, server.rollout.share
-    current = rollout.current
-    sides = [Side("current", current.key, current.era, 100 - share.percent if share else 100, [])]
+    sides = [_side(rollout.current, 100 - share.percent if share else 100, [])]
     if rollout.next and share:
-        sides.append(Side("next", rollout.next.key, rollout.next.era, share.percent, list(share.callers)))
+        sides.append(_side(rollout.next, share.percent, list(share.callers)))
     leading = rollout.leading.settings
     additions = {
         "a URL for its command": rollout.leading.connector.runs_server,
@@ -77,7 +88,8 @@ def report_of(server: Server, daemon_settings: Settings) -> ServerReport:
         "its roots": isinstance(leading.roots, tuple),
     }
     provided = [name for name, on in additions.items() if on]
-    return ServerReport(server.name, rollout.leading.era, sides, provided, server.usage_store.usage)
+    usage, both = server.usage_store.usage, rollout.leading.both
+    return ServerReport(server.name, rollout.leading.era, sides, provided, usage, both=both)
 
 
 def combined(reports: Sequence[Report], quiet_days: float = QUIET_DAYS, missing: int = 0) -> Report:
@@ -90,14 +102,31 @@ def combined(reports: Sequence[Report], quiet_days: float = QUIET_DAYS, missing:
     for parts in by_name.values():
         sides: dict[tuple[str, str], Side] = {}
         for side in [side for part in parts for side in part.sides]:
-            known = sides.setdefault((side.side, side.key), side)
-            active = max(known, side, key=lambda each: each.takes_calls)
-            sides[side.side, side.key] = structs.replace(active, era=_oldest({known.era, side.era}))
+            sides[side.side, side.key] = _merged(sides.get((side.side, side.key), side), side)
         era, usage = _oldest({part.era for part in parts}), merged(part.usage for part in parts)
         server = ServerReport(parts[0].name, era, list(sides.values()), parts[0].additions, usage)
+        server.both = any(part.both for part in parts)
         server.verdict = _verdict(server, now, quiet_days * 86400, missing)
         servers.append(server)
     return Report([run for runs in distinct for run in runs], now, servers)
+
+
+def _merged(one: Side, other: Side) -> Side:
+    """What two replicas know of one side."""
+    return structs.replace(
+        max(one, other, key=lambda each: each.takes_calls),
+        era=_oldest({each.era for each in (one, other) if not each.modern_untried}) or one.era or other.era,
+        both=one.both or other.both,
+        modern_untried=one.modern_untried and other.modern_untried,
+        needs_legacy=sorted({*one.needs_legacy, *other.needs_legacy}),
+    )
+
+
+def _named(subjects: set[str]) -> str:
+    """Tools by their names, and prompts and resources by their methods too."""
+    names = sorted(subject.removeprefix("tools/call ") for subject in subjects)
+    more = f" and {len(names) - _NAMED_TOOLS} more" if len(names) > _NAMED_TOOLS else ""
+    return ", ".join(names[:_NAMED_TOOLS]) + more
 
 
 def _oldest(eras: set[str | None]) -> str | None:
@@ -116,14 +145,28 @@ def _verdict(server: ServerReport, now: float, quiet_needed: float, missing: int
         f"{usage.translated.count:,} translated{last_translated}",
     ]
     quiet = now - max(usage.watched_since, usage.translated.last)
-    if any(side.era == "legacy" for side in active):
-        share = sum(side.percent for side in active if side.era == "legacy")
+    as_legacy = [side for side in active if side.era == "legacy" and not side.both]
+    if legacy_only := [side for side in as_legacy if not side.modern_untried]:
+        share = sum(side.percent for side in legacy_only)
         partly = "" if share >= 100 else f" for {share:g}% of calls" if share else " for some callers"
         return Verdict("needed", f"needed: the server is legacy{partly}", evidence)
+    was_translated = usage.translated.last > now - quiet_needed
+    if as_legacy:
+        if was_translated:
+            return Verdict(
+                "needed", "needed: calls are translated, and the modern era was not tried", evidence
+            )
+        return Verdict("undecided", "undecided: the modern era was not tried", evidence)
+    if subjects := {subject for side in active for subject in side.needs_legacy}:
+        text = f"the legacy era is still needed by {_named(subjects)}"
+        if quiet < quiet_needed:
+            return Verdict("needed", f"needed: {text}", evidence)
+        evidence.append(text)
     if unreached := [side.side for side in active if side.era is None]:
         which = "next" if unreached == ["next"] else "the server"
         return Verdict("undecided", f"undecided: {which} has not been reached yet", evidence)
-    if legacy:
+    # A legacy client can reach a server of both eras directly, unless the bridge has been translating for it.
+    if legacy and (was_translated or not all(side.both for side in active)):
         count = plural(len({each.program.name for each in legacy}), "legacy client")
         more = "at least " if any(each.program.name == OTHERS for each in legacy) else ""
         seen = ago(max(each.last for each in legacy), now)

@@ -34,6 +34,7 @@ class ServerStatus(Struct):
     next_health: str | None
     parked_calls: list[Parked]  # only those that have waited longest
     next_has_callers: bool = False
+    both: bool = False  # it speaks both eras, and `era` is the one that a modern client gets
 
     @property
     def fails_calls(self) -> bool:
@@ -74,4 +75,5 @@ def status_of(server: Server) -> ServerStatus:
         rollout.next.health.status if rollout.next else None,
         [_parked(each) for each in waiting[: limits.LISTED_PARKED_CALLS]],
         bool(rollout.share and rollout.share.callers),
+        rollout.leading.both,
     )

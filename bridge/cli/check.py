@@ -9,11 +9,12 @@ The exit status is 0 if all is well, 1 if a server failed, and 2 if the configur
 
 import argparse
 import json
+from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
 from bridge.cli import options, terminal
-from bridge.cli.probe import ProbeResult, probe_all
+from bridge.cli.probe import ProbeResult, probe_all, probe_both_eras
 from bridge.config.validate import caller_lists
 from bridge.core.errors import ConfigError
 from bridge.core.net import seems_local
@@ -23,6 +24,7 @@ from bridge.daemon.policy import check_exposure, tls_context
 from bridge.protocol import handles
 from bridge.protocol.headers import annotated
 from bridge.protocol.raw_json import Fields, read
+from bridge.protocol.strictness import tool_faults
 from bridge.routing.registry import why_unusable
 
 
@@ -38,6 +40,8 @@ class _Row(Struct):
     start_seconds: float | None
     problem: str | None
     stderr: str
+    both: bool  # it speaks both eras
+    warnings: list[str]
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.offline:
         results = {name: ProbeResult(failure=why_unusable(server)) for name, server in servers.items()}
     else:
-        results = probe_all(servers, ["tools/list"])
+        results = probe_all(servers, ["tools/list"], probe_both_eras)
     rows = [_row(name, servers[name], found) for name, found in results.items()]
     ok = all(row.ok for row in rows)
     if arguments.json:
@@ -74,6 +78,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(valid if arguments.offline else _table(rows))
         for row in filter(lambda row: row.problem, rows):
             print(terminal.failure(row.name, row.problem or "", row.stderr))
+        for row in rows:
+            for warning in row.warnings:
+                print(terminal.plain(f"{row.name}: {warning}"))
     return 0 if ok else 1
 
 
@@ -114,6 +121,14 @@ def _settings_conflict(server: ServerSettings, tools: list[Fields], legacy: bool
     return None
 
 
+def _warnings(server: ServerSettings, found: ProbeResult) -> Iterator[str]:
+    if found.both and server.era == "auto" and server.sessions != "single":
+        yield 'It speaks both eras. Set era = "client" (--era client), so that each client gets its own.'
+    if found.description:
+        for tool, fault in tool_faults(found.lists.get("tools/list", []), found.description.era).items():
+            yield f"Strict clients would refuse its whole list for the tool {tool[:128]!r}: {fault}."
+
+
 def _row(name: str, server: ServerSettings, found: ProbeResult) -> _Row:
     revision = found.description.revision if found.description else None
     era = revision.era if revision else None
@@ -131,14 +146,16 @@ def _row(name: str, server: ServerSettings, found: ProbeResult) -> _Row:
         found.start_seconds,
         problem,
         found.stderr,
+        found.both,
+        list(_warnings(server, found)),
     )
 
 
 def _table(rows: list[_Row]) -> str:
     def cells(row: _Row) -> list[object]:
         start = None if row.start_seconds is None else f"{row.start_seconds:.2f} s"
-        result = "ok" if row.ok else "FAILED"
-        return [row.name, result, row.era, row.revision, row.transport, row.tools, start]
+        result, era = "ok" if row.ok else "FAILED", "both" if row.both else row.era
+        return [row.name, result, era, row.revision, row.transport, row.tools, start]
 
     heading = ["SERVER", "RESULT", "ERA", "REVISION", "TRANSPORT", "TOOLS", "START"]
     return terminal.table(heading, map(cells, rows))

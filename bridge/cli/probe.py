@@ -1,9 +1,9 @@
 """Starting or reaching a server just to see what it offers. No tool is called."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 import trio
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bridge.cli.terminal import progress
 from bridge.core.interface import ANONYMOUS, SILENT, Call, Client
@@ -28,6 +28,7 @@ _CAPABILITIES = raw({"elicitation": {"form": {}, "url": {}}, "sampling": {}})
 _CLIENT = Client(
     ANONYMOUS, profile_of(as_object(_CAPABILITIES) or {}), NEWEST_MODERN, _CAPABILITIES, BRIDGE_INFO
 )
+_OTHER_ERA_WAIT = 5  # seconds, on top of a start
 _AT_ONCE = 4  # servers that are probed at once; more would slow each other's starts
 _REMINDER = 5  # seconds between reports of the servers that are still starting
 
@@ -37,11 +38,15 @@ class ProbeResult(Struct):
 
     description: ServerDescription | None = None
     transport: str | None = None
+    both: bool = False  # it speaks both eras
     start_seconds: float | None = None
     lists: dict[str, list[Fields]] = {}  # by method
     failure: str | None = None
     wants_token: bool = False  # it answered, but only a client's own token would get further
     stderr: str = ""
+
+
+Probe = Callable[[ServerSettings, ProcessContext, Iterable[str]], Awaitable[ProbeResult]]
 
 
 async def probe(settings: ServerSettings, process: ProcessContext, methods: Iterable[str]) -> ProbeResult:
@@ -61,10 +66,23 @@ async def probe(settings: ServerSettings, process: ProcessContext, methods: Iter
     return found
 
 
+async def probe_both_eras(
+    settings: ServerSettings, process: ProcessContext, methods: Iterable[str]
+) -> ProbeResult:
+    """As `probe`, and then open a legacy session with a server that has proved modern."""
+    found = await probe(settings, process, methods)
+    if found.description and found.description.era == "modern" and settings.finds_era and not found.both:
+        wait = min(settings.start_timeout, _OTHER_ERA_WAIT + 2 * (found.start_seconds or 0))
+        as_legacy = structs.replace(settings, era="legacy", start_timeout=wait)
+        found.both = (await probe(as_legacy, process, ())).description is not None
+    return found
+
+
 async def _inspect(generation: Generation, found: ProbeResult, methods: Iterable[str]) -> None:
     began, settings = trio.current_time(), generation.settings
     found.description = await generation.upstream.describe(_CLIENT)
     found.start_seconds = round(trio.current_time() - began, 2)
+    found.both = generation.both
     found.transport = generation.connector.name_of(generation.context.eras.dialects(found.description.era)[0])
     for method in methods:
         with trio.move_on_after(settings.start_timeout) as timeout:
@@ -94,7 +112,9 @@ async def _list(generation: Generation, method: str) -> list[Fields]:
     raise generation.settings.error("bad_response", text, may_have_run=True)
 
 
-def probe_all(servers: Mapping[str, ServerSettings], methods: Iterable[str]) -> dict[str, ProbeResult]:
+def probe_all(
+    servers: Mapping[str, ServerSettings], methods: Iterable[str], how: Probe = probe
+) -> dict[str, ProbeResult]:
     """Probe several servers, a few at a time, and report the progress on stderr."""
     logs.configure("critical")
     # It has no state directory, so that it neither uses nor changes what a running daemon has learned.
@@ -106,7 +126,7 @@ def probe_all(servers: Mapping[str, ServerSettings], methods: Iterable[str]) -> 
         async with turns:
             progress(f"{name}: {'starting' if servers[name].command else 'connecting'}")
             starting.append(name)
-            found[name] = await probe(servers[name], process, methods)
+            found[name] = await how(servers[name], process, methods)
             starting.remove(name)
             progress(f"{name}: {'failed' if found[name].failure else 'ok'} ({len(found)} of {len(servers)})")
 

@@ -37,7 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _lines(server: ServerReport, now: float) -> Iterator[str]:
     assert server.verdict
-    yield terminal.plain(f"{server.name} ({server.era or 'era unknown'}): {server.verdict.text}")
+    era = "both" if server.both else server.era or "era unknown"
+    yield terminal.plain(f"{server.name} ({era}): {server.verdict.text}")
     yield terminal.plain(f"  {'; '.join(server.verdict.evidence)}")
     tables = [
         (["CLIENT", "VERSION", "REVISION", "CALLS", "LAST SEEN"], list(_clients(server, now))),
@@ -66,4 +67,4 @@ def _sides(server: ServerReport) -> Iterator[list[object]]:
     for side in server.sides:
         use, share = server.use_of(side), " + ".join([f"{side.percent:g}%", *side.callers])
         latencies = map(humanize.latency, [use.mean, use.percentile(0.95)])
-        yield [side.side, side.era, share, use.count, use.errors, *latencies]
+        yield [side.side, "both" if side.both else side.era, share, use.count, use.errors, *latencies]

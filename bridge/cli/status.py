@@ -51,7 +51,7 @@ def _cells(server: ServerStatus) -> list[object]:
     return [
         server.name,
         f"{server.health} ({server.reason})" if server.reason else server.health,
-        server.era,
+        "both" if server.both else server.era,
         server.sessions,
         server.running,
         server.queued,

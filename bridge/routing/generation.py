@@ -107,6 +107,11 @@ class Generation:
     def era(self) -> Era | None:
         return self.context.eras.reached_in("modern")
 
+    @property
+    def both(self) -> bool:
+        """Whether the server is known to speak both eras."""
+        return self.context.eras.both
+
     def labels_for(self, client: Client) -> GenerationLabels:
         return GenerationLabels(self.side, self.key, *self.context.way_to(client))
 

@@ -152,7 +152,8 @@ class CallRecorder(CallPeer):
         self._telemetry.metrics.count_call(server, side, self._method, era, outcome, seconds)
         program = self._telemetry.program_of(bytes(client.info or b""), revision.name)
         if generation:
-            usage, translated = self._recorder.usage, generation.era not in (era, None)
+            served_in = self.outcome.server.era if self.outcome else generation.era
+            usage, translated = self._recorder.usage, served_in not in (era, None)
             usage.count_call(program, era == "legacy", generation.key, failed, seconds, translated)
             if generation.over_sse:
                 usage.count_use("HTTP+SSE")

@@ -94,3 +94,33 @@ async def test_the_page_says_why_a_reload_was_refused_until_one_succeeds(site):
     assert (await fetch(f"{site.admin}/status")).json()["refused_reload"] == why
     await site.reload()
     assert "reload" not in await page()
+
+
+async def test_a_server_of_both_eras_is_shown_so_and_needs_no_translation(site):
+    site.add("a", {"era": "client"}, both="first")
+    await (await site.start().legacy_client("a")).call()
+    server = await report(site)
+    assert (server["era"], server["both"]) == ("legacy", False)
+    assert server["verdict"]["text"] == "undecided: the modern era was not tried"
+    await site.client("a").call()
+    server, [status] = await report(site), (await fetch(f"{site.admin}/status")).json()["servers"]
+    assert (server["era"], server["both"], status["era"], status["both"]) == ("modern", True) * 2
+    assert server["verdict"]["text"].startswith("too early to tell")
+    assert '<span class="era both">both</span>' in (await fetch(site.admin)).text
+
+
+async def test_a_fixed_legacy_era_is_not_taken_for_a_legacy_server(site):
+    site.add("a", {"era": "legacy"}, both="first")
+    await site.start().client("a").call()
+    verdict = (await report(site))["verdict"]
+    assert verdict["text"] == "needed: calls are translated, and the modern era was not tried"
+
+
+async def test_the_verdict_names_the_tools_that_need_the_legacy_era(site):
+    site.add("a", both="first")
+    client = site.start().client("a")
+    for name in ("confirm", "ask", "confirm"):
+        await client.call(["needs", "legacy"], name=name)
+    server = await report(site)
+    assert server["verdict"]["text"] == "needed: the legacy era is still needed by ask, confirm"
+    assert server["usage"]["translated"]["count"] == 1

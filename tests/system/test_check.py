@@ -1,5 +1,7 @@
 """What `check` and `status` find wrong with a rollout, a caller or a server."""
 
+import json
+
 import pytest
 
 from tests.support.puppet.intercept import intercept
@@ -69,3 +71,29 @@ def test_check_names_a_header_param_that_cannot_be_a_header(site):
     assert (
         "header_params.bad: x-mcp-header is not on a string" in run("check", "--config", site.write()).stdout
     )
+
+
+def test_check_says_which_servers_speak_both_eras_and_suggests_client(site, over):
+    site.add("two", both="first", over=over)
+    site.add("settled", {"era": "client"}, both="first", over=over)
+    site.add("new", era="modern", over=over)
+    site.add("old", over=over)
+    rows = json.loads(run("check", "--json", "--config", site.write()).stdout)["servers"]
+    assert [(row["era"], row["both"], len(row["warnings"])) for row in rows] == [
+        ("modern", True, 1),
+        ("modern", True, 0),
+        ("modern", False, 0),
+        ("legacy", False, 0),
+    ]
+    lines = run("check", "--config", site.write()).stdout.splitlines()
+    assert lines[1].split()[:3] == ["two", "ok", "both"]
+    assert lines[-1].startswith('two: It speaks both eras. Set era = "client"')
+
+
+def test_check_names_a_tool_for_which_strict_clients_drop_the_list(site):
+    site.add(
+        "a",
+        tools=[{"name": "good", "inputSchema": {"type": "object"}}, {"name": "untyped", "inputSchema": {}}],
+    )
+    checked = run("check", "--config", site.write())
+    assert (checked.returncode, "'untyped'" in checked.stdout, "good" in checked.stdout) == (0, True, False)
