@@ -26,6 +26,7 @@ from bridge.protocol.headers import annotated
 from bridge.protocol.raw_json import Fields, read
 from bridge.protocol.strictness import tool_faults
 from bridge.routing.registry import why_unusable
+from bridge.upstream.child_environment import advice_on_variables
 
 
 class _Row(Struct):
@@ -122,6 +123,8 @@ def _settings_conflict(server: ServerSettings, tools: list[Fields], legacy: bool
 
 
 def _warnings(server: ServerSettings, found: ProbeResult) -> Iterator[str]:
+    if found.stderr and (advice := advice_on_variables(server, found.stderr)):
+        yield advice
     if found.both and server.era == "auto" and server.sessions != "single":
         yield 'It speaks both eras. Set era = "client" (--era client), so that each client gets its own.'
     if found.description:

@@ -133,7 +133,8 @@ class Ladder:
 
     @property
     def failed_eras(self) -> dict[Era, Refusal]:
-        return {era_of_dialect(failure.attempt.dialect): failure.how for failure in self.failures}
+        """How each era failed. A process that has had another attempt first proves nothing."""
+        return {era_of_dialect(each.attempt.dialect): each.how for each in self.failures if not each.reused}
 
     @property
     def tried(self) -> str:

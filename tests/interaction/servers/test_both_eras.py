@@ -62,6 +62,12 @@ async def test_a_need_is_remembered_for_one_era_of_client(rig, over, client_era)
     assert (await era_of(client), await era_of(other)) == (client_era, OTHER[client_era])
 
 
+async def test_a_slow_process_that_has_kept_to_the_probes_era_does_not_rule_out_the_other(rig):
+    it = rig(both="first", at_start=[["sleep", 6]])
+    assert (await use(it.client, "legacy")).why == WRONG_ERA
+    assert (await use(it.client, "legacy")).report["answers"] == [accept()]
+
+
 async def test_a_need_outlives_a_restart(rig, serve, tmp_path):
     it = rig("--state-dir", tmp_path / "state", both="first")
     assert (await use(it.client, "legacy")).why == WRONG_ERA
