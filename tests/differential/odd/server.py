@@ -67,7 +67,7 @@ class Quirk:
 
     - `sdk` names an official client that copes with it, and `options` are for that client.
     - `steps` are what the client does (see clients.py), and `url` is the form of the server's URL.
-    - `translates` is false if the steps make no sense for a client of the other era.
+    - `translates` is false if a client of the other era cannot take the steps, or is meant to fare otherwise.
     - `waits` is true if it takes seconds of real time.
     """
 

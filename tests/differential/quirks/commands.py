@@ -94,12 +94,16 @@ def refuses(unwanted, code=-32602, data=None, **fields):
     return Quirk(rpc=rpc, **fields)
 
 
-def probe_error(code, **more):
-    return on(PROBE, lambda _, message: [error(message, code, **more)])
+def probed(session):
+    return session.seen[0]["method"] == PROBE
 
 
-def probe_result(value):
-    return on(PROBE, lambda _, message: [result(message, value)])
+def probe_error(code, translates=True, **more):
+    return on(PROBE, lambda _, message: [error(message, code, **more)], translates=translates)
+
+
+def probe_result(value, **fields):
+    return on(PROBE, lambda _, message: [result(message, value)], **fields)
 
 
 def discovery(*versions):
@@ -110,6 +114,33 @@ def discovery(*versions):
 def refuses_the_probe_and_exits(_, message):
     yield error(message, -32601)
     sys.exit(1)
+
+
+def calls_need_initialize(session, message):
+    """As kglite 0.21.2 does. A probe holds the process to modern requests, though `initialize` succeeds."""
+    if "id" not in message or message["method"] == "initialize":
+        return session.usual(message)
+    if not is_modern(message):
+        refusal = error(message, -32602, "request _meta is missing or has malformed required fields")
+        return [refusal] if probed(session) else session.usual(message)
+    if message["method"] == "tools/call" and has_not_heard(session, "initialize"):
+        return [error(message, -32600, "initialize is required")]
+    return session.usual(message, "modern")
+
+
+def starts_slowly(session, message):
+    time.sleep(6 if len(session.seen) == 1 else 0)
+    return calls_need_initialize(session, message)
+
+
+def only_revision(revision, code=-32602, named=True):
+    return refuses(
+        lambda _, params: params.get("protocolVersion", revision) != revision,
+        code,
+        named and {"supported": [revision]},
+        sdk="typescript",
+        options={"revision": revision},
+    )
 
 
 def only_capabilities(capabilities):
@@ -199,11 +230,22 @@ OPENING = {
     "probe: a null result": probe_result(None),
     "probe: a tool's error as the result": probe_result(said("Unknown method") | {"isError": True}),
     "probe: only legacy revisions": probe_result(discovery("2025-11-25")),
+    # After these three, the specification forbids a modern client to fall back to `initialize`.
+    "probe: only a future revision": probe_result(discovery("2099-01-01"), translates=False),
+    "probe: an own code that the modern era gave to headers": probe_error(-32020, translates=False),
+    "probe: an own code that the modern era gave to capabilities": probe_error(-32021, translates=False),
     "probe: exits": on(PROBE, lambda *_: sys.exit(0)),
     "probe: refuses, then exits": on(PROBE, refuses_the_probe_and_exits),
+    "probe: refuses all that follows": refuses(lambda session, _: probed(session), -32600),
+    "probe: succeeds, but calls need initialize": Quirk(rpc=calls_need_initialize),
+    "probe: succeeds late, but calls need initialize": Quirk(rpc=starts_slowly, waits=True),
+    "initialize: refuses all but 2025-06-18": only_revision("2025-06-18"),
+    "initialize: refuses all but 2024-11-05, with the modern code": only_revision("2024-11-05", -32022),
+    "initialize: refuses all but 2025-03-26, and names none": only_revision("2025-03-26", -32600, False),
     "initialize: refuses modes of elicitation": only_capabilities({"elicitation": {}, "sampling": {}}),
     "initialize: refuses every capability": only_capabilities({}),
     "initialize: answers 2024-11-05": adds("initialize", {"protocolVersion": "2024-11-05"}),
+    "initialize: answers 2024-10-07": adds("initialize", {"protocolVersion": "2024-10-07"}, sdk="typescript"),
     "initialize: declares no tools": adds("initialize", {"capabilities": {}}),
     "initialize: nulls": adds(
         "initialize",
@@ -311,6 +353,10 @@ MESSAGES = {
         "echo", lambda reply: reply | {"result": {"structuredContent": reply["result"]}}, sdk="typescript"
     ),
     "a legacy result with a resultType of its own": adds("echo", {"resultType": "table"}),
+    "the only page has an empty cursor": pages({None: (slice(None), ""), "": (slice(None), "")}),
+    "the last page has an empty cursor": pages(
+        {None: (slice(2), "2"), "2": (slice(2, None), ""), "": (slice(2), "2")}
+    ),
     "an empty page, and a null cursor": pages({None: (slice(0), "0"), "0": (slice(None), None)}),
     "150 pages": pages(
         {None: (slice(None), "1"), "149": (slice(0), None)}

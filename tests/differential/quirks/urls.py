@@ -218,11 +218,20 @@ def sse(get=None, post=None, **fields):
 
 OPENING = {
     "nothing odd": Quirk(steps="list echo form sample refuse"),
-    **{f"probe: {status}": on(PROBE, PAGE.but(status)) for status in (200, 404, 405, 422)},
+    **{
+        f"probe: {status}": on(PROBE, PAGE.but(status))
+        for status in (200, 401, 403, 404, 405, 422, 429, 500, 503)
+    },
     "probe: 202": on(PROBE, Response(202)),
     "probe: 500 with an error": on(PROBE, rpc_error(500, -32603)),
+    "probe: 400 with an own code that the modern era gave to headers": on(
+        PROBE, rpc_error(400, -32020), translates=False
+    ),
     "probe: a redirect to a page": on(PROBE, Response(302, location="/login")),
     "probe: empty JSON": on(PROBE, Response(200, content_type=JSON)),
+    "probe: an empty stream": on(PROBE, Response(200, content_type=EVENTS)),
+    "probe: hangs up": on(PROBE, hang_up),
+    "probe: never answered": on(PROBE, stays_open, waits=True),
     "stateless, with JSON": Quirk(http=lambda request: request.usual(as_json=True, stateless=True)),
     "initialized: 200 with a body": changes(INITIALIZED, status=200, body=lambda _: b"OK"),
     "initialized: 204": changes(INITIALIZED, status=204),
@@ -258,6 +267,9 @@ OPENING = {
             or (request.headers["content-length"] and request.headers["content-type"] == JSON)
         ),
         415,
+    ),
+    "refuses the headers of the modern era": requires(
+        lambda request: "mcp-method" not in request.headers, 403
     ),
     "needs its query as written": requires(
         lambda request: request.path == "/mcp?key=a%2Fb+c&flag", url="http://{address}/mcp?key=a%2Fb+c&flag"
@@ -369,7 +381,10 @@ HTTP_SSE = {
             body=chain([b": hi\n\nevent: ping\ndata: 1\n\n"], usual.body)
         )
     ),
-    **{f"SSE: a POST to the stream gets {status}": sse(post=PAGE.but(status)) for status in (200, 404)},
+    **{
+        f"SSE: a POST to the stream gets {status}": sse(post=PAGE.but(status))
+        for status in (200, 403, 404, 500)
+    },
     "SSE: a POST to the stream opens one": on(
         "POST",
         lambda request: (
