@@ -76,7 +76,8 @@ def error(method: str, modern: Reply) -> Reply:
     data = member(modern.body, "data")
     if modern.code == jsonrpc.INVALID_PARAMS and method.startswith("resources/") and "uri" in data:
         return Reply(modern.body | fields(code=jsonrpc.RESOURCE_NOT_FOUND), failed=True)
-    if modern.code in MODERN_CODES:
+    # The Python SDK sends the legacy error for a URL in both eras, and a legacy client knows it.
+    if modern.code != jsonrpc.URL_ELICITATION_REQUIRED and modern.code in MODERN_CODES:
         return Reply(modern.body | fields(code=jsonrpc.INTERNAL_ERROR), failed=True)
     return modern
 

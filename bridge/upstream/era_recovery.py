@@ -16,6 +16,7 @@ from bridge.core.interface import Call, Outcome
 from bridge.protocol import wrong_era
 from bridge.protocol.envelope import own_meta
 from bridge.protocol.jsonrpc import ProtocolError, Reply
+from bridge.protocol.questions import is_input_required
 from bridge.protocol.raw_json import fields, member, raw
 from bridge.protocol.revisions import ASKING, LISTS, Era
 from bridge.protocol.wrong_era import Sign
@@ -76,6 +77,13 @@ class EraRecovery:
         self._context.log.info("the server refuses calls in an era that it offers", era=era)
         self._eras.note_refusal(era)
         session.discard()
+
+    def note_success(self, key: PoolKey, call: Call, outcome: Outcome) -> None:
+        """Where all tools share an era, remember one that asks in the modern way, to keep it working."""
+        if outcome.server.era == "modern" and self._choice.has_one_session(key):
+            is_news = self._context.settings.finds_era and self._eras.needed_by(call) is None
+            if is_news and is_input_required(outcome.reply):
+                self._eras.note_need(call, "modern")
 
     def sign_in(self, call: Call, outcome: Outcome) -> Sign | None:
         """The sign, if an outcome shows that its tool needs the other era."""

@@ -195,9 +195,9 @@ class Handshake:
         for link in self._links:
             link.connection.transport.stderr_filter = None
         probes = [failure for failure in self._ladder.failures if failure.attempt.dialect == "modern"]
-        was_refused = bool(probes and success and success.description.era == "legacy")
-        left_out = self._noise.release(was_refused)
-        if was_refused:
+        era = success and success.description.era
+        left_out = self._noise.release(was_refused=bool(probes) and era != "modern")
+        if left_out or (probes and era == "legacy"):
             reply, status = probes[-1].reply, probes[-1].cause.http_status
             details = {"code": reply and reply.code, "status": status, "stderr_lines_left_out": left_out}
             self._context.log.info("the server refused the probe", **{k: v for k, v in details.items() if v})
@@ -224,6 +224,9 @@ class Handshake:
             if isinstance(result, _Success):
                 return result
             ladder.failures.append(result)
+            if self._noise.has_crashed and not self._context.eras.speaks("modern"):
+                # This is stored at once, since a client may not wait for a second slow start.
+                self._context.eras.note_refusal("modern")
             if self._silent and isinstance(self._silent.pending.outcome, Reply):
                 if isinstance(late := await self._late_result(), _Success):
                     return late
@@ -344,6 +347,8 @@ class Handshake:
         if self._silent and (modern := await self._modern_after_all(link)):
             return modern
         await connection.begin(name, Notification("notifications/initialized"))
+        if connection.closed:
+            raise connection.closed
         return _Success(attempt, link, from_initialize(revision, reply.body, settings.name))
 
     async def _modern_after_all(self, initialized: _Link) -> _Success | None:

@@ -55,7 +55,7 @@ class KnownEras:
         self._file, self._found = file, file.findings
         self._log = structlog.get_logger().bind(server=settings.name)
         self._refused_at = -math.inf
-        self._feigned: Era | None = None  # it has opened sessions in this era, and then refused their calls
+        self._feigned: Era | None = None  # it is refused, though a session may open in it
         self._doubted: dict[Era, float] = {}  # when each era last failed, if it has not opened since
 
     # Which era to use
@@ -76,6 +76,11 @@ class KnownEras:
     def needed_by(self, call: Call) -> Era | None:
         needs = self._found.needs.get(call.client.era)
         return needs.get(subject_of(call) or "") if needs else None
+
+    def needed_by_all(self, client_era: Era) -> Era | None:
+        """The one era that the known needs agree on. None under `client`, where the client's own is kept."""
+        eras = set(self._found.needs.get(client_era, {}).values())
+        return eras.pop() if len(eras) == 1 and not self._follows_client else None
 
     def dialects(self, first: Era) -> list[Dialect]:
         """The dialects that the settings allow, in the order in which to try them."""
@@ -172,7 +177,7 @@ class KnownEras:
             found.dialect = opened
 
     def note_refusal(self, era: Era) -> None:
-        """The server opens sessions in `era`, but refuses their calls."""
+        """The server cannot serve `era`, whatever it may say when a session opens."""
         before, self._feigned = self._usual_eras, era
         self._refuse(era)
         if self._found.speaks:

@@ -22,18 +22,18 @@ class ProbeNoise:
 
     def forget_crash(self) -> None:
         """The next attempt goes to another process."""
-        self._has_trace = self._has_crashed = False
+        self._has_trace = self.has_crashed = False
         self._wait = trio.CancelScope()
 
     def until_crash(self) -> trio.CancelScope:
         """A scope that ends if the probe has crashed the process. Its threads may keep it from exiting."""
-        self._wait = trio.move_on_after(_AFTER_CRASH if self._has_crashed else math.inf)
+        self._wait = trio.move_on_after(_AFTER_CRASH if self.has_crashed else math.inf)
         return self._wait
 
     def admits(self, line: str) -> bool:
         self._has_trace = self._has_trace or "Traceback (most recent" in line
-        if self._has_trace and "server/discover" in line and not self._has_crashed:
-            self._has_crashed, self._wait.relative_deadline = True, _AFTER_CRASH
+        if self._has_trace and "server/discover" in line and not self.has_crashed:
+            self.has_crashed, self._wait.relative_deadline = True, _AFTER_CRASH
         if len(self._held) < _MOST_LINES and (self._held or _OPENS_TRACE.search(line)):
             self._held.append(line)
             return False

@@ -97,7 +97,9 @@ def test_check_says_what_each_server_is_or_why_it_failed_and_calls_no_tool(site)
         ["sse", "ok", "legacy", "2025-11-25", "sse", "0"],
         ["dies", "FAILED", "-", "-", "-", "-"],
     ]
-    assert "dies: The server exited with status 3.\n  | \\x1b[2Jbad key [secret]" in done.stdout
+    assert "dies: The server exited with status 3. Tried server/discover (it exited), then" in done.stdout
+    assert "Check its command, args and env.\n  | \\x1b[2Jbad key [secret]" in done.stdout
+    assert "--env NAME" in done.stdout
     assert "'no-such-command' was not found on the PATH" in done.stdout
     assert "old: starting" in done.stderr
     assert [puppet.runs for puppet in working] == [0, 0, 0]

@@ -8,7 +8,8 @@ for as long as it has an upstream session, whatever is learned meanwhile.
 
 A call for a tool that has shown that it needs the other era goes there, and the client's other calls stay at
 home. That takes two sessions, and some settings promise one: `single`, a handle, or a `sticky` process. There
-the client moves as a whole, and only if no call has yet left state behind.
+the client moves as a whole, and only if no call has yet left state behind. So it starts in the era that the
+tools are known to need, if they agree.
 """
 
 from collections.abc import Mapping
@@ -59,6 +60,8 @@ class EraChoice:
         usual = self._eras.usual(client.era)
         if self._may_have_state(key):
             has_legacy, has_modern = self._is_active(key), self._is_active(key.in_era("modern"))
+            if self.has_one_session(key) and not (key.handle or self.is_bound(key, usual)):
+                usual = self._eras.needed_by_all(client.era) or usual
             if has_legacy or has_modern:
                 usual = self._homes.get(key) or ("legacy" if has_legacy else usual)
         return usual if self._is_usable(key, usual) else other_era(usual)

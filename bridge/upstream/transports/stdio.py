@@ -47,7 +47,6 @@ class StdioTransport(Transport):
         self._backlog_bytes = 0
         self._unanswered = False  # nothing has been read since the last write
         self._has_spoken = False  # the server has sent a message
-        self._last_method = ""  # of the latest request to it
         self._is_stopping = False
         self._group_has_ended = False
         self._backlogged = Wakeup()
@@ -191,7 +190,7 @@ class StdioTransport(Transport):
 
     def _advise_on_variables(self) -> None:
         """A missing key is the commonest reason why a server that runs in a shell exits here as it starts."""
-        may_be_the_probe = self._last_method == "server/discover" and self._settings.finds_era
+        may_be_the_probe = self.stderr_filter is not None and self._settings.finds_era
         if self._has_spoken or self._is_stopping or may_be_the_probe:
             return
         if advice := advice_on_variables(self._settings, self.stderr_tail()):
@@ -206,8 +205,6 @@ class StdioTransport(Transport):
             elif ends_work(message):
                 self._receiver.close(cause.as_maybe_run())
             return
-        if isinstance(message, Request):
-            self._last_method = message.method
         line, stdin = jsonrpc.dump(message) + b"\n", cast(trio.lowlevel.FdStream, self._process.stdin)
         # While the server is busy, lines wait a turn of the event loop and go in one write.
         is_busy = self._backlog or self._unanswered

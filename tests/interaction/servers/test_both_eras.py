@@ -135,6 +135,24 @@ async def test_a_process_that_holds_nothing_moves_with_all_its_tools(rig, sessio
     await it.until(sessions=1)
 
 
+@pytest.mark.parametrize(("earlier", "era"), [([], "legacy"), (["modern"], "modern")])
+async def test_the_next_process_starts_in_the_era_that_its_tools_agree_on(rig, earlier, era):
+    it = rig("--sessions", "sticky", both="first")
+    for needs in earlier:
+        assert (await use(it.client, needs)).report
+    assert (await era_of(it.client), (await use(it.client, "legacy")).why) == ("modern", WRONG_ERA)
+    await it.call(["exit"])
+    await advance(1)
+    assert await era_of(it.client) == era
+    assert (await use(it.client, era)).report["answers"] == [accept()]
+
+
+async def test_a_modern_servers_url_error_reaches_a_legacy_client_as_it_is(rig):
+    error = {"code": -32042, "message": "Sign in", "data": {"elicitations": []}}
+    client = await rig(both="first").legacy_client()
+    assert (await client.call(["finish", {"error": error}])).error == error
+
+
 async def test_a_legacy_client_whose_own_process_moves_keeps_its_session(rig):
     it = rig("--era", "client", "--sessions", "sticky", both="first")
     client = await it.legacy_client()

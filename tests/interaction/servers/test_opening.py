@@ -149,6 +149,16 @@ async def test_one_line_stands_for_the_trace_that_a_probe_causes(rig):
     assert {event["text"] for event in it.daemon.events("stderr")} == {"listening"}
 
 
+async def test_a_crash_at_the_probe_is_remembered_though_the_client_gives_up(rig, serve, tmp_path):
+    on = {PROBE: [["stderr", TRACE], ["exit"]], "initialize": [["sleep", 0.1]]}
+    it = rig("--state-dir", tmp_path / "s", at_start=[["sleep", 17]], on=on)
+    with trio.move_on_after(30):
+        await it.call()
+    await it.daemon.stop()
+    it.attach(serve("--state-dir", tmp_path / "s", *it.target))
+    assert ((await it.call()).report["session"], len(it.received(PROBE))) == (str(it.pids[2]), 1)
+
+
 async def test_a_trace_with_another_cause_is_logged(rig, era):
     it = rig(era=era, at_start=[["stderr", "Exception in thread main\nKeyError: 'cache'\n"]])
     assert (await it.call()).report

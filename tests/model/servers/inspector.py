@@ -28,7 +28,8 @@ class Inspector:
     def may_be_reclaimed(self):
         """Whether a call has been here for so long that the bridge may close the process to make room."""
         now = trio.current_time()
-        return self._side.sessions == "pooled" and any(
+        may_seem_gone = self.owner is not None and self.owner.dropped_a_stream
+        return (self._side.sessions == "pooled" or may_seem_gone) and any(
             now - each.began >= RECLAIM_AFTER and (each.over_at is None or each.over_at >= now - _SLACK)
             for each in self._attempts.values()
         )
