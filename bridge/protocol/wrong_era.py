@@ -40,6 +40,10 @@ SIGNS = (
     Sign("FastMCP", "modern", r"returned an InputRequiredResult to request client input"),
 )
 
+# A tool may catch its failure to ask, and repeat the SDK's words in a result that is not marked as an error.
+_CAUGHT = [(sign, re.compile(sign.words.encode())) for sign in SIGNS if sign.needs == "legacy"]
+_LONGEST_CAUGHT = 2048  # bytes. A larger result is more likely a document that quotes those words
+
 # What a server says of a request that it will not run at all in the request's era.
 _REFUSALS: dict[Era, re.Pattern[str]] = {
     "modern": re.compile(
@@ -67,6 +71,15 @@ def complaint_in(reply: Reply) -> str:
 def sign_in(complaint: str, era: Era) -> Sign | None:
     """The row that a failure in `era` matches, if it shows that the call needs the other era."""
     return next((sign for sign in SIGNS if sign.needs != era and re.search(sign.words, complaint)), None)
+
+
+def caught_sign_in(result: Reply, params: Fields) -> Sign | None:
+    """The row whose words a modern server's good result repeats, unless they were in the call's `params`."""
+    if len(content := result.body.get("content", b"")) <= _LONGEST_CAUGHT:
+        for sign, words in _CAUGHT:
+            if words.search(bytes(content)) and not words.search(bytes(params.get("arguments", b""))):
+                return sign
+    return None
 
 
 def sounds_refused(complaint: str, era: Era) -> bool:

@@ -78,20 +78,29 @@ class EraRecovery:
         self._eras.note_refusal(era)
         session.discard()
 
-    def note_success(self, key: PoolKey, call: Call, outcome: Outcome) -> None:
+    async def learn(self, key: PoolKey, call: Call, outcome: Outcome) -> None:
+        """Note what an outcome shows that its tool needs. Raises `wrong_era` if the call failed for that."""
+        if sign := self.sign_in(call, outcome):
+            if advice := await self._note_need(key, call, sign):
+                raise self._error(outcome, sign.needs, advice)
+        elif outcome.server.era == "modern" and call.method in ASKING and not call.resumes:
+            if sign := wrong_era.caught_sign_in(outcome.reply, call.params):
+                await self._note_need(key, call, sign)
+            elif self._choice.has_one_session(key) and is_input_required(outcome.reply):
+                self._note_modern_question(call)
+
+    def _note_modern_question(self, call: Call) -> None:
         """Where all tools share an era, remember one that asks in the modern way, to keep it working."""
-        if outcome.server.era == "modern" and self._choice.has_one_session(key):
-            is_news = self._context.settings.finds_era and self._eras.needed_by(call) is None
-            if is_news and is_input_required(outcome.reply):
-                self._eras.note_need(call, "modern")
+        if self._context.settings.finds_era and self._eras.needed_by(call) is None:
+            self._eras.note_need(call, "modern")
 
     def sign_in(self, call: Call, outcome: Outcome) -> Sign | None:
         """The sign, if an outcome shows that its tool needs the other era."""
         complaint = "" if call.resumes or call.method not in ASKING else wrong_era.complaint_in(outcome.reply)
         return wrong_era.sign_in(complaint, outcome.server.era) if complaint else None
 
-    async def explain(self, key: PoolKey, call: Call, outcome: Outcome, sign: Sign) -> BridgeError | None:
-        """Learn what a tool needs, and return the error for its call. None if nothing would help."""
+    async def _note_need(self, key: PoolKey, call: Call, sign: Sign) -> str | None:
+        """Remember what a tool needs, and return what to tell its client. None if nothing would help."""
         needs, failed_in, choice = sign.needs, other_era(sign.needs), self._choice
         if not self._context.settings.finds_era:
             self._advise(needs)
@@ -111,11 +120,13 @@ class EraRecovery:
         if self._eras.needed_by(call) != needs:
             self._context.log.info("a call needs the other era", subject=subject_of(call), era=needs)
             self._eras.note_need(call, needs)
+        return advice
+
+    def _error(self, outcome: Outcome, needs: Era, advice: str) -> BridgeError:
         said = wrong_era.complaint_in(outcome.reply)[:_QUOTED]
-        text = f"This call needs the {needs} era of MCP, and it had begun in the {failed_in} one. {advice}"
-        error = self._context.settings.error(
-            "wrong_era", f"{text} The server said: {said}", may_have_run=True
-        )
+        cause = f"This call needs the {needs} era of MCP, and it had begun in the {other_era(needs)} one."
+        text = f"{cause} {advice} The server said: {said}"
+        error = self._context.settings.error("wrong_era", text, may_have_run=True)
         data = member(error.reply.body, "data") | fields(era=needs)
         error.reply = Reply(error.reply.body | fields(data=data), True)
         return error

@@ -232,10 +232,7 @@ class PooledUpstream(Upstream):
                 changed_era = True
                 recovery.give_up_era(session)
                 self._pools.leave_refused_era()
-        recovery.note_success(key, call, outcome)
-        sign = recovery.sign_in(call, outcome)
-        if sign and (error := await recovery.explain(key, call, outcome, sign)):
-            raise error
+        await recovery.learn(key, call, outcome)
         return outcome
 
     async def _session_in(self, key: PoolKey, call: Call, era: Era) -> UpstreamSession:

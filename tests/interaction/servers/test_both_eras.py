@@ -92,7 +92,14 @@ async def test_the_same_words_in_a_tools_own_error_result_count(rig):
     assert await era_of(it.client) == "legacy"
 
 
-async def test_the_same_words_in_a_good_result_do_not(rig):
+async def test_a_tool_that_catches_the_failure_keeps_its_result_and_moves(rig):
+    content = [{"type": "text", "text": "Not supported: it cannot be sent while serving a request on that"}]
+    it = rig(both="first", on={"tools/call": [["finish", {"result": {"content": content}}]]})
+    assert (await it.call()).result["content"] == content
+    assert await era_of(it.client) == "legacy"
+
+
+async def test_a_tool_that_only_repeats_its_arguments_does_not(rig):
     it = rig(both="first")
     content = [{"type": "text", "text": "cannot be sent while serving a request on"}]
     assert (await it.call(["finish", {"result": {"content": content}}])).result["content"] == content
