@@ -19,11 +19,12 @@ ANSWERS = {
     "requests_url": "accept",
     "requests_sample": "ada on tea",
     "requests_roots": "file:///project",
+    "catches_form": "ada",
     "raises_url": "visit https://login.example/",
     "returns_form": "ada",
     "resolves_forms": "ada",
 }
-REQUESTING = {name for name in ANSWERS if name.startswith("requests_")}
+REQUESTING = {name for name in ANSWERS if name.startswith(("requests_", "catches_"))}
 ANY_ERA_IN_PYTHON = {"plain", "raises_url", "resolves_forms"}
 PYTHON = {"legacy": ANY_ERA_IN_PYTHON | REQUESTING, "modern": ANY_ERA_IN_PYTHON | {"returns_form"}}
 # The tools that work with no bridge, by the server's SDK and transport and the client's era.
@@ -115,8 +116,11 @@ def check_each_tool_twice(stock, target, era, setting):
     certain = stock.working[era if setting == "client" else "modern"]
     for name, result in failures(results[: len(names)]).items():
         assert name not in certain, result
-        assert result["error"]["data"]["reason"] == "wrong_era", result
-        assert "next" in result["error"]["message"]
+        if name == "catches_form":
+            assert text(result).startswith("Could not ask")  # A tool's own answer is passed on.
+        else:
+            assert result["error"]["data"]["reason"] == "wrong_era", result
+            assert "next" in result["error"]["message"]
     assert failures(results[len(names) :]) == {}
 
 

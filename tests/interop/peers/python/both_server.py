@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Annotated
 
-from mcp import MCPDeprecationWarning, UrlElicitationRequiredError, types
+from mcp import MCPDeprecationWarning, MCPError, UrlElicitationRequiredError, types
 from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 from offers import listen
 from pydantic import BaseModel
@@ -58,6 +58,15 @@ async def requests_roots(call: str, context: Context) -> str:
 async def requests_url(call: str, context: Context) -> str:
     begin(call)
     return (await context.elicit_url("Sign in.", "https://login.example/", "1")).action
+
+
+@server.tool()
+async def catches_form(call: str, context: Context) -> str:
+    """A failure comes back as a plain result, as from the SDK's own conformance server."""
+    try:
+        return await requests_form(call, context)
+    except MCPError as error:
+        return f"Could not ask: {error}"
 
 
 @server.tool()

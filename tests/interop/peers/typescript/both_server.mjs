@@ -15,6 +15,7 @@ const TOOLS = {
   requests_sample: async (request) => (await request.requestSampling(SAMPLE)).content.text,
   requests_roots: async (_, server) => (await server.listRoots()).roots[0].uri,
   requests_url: async (request) => (await request.elicitInput(VISIT)).action,
+  catches_form: (request) => TOOLS.requests_form(request).catch(({ message }) => `Could not ask: ${message}`),
   raises_url() {
     throw new sdk.UrlElicitationRequiredError([VISIT]);
   },
