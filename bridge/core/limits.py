@@ -59,6 +59,7 @@ KNOWN_DESCRIPTIONS = 256
 KNOWN_LIST_ORDERS = 256
 KNOWN_NEEDS = 256  # tools that need the other era, for each era of client
 KNOWN_HOMES = 16_384  # clients whose era is kept for the sake of their state
+KNOWN_USERS = 32  # of one upstream session
 IDLE_SERVER_CONNECTIONS = 32
 SESSION_COOKIE_BYTES = 16 * 2**10  # that one upstream session keeps
 

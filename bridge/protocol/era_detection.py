@@ -32,7 +32,8 @@ def named_versions(refusal: Reply) -> set[str]:
     return {name.decode() for name in re.findall(rb"\d{4}-\d\d-\d\d", text)}
 
 
-def _error_in(body: bytes) -> Response | None:
+def error_in(body: bytes) -> Response | None:
+    """The error response that is all of an HTTP body, if it is one."""
     match jsonrpc.from_server(body):
         case [Response() as response] if response.reply.failed:
             return response
@@ -41,7 +42,7 @@ def _error_in(body: bytes) -> Response | None:
 
 def may_be_outcome(body: bytes) -> bool:
     """Whether a response that looks like a refusal has a request's id, and so may be a tool's own error."""
-    error = _error_in(body)
+    error = error_in(body)
     certain = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
     return error is not None and isinstance(error.id, int) and error.reply.code not in certain
 
@@ -51,7 +52,7 @@ def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
 
     The server may have forgotten the session, or have been replaced by a modern server.
     """
-    error = _error_in(body) if status != 200 or len(body) < 1024 else None
+    error = error_in(body) if status != 200 or len(body) < 1024 else None
     code = error.reply.code if error else None
     if status == 400 and code in (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION):
         return True
@@ -66,7 +67,7 @@ def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
 
 def refuses_modern_request(revision: str, status: int, body: bytes) -> bool:
     """Whether an HTTP response shows that a request did not run because the server lacks `revision`."""
-    error = _error_in(body) if status != 200 or len(body) < 1024 else None
+    error = error_in(body) if status != 200 or len(body) < 1024 else None
     if status == 200:
         return error is not None and error.id is None and bool(_LOST_SESSION.search(body))
     if status not in (400, 404, 405, 406):

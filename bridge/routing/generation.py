@@ -15,7 +15,7 @@ from bridge.core.interface import ANONYMOUS, Call, Client, GenerationLabels, Ori
 from bridge.core.settings import ServerSettings
 from bridge.protocol.capabilities import profile_of
 from bridge.protocol.jsonrpc import ProtocolError
-from bridge.protocol.raw_json import encode, raw
+from bridge.protocol.raw_json import canonical, encode, raw
 from bridge.protocol.revisions import NEWEST_MODERN, Era
 from bridge.routing.follow_ups import FollowUps
 from bridge.routing.process_context import ProcessContext
@@ -43,20 +43,25 @@ class Health(Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
 
 
-def digest_of(settings: ServerSettings) -> bytes:
-    """A digest of all that the server runs with. It is the same in every run and replica."""
+def _stored_form(settings: ServerSettings) -> object:
     values = msgspec.to_builtins(structs.replace(settings, allow=None, next=None))
     # Keys that format 1 began without count only when they are set, so that stored digests stay good.
     for table, key in (values, "revision"), (values, "max_concurrent_calls"), (values["oauth"], "params"):
         if table and not table[key]:
             del table[key]
-    return hashlib.sha256(encode(values)).digest()
+    return values
+
+
+def digest_of(settings: ServerSettings) -> bytes:
+    """A digest of all that the server runs with. It is the same in every run and replica."""
+    return hashlib.sha256(encode(_stored_form(settings))).digest()
 
 
 def identity_of(settings: ServerSettings) -> bytes:
     """A digest of the settings that only a new generation can change."""
     defaults = ServerSettings()
-    return digest_of(structs.replace(settings, **{key: getattr(defaults, key) for key in _IN_PLACE}))
+    fixed = structs.replace(settings, **{key: getattr(defaults, key) for key in _IN_PLACE})
+    return hashlib.sha256(canonical(_stored_form(fixed))).digest()
 
 
 class Generation:

@@ -49,6 +49,7 @@ from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, LeaseTable
+from bridge.upstream.pool.users import Users
 from bridge.upstream.subscriptions import Subscriber, Subscriptions
 from bridge.upstream.tool_catalog import ToolCatalog
 
@@ -132,6 +133,7 @@ class UpstreamSession(ABC):
         self.subscriptions = subscriptions
         self.catalog = ToolCatalog(opened.connection, opened.context, opened.description.era)
         self.leases = LeaseTable()
+        self.users = Users()
         self.opened_at = self.last_used = trio.current_time()
         self.kept_until = 0.0  # it stays open until then, however idle it is
         self.has_served = False
@@ -231,7 +233,7 @@ class UpstreamSession(ABC):
     @property
     def holds_state(self) -> bool:
         """Whether the server may have state here that a client would miss."""
-        return self.last_worked is not None
+        return self.last_worked is not None and self.connection.transport.has_session
 
     @property
     def parked_since(self) -> float | None:

@@ -59,3 +59,8 @@ async def test_a_client_without_url_mode_is_told_what_it_lacks(rig):
         "requiredCapabilities": {"elicitation": {"url": {}}},
         "original": REFUSAL,
     }
+
+
+async def test_the_question_names_its_server_even_as_a_first_result(rig):
+    asked = await rig().call(REFUSE)
+    assert asked.result["_meta"]["io.modelcontextprotocol/serverInfo"]["name"] == "puppet"

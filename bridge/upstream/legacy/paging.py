@@ -17,6 +17,7 @@ from bridge.protocol.revisions import LISTS
 from bridge.upstream.connection import Connection
 
 _TIMEOUT = 10
+_BAD_CURSOR = (400, 422, 500)  # the HTTP statuses with which servers refuse a cursor, or fail to decode it
 
 
 async def with_true_end(connection: Connection, method: str, params: Fields, page: Reply) -> Reply:
@@ -31,7 +32,7 @@ async def with_true_end(connection: Connection, method: str, params: Fields, pag
         # A cursor that repeats may stand for a position that the server keeps. Then each page is given only
         # once, and none can be cached by its cursor, so they are joined.
         for _ in range(limits.CATALOG_PAGES):
-            following = await connection.request(method, params)
+            following = await _page_at(connection, method, params)
             if not _names(method, following) - _names(method, page):
                 return _ended(page)
             entries = _entries(method, page) + _entries(method, following)
@@ -49,7 +50,16 @@ async def _empty_cursor_leads_on(connection: Connection, method: str, params: Fi
         if _cursor(first) == "":
             return False  # the client has already been where it leads
         known |= _names(method, first)
-    return bool(_names(method, await connection.request(method, params | fields(cursor=""))) - known)
+    return bool(_names(method, await _page_at(connection, method, params | fields(cursor=""))) - known)
+
+
+async def _page_at(connection: Connection, method: str, params: Fields) -> Reply:
+    try:
+        return await connection.request(method, params)
+    except BridgeError as cause:
+        if cause.reason == "upstream_error" and cause.http_status in _BAD_CURSOR:
+            return cause.reply
+        raise
 
 
 def _cursor(page: Reply) -> str | None:

@@ -211,7 +211,9 @@ class SharedSession(_LegacySession):
             if URL not in lease.abilities:
                 raise to_modern.missing_capability([URL], reply)
             try:
-                reply = await url_elicitation.resolve(self._completions, lease, call.method, reply, send)
+                reply = await url_elicitation.resolve(
+                    self._completions, self.description.info, lease, call.method, reply, send
+                )
             except SessionGone as cause:
                 # Only this session knew what the user did at the URL, so no other may take the call.
                 raise cause.as_not_run() from None

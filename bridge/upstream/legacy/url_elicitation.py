@@ -7,6 +7,7 @@ again, which is what the server asked for.
 from collections.abc import Awaitable, Callable
 
 import trio
+from msgspec import Raw, structs
 
 from bridge.core import limits
 from bridge.protocol import jsonrpc
@@ -21,6 +22,7 @@ _MAX_ROUNDS = 3
 
 async def resolve(
     completions: dict[str, trio.Event],
+    server_info: Raw,
     lease: Lease,
     method: str,
     refusal: Reply,
@@ -42,7 +44,8 @@ async def resolve(
             if not _listed(refusal):
                 return refusal
             first = expect(refusal)
-            if not await _all_accepted(lease, _listed(refusal)):
+            questions = [structs.replace(each, server_info=server_info) for each in _listed(refusal)]
+            if not await _all_accepted(lease, questions):
                 return _failure(method, "The user did not agree to open the URL that this call needs.")
             refusal = await send()
             if _listed(refusal):

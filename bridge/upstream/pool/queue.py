@@ -105,6 +105,7 @@ class Pool:
         if session is None:
             return False
         session.leases.add(waiter.lease)
+        session.users.note(waiter.call.client, waiter.lease.does_work)
         waiter.outcome = session
         waiter.decided.wake()
         return True

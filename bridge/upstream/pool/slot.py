@@ -11,11 +11,11 @@ from bridge.upstream.context import UpstreamContext
 from bridge.upstream.handshake import Handshake
 from bridge.upstream.pool.lease import LeaseState, Purpose
 from bridge.upstream.pool.queue import Pool
+from bridge.upstream.pool.users import DESERTED_AFTER, is_absent
 from bridge.upstream.session import SessionState, UpstreamSession
 
 # In seconds
 _RECLAIM_PARKED_AFTER = 60.0
-_DESERTED_AFTER = 10.0  # with no request or stream open, a legacy client is taken to have gone
 _IN_USE_FOR = 300.0  # after its last call, a connected client keeps its session even under `pooled`
 
 _Rank = tuple[bool, int, bool, float]  # the lowest is reclaimed first
@@ -86,9 +86,10 @@ def _session_to_reclaim(
 
 
 def _is_deserted(session: UpstreamSession, now: float) -> bool:
-    """Whether the legacy client that has a session to itself seems to have gone. Many never say so."""
-    since = session.client_session.absent_since if session.client_session else None
-    return since is not None and since <= now - _DESERTED_AFTER
+    """Whether the legacy clients whose state a session holds seem to have gone."""
+    if session.client_session:
+        return is_absent(session.client_session)
+    return session.last_used <= now - DESERTED_AFTER and session.users.have_gone
 
 
 def _is_protected(session: UpstreamSession, settings: ServerSettings, now: float) -> bool:

@@ -138,6 +138,11 @@ class Transport(ABC):
     def abandon(self, id: int) -> None:  # noqa: B027 (where all replies share a pipe, there is nothing to do)
         """Stop listening for a request's reply."""
 
+    @property
+    def has_session(self) -> bool:
+        """Whether the server can tell this transport's requests from others', and so keep state for them."""
+        return True
+
     def has_read_all(self) -> bool:
         """Whether the server is known to have read all that was sent, which shows that it has started."""
         return False

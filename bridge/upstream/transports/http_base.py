@@ -1,7 +1,6 @@
 """What the three HTTP transports share: every message is a POST of its own."""
 
 import math
-import re
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -209,7 +208,7 @@ class HttpTransport(Transport):
         """
         match jsonrpc.from_server(data) if jsonrpc.begins_as_response(data[:EDGE]) else []:
             case [Response(id=other, reply=reply)]:
-                if not (re.fullmatch(r"\d{1,18}", text := str(other)) and int(text) in self._call_ids):
+                if (jsonrpc.as_number(other) or 0) not in self._call_ids:
                     self._receiver.receive(jsonrpc.dump(Response(id, reply)), id)
 
     def _take_body(self, request: Request, id: int, response: httpx2.Response, body: bytes) -> None:

@@ -19,7 +19,10 @@ FROM_GATEWAY = (502, 503, 504)
 _RELAYED = (b"www-authenticate", b"content-type", b"cache-control", b"retry-after")
 _PARAMETER = re.compile(r'([\w-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,"]+))')
 _REASON_KEYS = ("error_description", "message", "detail", "error", "title")  # the most telling first
-_PUBLIC_HEADERS = ("host", "accept", "content-type", "mcp-method", "mcp-name", "mcp-protocol-version")
+_PUBLIC_HEADERS = (
+    *("host", "user-agent", "accept", "accept-encoding", "cache-control", "content-type", "content-length"),
+    *("mcp-method", "mcp-name", "mcp-protocol-version"),
+)
 _READ = 4096  # bytes of a header or a body. A longer one is a page or a dump, and not a reason
 _SHOWN = 300  # characters
 _MIN_SECRET = 8  # anything shorter would be found in ordinary words

@@ -6,7 +6,9 @@ request or the whole server. A session that is dropped by mistake loses its stat
 the session is lost if the server refuses its `ping`, but not the same `ping` outside that session.
 """
 
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -16,14 +18,17 @@ import trio
 from bridge.core.concurrency import SingleFlight
 from bridge.core.errors import BridgeError
 from bridge.protocol import jsonrpc
-from bridge.protocol.era_detection import may_be_outcome, refuses_legacy_session
-from bridge.protocol.jsonrpc import Reply, Request, Response
+from bridge.protocol.era_detection import error_in, refuses_legacy_session
+from bridge.protocol.jsonrpc import Request
+from bridge.protocol.raw_json import encode
 from bridge.upstream.transports.http_client import CHECK_TIMEOUT, SESSION_ID, HttpClient
 
 _PING = Request("check", "ping")
 # A server gives these instead of running a request. A 5xx may come from a gateway, after the request has run.
 _BEFORE_RUNNING = (401, 403, 410)
 _BAD_REQUEST = (400, 422)  # which some servers also give for a tool that has run and failed
+_IN_USE = (409, 423)  # the session is there, and busy
+_COMPARED = 4096  # bytes of a refusal
 
 
 class Loss(NamedTuple):
@@ -32,12 +37,29 @@ class Loss(NamedTuple):
     status: int
     body: bytes
 
-    def refused(self, body: bytes) -> bool:
-        """Whether a request that got this status, with `body`, certainly did not run."""
-        if self.status in _BEFORE_RUNNING and not may_be_outcome(body):
-            return True
-        is_the_same = (_error_in(body) or body) == (_error_in(self.body) or self.body)
-        return is_the_same and self.status in (*_BEFORE_RUNNING, *_BAD_REQUEST)
+    def refused(self, request: Request, body: bytes) -> bool:
+        """Whether a request that got this status, with `body`, certainly did not run.
+
+        It must have got the same words as the `ping`. Other words may be those of a tool that ran, failed
+        and took its session with it.
+        """
+        said, usual = _words(body), _words(self.body)
+        if self.status in _BEFORE_RUNNING:
+            return _without_particulars(said, request) == _without_particulars(usual, _PING)
+        return self.status in _BAD_REQUEST and said == usual
+
+
+def _words(body: bytes) -> bytes:
+    """A refusal without its JSON-RPC envelope, which has the request's id."""
+    error = error_in(body)
+    return encode(error.reply.body) if error else body
+
+
+def _without_particulars(words: bytes, request: Request) -> list[bytes]:
+    """The words of a refusal, less those that name the request or have a digit, as times and trace ids do."""
+    own = request.method.encode(), str(request.id).encode()
+    found = re.findall(rb"[\w/.+\x80-\xff-]+", words[:_COMPARED])
+    return [word for word in found if word.strip(b".") not in own and not re.search(rb"\d", word)]
 
 
 class SessionCheck:
@@ -49,6 +71,16 @@ class SessionCheck:
         self._initialize = initialize
         self._running: SingleFlight[bool] = SingleFlight()
         self._losses: dict[int, Loss] = {}
+        self._posts: set[int] = set()  # the requests whose responses have not ended
+
+    @contextmanager
+    def posting(self, id: int) -> Iterator[None]:
+        """Be inside from sending a request to the end of its response."""
+        self._posts.add(id)
+        try:
+            yield
+        finally:
+            self._posts.remove(id)
 
     async def ping(self) -> tuple[int, bytes]:
         return await ping(self._client, self._headers)
@@ -69,7 +101,9 @@ class SessionCheck:
 
     async def _is_alone(self, status: int) -> bool:
         """Whether only this session gets `status`."""
-        newcomer = self._client.without_cookies()
+        if status in _IN_USE:
+            return False
+        newcomer, earlier = self._client.without_cookies(), set(self._posts)
         headers = {name: value for name, value in self._headers.items() if name != SESSION_ID}
         if status == 401:  # credentials that pass without the id are good, and no session is needed to see it
             found, _ = await newcomer.check(_PING, headers)
@@ -82,8 +116,11 @@ class SessionCheck:
             await newcomer.skip_body(response)
         headers |= {SESSION_ID: spare} if spare else {}
         try:
-            # The last ping tells a lost session from a server that has only just recovered.
-            return (await ping(newcomer, headers))[0] != status == (await self.ping())[0]
+            if (await ping(newcomer, headers))[0] == status:
+                return False
+            if earlier & self._posts and status not in _BEFORE_RUNNING:
+                return False  # the session is still running a request, and may take only one at a time
+            return (await self.ping())[0] == status  # or else the server has only just recovered
         finally:
             with trio.move_on_after(1, shield=True):
                 await newcomer.end_session(headers)
@@ -94,12 +131,6 @@ async def ping(
 ) -> tuple[int, bytes]:
     """The status and body that a `ping` gets."""
     status, body = await client.check(_PING, headers, to)
-    error = _error_in(body)
+    error = error_in(body)
     # A server that says it has no `ping` has let the request in, whatever the status.
-    return (200, b"") if error and error.code == jsonrpc.METHOD_NOT_FOUND else (status, body)
-
-
-def _error_in(body: bytes) -> Reply | None:
-    return next(
-        (m.reply for m in jsonrpc.from_server(body) if isinstance(m, Response) and m.reply.failed), None
-    )
+    return (200, b"") if error and error.reply.code == jsonrpc.METHOD_NOT_FOUND else (status, body)

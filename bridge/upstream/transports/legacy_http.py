@@ -91,6 +91,10 @@ class LegacyHttpTransport(HttpTransport):
                 raise self._settings.error("bad_response", "The session id is not ASCII.", may_have_run=False)
 
     @property
+    def has_session(self) -> bool:
+        return SESSION_ID in self._headers or not self._client.cookies.is_empty
+
+    @property
     def _has_begun(self) -> bool:
         return "mcp-protocol-version" in self._headers
 
@@ -112,15 +116,16 @@ class LegacyHttpTransport(HttpTransport):
             await self._resume(id, reader)
 
     async def _post(self, request: Request, id: int, reader: EventReader) -> None:
-        async with self._client.post(request, self._headers) as response:
-            if response.is_success:
-                self._take_session_id(response)
-                self._has_served = self._has_begun
-            if is_event_stream(response):
-                await self._read_stream(response, reader, id)
-                body = None
-            else:
-                body = await self._client.read_body(response)
+        with self._check.posting(id):
+            async with self._client.post(request, self._headers) as response:
+                if response.is_success:
+                    self._take_session_id(response)
+                    self._has_served = self._has_begun
+                if is_event_stream(response):
+                    await self._read_stream(response, reader, id)
+                    body = None
+                else:
+                    body = await self._client.read_body(response)
         if response.status_code == 202 and self._may_stream and not is_page(body or b""):
             # Against the specification, some servers answer on the GET stream, and the official clients cope.
             self._receiver.receive(body or b"", id)
@@ -128,9 +133,9 @@ class LegacyHttpTransport(HttpTransport):
         elif body is None:
             if self._stream_is_open and not reader.last_id and self._receiver.awaits(id):
                 await trio.sleep(_STRAY_RESULT_WAIT)
-        else:
-            if response.request.method == "POST":  # and not the GET that follows a 303
-                await self._raise_if_not_run(response, body)
+        elif response.request.method == "POST":
+            await self._take_body_or_loss(request, id, response, body)
+        else:  # the GET that follows a 303, which cannot be a refusal of the request
             self._take_body(request, id, response, body)
 
     async def _resume(self, id: int, reader: EventReader) -> None:
@@ -202,8 +207,11 @@ class LegacyHttpTransport(HttpTransport):
 
     # A lost session
 
-    async def _raise_if_not_run(self, response: httpx2.Response, body: bytes) -> None:
-        """Note a lost session. Raise `SessionGone` if that also shows that this request did not run."""
+    async def _take_body_or_loss(
+        self, request: Request, id: int, response: httpx2.Response, body: bytes
+    ) -> None:
+        """Settle a request, and note a lost session. Raises `SessionGone` only if the request did not run."""
+        loss = None
         if self._refuses(response.status_code, body):
             if await self._confirm(body, self._refuses, self._check.ping):
                 raise self._lose_session(response.status_code)
@@ -213,8 +221,12 @@ class LegacyHttpTransport(HttpTransport):
             gone = self._lose_session(
                 response.status_code, refusal(self._settings, response, body) if blames_credentials else None
             )
-            if loss.refused(body):
+            if loss.refused(request, body):
                 raise gone
+        try:
+            self._take_body(request, id, response, body)
+        except BridgeError as cause:
+            raise (cause.as_maybe_run() if loss else cause) from None
 
     async def _check_session(self, response: httpx2.Response, body: bytes) -> None:
         """Raise if a refused GET or one-way message proves to be about the session."""
@@ -234,8 +246,7 @@ class LegacyHttpTransport(HttpTransport):
 
     async def _unusual_loss(self, response: httpx2.Response) -> Loss | None:
         status = response.status_code
-        has_session = SESSION_ID in self._headers or not self._client.cookies.is_empty
-        if status < 400 or not (has_session and self._has_begun):
+        if status < 400 or not (self.has_session and self._has_begun):
             return None
         says_why = (
             "retry-after" in response.headers or challenge_of(response).get("error") == "insufficient_scope"

@@ -92,7 +92,7 @@ async def test_a_reply_on_a_calls_own_stream_may_have_another_id(rig, id, era):
     assert (await rig(over="http", era=era).call(["raw", line], ["hang"])).result["text"] == "mine"
 
 
-@pytest.mark.parametrize("spell", [int, str])
+@pytest.mark.parametrize("spell", [int, str, float, "{}.0".format])
 async def test_a_reply_with_an_earlier_calls_id_is_not_taken_for_this_ones(rig, spell, era):
     it = rig(over="http", era=era)
     await it.call()
@@ -336,3 +336,9 @@ async def test_a_reason_is_one_short_line_without_the_credentials_that_it_repeat
     said = (await it.call()).error["message"].partition("It said: ")[2]
     assert said.startswith('"no [31m tenant [secret] xxx')
     assert len(said) == 302
+
+
+async def test_a_word_of_the_bridges_own_headers_is_no_secret(rig):
+    it = rig(over="http")
+    intercept(it, "tools/call", 403, "Verify your identity", www_authenticate='Bearer scope="identity:read"')
+    assert '"identity:read". It said: "Verify your identity"' in (await it.call()).error["message"]

@@ -1,12 +1,13 @@
 """What keeps a session at a URL, its id and its cookies, and what happens when the server forgets it."""
 
 import itertools
+import json
 
 import pytest
 
 from tests.support.clients.modern import accept, elicit
 from tests.support.puppet.intercept import error_body, intercept, own_error, posts
-from tests.support.waiting import advance, gather
+from tests.support.waiting import advance, background, gather
 
 TOKENS = {"tokens": {"ada": "ada-token", "bob": "bob-token"}}
 
@@ -80,13 +81,55 @@ async def test_after_a_5xx_to_a_lost_session_the_call_is_not_sent_again_and_the_
     assert (await client.call()).report
 
 
-async def test_a_tool_that_fails_with_400_and_ends_its_session_is_not_called_again(rig, client_era):
+@pytest.mark.parametrize("status", [400, 401, 403, 410, 422])
+@pytest.mark.parametrize("spell", [str, error_body])
+async def test_a_tool_that_fails_and_ends_its_session_is_not_called_again(rig, status, spell, client_era):
     it = rig(over="http")
     client = await it.connect(client_era)
-    it.http.unknown_session = (400, "Bad Request")
-    intercept(it, "tools/call", 400, lambda _: it.http.sessions.clear() or "charged, then crashed")
-    assert "charged" in (await client.call()).error["message"]
+    it.http.unknown_session = (status, spell("Refused"))
+    intercept(it, "tools/call", status, lambda _: it.http.sessions.clear() or spell("charged, then crashed"))
+    failed = await client.call()
+    assert "charged" in failed.error["message"]
+    assert "not_run" not in failed.text
     assert len(posts(it, "tools/call")) == 1
+    intercept(it, "nothing")
+    assert (await client.call()).report
+
+
+@pytest.mark.parametrize("status", [401, 403, 410])
+@pytest.mark.parametrize(
+    "words",
+    [
+        lambda request, count: json.dumps(
+            {"error": "Refused", "at": f"10:00:{count}Z", "trace": f"a{count}"}
+        ),
+        lambda request, count: json.dumps({"error": "Refused", "id": request.message["id"]}),
+        lambda request, count: f"Refused {request.message['method']}",
+        lambda request, count: error_body(f"Refused, request {count}", id=request.message["id"]),
+    ],
+    ids=range(4),
+)
+async def test_a_refusal_may_name_its_request_or_the_time(rig, status, words):
+    it, counts = rig(over="http"), itertools.count()
+    await it.call()
+    intercept(it, lambda r: "id" in r.message and is_stale(it)(r), status, lambda r: words(r, next(counts)))
+    it.http.sessions.clear()
+    assert (await it.call()).report
+    assert it.runs == 2
+
+
+@pytest.mark.parametrize("status", [400, 409, 423, 503])
+async def test_a_session_that_takes_one_request_at_a_time_is_not_lost(rig, status):
+    it = rig(over="http")
+    client = await it.legacy_client()
+    async with background(client.call(["gate", "first"])) as replies:
+        await it.reached("first")
+        intercept(it, lambda request: request.headers["mcp-session-id"] == "session-1", status, "Busy")
+        assert (await client.call()).why[0] == "upstream_error"
+        await advance(5)
+        intercept(it, "nothing")
+        it.open("first")
+    assert [reply.report["session"] for reply in (*replies, await client.call())] == ["session-1"] * 2
 
 
 @pytest.mark.parametrize("status", [400, 401, 403, 500, 503])

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.clients.legacy import connect
+from tests.support.puppet.intercept import intercept
 from tests.support.waiting import advance, background
 
 REFUSED = {"error": {"code": -32602, "message": "Invalid cursor"}}
@@ -67,6 +68,15 @@ async def test_every_list_ends_and_is_cached_so(rig, over, method, array):
     it = rig(over=over, on={method: [["finish", page("ab", "", array)]]})
     assert [await walk(it.client, method, array) for _ in range(3)] == ["ab"] * 3
     assert len(it.received(method)) == 2
+
+
+@pytest.mark.parametrize(
+    ("status", "ends"), [(400, True), (422, True), (500, True), (429, False), (503, False)]
+)
+async def test_an_http_error_to_the_empty_cursor_ends_the_list_unless_it_may_pass(rig, status, ends):
+    it = rig(over="http", on={"tools/list": [["finish", page("ab", "")]]})
+    intercept(it, lambda request: "cursor" in request.message.get("params", {}), status, "Bad cursor")
+    assert ("nextCursor" not in (await it.send("tools/list")).result) == ends
 
 
 async def test_a_cursor_is_kept_if_the_server_does_not_say_where_it_leads(rig):

@@ -58,6 +58,22 @@ async def test_nor_with_a_modern_server_at_a_url(rig, client_era):
     assert await state_losses(it.daemon) == {}
 
 
+async def test_nor_with_a_legacy_server_that_gives_no_session_id(rig, client_era):
+    it = rig("--idle-timeout", 60, over="http")
+
+    def hide_session(request):
+        begin = request.begin
+        request.begin = lambda status, headers: begin(status, headers | {"mcp-session-id": ""})
+        request.headers["mcp-session-id"] = next(reversed(it.http.sessions), "")
+
+    it.http.intercept = hide_session
+    client = await it.connect(client_era)
+    await client.call()
+    await advance(80)
+    assert "stateLost" not in (await client.call()).text
+    assert (it.runs, await state_losses(it.daemon)) == (2, {})
+
+
 @pytest.mark.parametrize("cause", ["idle", "forgotten"])
 async def test_on_a_channel_the_next_call_of_a_sticky_client_fails_once(rig, cause):
     it = rig("--sessions", "sticky", "--idle-timeout", 60, over="http")

@@ -91,6 +91,27 @@ async def test_clients_that_have_come_and_gone_make_room_and_their_ids_get_404(r
     assert await state_losses(it.daemon) == {"reclaimed": 1}
 
 
+@pytest.mark.parametrize("first", ["has gone", "has gone from its stream", "listens", "pings", "is modern"])
+async def test_a_modern_process_makes_room_when_its_legacy_clients_have_gone(site, first):
+    site.add("a", {"sessions": "sticky", "max_sessions": 1}, era="modern")
+    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
+    ada = await site.connect("modern" if first == "is modern" else "legacy", "a", "ada")
+    await ada.call()
+    await (await site.connect("legacy", "a", "ada")).call()
+    async with AsyncExitStack() as streams:
+        if first in ("listens", "has gone from its stream"):
+            await streams.enter_async_context(ada.stream())
+        if "gone" in first:
+            await streams.aclose()
+        async with background(site.client("a", "bob").call()) as replies:
+            for _ in range(4):
+                await advance(8)
+                if first == "pings":
+                    await ada.send("ping")
+    assert replies[0].report if "gone" in first else replies[0].why == BUSY
+    assert await state_losses(site.daemon) == ({"reclaimed": 1} if "gone" in first else {})
+
+
 async def test_a_sticky_client_with_an_open_stream_never_makes_room(rig):
     it = rig("--sessions", "sticky", "--max-sessions", 1)
     client = await it.legacy_client()

@@ -66,6 +66,15 @@ async def test_a_change_to_how_it_is_reached_or_shared_replaces_it(site, keys):
     await eventually(lambda: not alive(puppet.pids[0]))
 
 
+async def test_the_order_of_a_tables_keys_is_no_change(site):
+    site.add("a", {"env": {"A": "1", "B": "2"}})
+    client = site.start().client("a")
+    session = await session_of(client)
+    site.config["servers"]["a"]["env"] = {"B": "2", "A": "1"}
+    await site.reload()
+    assert await session_of(client) == session
+
+
 async def test_a_handle_lasts_even_when_its_argument_is_renamed_and_listeners_hear_of_that(site, era):
     puppet = site.add("a", {"sessions": "handles"}, era=era)
     client = site.start().client("a")
