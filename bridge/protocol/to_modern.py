@@ -87,8 +87,9 @@ def _error(params: Fields, legacy: Reply) -> Reply:
     return legacy
 
 
-def is_failure(legacy: Reply) -> bool:
-    return legacy.failed or read(legacy.body, "isError", bool) is True
+def is_failure(reply: Reply) -> bool:
+    """Whether a reply is an error, or a tool's result that is marked as one."""
+    return reply.failed or read(reply.body, "isError", bool) is True
 
 
 def missing_capability(abilities: Collection[str], original: Reply | None = None) -> jsonrpc.ProtocolError:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import Fields, read, size_of
 from bridge.protocol.revisions import Era
+from bridge.protocol.to_modern import is_failure
 
 _LONGEST = 8192  # bytes of a reply that may be one of these. A larger one is not read
 
@@ -60,11 +61,11 @@ _REFUSALS: dict[Era, re.Pattern[str]] = {
 
 def complaint_in(reply: Reply) -> str:
     """The words of an error, or of a tool's result that is marked as one. Empty for any other reply."""
-    if not (reply.failed or "isError" in reply.body) or size_of(reply.body) > _LONGEST:
+    if not is_failure(reply) or size_of(reply.body) > _LONGEST:
         return ""
     if reply.failed:
         return read(reply.body, "message", str) or ""
-    blocks = read(reply.body, "content", list[Fields]) if read(reply.body, "isError", bool) else None
+    blocks = read(reply.body, "content", list[Fields])
     return " ".join(read(block, "text", str) or "" for block in blocks or ())
 
 

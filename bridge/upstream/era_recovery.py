@@ -8,6 +8,7 @@ it, that era is given up, and the call is sent in the other.
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from weakref import WeakSet
 
 import trio
 
@@ -42,10 +43,13 @@ class EraRecovery:
         self._eras = context.eras
         self._choice = choice
         self._open_session = open_session
+        self._proven: WeakSet[UpstreamSession] = WeakSet()  # those that have run a call
 
     async def is_refusal(self, session: UpstreamSession, lease: Lease, call: Call, reply: Reply) -> bool:
         """Whether a reply shows that the server runs nothing in this era, so that the call did not run."""
         era = session.description.era
+        if call.method in ASKING and not reply.failed:
+            self._proven.add(session)
         if not (reply.failed and wrong_era.sounds_refused(wrong_era.complaint_in(reply), era)):
             return False
         if not self._context.settings.finds_era:
@@ -57,14 +61,19 @@ class EraRecovery:
         has_begun = call.resumes or lease.shows_task or lease.requests > 1
         if has_begun or not self._context.settings.finds_era or call.method not in (*ASKING, *LISTS):
             return False
+        if session in self._proven:
+            return False
+        # One list may fail with such words while the tools work.
+        is_list_of_other = call.method in LISTS and call.method != "tools/list"
+        method = "tools/call" if is_list_of_other and session.description.offers("tools") else call.method
         params = {}
-        if key := ASKING.get(call.method):
+        if key := ASKING.get(method):
             params[key] = raw(f"{'mcp-bridge:' if key == 'uri' else ''}no-such-{secrets.token_hex(8)}")
         if session.description.era == "modern":
             params |= fields(_meta=own_meta(session.description.revision))
         with trio.move_on_after(_CONFIRM_WAIT):
             try:
-                again = await session.connection.request(call.method, params)
+                again = await session.connection.request(method, params)
             except ProtocolError as cause:
                 again = cause.reply
             same_words = wrong_era.complaint_in(again) == wrong_era.complaint_in(failure)
@@ -108,7 +117,7 @@ class EraRecovery:
         self._eras.reconsider(needs)
         if not self._eras.is_possible(needs):
             return None
-        if choice.is_bound(key, failed_in):
+        if choice.keeps(key, failed_in, call):
             self._advise(needs)
             advice = f'The bridge does not move a server that holds state. Set era = "{needs}" for it.'
         elif not choice.has_one_session(key) and not await self._would_work(key, call, sign):

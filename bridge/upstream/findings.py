@@ -49,7 +49,7 @@ class FindingsFile:
                 self._log.warning("ignored an unreadable state file", path=str(self._path), why=str(cause))
                 return
             if (stored.version, stored.target) == (1, target):
-                self.findings = _completed(stored)
+                self.findings = _completed(stored, server)
                 self._saved = msgspec.json.encode(self.findings)
 
     def save(self) -> None:
@@ -62,9 +62,10 @@ class FindingsFile:
                 self._log.warning("could not write a state file", path=str(self._path), why=cause.strerror)
 
 
-def _completed(stored: Findings) -> Findings:
-    """Fill in what a file with only a `dialect` implies: a legacy one means that the probe failed."""
+def _completed(stored: Findings, server: ServerSettings) -> Findings:
+    """Fill in what a file with only a `dialect` implies: a legacy one means that the probe once failed."""
     if stored.dialect and not (stored.speaks or stored.refuses):
         stored.speaks = [stored.dialect]
-        stored.refuses = None if stored.dialect == "modern" else "modern"
+        # The server may only have been slow, and under `client` a modern client is owed another probe.
+        stored.refuses = None if stored.dialect == "modern" or server.era == "client" else "modern"
     return stored

@@ -14,7 +14,7 @@ import trio
 from msgspec import Struct, structs
 
 from bridge.core.errors import BridgeError, Reason
-from bridge.core.interface import Client, ClientSessionPeer
+from bridge.core.interface import Client
 from bridge.protocol.capabilities import (
     ServerDescription,
     from_discover,
@@ -25,14 +25,15 @@ from bridge.protocol.capabilities import (
 )
 from bridge.protocol.envelope import BRIDGE_INFO, own_meta
 from bridge.protocol.era_detection import listed_versions
-from bridge.protocol.jsonrpc import Notification, Reply, Request
+from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.raw_json import Fields, as_object, fields, raw, read
 from bridge.protocol.revisions import DRAFTS, LEGACY, NEWEST_LEGACY, Era, newest_modern
 from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.context import UpstreamContext
+from bridge.upstream.known_eras import other_era
 from bridge.upstream.ladder import Attempt, FailedAttempt, Ladder
-from bridge.upstream.legacy.question_router import QuestionRouter
 from bridge.upstream.legacy.session import DedicatedSession, SharedSession
+from bridge.upstream.link import Link
 from bridge.upstream.modern.session import ModernSession
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.probe_noise import ProbeNoise
@@ -44,56 +45,11 @@ _OUT_OF_ORDER = 0.5  # for a late probe's reply, once `initialize` has been answ
 _SPARE_AFTER = 20  # of silence from a process that has read both requests
 
 
-class _Opening:
-    """Takes what a server sends unasked while its connection has no upstream session yet."""
-
-    def __init__(
-        self, context: UpstreamContext, questions: QuestionRouter, client_session: ClientSessionPeer | None
-    ) -> None:
-        self._context = context
-        self._questions = questions
-        self._client_session = client_session
-        self.was_asked = False
-
-    def on_message(self, message: Request | Notification, via_request: int | None) -> None:
-        if isinstance(message, Request):
-            self.was_asked = True
-            self._questions.take(message, None)
-        elif message.method == "notifications/cancelled":
-            self._questions.on_cancelled(message)
-        elif self._client_session:
-            self._client_session.notify(message)
-        else:
-            self._context.server_log.log_message(message)
-
-    def on_settled(self, pending: PendingRequest) -> None:
-        """Do nothing: the handshake awaits each of its own requests."""
-
-    def on_expired(self) -> None:
-        """Do nothing: the next request is refused too, and that is acted on."""
-
-    def on_closed(self, cause: BridgeError) -> None:
-        """Do nothing: the handshake's request fails, and it decides what comes next."""
-
-
-class _Link:
-    """A connection that a handshake has made, and the task that runs its transport."""
-
-    questions: QuestionRouter
-    opening: _Opening
-
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self.attempts = 0
-        self.scope = trio.CancelScope()
-        self.ended = trio.Event()
-
-
 class _Success(Struct, frozen=True):
     """An attempt that the server has accepted."""
 
     attempt: Attempt
-    link: _Link
+    link: Link
     description: ServerDescription
     lists_legacy: bool = False  # a modern server says that it speaks a legacy revision too
 
@@ -102,7 +58,7 @@ class _SilentProbe(Struct, frozen=True):
     """A `server/discover` that had no reply in time, and may yet get one."""
 
     attempt: Attempt
-    link: _Link
+    link: Link
     pending: PendingRequest
     sent_at: float
 
@@ -117,10 +73,11 @@ class Handshake:
         self._context = context
         self._ladder = Ladder(context.settings, context.eras, era, context.connector.runs_server)
         self._noise = ProbeNoise(context.server_log)
-        self._links: list[_Link] = []  # those that have not been dropped, the latest last
+        self._links: list[Link] = []  # those that have not been dropped, the latest last
         self._attempt: Attempt | None = None  # the latest
         self._silent: _SilentProbe | None = None
         self._aborted: BridgeError | None = None
+        self._prefers_legacy = False  # it was handed to a client that would have caused no probe
         self._serve(key, client)
 
     def _serve(self, key: PoolKey, client: Client) -> None:
@@ -138,7 +95,7 @@ class Handshake:
 
     def hand_to(self, key: PoolKey, client: Client) -> bool:
         """Open the session for another client in place of the first. False if it is too late for that."""
-        if self._aborted or any(link.opening.was_asked for link in self._links):
+        if self._aborted or any(link.was_asked for link in self._links):
             return False
         if self._attempt and self._attempt.dialect != "modern":  # the first client's offer is on its way
             offered, wanted = self._ladder.capabilities, self._capabilities(key, client)
@@ -146,7 +103,8 @@ class Handshake:
                 return False
         self._serve(key, client)
         for link in self._links:
-            self._route_questions(link)
+            link.serve(key.profile, self.client_session)
+        self._prefers_legacy = self._context.eras.usual(client.era) == "legacy"
         return True
 
     def abort(self, why: str) -> None:
@@ -162,7 +120,9 @@ class Handshake:
     def stderr_tail(self) -> str:
         return self._links[-1].connection.transport.stderr_tail() if self._links else ""
 
-    async def run(self, nursery: trio.Nursery, pool_for: Callable[[PoolKey], Observer]) -> UpstreamSession:
+    async def run(
+        self, nursery: trio.Nursery, pool_for: Callable[[PoolKey], Observer], is_open: Callable[[Era], bool]
+    ) -> UpstreamSession:
         """Open the session, whose transport then runs in `nursery`. Raises `BridgeError`."""
         self._nursery, context, success = nursery, self._context, None
         try:
@@ -177,9 +137,10 @@ class Handshake:
             self._drop(other)
         if link.connection.closed:
             raise link.connection.closed
-        context.eras.note_opened(
-            success.attempt.dialect, description, self._ladder.failed_eras, success.lists_legacy
-        )
+        failure = self._ladder.failure_in(other_era(description.era))
+        if failure and is_open(other_era(description.era)):
+            failure = "in use"  # the server may only be full
+        context.eras.note_opened(success.attempt.dialect, description, failure, success.lists_legacy)
         key = self.key.in_era(description.era)
         opened = Opened(
             context, key, link.connection, context.with_settings(description), pool_for(key), nursery
@@ -222,6 +183,8 @@ class Handshake:
             if self._aborted:
                 raise self._aborted
             if isinstance(result, _Success):
+                result = await self._in_preferred_era(result)
+            if isinstance(result, _Success):
                 return result
             ladder.failures.append(result)
             if self._noise.has_crashed and not self._context.eras.speaks("modern"):
@@ -233,6 +196,15 @@ class Handshake:
                 if late.reply and listed_versions(late.reply):
                     ladder.failures.append(late)
         raise ladder.error()
+
+    async def _in_preferred_era(self, success: _Success) -> _Success | FailedAttempt:
+        """After a probe that the present client has no use for, send `initialize`, as that client has."""
+        if self._prefers_legacy and self._attempt and self._attempt.dialect == "modern":
+            with trio.move_on_after(_PROBE_WAIT):
+                result = await self._try(self._ladder.first_in("legacy"))
+                if isinstance(result, _Success) or success.link.connection.closed:
+                    return result
+        return success
 
     async def _try_with_spare(self, attempt: Attempt) -> _Success | FailedAttempt:
         """Make an attempt. If the probe seems to have hung the process, make it on a second one as well.
@@ -282,7 +254,7 @@ class Handshake:
         finally:
             connection.takes_stray_errors = None
 
-    async def _probe(self, attempt: Attempt, link: _Link) -> Reply:
+    async def _probe(self, attempt: Attempt, link: Link) -> Reply:
         connection, settings, eras = link.connection, self._context.settings, self._context.eras
         connection.transport.stderr_filter = self._noise.admits
         sent_at = trio.current_time()
@@ -299,7 +271,7 @@ class Handshake:
         raise settings.error(reason, "The server did not answer server/discover.", may_have_run=False)
 
     def _judge_probe(
-        self, attempt: Attempt, link: _Link, reply: Reply, reused: bool = False
+        self, attempt: Attempt, link: Link, reply: Reply, reused: bool = False
     ) -> _Success | FailedAttempt:
         versions, settings = listed_versions(reply), self._context.settings
         if not reply.failed and (revision := newest_modern(versions)):
@@ -327,7 +299,7 @@ class Handshake:
             self._context.eras.note_late_probe(trio.current_time() - probe.sent_at)
         return result
 
-    async def _initialize(self, attempt: Attempt, link: _Link, reused: bool) -> _Success | FailedAttempt:
+    async def _initialize(self, attempt: Attempt, link: Link, reused: bool) -> _Success | FailedAttempt:
         settings, connection, offered = self._context.settings, link.connection, self._ladder.capabilities
         if attempt.capabilities == "plain":
             offered = plainer(offered, attempt.revision)
@@ -344,14 +316,14 @@ class Handshake:
             text = f"The server answered initialize with revision {name[:40]!r}."
             text = f"The server refused initialize: {self._said(reply)}" if reply.failed else text
             return FailedAttempt(attempt, self._failure(text), reply, reused)
-        if self._silent and (modern := await self._modern_after_all(link)):
+        if self._silent and not self._prefers_legacy and (modern := await self._modern_after_all(link)):
             return modern
         await connection.begin(name, Notification("notifications/initialized"))
         if connection.closed:
             raise connection.closed
         return _Success(attempt, link, from_initialize(revision, reply.body, settings.name))
 
-    async def _modern_after_all(self, initialized: _Link) -> _Success | None:
+    async def _modern_after_all(self, initialized: Link) -> _Success | None:
         """The late probe's success, if the server has accepted that as well as `initialize`."""
         late = None
         with trio.move_on_after(_OUT_OF_ORDER):
@@ -375,7 +347,7 @@ class Handshake:
 
     # Connections
 
-    async def _connect(self, attempt: Attempt) -> _Link:
+    async def _connect(self, attempt: Attempt) -> Link:
         for link in list(self._links):
             connection = link.connection
             if connection.transport.runs_server and not (connection.closed or attempt.new_process):
@@ -385,36 +357,18 @@ class Handshake:
                 await link.ended.wait()
         return await self._new_link(attempt)
 
-    async def _new_link(self, attempt: Attempt) -> _Link:
-        context = self._context
-        transport = context.connector.new_transport(attempt.dialect, self.key.caller)
-        link = _Link(Connection(context.settings, transport, context.tap))
-        self._route_questions(link)
-        self._links.append(link)
-        await self._nursery.start(self._run_transport, link)
+    async def _new_link(self, attempt: Attempt) -> Link:
+        if self._aborted:
+            raise self._aborted
+        transport = self._context.connector.new_transport(attempt.dialect, self.key.caller)
+        self._links.append(link := Link(self._context, transport, self._nursery))
+        link.serve(self.key.profile, self.client_session)
+        await self._nursery.start(link.run)
         return link
 
-    def _route_questions(self, link: _Link) -> None:
-        context, connection = self._context, link.connection
-        link.questions = QuestionRouter(
-            context, self.key.profile, self.client_session, connection, self._nursery
-        )
-        connection.handler = link.opening = _Opening(context, link.questions, self.client_session)
-
-    def _drop(self, link: _Link) -> None:
-        settings = self._context.settings
-        link.connection.close(settings.error("interrupted", "Another attempt is next.", may_have_run=False))
-        link.scope.cancel()
+    def _drop(self, link: Link) -> None:
+        link.drop()
         self._links.remove(link)
         self._noise.forget_crash()
         if self._silent and self._silent.link is link:
             self._silent = None
-
-    async def _run_transport(self, link: _Link, task_status: trio.TaskStatus[None]) -> None:
-        try:
-            with link.scope:
-                if self._aborted:
-                    raise self._aborted
-                await link.connection.transport.run(link.connection, task_status=task_status)
-        finally:
-            link.ended.set()

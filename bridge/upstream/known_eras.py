@@ -16,9 +16,9 @@ from bridge.protocol.revisions import ASKING, Era
 from bridge.upstream.findings import FindingsFile
 from bridge.upstream.transports.base import Dialect
 
-# How an attempt at an era failed: the server said no; it exited, stayed silent or reported a fault; or HTTP
-# failed in a way that is no answer of the server's.
-Refusal = Literal["refused", "mute", "trouble"]
+# How an attempt at an era failed: the server said no; it exited, stayed silent or reported a fault; HTTP
+# failed in a way that is no answer of the server's; or any of those while other sessions of the era are open.
+Refusal = Literal["refused", "mute", "trouble", "in use"]
 
 # In seconds
 _DOUBT_LASTS = 60  # for which no session is opened in an era that failed, perhaps by accident
@@ -133,11 +133,11 @@ class KnownEras:
     # Learning
 
     def note_opened(
-        self, dialect: Dialect, server: ServerDescription, failed: dict[Era, Refusal], lists_legacy: bool
+        self, dialect: Dialect, server: ServerDescription, failure: Refusal | None, lists_legacy: bool
     ) -> None:
-        """A session has opened in `dialect`. `failed` has the eras that were tried before it."""
+        """A session has opened in `dialect`. `failure` is that of the other era, if it was tried first."""
         found, era, before = self._found, era_of_dialect(dialect), self._usual_eras
-        if self.feigns(era) and failed.get(other_era(era)) != "refused":
+        if self.feigns(era) and not failure:
             return  # its start began before that was known
         self.has_opened = True
         self._doubted.pop(era, None)
@@ -150,17 +150,18 @@ class KnownEras:
         found.speaks = sorted({dialect, *(each for each in found.speaks if era_of_dialect(each) != era)})
         if era == "modern":
             found.lists_legacy = lists_legacy
-        if how := failed.get(other := other_era(era)):
-            if self._proves_nothing(other, how):
-                self._doubted[other] = trio.current_time()
-            else:
-                self._refuse(other)
-                found.build = build
+        if failure and self._proves_nothing(other_era(era), failure):
+            self._doubted[other_era(era)] = trio.current_time()
+        elif failure:
+            self._refuse(other_era(era))
+            found.build = build
         self._choose_dialect(dialect)
         self._save(before)
 
     def _proves_nothing(self, era: Era, how: Refusal) -> bool:
-        """Whether a failure may be an accident. A second in a row is not taken for one."""
+        """Whether a failure may be an accident. A second in a row, a while later, is not taken for one."""
+        if how == "in use" or self.is_doubted(era):
+            return True
         if how == "refused" or era in self._doubted:
             return False
         return era in self._spoken or era == "legacy" or (how == "trouble" and self._follows_client)

@@ -42,6 +42,7 @@ class Attempt(Struct, frozen=True):
     revision: Revision
     capabilities: Literal["declared", "plain"] = "declared"
     new_process: bool = False  # it must not go to a process that has had an attempt in the other era
+    invited: bool = False  # the server's refusal of a probe has listed this revision
 
     def __str__(self) -> str:
         if self.dialect == "modern":
@@ -131,10 +132,13 @@ class Ladder:
             cause.reason == "unreachable" and not cause.http_status
         )
 
-    @property
-    def failed_eras(self) -> dict[Era, Refusal]:
-        """How each era failed. A process that has had another attempt first proves nothing."""
-        return {era_of_dialect(each.attempt.dialect): each.how for each in self.failures if not each.reused}
+    def failure_in(self, era: Era) -> Refusal | None:
+        """How an era failed, if it did. A process that has had another attempt first proves nothing."""
+        for each in reversed(self.failures):
+            if era_of_dialect(each.attempt.dialect) == era and not each.reused:
+                # A server may object to one client's offer, and accept the next client's.
+                return "mute" if each.reply and each.dislikes_offer else each.how
+        return None
 
     @property
     def tried(self) -> str:
@@ -192,7 +196,7 @@ def _again_on_a_new_process(ladder: Ladder, last: FailedAttempt) -> Iterator[Att
 def _a_revision_that_it_named(ladder: Ladder, last: FailedAttempt) -> Iterator[Attempt]:
     if last.reply and last.attempt.dialect == "modern":
         if revision := newest_modern(listed_versions(last.reply)):
-            yield structs.replace(last.attempt, revision=revision)
+            yield structs.replace(last.attempt, revision=revision, invited=True)
     elif last.reply and last.reply.failed:
         named = named_versions(last.reply)
         for revision in LEGACY.values():

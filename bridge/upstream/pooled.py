@@ -33,6 +33,7 @@ from bridge.protocol.notifications import Filter
 from bridge.protocol.questions import LIST_ROOTS, Question
 from bridge.protocol.raw_json import canonical
 from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS, Era
+from bridge.protocol.to_modern import is_failure
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.era_recovery import EraRecovery
 from bridge.upstream.list_cache import ListCache
@@ -279,7 +280,7 @@ class PooledUpstream(Upstream):
             raise
         finally:
             if lease.does_work and lease.pending and not (outcome and self._recovery.sign_in(call, outcome)):
-                self._choice.note_use(session)
+                self._choice.note_use(session, call, worked=bool(outcome and not is_failure(outcome.reply)))
         text = f"The server did not answer within call_timeout ({self._settings.call_timeout:g} s)."
         raise self._settings.error("timeout", text, may_have_run=lease.pending is not None)
 

@@ -9,6 +9,7 @@ from bridge.upstream.server_log import ServerLog
 
 _OPENS_TRACE = re.compile(r"Traceback \(most recent|Failed to validate|Exception|server/discover")
 _MOST_LINES = 1000
+_TRACE_LASTS = 1  # seconds. A line that comes later is no part of a stack trace
 _AFTER_CRASH = 2  # seconds for a process to answer, once it has reported a crash at the probe
 
 
@@ -22,7 +23,7 @@ class ProbeNoise:
 
     def forget_crash(self) -> None:
         """The next attempt goes to another process."""
-        self._has_trace = self.has_crashed = False
+        self._trace_ends, self.has_crashed = -math.inf, False
         self._wait = trio.CancelScope()
 
     def until_crash(self) -> trio.CancelScope:
@@ -31,8 +32,9 @@ class ProbeNoise:
         return self._wait
 
     def admits(self, line: str) -> bool:
-        self._has_trace = self._has_trace or "Traceback (most recent" in line
-        if self._has_trace and "server/discover" in line and not self.has_crashed:
+        if "Traceback (most recent" in line:
+            self._trace_ends = trio.current_time() + _TRACE_LASTS
+        if trio.current_time() < self._trace_ends and "server/discover" in line and not self.has_crashed:
             self.has_crashed, self._wait.relative_deadline = True, _AFTER_CRASH
         if len(self._held) < _MOST_LINES and (self._held or _OPENS_TRACE.search(line)):
             self._held.append(line)

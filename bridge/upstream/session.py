@@ -49,9 +49,9 @@ from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, LeaseTable
-from bridge.upstream.pool.users import Users
 from bridge.upstream.subscriptions import Subscriber, Subscriptions
 from bridge.upstream.tool_catalog import ToolCatalog
+from bridge.upstream.users import Users
 
 # Seconds for which a cancelled call may keep a lease that makes other calls wait.
 _CANCEL_GRACE = 2

@@ -1,6 +1,7 @@
 """`diff`."""
 
 import json
+import re
 
 from tests.support.puppet import CAPABILITIES
 from tests.support.real.daemon import run
@@ -61,8 +62,6 @@ def test_the_same_offer_is_status_0_and_a_side_that_fails_is_named(site):
     site.add("c")
     same, failed, alone = (run("diff", "--json", "--config", site.write(), name) for name in "abc")
     assert (same.returncode, json.loads(same.stdout)["breaking"]) == (0, [])
-    assert (failed.returncode, "next: The server exited with status 3.\n  | no licence" in failed.stderr) == (
-        1,
-        True,
-    )
+    assert failed.returncode == 1
+    assert re.search(r"next: The server exited with status 3\. Tried .*\n  \| no licence", failed.stderr)
     assert (alone.returncode, "add a [servers.c.next] table" in alone.stderr) == (2, True)

@@ -5,7 +5,6 @@ era_choice.py     whether a call goes to its client's legacy pool or to the mode
 lease.py          leases, and the rule for whose question it is
 queue.py          one pool: its sessions, and the calls that wait for them
 slot.py           the places within `max_sessions`, and which one is taken back
-users.py          whether the clients of a session have gone
 supervisor.py     all the pools of a generation: it starts sessions, and backs off
 interactivity.py  finds out whether a server asks questions
 

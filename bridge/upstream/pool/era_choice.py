@@ -10,17 +10,20 @@ A call for a tool that has shown that it needs the other era goes there, and the
 home. That takes two sessions, and some settings promise one: `single`, a handle, or a `sticky` process. There
 the client moves as a whole, and only if no call has yet left state behind. So it starts in the era that the
 tools are known to need, if they agree.
+
+A legacy client may have state on its own session under any setting. So a tool that has worked there stays
+there for that client, whatever other calls of it show.
 """
 
 from collections.abc import Mapping
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from bridge.core import limits
 from bridge.core.cache import BoundedDict
 from bridge.core.interface import Call, Client
 from bridge.protocol.revisions import LEGACY_TASK_REQUESTS, Era
 from bridge.upstream.context import UpstreamContext
-from bridge.upstream.known_eras import other_era
+from bridge.upstream.known_eras import other_era, subject_of
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.queue import Pool
 from bridge.upstream.session import UpstreamSession
@@ -34,7 +37,10 @@ class EraChoice:
         self._eras = context.eras
         self._pools = pools
         self._homes: BoundedDict[PoolKey, Era] = BoundedDict(limits.KNOWN_HOMES)
-        self._used: WeakSet[UpstreamSession] = WeakSet()
+        # The sessions on which calls have run. A legacy client's own has the tools that worked on it.
+        self._used: WeakKeyDictionary[UpstreamSession, set[str]] = WeakKeyDictionary()
+        # The key that a client moved with. It has the roots that were asked for up front, if any were.
+        self._moved_with: BoundedDict[PoolKey, PoolKey] = BoundedDict(limits.KNOWN_HOMES)
 
     def for_call(self, key: PoolKey, call: Call) -> Era:
         """The era for a call that is about to be placed. This may move its client."""
@@ -47,12 +53,13 @@ class EraChoice:
         needed = "modern" if follows_up else self._eras.needed_by(call)
         if needed in (None, home) or not self._is_usable(key, needed := other_era(home)):
             return home
-        if self.is_bound(key, home):
+        if self.is_bound(key, home) if follows_up else self.keeps(key, home, call):
             return home
         if self.has_one_session(key):
             for session in self._sessions(key, home):
                 session.discard()
             self.set_home(key, needed)
+            self._moved_with[self._context.offers.legacy_key(call.client)] = key
             self._eras.announce()
         return needed
 
@@ -62,12 +69,16 @@ class EraChoice:
             has_legacy, has_modern = self._is_active(key), self._is_active(key.in_era("modern"))
             if self.has_one_session(key) and not (key.handle or self.is_bound(key, usual)):
                 usual = self._eras.needed_by_all(client.era) or usual
-            if has_legacy or has_modern:
+            if has_legacy and key.client_session and self._context.settings.max_sessions == 1:
+                usual = "legacy"  # its own session has the only place
+            elif has_legacy or has_modern:
                 usual = self._homes.get(key) or ("legacy" if has_legacy else usual)
         return usual if self._is_usable(key, usual) else other_era(usual)
 
     def home_of(self, client: Client) -> Era:
-        return self.home(self._context.offers.legacy_key(client), client)
+        key = self._context.offers.legacy_key(client)
+        moved = self._moved_with.get(key)
+        return self.home(moved if moved and self._is_active(moved) else key, client)
 
     def set_home(self, key: PoolKey, era: Era) -> None:
         self._homes[key] = era
@@ -89,9 +100,17 @@ class EraChoice:
             return False
         return any(session in self._used or session.leases.working for session in sessions)
 
-    def note_use(self, session: UpstreamSession) -> None:
+    def keeps(self, key: PoolKey, era: Era, call: Call) -> bool:
+        """Whether state keeps a client's calls of this one tool in `era`."""
+        worked = (self._used.get(session, ()) for session in self._sessions(key, era))
+        return self.is_bound(key, era) or any(subject_of(call) in each for each in worked)
+
+    def note_use(self, session: UpstreamSession, call: Call, worked: bool) -> None:
         """A call has run on `session`, and may have left state there."""
-        self._used.add(session)
+        subjects = self._used.setdefault(session, set())
+        has_room = len(subjects) < limits.KNOWN_NEEDS
+        if worked and session.client_session and has_room and (subject := subject_of(call)):
+            subjects.add(subject)
 
     @property
     def _is_kept(self) -> bool:

@@ -11,8 +11,8 @@ from bridge.upstream.context import UpstreamContext
 from bridge.upstream.handshake import Handshake
 from bridge.upstream.pool.lease import LeaseState, Purpose
 from bridge.upstream.pool.queue import Pool
-from bridge.upstream.pool.users import DESERTED_AFTER, is_absent
 from bridge.upstream.session import SessionState, UpstreamSession
+from bridge.upstream.users import DESERTED_AFTER, is_absent
 
 # In seconds
 _RECLAIM_PARKED_AFTER = 60.0

@@ -87,6 +87,9 @@ class PoolSupervisor:
     def open_sessions(self, key: PoolKey) -> list[UpstreamSession]:
         return list(self._pools[key].sessions) if key in self._pools else []
 
+    def _has_session_in(self, era: Era) -> bool:
+        return any(pool.sessions for key, pool in self._pools.items() if key.era == era)
+
     def _pool(self, key: PoolKey) -> Pool:
         if key not in self._pools:
             self._pools[key] = Pool(self._context, key)
@@ -255,7 +258,7 @@ class PoolSupervisor:
     async def _open(self, slot: Slot, nursery: trio.Nursery) -> UpstreamSession | None:
         failure: BridgeError | None = None
         try:
-            session = await slot.handshake.run(nursery, self._pool)
+            session = await slot.handshake.run(nursery, self._pool, self._has_session_in)
         except BridgeError as cause:
             failure = cause
         except Exception:

@@ -1,8 +1,10 @@
 """Servers that speak both eras, with tools that work in only one."""
 
+import json
+
 import pytest
 
-from tests.support.clients.modern import accept, elicit
+from tests.support.clients.modern import ROOTS, accept, elicit
 from tests.support.puppet.intercept import intercept, own_error
 from tests.support.waiting import advance, gather
 
@@ -13,6 +15,14 @@ WRONG_ERA = ("wrong_era", "unknown")
 async def use(client, needs):
     """Call the tool that asks a question in the style of one era."""
     return await client.converse(["needs", needs], elicit(), answers=[accept()], name=f"{needs}_tool")
+
+
+def fail(message, code=-32603):
+    return ["finish", {"error": {"code": code, "message": message}}]
+
+
+async def session_of(client, **options):
+    return (await client.call(**options)).report["session"]
 
 
 async def era_of(client):
@@ -213,3 +223,85 @@ async def test_a_tool_that_only_sounds_like_a_refusal_is_not_run_again(rig, over
     error = {"code": -32600, "message": "initialize is required"}
     assert (await it.call(["mark", "ran"], ["finish", {"error": error}])).error == error
     assert (len(it.marks("ran")), await era_of(it.client)) == (1, "modern")
+
+
+async def test_nor_is_a_call_that_breaks_a_server_which_has_worked(rig):
+    it, failure = rig(both="first"), fail("Database not initialized")
+    assert (await it.call()).report
+    assert (await it.call(["mark", "ran"], ["set_script", "tools/call", failure], failure)).error
+    assert len(it.marks("ran")) == 1
+
+
+@pytest.mark.parametrize("has_worked", [False, True])
+async def test_one_list_that_sounds_like_a_refusal_moves_nothing(rig, over, has_worked):
+    on = {"resources/list": [fail("Database not initialized")]}
+    it = rig("--sessions", "sticky", both="first", over=over, on=on)
+    if has_worked:
+        await it.call()
+    assert (await it.send("resources/list")).error["message"] == "Database not initialized"
+    assert (await era_of(it.client), it.received("initialize")) == ("modern", [])
+
+
+@pytest.mark.parametrize("sessions", ["pooled", "sticky"])
+async def test_one_clients_refused_offer_costs_no_other_its_session(rig, over, sessions):
+    on = {"initialize": [["when", "odd-client", fail("unsupported client", -32602)]]}
+    it = rig("--era", "client", "--sessions", sessions, both="first", over=over, on=on)
+    usual = await it.legacy_client()
+    session = await session_of(usual)
+    assert await era_of(await it.legacy_client(name="odd-client")) == "modern"
+    assert await session_of(usual) == session
+
+
+async def test_nor_its_era(rig):
+    on = {"initialize": [["when", "odd-client", fail("unsupported client", -32602)]]}
+    it = rig("--era", "client", both="first", on=on)
+    assert await era_of(await it.legacy_client(name="odd-client")) == "modern"
+    await advance(70)
+    assert await era_of(await it.legacy_client()) == "legacy"
+
+
+@pytest.mark.parametrize("status", [400, 404, 409, 503])
+async def test_a_server_that_takes_no_more_sessions_keeps_those_that_it_has(rig, status):
+    it = rig("--era", "client", both="first", over="http")
+    first = await it.legacy_client()
+    session = await session_of(first)
+    intercept(it, "initialize", status, "too many sessions")
+    for _ in range(2):
+        await it.first_reply("legacy")
+        await advance(70)
+    assert await session_of(first) == session
+
+
+async def test_a_tool_stays_for_a_legacy_client_on_whose_own_session_it_has_worked(rig, over):
+    it = rig("--era", "client", both="first", over=over)
+    ada, bob = await it.legacy_client(), await it.legacy_client()
+    own = await session_of(ada, name="cart")
+    assert "the next call will work" in (await bob.call(["needs", "modern"], name="cart")).error["message"]
+    assert (await bob.call(["needs", "modern"], name="cart")).report
+    assert 'Set era = "modern"' in (await ada.call(["needs", "modern"], name="cart")).error["message"]
+    assert await session_of(ada, name="cart") == own
+
+
+async def test_with_room_for_one_session_a_client_that_has_moved_is_not_busy(rig, client_era):
+    client = await rig("--max-sessions", 1, both="first").connect(client_era)
+    assert (await use(client, "legacy")).why == WRONG_ERA
+    assert (await use(client, "legacy")).report
+    assert (await client.call()).report
+
+
+async def test_a_sticky_client_that_is_asked_for_roots_up_front_moves_as_a_whole(rig):
+    it = rig("--era", "client", "--sessions", "sticky", "--roots", "upfront", both="first")
+    assert (await it.call(["needs", "legacy"], name="asks")).why == WRONG_ERA
+    moved = await it.answer(await it.call(["needs", "legacy"], name="asks"), ROOTS)
+    assert (await it.answer(await it.call(), ROOTS)).report["session"] == moved.report["session"]
+
+
+async def test_under_client_a_stored_dialect_alone_rules_out_no_era(rig, serve, tmp_path):
+    it = rig("--state-dir", tmp_path / "state", both="first")
+    await it.call()
+    await it.daemon.stop()
+    [file] = [each for each in (tmp_path / "state").rglob("default.*.json") if "target" in each.read_text()]
+    target = json.loads(file.read_text())["target"]
+    file.write_text(json.dumps({"version": 1, "target": target, "dialect": "legacy"}))
+    it.attach(serve("--era", "client", "--state-dir", tmp_path / "state", *it.target))
+    assert await era_of(it.client) == "modern"

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.clients.modern import accept, elicit
 from tests.support.puppet.intercept import error_body, intercept, own_error, posts
-from tests.support.waiting import advance, background, gather
+from tests.support.waiting import advance, background, eventually, gather
 
 TOKENS = {"tokens": {"ada": "ada-token", "bob": "bob-token"}}
 
@@ -129,6 +129,7 @@ async def test_a_session_that_takes_one_request_at_a_time_is_not_lost(rig, statu
         await advance(5)
         intercept(it, "nothing")
         it.open("first")
+        await eventually(lambda: replies)
     assert [reply.report["session"] for reply in (*replies, await client.call())] == ["session-1"] * 2
 
 

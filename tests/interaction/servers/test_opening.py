@@ -1,11 +1,13 @@
 """The ladder of attempts that opens a session, on servers that are slow, strict or fragile."""
 
+import json
+
 import pytest
 import trio
 
-from tests.support.clients.modern import accept, elicit
+from tests.support.clients.modern import Client, accept, elicit
 from tests.support.puppet.intercept import error_body, intercept, own_error, posts
-from tests.support.waiting import advance
+from tests.support.waiting import advance, gather
 
 PROBE = "server/discover"
 TRACE = "Traceback (most recent call last):\n" + "  input_value='server/discover'\n" * 90
@@ -74,6 +76,15 @@ async def test_a_revision_that_a_refusal_names_is_offered_next(rig, refusal, ove
     it = rig(over=over, **only("2025-03-26", refusal))
     assert (await (await it.connect(client_era)).call()).report
     assert offers(it) == ["2025-11-25", "2025-03-26"]
+
+
+async def test_a_probe_is_sent_once_more_if_its_refusal_lists_its_own_revision(rig):
+    it = rig(era="modern", over="http")
+    error = {"code": -32022, "message": "Unsupported", "data": {"supported": ["2026-07-28"]}}
+    body = json.dumps({"jsonrpc": "2.0", "id": None, "error": error})
+    intercept(it, lambda _: len(posts(it, PROBE)) == 1, 400, body)
+    assert (await it.call()).report
+    assert (len(posts(it, PROBE)), posts(it, "initialize")) == (2, [])
 
 
 async def test_each_older_revision_is_offered_to_a_server_that_names_none(rig, over, client_era):
@@ -159,6 +170,13 @@ async def test_a_crash_at_the_probe_is_remembered_though_the_client_gives_up(rig
     assert ((await it.call()).report["session"], len(it.received(PROBE))) == (str(it.pids[2]), 1)
 
 
+async def test_an_earlier_trace_is_not_taken_for_a_crash_at_the_probe(rig):
+    on = {PROBE: [["stderr", "unknown: server/discover\n"], refuse(-32601)], "initialize": [["sleep", 3]]}
+    it = rig(at_start=[["stderr", "Traceback (most recent call last):\n"], ["sleep", 3]], on=on)
+    assert (await it.call()).report
+    assert len(it.pids) == 1
+
+
 async def test_a_trace_with_another_cause_is_logged(rig, era):
     it = rig(era=era, at_start=[["stderr", "Exception in thread main\nKeyError: 'cache'\n"]])
     assert (await it.call()).report
@@ -186,6 +204,36 @@ async def test_one_failed_probe_does_not_take_a_server_of_both_eras_for_legacy(r
     intercept(it, "nothing")
     await advance(70)
     assert (await it.call(["era"])).report["answers"] == ["modern"]
+
+
+async def test_nor_do_two_that_fail_together(site):
+    puppet = site.add("a", {"idle_timeout": 10}, both="first", over="http")
+    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
+    ada, bob = site.client("a", "ada"), site.client("a", "bob")
+    await ada.call()
+    await advance(30)
+    intercept(puppet, PROBE, 503)
+    await gather(ada.call(), bob.call())
+    intercept(puppet, "nothing")
+    await advance(100)
+    assert (await ada.call(["era"])).report["answers"] == ["modern"]
+
+
+@pytest.mark.parametrize("seconds", [4, 17])
+@pytest.mark.parametrize(("both", "era"), [("first", "modern"), ("initialize", "legacy")])
+async def test_under_client_a_start_that_is_taken_over_is_sent_initialize(rig, both, era, seconds):
+    it = rig("--era", "client", both=both, at_start=[["sleep", seconds]])
+    with trio.move_on_after(3):
+        await Client(it.daemon.url, name="editor").send(PROBE)
+    client = await it.legacy_client(name="editor")
+    assert ((await client.call(["era"])).report["answers"], len(it.pids)) == ([era], 1)
+
+
+async def test_a_server_that_runs_calls_in_neither_era_is_not_started_without_end(rig):
+    on = {"initialize": [refuse(-32603)]}
+    it = rig(both="initialize", refuses_modern_calls="initialize is required", on=on)
+    assert (await it.call()).error
+    assert len(it.pids) <= 3
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ class Faults:
     def __init__(self, it, rng):
         self.it, self.rng = it, rng
         self.runs, self.sent = Counter(), Counter()
-        self.refuses_modern_calls = None
+        self.refuses_modern_calls = rng.choice([None, 200, 400])
         it.http.intercept = self.intercept
 
     def strike(self):
