@@ -3,8 +3,8 @@
 import re
 
 from bridge.protocol import jsonrpc
-from bridge.protocol.jsonrpc import Reply, Response
-from bridge.protocol.raw_json import member, read
+from bridge.protocol.jsonrpc import Reply, Request, Response
+from bridge.protocol.raw_json import encode, member, read
 
 # This is narrow on purpose. A match sends the call again, so a tool's own "session" error must not match.
 _LOST_SESSION = re.compile(
@@ -45,6 +45,26 @@ def may_be_outcome(body: bytes) -> bool:
     error = error_in(body)
     certain = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
     return error is not None and isinstance(error.id, int) and error.reply.code not in certain
+
+
+def words_of(body: bytes) -> bytes:
+    """An HTTP body without its JSON-RPC envelope, which has the request's id."""
+    error = error_in(body)
+    return encode(error.reply.body) if error else body
+
+
+def is_same_refusal(request: Request, body: bytes, checked: bytes) -> bool:
+    """Whether a request got the words that a harmless one then got, which no tool can have chosen.
+
+    Words may differ if they name a request or have a digit, as times and trace ids do.
+    """
+    names = (request.method.encode(), b"ping", b"server/discover", b"check")
+
+    def general(refusal: bytes) -> list[bytes]:
+        words = re.findall(rb"[\w/.+\x80-\xff-]+", words_of(refusal)[:_READ])
+        return [word for word in words if word.strip(b".") not in names and not re.search(rb"\d", word)]
+
+    return general(body) == general(checked)
 
 
 def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:

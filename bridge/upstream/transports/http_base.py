@@ -16,7 +16,7 @@ from bridge.core.interface import Caller
 from bridge.core.proxies import proxy_mistake
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
-from bridge.protocol.era_detection import may_be_outcome
+from bridge.protocol.era_detection import is_same_refusal, may_be_outcome
 from bridge.protocol.framing import EDGE, Event, EventReader
 from bridge.protocol.jsonrpc import Message, Reply, Request, Response
 from bridge.protocol.raw_json import size_of
@@ -232,16 +232,18 @@ class HttpTransport(Transport):
             log = structlog.get_logger().bind(server=self._settings.name)
             log.warning("the server refused a request", status=response.status_code, **wants)
 
-    async def _confirm(self, body: bytes, refuses: Refuses, check: Check, always: bool = False) -> bool:
-        """Whether a response that looks like a refusal is one. In doubt, `check` must be refused too.
+    async def _confirm(self, request: Request | None, body: bytes, refuses: Refuses, check: Check) -> bool:
+        """Whether a response that looks like a refusal is one. In doubt, `check` must be refused alike.
 
-        `check` makes a harmless request, which no tool can fail. Use `always` where the response is not to a
-        request: servers also give 404 for a notification or an event that they do not know.
+        `check` makes a harmless request, which no tool can fail. It is always made if the response is not to
+        a `request`: servers also give 404 for a notification or an event that they do not know.
         """
-        if not (always or may_be_outcome(body)):
+        if request and not may_be_outcome(body):
             return True
         with suppress(BridgeError), trio.move_on_after(CHECK_TIMEOUT):
-            return refuses(*await check())
+            status, checked = await check()
+            # The session may have ended between a tool's failure and the check.
+            return refuses(status, checked) and (not request or is_same_refusal(request, body, checked))
         return False
 
     def _lose_session(self, status: int, like: BridgeError | None = None) -> SessionGone:

@@ -6,7 +6,6 @@ request or the whole server. A session that is dropped by mistake loses its stat
 the session is lost if the server refuses its `ping`, but not the same `ping` outside that session.
 """
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,9 +17,8 @@ import trio
 from bridge.core.concurrency import SingleFlight
 from bridge.core.errors import BridgeError
 from bridge.protocol import jsonrpc
-from bridge.protocol.era_detection import error_in, refuses_legacy_session
+from bridge.protocol.era_detection import error_in, is_same_refusal, refuses_legacy_session, words_of
 from bridge.protocol.jsonrpc import Request
-from bridge.protocol.raw_json import encode
 from bridge.upstream.transports.http_client import CHECK_TIMEOUT, SESSION_ID, HttpClient
 
 _PING = Request("check", "ping")
@@ -28,7 +26,6 @@ _PING = Request("check", "ping")
 _BEFORE_RUNNING = (401, 403, 410)
 _BAD_REQUEST = (400, 422)  # which some servers also give for a tool that has run and failed
 _IN_USE = (409, 423)  # the session is there, and busy
-_COMPARED = 4096  # bytes of a refusal
 
 
 class Loss(NamedTuple):
@@ -43,23 +40,9 @@ class Loss(NamedTuple):
         It must have got the same words as the `ping`. Other words may be those of a tool that ran, failed
         and took its session with it.
         """
-        said, usual = _words(body), _words(self.body)
         if self.status in _BEFORE_RUNNING:
-            return _without_particulars(said, request) == _without_particulars(usual, _PING)
-        return self.status in _BAD_REQUEST and said == usual
-
-
-def _words(body: bytes) -> bytes:
-    """A refusal without its JSON-RPC envelope, which has the request's id."""
-    error = error_in(body)
-    return encode(error.reply.body) if error else body
-
-
-def _without_particulars(words: bytes, request: Request) -> list[bytes]:
-    """The words of a refusal, less those that name the request or have a digit, as times and trace ids do."""
-    own = request.method.encode(), str(request.id).encode()
-    found = re.findall(rb"[\w/.+\x80-\xff-]+", words[:_COMPARED])
-    return [word for word in found if word.strip(b".") not in own and not re.search(rb"\d", word)]
+            return is_same_refusal(request, body, self.body)
+        return self.status in _BAD_REQUEST and words_of(body) == words_of(self.body)
 
 
 class SessionCheck:

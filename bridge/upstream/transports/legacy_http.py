@@ -213,7 +213,7 @@ class LegacyHttpTransport(HttpTransport):
         """Settle a request, and note a lost session. Raises `SessionGone` only if the request did not run."""
         loss = None
         if self._refuses(response.status_code, body):
-            if await self._confirm(body, self._refuses, self._check.ping):
+            if await self._confirm(request, body, self._refuses, self._check.ping):
                 raise self._lose_session(response.status_code)
         elif loss := await self._unusual_loss(response):
             # If a session that has served nothing is refused so, the credentials are the likelier cause.
@@ -234,7 +234,7 @@ class LegacyHttpTransport(HttpTransport):
         if status == 404 and SESSION_ID not in self._headers:
             return
         is_lost = self._refuses(status, body) and await self._confirm(
-            body, self._refuses, self._check.ping, always=True
+            None, body, self._refuses, self._check.ping
         )
         if is_lost or await self._unusual_loss(response):
             raise self._lose_session(

@@ -9,7 +9,6 @@ from bridge.protocol.framing import EventReader
 from bridge.protocol.headers import routing_headers
 from bridge.protocol.jsonrpc import Message, Notification, Request
 from bridge.protocol.raw_json import fields
-from bridge.protocol.revisions import Revision
 from bridge.upstream.transports.http_base import HttpTransport
 from bridge.upstream.transports.http_client import is_event_stream
 from bridge.upstream.transports.http_refusal import FROM_GATEWAY, refusal
@@ -36,20 +35,21 @@ class ModernHttpTransport(HttpTransport):
         if response.status_code in FROM_GATEWAY:
             self._client.cookies.clear()  # or a balancer would go on choosing a backend that has gone
         may_be_refusal = not self._is_opening and response.request.method == "POST"  # not a GET after a 303
-        if may_be_refusal and await self._is_refused(revision, response.status_code, body):
+        if may_be_refusal and await self._is_refused(request, response.status_code, body):
             if self._settings.finds_era:
                 raise self._lose_session(response.status_code)
             raise refusal(self._settings, response, body)
         self._take_body(request, id, response, body)
 
-    async def _is_refused(self, revision: Revision, status: int, body: bytes) -> bool:
+    async def _is_refused(self, request: Request, status: int, body: bytes) -> bool:
         """Whether a request did not run because the server no longer speaks its revision."""
+        revision = revision_of(request)
         if not refuses_modern_request(revision.name, status, body):
             return False
         check = Request("check", "server/discover", fields(_meta=own_meta(revision)))
         refuses = partial(refuses_modern_request, revision.name)
         return await self._confirm(
-            body, refuses, partial(self._client.check, check, routing_headers(check, revision))
+            request, body, refuses, partial(self._client.check, check, routing_headers(check, revision))
         )
 
     async def _post_one_way(self, message: Message) -> None:

@@ -91,6 +91,6 @@ class SseTransport(HttpTransport):
         refuses = partial(refuses_legacy_session, has_id=True)
         if self._revision and refuses(response.status_code, body):
             check = partial(ping, self._client, headers, self._endpoint)
-            if await self._confirm(body, refuses, check, always=not isinstance(message, Request)):
+            if await self._confirm(message if isinstance(message, Request) else None, body, refuses, check):
                 raise self._lose_session(response.status_code)
         return response, body

@@ -96,6 +96,15 @@ async def test_a_tool_that_fails_and_ends_its_session_is_not_called_again(rig, s
     assert (await client.call()).report
 
 
+async def test_nor_is_one_that_sounds_like_a_lost_session_just_before_the_server_is_replaced(rig):
+    it = rig(over="http")
+    await it.call()
+    failure = own_error("Session not found", -32000)
+    intercept(it, "tools/call", 400, lambda request: it.become("modern") or failure(request))
+    assert "not_run" not in (await it.call()).text
+    assert len(posts(it, "tools/call")) == 2
+
+
 @pytest.mark.parametrize("status", [401, 403, 410])
 @pytest.mark.parametrize(
     "words",
