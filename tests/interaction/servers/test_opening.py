@@ -1,6 +1,7 @@
 """The ladder of attempts that opens a session, on servers that are slow, strict or fragile."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import trio
@@ -257,7 +258,7 @@ async def test_the_error_names_what_was_tried_and_the_setting(rig, flags, option
     assert [each for each in words if each not in refused.error["message"]] == []
 
 
-async def test_a_start_that_raises_something_unexpected_fails_and_backs_off(rig, monkeypatch):
+async def test_a_start_that_raises_something_unexpected_fails_and_backs_off(rig):
     it, starts = rig(), []
 
     async def broken(*arguments, **options):
@@ -265,7 +266,8 @@ async def test_a_start_that_raises_something_unexpected_fails_and_backs_off(rig,
         raise ValueError("embedded null byte")
 
     it.daemon.was_sabotaged = True
-    monkeypatch.setattr(trio.lowlevel, "open_process", broken)
-    for _ in range(20):
-        assert (await it.call()).why == ("start_failed", "not_run")
+    # `monkeypatch` would undo this after the machine had gone, and so put the machine's stand-in back.
+    with patch.object(trio.lowlevel, "open_process", broken):
+        for _ in range(20):
+            assert (await it.call()).why == ("start_failed", "not_run")
     assert len(it.daemon.events("internal error")) == len(starts) < 8
