@@ -6,10 +6,7 @@ known_eras.py     the eras that the server speaks, and those that its tools need
 era_recovery.py   what follows when a call was made in the wrong era
 findings.py       the file in which what has been learned is kept
 pool/             which session a call runs on
-handshake.py      opens a session, by the attempts that the ladder offers
-ladder.py         what is tried next when an attempt fails
-link.py           a connection, until the handshake has made a session of it
-probe_noise.py    keeps a refused probe's stack trace out of the log
+opening/          how a session is opened
 session.py        the life cycle of a session, in either era
 users.py          whether the clients of a session have gone
 legacy/           sessions with legacy servers

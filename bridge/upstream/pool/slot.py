@@ -8,7 +8,7 @@ import trio
 from bridge.core.interface import SessionInfo
 from bridge.core.settings import ServerSettings
 from bridge.upstream.context import UpstreamContext
-from bridge.upstream.handshake import Handshake
+from bridge.upstream.opening.handshake import Handshake
 from bridge.upstream.pool.lease import LeaseState, Purpose
 from bridge.upstream.pool.queue import Pool
 from bridge.upstream.session import SessionState, UpstreamSession

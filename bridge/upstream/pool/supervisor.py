@@ -12,7 +12,7 @@ from bridge.core.interface import Call, Caller, CallPeer, Client
 from bridge.protocol.raw_json import as_object, read
 from bridge.protocol.revisions import Era
 from bridge.upstream.context import UpstreamContext
-from bridge.upstream.handshake import Handshake
+from bridge.upstream.opening.handshake import Handshake
 from bridge.upstream.pool.era_choice import EraChoice
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose

@@ -31,12 +31,12 @@ from bridge.protocol.revisions import DRAFTS, LEGACY, NEWEST_LEGACY, Era, newest
 from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.known_eras import other_era
-from bridge.upstream.ladder import Attempt, FailedAttempt, Ladder
 from bridge.upstream.legacy.session import DedicatedSession, SharedSession
-from bridge.upstream.link import Link
 from bridge.upstream.modern.session import ModernSession
+from bridge.upstream.opening.ladder import Attempt, FailedAttempt, Ladder
+from bridge.upstream.opening.link import Link
+from bridge.upstream.opening.probe_noise import ProbeNoise
 from bridge.upstream.pool.key import PoolKey
-from bridge.upstream.probe_noise import ProbeNoise
 from bridge.upstream.session import Observer, Opened, UpstreamSession
 
 # In seconds
