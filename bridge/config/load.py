@@ -89,7 +89,10 @@ def _unseen(text: str, error: str) -> str:
 
 
 def _settings(document: dict[str, Any], directory: Path, overrides: dict[str, Any]) -> Settings:
-    if document.get("version", 1) != 1:
+    version = document.get("version", 1)
+    if isinstance(version, str):
+        raise ConfigError("write a number, without quotation marks.", key="version")
+    if version != 1:
         raise ConfigError("this release reads only format 1. Upgrade mcp-bridge.", key="version")
     tables = document.pop("servers", {})
     if not isinstance(tables, dict):

@@ -20,6 +20,7 @@ MISTAKES = [
     ("listen = ", "not valid TOML: Invalid value (at end of document)"),
     ("listen = “x”", "Replace the left double quotation mark there."),
     ("version = 2\n" + COMMAND, "version: this release reads only format 1"),
+    ('version = "1"\n' + COMMAND, "version: write a number, without quotation marks."),
     ('[server.a]\ncommand = "x"', "server: there is no such key here. The nearest is servers."),
     ('[[servers]]\ncommand = "x"', "servers: write each server as a table"),
     ('[servers."my files"]\ncommand = "x"', 'servers."my files": a name is part of a URL'),
