@@ -93,6 +93,11 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         "single: one in all, for a server that cannot run twice",
     )
     add(
+        "--lease",
+        choices=("call", "turn"),
+        help="turn lets other calls use a session while one waits for an answer; see the manual (call)",
+    )
+    add(
         "--interactive",
         choices=("auto", *_BOOLEANS),
         help="whether the server asks questions; auto (the default) finds out, false refuses them",

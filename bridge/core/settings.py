@@ -123,6 +123,7 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
     revision: str | None = None
     transport: Literal["auto", "http", "sse"] = "auto"
     sessions: Literal["pooled", "sticky", "handles", "single"] = "pooled"
+    lease: Literal["call", "turn"] = "call"
     handle_names: HandleNames = HandleNames()
     interactive: bool | Literal["auto"] = "auto"
     isolate_callers: bool = True

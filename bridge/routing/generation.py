@@ -49,6 +49,8 @@ def _stored_form(settings: ServerSettings) -> object:
     for table, key in (values, "revision"), (values, "max_concurrent_calls"), (values["oauth"], "params"):
         if table and not table[key]:
             del table[key]
+    if values["lease"] == "call":
+        del values["lease"]
     return values
 
 

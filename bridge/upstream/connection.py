@@ -48,6 +48,8 @@ class Handler(Protocol):
 
     def on_settled(self, pending: PendingRequest) -> None: ...
 
+    def on_held_back(self, seconds: float, via_request: int | None) -> None: ...
+
     def on_expired(self) -> None: ...
 
     def on_closed(self, cause: BridgeError) -> None: ...
@@ -62,6 +64,7 @@ class Connection:
         self.transport = transport
         self.closed: BridgeError | None = None
         self.takes_stray_errors: int | None = None  # the request that gets any error with a wrong id
+        self.unread_for = 0.0  # seconds in all in which the bridge, not the server, held up every reply
         self._settings = settings
         self._tap = tap
         self._ids = itertools.count(1)
@@ -169,6 +172,11 @@ class Connection:
 
     def awaits(self, id: int) -> bool:
         return id in self._pending
+
+    def held_back(self, seconds: float, via_request: int | None) -> None:
+        if via_request is None:
+            self.unread_for += seconds
+        self.handler.on_held_back(seconds, via_request)
 
     def fail(self, id: int, cause: BridgeError) -> None:
         # A transport reports "too_large" only for a whole response, so the server did answer.

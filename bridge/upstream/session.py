@@ -425,6 +425,11 @@ class UpstreamSession(ABC):
             elif not pending.was_lost:
                 self._forget(lease)
 
+    def on_held_back(self, seconds: float, via_request: int | None) -> None:
+        for lease in self.leases.live.values():
+            if via_request is None or (lease.pending and lease.pending.id == via_request):
+                lease.clock.deadline += seconds  # the wait is the bridge's doing, so it is no timeout
+
     def on_expired(self) -> None:
         if self._advance("lose", "forgotten"):
             self._lost_at = trio.current_time()

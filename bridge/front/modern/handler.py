@@ -11,7 +11,8 @@ from bridge.front.modern.handles import Handles, Plan
 from bridge.front.modern.listen import ListenStreams
 from bridge.front.modern.outbox import Outbox, Stream
 from bridge.front.modern.parked_call import ParkedCall
-from bridge.front.modern.parking import Parking, RequestState, RequestStateSealer
+from bridge.front.modern.parking import Parking
+from bridge.front.modern.request_state import RequestState, RequestStateSealer
 from bridge.front.modern.response import ModernResponse
 from bridge.front.modern.task_methods import ModernTaskMethods
 from bridge.protocol import jsonrpc, to_modern

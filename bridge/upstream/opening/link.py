@@ -63,6 +63,9 @@ class Link:
     def on_settled(self, pending: PendingRequest) -> None:
         """Do nothing: the handshake awaits each of its own requests."""
 
+    def on_held_back(self, seconds: float, via_request: int | None) -> None:
+        """Do nothing: `start_timeout` bounds a start, whatever delays it."""
+
     def on_expired(self) -> None:
         """Do nothing: the next request is refused too, and that is acted on."""
 

@@ -56,6 +56,12 @@ class Receiver(Protocol):
     def awaits(self, id: int) -> bool:
         """Whether a request still waits for its reply."""
 
+    def held_back(self, seconds: float, via_request: int | None) -> None:
+        """For lack of memory, the transport has just spent `seconds` not reading what the server sends.
+
+        That delayed the request `via_request`, or else all of them.
+        """
+
     def fail(self, id: int, cause: BridgeError) -> None:
         """One request will get no reply."""
 
