@@ -12,7 +12,7 @@ from bridge.config.load import load
 from bridge.config.validate import daemon_settings
 from bridge.config.validate_server import server_settings
 from bridge.core.errors import ConfigError
-from bridge.core.settings import ServerSettings, Settings
+from bridge.core.settings import MAX_MEMORY_BYTES, ServerSettings, Settings
 from bridge.protocol.revisions import LEGACY
 from bridge.routing.registry import why_unusable
 from bridge.telemetry import logs
@@ -124,6 +124,7 @@ def add_process_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the bridge").add_argument
     add("--state-dir", metavar="DIR", help="where to keep what outlasts a restart ($STATE_DIRECTORY)")
     add("--secret-file", metavar="FILE", help="secrets that seal tokens, one a line (made in --state-dir)")
+    add("--max-memory-bytes", type=int, metavar="N", help=f"for all messages together ({MAX_MEMORY_BYTES})")
     add("--log-level", choices=logs.LEVELS, help="the least that is logged (info)")
 
 

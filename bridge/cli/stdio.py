@@ -20,6 +20,7 @@ import trio
 from bridge.cli import options
 from bridge.config.validate_server import with_variables
 from bridge.core.errors import ConfigError
+from bridge.core.memory import Memory
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
@@ -52,7 +53,10 @@ def run(arguments: argparse.Namespace) -> int:
         server = with_variables(server, withheld_variables(server))
     logs.configure(settings.log_level)
     sealer, reaper = Sealer(load_secrets(settings.secret_file, settings.state_dir)), Reaper()
-    process = ProcessContext(settings.state_dir, sealer, reaper, findings_dir=_findings_dir(server))
+    memory = Memory(settings.max_memory_bytes)
+    process = ProcessContext(
+        settings.state_dir, sealer, reaper, memory=memory, findings_dir=_findings_dir(server)
+    )
     try:
         trio.run(_serve, Server(server, process, Telemetry()), os.dup(0), os.dup(1))
     finally:

@@ -4,7 +4,8 @@ interface.py    `Call`, `Peer`, `Upstream` and `Middleware`: where fronts and up
 errors.py       `BridgeError` for clients, and `ConfigError` for the operator
 settings.py     the types and defaults of the settings
 tokens.py       how tokens are sealed and opened
-limits.py       every bound, and the budgets that share a bound among callers
+limits.py       every fixed bound, and the budgets that share a count among callers
+memory.py       the bound on the memory for messages, and the back-pressure that keeps it
 cache.py        `BoundedDict` and `ExpiringCache`
 concurrency.py  `Wakeup`, `WaitGroup`, `CoarseTimers`, `SingleFlight` and `Backoff`
 net.py          addresses, and non-blocking descriptors

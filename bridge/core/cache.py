@@ -36,17 +36,13 @@ class _Entry(NamedTuple, Generic[V]):
 
 
 class ExpiringCache(Generic[V]):
-    """Keeps values until they expire, within `limit` bytes.
+    """Keeps values until they expire, or until `shrink_to` needs their room."""
 
-    When it is full, the owner with the most bytes loses its oldest value.
-    """
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
+        self.size = 0
         self._kept: dict[Hashable, _Entry[V]] = {}
         self._keys: dict[str, dict[Hashable, None]] = {}  # by owner, oldest first
         self._sizes: Counter[str] = Counter()
-        self._size = 0
         self._expiries: list[tuple[float, int, Hashable]] = []
         self._order = itertools.count()
 
@@ -55,14 +51,24 @@ class ExpiringCache(Generic[V]):
         self._kept[key] = entry = _Entry(value, owner, size + _OVERHEAD, until)
         self._keys.setdefault(owner, {})[key] = None
         self._sizes[owner] += entry.size
-        self._size += entry.size
+        self.size += entry.size
         heapq.heappush(self._expiries, (until, next(self._order), key))
         self.sweep()
-        while self._size > self._limit:
-            [(largest, _)] = self._sizes.most_common(1)
-            self._drop(next(iter(self._keys[largest])))
         if len(self._expiries) > 2 * len(self._kept) + 64:
             self._expiries = sorted((kept.until, next(self._order), k) for k, kept in self._kept.items())
+
+    def shrink_to(self, limit: float) -> list[str]:
+        """Have the owner with the most bytes lose its oldest value until all fit, and return who lost one."""
+        losers = []
+        while self._kept and self.size > limit:
+            losers.append(largest := max(self._sizes, key=self._sizes.__getitem__))
+            self._drop(next(iter(self._keys[largest])))
+        return losers
+
+    def move(self, key: Hashable, to: "ExpiringCache[V]") -> None:
+        if entry := self._kept.get(key):
+            self._drop(key)
+            to.put(key, entry.value, entry.owner, entry.size - _OVERHEAD, entry.until)
 
     def get(self, key: Hashable) -> V | None:
         self.sweep()
@@ -77,7 +83,7 @@ class ExpiringCache(Generic[V]):
 
     def _drop(self, key: Hashable) -> None:
         if entry := self._kept.pop(key, None):
-            self._size -= entry.size
+            self.size -= entry.size
             self._sizes[entry.owner] -= entry.size
             del self._keys[entry.owner][key]
             if not self._keys[entry.owner]:

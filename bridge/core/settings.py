@@ -14,6 +14,7 @@ Count = Annotated[int, Meta(ge=1)]
 
 DEFAULT_LISTEN = "127.0.0.1:8750"
 MAX_MESSAGE_BYTES = 32 * 2**20
+MAX_MEMORY_BYTES = 512 * 2**20
 
 # All that a child inherits, besides LC_*: the bridge's environment may hold other servers' secrets.
 INHERITED_VARIABLES = frozenset(
@@ -81,6 +82,7 @@ class FrontSettings(_Named, frozen=True, kw_only=True):
     allow: tuple[str, ...] | None
     forward_auth: bool
     isolate_callers: bool
+    queue_timeout: float  # the longer of the two sides'
     answer_timeout: float
     max_message_bytes: int
     handles: Names | None  # None unless `sessions = "handles"`
@@ -94,7 +96,7 @@ class FrontSettings(_Named, frozen=True, kw_only=True):
         return f"{kind} {self.name} {caller_name}"
 
     def too_many_large_requests(self) -> BridgeError:
-        text = "Too many large requests are in flight. Try again shortly."
+        text = "Too many large requests are in flight for max_memory_bytes. Try again shortly."
         return self.error("busy", text, may_have_run=False)
 
     def request_too_large(self) -> BridgeError:
@@ -153,6 +155,7 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
             allow=self.allow,
             forward_auth=self.forward_auth,
             isolate_callers=self.isolate_callers,
+            queue_timeout=max(side.queue_timeout for side in self.sides),
             answer_timeout=self.answer_timeout,
             max_message_bytes=self.max_message_bytes,
             handles=self.handle_names.as_tuple() if self.sessions == "handles" else None,
@@ -256,6 +259,7 @@ class Settings(Table, frozen=True, kw_only=True):
     state_dir: str | None = None
     secret_file: str | None = None
     max_message_bytes: Count = MAX_MESSAGE_BYTES
+    max_memory_bytes: Annotated[int, Meta(ge=2**20)] = MAX_MEMORY_BYTES
     max_connections: Count = 10_000
     drain_timeout: SecondsOrZero = 30
     log_level: Literal["debug", "info", "warning", "error"] = "info"

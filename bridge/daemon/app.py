@@ -16,7 +16,7 @@ from bridge.auth.resource_metadata import WELL_KNOWN
 from bridge.core import limits
 from bridge.core.concurrency import WaitGroup
 from bridge.core.interface import Caller
-from bridge.core.limits import Budget, OverBudget, Reservation
+from bridge.core.limits import Budget, OverBudget
 from bridge.daemon.context import DaemonContext
 from bridge.fleet import forwarded_header
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
@@ -33,7 +33,7 @@ class Application:
     def __init__(self, daemon: DaemonContext, router: "Router | None") -> None:
         self._daemon = daemon
         self._router = router
-        self._stream_budget = Budget(0, "process")
+        self._stream_budget = Budget()
         self.requests = WaitGroup()  # counts the requests that end by themselves, which a drain waits for
         self._apps: dict[str, App] = {}
         self._streams: dict[trio.CancelScope, tuple[Exchange, Server, Admission]] = {}
@@ -102,7 +102,6 @@ class Application:
         admission = await self._admit(exchange, server)
         if hop and hop.caller != admission.caller.name:
             raise HttpError(403, "The replicas disagree on who the caller is. Give them the same [auth].")
-        exchange.reservation = reservation = Reservation(server.large_requests, admission.caller)
         try:
             with self.requests:
                 request = await server.endpoint.classify(exchange, admission.caller)
@@ -110,7 +109,7 @@ class Application:
                     return await self._route(request, server)
             await self._serve_stream(request, server, admission)
         finally:
-            reservation.release()
+            exchange.release()
 
     def _route(self, request: ClassifiedRequest, server: Server) -> Awaitable[None]:
         return self._router.serve(request, server) if self._router else server.endpoint.serve(request)
@@ -128,19 +127,19 @@ class Application:
                 await self._route(request, server)
             finally:
                 del self._streams[scope]
-                self._stream_budget.give_back(admission.caller, 1)
+                self._stream_budget.give_back(admission.caller)
         if scope.cancelled_caught:
             if not exchange.streaming:
                 await self._admit(exchange, server)
             await exchange.stream(b"", more=False)
 
     def _take_stream(self, server: Server, caller: Caller) -> None:
-        self._stream_budget.limit = most = int(self._daemon.policy.max_connections * limits.STREAM_SHARE)
+        most = int(self._daemon.policy.max_connections * limits.STREAM_SHARE)
         try:
-            self._stream_budget.take(caller, 1)
+            self._stream_budget.take(caller, most)
         except OverBudget as full:
             text = f"{most} streams are open, the most that max_connections allows."
-            if full.scope == "caller":
+            if full.is_share:
                 text = "This caller has half of the streams that max_connections allows."
             cause = server.fronts.settings.error("busy", text, may_have_run=False)
             raise HttpError(503, cause, [RETRY_SOON]) from None

@@ -10,6 +10,7 @@ import trio
 from msgspec import structs
 
 from bridge import __version__
+from bridge.core.memory import Memory
 from bridge.core.settings import Fleet, Settings
 from bridge.core.state_dir import load_secrets, lock_usage
 from bridge.core.tokens import Node, Sealer
@@ -22,6 +23,7 @@ from bridge.http.listeners import Listeners, base_url, host_of, is_local
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.registry import Registry
 from bridge.routing.server import LAST_RESPONSES
+from bridge.telemetry.memory_metrics import MemoryCollector
 from bridge.telemetry.metrics import SnapshotCollector
 from bridge.telemetry.recorder import Telemetry
 from bridge.upstream.connection import Tap
@@ -64,6 +66,7 @@ class Daemon:
             Reaper(),
             tap,
             Node(address=settings.fleet.advertise.removesuffix("/") if settings.fleet else ""),
+            Memory(settings.max_memory_bytes),
             transports=transports,
         )
         self._usage_lock = lock_usage(settings.state_dir) if settings.state_dir else None
@@ -75,7 +78,7 @@ class Daemon:
 
             self.telemetry.tracer = Tracer(settings.tracing)
         self._router = self._fleet_router(settings.fleet) if settings.fleet else None
-        self._acceptor = Acceptor(lambda: self.context.policy.max_connections)
+        self._acceptor = Acceptor(lambda: self.context.policy.max_connections, self._process.memory)
         self._log = structlog.get_logger()
 
     def _fleet_router(self, fleet: Fleet) -> "Router":
@@ -111,6 +114,7 @@ class Daemon:
                     await nursery.start(directory.run)
                 await self.servers.apply(self._first_settings.servers)
                 metrics.registry.register(SnapshotCollector(self.servers.snapshots))
+                metrics.registry.register(MemoryCollector(self._process.memory))
                 self._warn(self._first_settings)
                 self._listen(nursery)
                 yield
@@ -151,6 +155,7 @@ class Daemon:
         policy = Policy(settings, self._listeners, self._process.sealer, self.context.policy)
         changes = await self.servers.apply(settings.servers)
         self.context.policy = policy
+        self._process.memory.change_limit(settings.max_memory_bytes)
         if secrets:
             self._process.sealer.use(secrets)
         self.application.end_forbidden_streams()

@@ -8,8 +8,8 @@ import trio
 
 from bridge.core.concurrency import CoarseTimers, WaitGroup
 from bridge.core.errors import BridgeError
-from bridge.core.interface import Client, Upstream
-from bridge.core.limits import Budget
+from bridge.core.interface import Caller, Client, Upstream
+from bridge.core.memory import Account, Memory
 from bridge.core.settings import FrontSettings
 from bridge.core.tokens import Node, Sealer
 from bridge.front.task_store import TaskStore
@@ -24,7 +24,7 @@ class FrontContext:
         upstream: Upstream,
         sealer: Sealer,
         node: Node,
-        large_requests: Budget,
+        memory: Memory,
         nursery: trio.Nursery,
     ) -> None:
         self.settings = settings  # a reload replaces them, so no front keeps a copy
@@ -33,15 +33,18 @@ class FrontContext:
         self.node = node
         self.nursery = nursery  # owns the calls, which may outlive their requests
         self.work = WaitGroup()  # counts the running calls, which a drain waits for
-        self.large_requests = large_requests
+        self.memory = memory
         self.draining: str | None = None  # while the server takes no new call, the reason
         # Tells the usage counts that a legacy client is still connected, though it makes no call.
         self.note_presence: Callable[[Client], None] = lambda _: None
         # The `idle_timeout` of the side of a rollout that a client is now on.
         self.idle_timeout_of: Callable[[Client], float] = lambda _: math.inf
-        self.tasks = TaskStore(settings, sealer, node)
+        self.tasks = TaskStore(settings, sealer, node, memory)
         self.timers = CoarseTimers()
         nursery.start_soon(self.timers.run)
+
+    def account(self, caller: Caller) -> Account:
+        return Account(self.memory, self.settings.name, caller)
 
     def new_id(self) -> str:
         """Make an unguessable id, from which another replica can tell that this one issued it."""

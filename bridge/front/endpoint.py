@@ -116,7 +116,11 @@ class Endpoint:
         self._sse = legacy_sse
 
     async def classify(self, exchange: Exchange, caller: Caller) -> ClassifiedRequest:
-        """Read a request. Raises `HttpError` for one that no replica would serve."""
+        """Read a request. Raises `HttpError` for one that no replica would serve.
+
+        Whether or not it does, call `exchange.release` when the request has ended.
+        """
+        exchange.account = self._context.account(caller)
         if exchange.path.endswith(("/sse", "/sse/")):
             return await self._classify_sse(exchange, caller)
         if exchange.method in ("GET", "DELETE") and SESSION_HEADER in exchange.headers:
@@ -126,7 +130,8 @@ class Endpoint:
             raise HttpError(405, "Without a session, this endpoint takes only POST.", [(b"allow", b"POST")])
         if not exchange.accepts_json and not exchange.accepts_stream:
             raise HttpError(406, "Accept must allow application/json or text/event-stream.")
-        body, affinity = await exchange.read_message(self._context.settings), Affinity()
+        is_stateless = SESSION_HEADER not in exchange.headers
+        body, affinity = await exchange.read_message(self._context.settings, is_stateless), Affinity()
         if isinstance(body, Request) and body.method == "initialize" and not is_modern(body):
             kind = RequestKind.INITIALIZE
         elif _is_legacy(exchange.headers, body):
@@ -211,7 +216,9 @@ class Endpoint:
                     text = "subscriptions/listen needs Accept: text/event-stream."
                     raise HttpError(406, ProtocolError(jsonrpc.INVALID_REQUEST, text, id=body.id))
                 response = await self._modern.serve(body, caller, exchange.headers, exchange)
-                await exchange.respond(_status(response), Response(body.id, response.reply))
+                sending = exchange.respond(_status(response), Response(body.id, response.reply))
+                del response  # only the encoded copy is held while the client reads
+                await sending
             case RequestKind.NOTIFICATION if isinstance(body, Notification):
                 try:
                     await self._modern.accept(body, caller)

@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterable
 import trio
 from msgspec import Struct
 
+from bridge.core.memory import Account
 from bridge.core.settings import FrontSettings
+from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import Question, fault_in_answer, for_modern_client, unanswered
-from bridge.protocol.raw_json import Fields, as_object
+from bridge.protocol.raw_json import Fields, as_object, size_of
+
+NO_ROOM = "Too many large questions are waiting for answers."
 
 
 class _Asked(Struct):
@@ -23,7 +27,8 @@ class _Asked(Struct):
 class OpenQuestions:
     """Holds each question, and keeps its asker waiting, until it is answered, withdrawn or expired."""
 
-    def __init__(self, settings: FrontSettings) -> None:
+    def __init__(self, settings: FrontSettings, account: Account) -> None:
+        self._account = account
         self._settings = settings
         self._open: dict[str, _Asked] = {}
         self._numbers = itertools.count(1)
@@ -38,6 +43,12 @@ class OpenQuestions:
 
     async def ask(self, question: Question, deadline: float, on_open: Callable[[], None]) -> Reply:
         """Add a question, call `on_open`, and wait until the client answers or `deadline` passes."""
+        with self._account.parked() as room:
+            if not room.take(size_of(question.params)):
+                return jsonrpc.error(jsonrpc.INTERNAL_ERROR, NO_ROOM)
+            return await self._ask(question, deadline, on_open)
+
+    async def _ask(self, question: Question, deadline: float, on_open: Callable[[], None]) -> Reply:
         key = f"{question.method.partition('/')[0]}-{next(self._numbers)}"
         self._open[key] = asked = _Asked(question, trio.CancelScope(deadline=deadline))
         on_open()

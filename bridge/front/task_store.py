@@ -5,14 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 
 import trio
 from msgspec import Struct
 
 from bridge.core import limits
-from bridge.core.cache import ExpiringCache
 from bridge.core.errors import BridgeError, Reason
 from bridge.core.interface import Caller, Origin
+from bridge.core.memory import Account, Kept, Memory
 from bridge.core.settings import FrontSettings
 from bridge.core.tokens import Node, Sealer
 from bridge.front.open_questions import OpenQuestions
@@ -48,6 +49,8 @@ class Task:
         self.cancelled = False
         self.ended = trio.Event()
         self.collected = trio.Event()  # the client has seen how it ended
+        self.on_collected: Callable[[], None] | None = None
+        self.size = 0  # of its outcome
         self.subscribers: set[Callable[[], None]] = set()
         self._scope = scope
         self._ttl = state.ttl or _DEFAULT_TTL
@@ -97,7 +100,13 @@ class Task:
     def cancel(self) -> None:
         self._scope.cancel()
         self._end(None, True)
+        self.collect()
+
+    def collect(self) -> None:
         self.collected.set()
+        notify, self.on_collected = self.on_collected, None
+        if notify:
+            notify()
 
     def _end(self, outcome: Reply | None, cancelled: bool) -> None:
         if not self.ended.is_set():
@@ -145,7 +154,7 @@ class Task:
             self.shown = set(requests := self.questions.requests)
             return task | fields(inputRequests=requests)
         if self.ended.is_set():
-            self.collected.set()
+            self.collect()
         if self.outcome and not self.cancelled:
             return task | fields(**{"error" if self.outcome.failed else "result": self.outcome.body})
         return task
@@ -164,20 +173,18 @@ class TaskId(Struct, array_like=True, frozen=True):
 class TaskStore:
     """Holds a server's running tasks and, until they expire, its finished ones."""
 
-    def __init__(self, settings: FrontSettings, sealer: Sealer, node: Node) -> None:
+    def __init__(self, settings: FrontSettings, sealer: Sealer, node: Node, memory: Memory) -> None:
         self._settings = settings  # only for the server's name, which no reload changes
         self._sealer = sealer
         self._node = node
         self._numbers = itertools.count(1)
         self._running: dict[int, Task] = {}
         self._numbered: dict[Task, tuple[int, Caller]] = {}
-        self._finished: ExpiringCache[Task] = ExpiringCache(limits.TASK_OUTCOME_BYTES)
+        self._memory = memory
+        self._finished: Kept[Task] = Kept(memory)
 
     def __len__(self) -> int:
         return len(self._running)
-
-    def sweep(self) -> None:
-        self._finished.sweep()
 
     def seal(self, caller: Caller, claims: TaskId) -> str:
         return self._sealer.seal(self._settings.purpose("taskId", caller.name), claims)
@@ -207,8 +214,10 @@ class TaskStore:
         task.finish(outcome)
         number, caller = self._numbered.pop(task)
         del self._running[number]
-        size = size_of(outcome.body)
-        self._finished.put(number, task, caller.name, size, trio.current_time() + task.time_left)
+        task.size, holder = size_of(outcome.body), Account(self._memory, self._settings.name, caller).holder
+        until = trio.current_time() + task.time_left
+        self._finished.put(number, task, holder, task.size, until, is_copy=task.collected.is_set())
+        task.on_collected = partial(self._finished.mark_as_copy, number)
         with trio.move_on_after(2 * task.state.poll + _COLLECTION):
             await task.collected.wait()
 

@@ -1,4 +1,4 @@
-"""Accepting connections, within the limits on how many there are and what they hold, and closing them."""
+"""Accepting connections, within the limit on how many there are, and closing them."""
 
 import ssl
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import trio
 
 from bridge.core import limits
 from bridge.core.concurrency import CoarseTimers
+from bridge.core.memory import Memory
 from bridge.http.connection import BROKEN, CHUNK, LINGER, HttpConnection
 from bridge.http.exchange import App, raw_refusal
 from bridge.http.listeners import Listener
@@ -16,11 +17,11 @@ Tls = Callable[[], ssl.SSLContext | None]  # asked for each connection, since a 
 
 
 class Acceptor:
-    """Accepts and tracks the connections of every listener, so that their limits are shared."""
+    """Accepts and tracks the connections of every listener, so that their limit is shared."""
 
-    def __init__(self, max_connections: Callable[[], int]) -> None:
+    def __init__(self, max_connections: Callable[[], int], memory: Memory) -> None:
+        self.memory = memory
         self._max_connections = max_connections
-        self._unsent: dict[HttpConnection, int] = {}  # bytes of unread responses, longest waiting first
         self._refusing = 0
         self.timers = CoarseTimers()  # the daemon runs these
         self.closing = False  # once set, each response is the last on its connection
@@ -68,20 +69,6 @@ class Acceptor:
         finally:
             self._refusing -= 1
             await trio.aclose_forcefully(stream)
-
-    def hold_unsent(self, connection: HttpConnection, change: int) -> None:
-        """Count unread response bytes. Past the limit, drop the connections that have waited longest."""
-        if size := self._unsent.get(connection, 0) + change:
-            self._unsent[connection] = size
-        else:
-            del self._unsent[connection]
-        if change > CHUNK:
-            excess = sum(self._unsent.values()) - limits.UNSENT_RESPONSE_BYTES
-            for slow, size in self._unsent.items():
-                if excess <= 0 or slow is connection:
-                    break
-                slow.drop()
-                excess -= size
 
     async def close(self) -> None:
         """Stop accepting, and wait until every request has had its response."""

@@ -22,6 +22,7 @@ from email.utils import formatdate
 from typing import Any, Protocol, cast
 
 import h11
+import structlog
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData
@@ -33,14 +34,17 @@ from hypercorn.utils import parse_socket_addr
 
 from bridge.core import net
 from bridge.core.concurrency import CoarseTimers, Wakeup, log_exceptions
+from bridge.core.memory import Memory
 from bridge.http.exchange import WHOLE_RESPONSE, App, Scope, raw_refusal
 
 IDLE_TIMEOUT = 75  # seconds for a request's headers to arrive; above the 60 of most load balancers
 STALL_TIMEOUT = 30  # seconds for any progress in a body, in either direction
+_STALL_WHEN_SHORT = 10  # the same for a large response, while other messages wait for its memory
 LINGER = 2  # seconds of discarding input before closing, or the reset would destroy our response
 _SLOWEST_BODY = 8192  # bytes a second; a body that falls `STALL_TIMEOUT` behind this rate is refused
 REUSE_WITHIN = 0.2  # a client that sends its next request this soon never finds its connection closing
 CHUNK = 2**16
+_TLS_RECORD = 2**14
 _MAX_UNREAD = 4  # chunks of a body that may be read ahead of the application
 _SAFE_HEADER = re.compile(rb"[\w-]+: [\x20-\x7e]*").fullmatch
 _ABSOLUTE_FORM = re.compile(rb"https?://([^/?#]*)/?(.*)", re.IGNORECASE).fullmatch
@@ -52,9 +56,7 @@ class ConnectionOwner(Protocol):
 
     timers: CoarseTimers
     closing: bool
-
-    def hold_unsent(self, connection: "HttpConnection", change: int) -> None:
-        """Account for response bytes that the client has yet to read."""
+    memory: Memory
 
 
 class _Config(Config):
@@ -292,29 +294,53 @@ class HttpConnection:
     async def flush(self) -> None:
         if not self._output:
             return
-        output, self._output, size = self._output, [], sum(map(len, self._output))
-        if size > 4 * CHUNK:
-            pieces = [memoryview(each) for each in output]  # joined, they would be one more copy to hold
-        elif self._socket is None or self._writers:
-            pieces = [memoryview(b"".join(output))]
-        elif rest := net.write_at_once(self._socket.fileno(), b"".join(output)):
-            pieces = [rest]
-        else:
+        data, self._output = b"".join(self._output), []
+        if self._socket is None or self._writers:
+            rest = memoryview(data)
+        elif not (rest := net.write_at_once(self._socket.fileno(), data) or memoryview(b"")):
             return
         self._writers += 1
-        self.acceptor.hold_unsent(self, size)
         try:
             async with self._writing:
-                for piece in pieces:
-                    for start in range(0, len(piece), 4 * CHUNK):
-                        with trio.fail_after(STALL_TIMEOUT):
-                            await self._stream.send_all(piece[start : start + 4 * CHUNK])
-        except (*BROKEN, trio.TooSlowError):
+                await self._write_slowly(rest, is_large=len(data) > CHUNK)
+        except BROKEN:
             self._life.cancel()
             await trio.lowlevel.checkpoint()
         finally:
             self._writers -= 1
-            self.acceptor.hold_unsent(self, -size)
+
+    async def _write_slowly(self, data: memoryview, is_large: bool) -> None:
+        """Write for as long as the client goes on reading, however slowly."""
+
+        def drop_if_stalled() -> None:
+            seconds = trio.current_time() - progress_at
+            is_in_the_way = is_large and self.acceptor.memory.responses.waiting
+            if seconds < (_STALL_WHEN_SHORT if is_in_the_way else STALL_TIMEOUT):
+                self.acceptor.timers.set(drop_if_stalled, 0)
+            else:
+                structlog.get_logger().warning(
+                    "dropped a client that had stopped reading", seconds=round(seconds)
+                )
+                self.drop()
+
+        self.acceptor.timers.set(drop_if_stalled, _STALL_WHEN_SHORT)
+        try:
+            while data:
+                progress_at = trio.current_time()
+                if self._socket:
+                    data = data[await self._socket.send(data) :]
+                else:
+                    await self._stream.send_all(data[:_TLS_RECORD])
+                    data = data[_TLS_RECORD:]
+        finally:
+            self.acceptor.timers.clear(drop_if_stalled)
+
+    async def wait_for_application(self, taken: Wakeup) -> None:
+        """Stop reading a body until the application takes more. The client is not to blame for that time."""
+        began = trio.current_time()
+        self.acceptor.timers.clear(self._time_out)
+        await taken.wait()
+        self._body_due += trio.current_time() - began
 
     async def spawn_app(
         self, app: object, config: Config, scope: Scope, send: Callable[[Any], Awaitable[None]]
@@ -360,7 +386,7 @@ class _Request:
         self._events.append(event)
         self._arrived.wake()
         while len(self._events) > _MAX_UNREAD and event.get("more_body"):
-            await self._taken.wait()
+            await self._connection.wait_for_application(self._taken)
 
     async def receive(self) -> dict[str, Any]:
         while not self._events:

@@ -1,11 +1,15 @@
 """One HTTP request and its response, over bare ASGI."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import structlog
+import trio
+
 from bridge.core import limits
-from bridge.core.limits import OverBudget, Reservation
+from bridge.core.memory import Account, Reservation
 from bridge.core.settings import FrontSettings
+from bridge.http.request_body import BodyReader, NoRoom
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.jsonrpc import Body, HttpResponse, ProtocolError, Response
 
@@ -17,6 +21,8 @@ Header = tuple[bytes, bytes]
 
 # An addition to ASGI: one event for both the start and the body, which a connection can write faster.
 WHOLE_RESPONSE = "http.response.whole"
+
+_SLICE = 2**18  # bytes of a large response that are copied and written at a time
 
 RETRY_SOON = (b"retry-after", b"1")
 _JSON = (b"content-type", b"application/json")
@@ -72,7 +78,8 @@ class Exchange:
             for name, value in scope["headers"]:
                 self.headers[name] = self.headers[name] + b", " + value if name in self.headers else value
         self.streaming = False
-        self.reservation: Reservation | None = None  # for its body, once its server and caller are known
+        self.account: Account | None = None  # once its server and caller are known
+        self._reader: BodyReader | None = None
         self.forwarded = False  # whether another replica sent it here
         self.body = b""  # empty until it has been read
         self._receive = receive
@@ -82,59 +89,59 @@ class Exchange:
         self.accepts_json = usual or _accepts(accept, b"application/json")
         self.accepts_stream = usual or _accepts(accept, b"text/event-stream")
 
-    async def read_message(self, settings: FrontSettings) -> Body:
+    async def read_message(self, settings: FrontSettings, is_modern: bool = False) -> Body:
+        """Read the body. Its room in memory is held until `release`."""
         if self.headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
             raise HttpError(415, "Content-Type must be application/json.")
+        assert self.account
+        self._reader = reader = BodyReader(self.account)
+        limit, body = settings.max_message_bytes, None
         try:
-            if (body := await self._read_body(settings.max_message_bytes)) is None:
+            if int(self.headers.get(b"content-length", 0)) <= limit:
+                body = await reader.read(self._receive, limit, settings.queue_timeout, is_modern)
+            if body is None:
                 raise HttpError(413, settings.request_too_large())
             self.body, message = body, jsonrpc.from_client(body)
-            if self.reservation:  # it may only have begun like an answer
-                self.reservation.grow_to(len(body), isinstance(message, Response))
-        except OverBudget:
+            reader.settle(message, len(body))
+        except NoRoom:
             raise HttpError(503, settings.too_many_large_requests(), [RETRY_SOON]) from None
         except ProtocolError as cause:
             raise HttpError(400, cause) from None
         return message
 
-    async def _read_body(self, limit: int) -> bytes | None:
-        """The body, or None if it is over `limit`."""
-        if int(self.headers.get(b"content-length", 0)) > limit:
-            return None
-        pieces, head, size, more = [], b"", 0, True
-        while more:
-            event = await self._receive()
-            pieces.append(piece := event.get("body", b""))
-            head += piece[: framing.EDGE - len(head)]
-            size += len(piece)
-            more = event.get("more_body", False)
-            if size > limit:
-                return None
-            # Room is reserved as the body arrives, so that a mere Content-Length holds nothing.
-            if self.reservation and size > limits.SMALL_MESSAGE_BYTES:
-                self.reservation.grow_to(size, jsonrpc.begins_as_response(head))
-        return b"".join(pieces)
+    @property
+    def reservation(self) -> Reservation | None:
+        """The room that the body takes."""
+        return self._reader.reservation if self._reader else None
+
+    def release(self) -> None:
+        if self._reader:
+            self._reader.reservation.release()
 
     async def write(self, lines: list[bytes]) -> None:
         """Send messages ahead of the response. A client that accepts no stream goes without."""
         if self.accepts_stream:
-            await self.stream(b"".join(map(framing.event, lines)) or framing.KEEP_ALIVE)
+            await self.stream(
+                *(part for line in lines for part in framing.event_parts(line))
+                if lines
+                else [framing.KEEP_ALIVE]
+            )
 
-    async def respond(self, status: int, response: Response) -> None:
+    def respond(self, status: int, response: Response) -> Awaitable[None]:
+        """Encode a response now, so that its caller need not hold it while the client reads."""
         if response.reply.challenge and not self.streaming:
-            await self.relay(response.reply.challenge)
-        elif self.streaming or (status == 200 and not self.accepts_json):
-            await self.respond_in_stream(response)
-        else:
-            await self.send_json(status, jsonrpc.dump(response))
+            return self.relay(response.reply.challenge)
+        if self.streaming or (status == 200 and not self.accepts_json):
+            return self.respond_in_stream(response)
+        return self.send_json(status, jsonrpc.dump(response))
 
     async def relay(self, response: HttpResponse) -> None:
         """Send a response that came from a server or from another replica, unchanged."""
         self.extra_headers += response.headers
         await self.finish(response.status, response.body)
 
-    async def respond_in_stream(self, response: Response) -> None:
-        await self.stream(framing.event(jsonrpc.dump(response)), more=False)
+    def respond_in_stream(self, response: Response) -> Awaitable[None]:
+        return self.stream(*framing.event_parts(jsonrpc.dump(response)), more=False)
 
     async def refuse(self, error: HttpError) -> None:
         self.extra_headers += error.headers
@@ -147,12 +154,48 @@ class Exchange:
     async def finish(self, status: int, body: bytes = b"") -> None:
         length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
         headers = self.extra_headers + length
-        await self._send({"type": WHOLE_RESPONSE, "status": status, "headers": headers, "body": body})
+        if len(body) <= limits.SMALL_MESSAGE_BYTES:
+            await self._send({"type": WHOLE_RESPONSE, "status": status, "headers": headers, "body": body})
+        else:
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+            await self._send_body([body], more=False)
 
-    async def stream(self, data: bytes, more: bool = True) -> None:
+    async def stream(self, *parts: bytes, more: bool = True) -> None:
         """Send bytes of a `text/event-stream` response, after its headers if these are the first."""
         if not self.streaming:
             self.streaming = True
             headers = _STREAM + self.extra_headers
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        await self._send_body(parts, more)
+
+    async def _send_body(self, parts: Sequence[bytes], more: bool) -> None:
+        size = unsent = sum(map(len, parts))
+        if size <= limits.SMALL_MESSAGE_BYTES or self.account is None:
+            await self._send({"type": "http.response.body", "body": b"".join(parts), "more_body": more})
+            return
+        try:
+            with self.account.response().set(size):
+                for piece in _slices(parts):
+                    await trio.lowlevel.checkpoint()  # or a fast client would get it all in one turn
+                    is_last = len(piece) == unsent
+                    await self._send(
+                        {"type": "http.response.body", "body": piece, "more_body": more or not is_last}
+                    )
+                    unsent -= len(piece)
+        except BaseException:
+            whose = {"server": self.account.server, "caller": self.account.caller.name or None}
+            structlog.get_logger().warning("a response was cut short", **whose, bytes=size, unsent=unsent)
+            raise
+
+
+def _slices(parts: Sequence[bytes]) -> Iterator[bytes]:
+    """The bytes of `parts` in pieces of about `_SLICE`, with no copy of the whole."""
+    gathered = bytearray()
+    for part in parts:
+        for start in range(0, len(part), _SLICE):
+            gathered += memoryview(part)[start : start + _SLICE]
+            if len(gathered) >= _SLICE:
+                yield bytes(gathered)
+                gathered.clear()
+    if gathered:
+        yield bytes(gathered)

@@ -24,22 +24,26 @@ class Accumulator:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit  # which may change while a message arrives
-        self._pieces: list[bytes] = []
+        self._kept = bytearray()  # a list would take fifty times the size of pieces of one byte
         self._head = b""
         self.size = 0
 
     def add(self, piece: bytes) -> None:
-        self._pieces.append(piece)
+        self._kept += piece
         self.size += len(piece)
         if self.size > self.limit and self.size >= EDGE:
-            kept = b"".join(self._pieces)
-            self._head = self._head or kept[:EDGE]
-            self._pieces = [kept[-EDGE:]]
+            self._head = self._head or bytes(self._kept[:EDGE])
+            self._kept = self._kept[-EDGE:]
+
+    @property
+    def held(self) -> int:
+        """The bytes that it keeps, about."""
+        return 0 if self._head else self.size
 
     def take(self) -> bytes | Oversized:
-        kept, head = b"".join(self._pieces), self._head
+        kept, head = bytes(self._kept), self._head
         fits = not head and self.size <= self.limit
-        self._pieces, self._head, self.size = [], b"", 0
+        self._kept, self._head, self.size = bytearray(), b"", 0
         return kept if fits else Oversized(head or kept, kept)
 
 
@@ -50,16 +54,30 @@ class LineReader:
         self.limit = limit
         self._line = Accumulator(limit)
 
+    @property
+    def held(self) -> int:
+        """The bytes of a line that has not ended yet."""
+        return self._line.held
+
     def feed(self, chunk: bytes) -> list[bytes | Oversized]:
         self._line.limit = self.limit
         *ends, rest = chunk.split(b"\n")
-        lines = []
+        lines: list[bytes | Oversized] = []
         for end in ends:
-            self._line.add(end)
-            lines.append(self._line.take())
+            if self._line.size or len(end) > self.limit:
+                self._line.add(end)
+                lines.append(self._line.take())
+            else:
+                lines.append(end)
         if rest:
             self._line.add(rest)
         return lines
+
+    def skip(self, chunk: bytes) -> None:
+        """Like `feed`, but discard the lines, which takes no time for each."""
+        if (end := chunk.rfind(b"\n")) >= 0:
+            self._line.take()
+        self._line.add(chunk[end + 1 :])
 
 
 class Event(Struct, frozen=True):
@@ -83,6 +101,11 @@ class EventReader:
         self._in_data = False  # the rest of the current line goes straight to `_data`
         self._after_cr = False
         self._first_line = True
+
+    @property
+    def held(self) -> int:
+        """The bytes of an event that has not ended yet."""
+        return self._data.held
 
     def resumed(self) -> "EventReader":
         """A reader for the stream's next connection."""
@@ -147,6 +170,10 @@ class EventReader:
         return None
 
 
+def event_parts(line: bytes, id: bytes = b"", name: bytes = b"message") -> tuple[bytes, bytes, bytes]:
+    """One server-sent event whose data is `line`, which is not copied."""
+    return b"%sevent: %s\ndata: " % (b"id: %s\n" % id if id else b"", name), line, b"\n\n"
+
+
 def event(line: bytes, id: bytes = b"", name: bytes = b"message") -> bytes:
-    """One server-sent event whose data is `line`."""
-    return b"%sevent: %s\ndata: %s\n\n" % (b"id: %s\n" % id if id else b"", name, line)
+    return b"".join(event_parts(line, id, name))

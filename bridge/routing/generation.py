@@ -80,7 +80,8 @@ class Generation:
         self.work = WaitGroup()
         self.comes_after: list[Generation] = []  # generations that must stop before this one gets work
         self.stopped = trio.Event()
-        self.connector = Connector(TransportContext(settings, process.reaper), process.transports)
+        shared = TransportContext(settings, process.reaper, process.memory, process.descriptors)
+        self.connector = Connector(shared, process.transports)
         findings = FindingsFile(process.state_dir or process.findings_dir, settings)
         self.context = UpstreamContext(settings, self.connector, findings, usage_store, process.tap)
         if process.may_open:

@@ -1,11 +1,11 @@
 """What all the servers of a process share."""
 
-import sys
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct, field
 
-from bridge.core.limits import Budget
+from bridge.core.limits import Descriptors
+from bridge.core.memory import Memory
 from bridge.core.settings import ServerSettings
 from bridge.core.tokens import Node, Sealer
 from bridge.upstream.connection import Tap
@@ -22,7 +22,8 @@ class ProcessContext(Struct, frozen=True):
     reaper: Reaper
     tap: Tap | None = None
     node: Node = field(default_factory=Node)
-    large_requests: Budget = field(default_factory=lambda: Budget(sys.maxsize, "process"))
+    memory: Memory = field(default_factory=Memory)
+    descriptors: Descriptors = field(default_factory=Descriptors)
     transports: Sequence[TransportRow] = TRANSPORTS
     findings_dir: str | None = None  # where what is learned of servers is kept, if there is no `state_dir`
     keeps_usage: bool = False  # this process is the one that writes the usage files in `state_dir`

@@ -6,7 +6,6 @@ import structlog
 import trio
 
 from bridge.config.validate_server import missing_root
-from bridge.core import limits
 from bridge.core.settings import ServerSettings
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.server import Server
@@ -55,8 +54,6 @@ class Registry:
             self.named[name].fronts.draining = _REMOVED
             self._leaving[name] = scope = trio.CancelScope()
             self._nursery.start_soon(self._remove_when_idle, self.named[name], scope)
-        largest = max(server.large_requests.limit for server in self.named.values())
-        self._process.large_requests.limit = limits.LARGE_REQUESTS_IN_ALL * largest
         self.by_prefix = {f"/servers/{name}": server for name, server in self.named.items()}
         if len(wanted) == 1:
             self.by_prefix[""] = self.named[wanted[0].name]

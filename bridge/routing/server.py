@@ -4,9 +4,7 @@ from functools import partial
 
 import trio
 
-from bridge.core import limits
 from bridge.core.interface import Client, Middleware, Upstream
-from bridge.core.limits import Budget
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import server_file
 from bridge.front.context import FrontContext
@@ -15,6 +13,7 @@ from bridge.front.legacy.session_ids import RevokedSessions, SessionIdSealer
 from bridge.front.legacy.sse import SseEndpoint
 from bridge.front.legacy.streamable_http import StreamableHttp
 from bridge.front.modern.handler import ModernFront
+from bridge.routing.caller_share import CallerShare
 from bridge.routing.dispatch import Dispatcher
 from bridge.routing.loss_notices import LossNotices
 from bridge.routing.process_context import ProcessContext
@@ -25,10 +24,6 @@ from bridge.telemetry.usage import UsageStore
 
 _SWEEP_INTERVAL = 10  # seconds
 LAST_RESPONSES = 2  # seconds for clients to read their last responses
-
-
-def _room_for_large_requests(settings: ServerSettings) -> int:
-    return limits.LARGE_REQUESTS * settings.max_message_bytes
 
 
 class Server:
@@ -51,13 +46,12 @@ class Server:
         self._revoked = RevokedSessions(server_file(process.state_dir, settings.name, ".ended"))
         usage_file = server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
         self.usage_store = UsageStore(usage_file)
-        self.large_requests = Budget(_room_for_large_requests(settings), "server", process.large_requests)
         self._life = trio.CancelScope()
 
     def middleware(self) -> list[Middleware]:
         """What every call passes through between its front and the rollout, outermost first."""
         recorder = partial(Recorder, server=self.name, telemetry=self._telemetry, usage=self.usage_store)
-        return [recorder, LossNotices]
+        return [recorder, partial(CallerShare, server=self.name, memory=self._process.memory), LossNotices]
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until cancelled, or until a little after `stop`."""
@@ -73,7 +67,7 @@ class Server:
                     upstream,
                     self._process.sealer,
                     self._process.node,
-                    self.large_requests,
+                    self._process.memory,
                     nursery,
                 )
                 fronts.note_presence = self._note_presence
@@ -85,8 +79,7 @@ class Server:
                 task_status.started()
                 while True:
                     await trio.sleep(_SWEEP_INTERVAL)
-                    self.modern.sweep()
-                    fronts.tasks.sweep()
+                    self._process.memory.sweep()
                     self._legacy.sweep()
                     self._sse.sweep()
                     await self.usage_store.save()
@@ -110,7 +103,6 @@ class Server:
     async def apply(self, settings: ServerSettings) -> bool:
         """Take new settings, and return whether any calls now go elsewhere."""
         self.fronts.settings, self.fronts.draining = settings.front, None
-        self.large_requests.limit = _room_for_large_requests(settings)
         return await self.rollout.apply(settings)
 
     def drain(self, why: str) -> None:

@@ -9,6 +9,7 @@ from bridge.core import limits
 from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import SingleFlight
 from bridge.core.interface import Call, Outcome
+from bridge.core.memory import Account, Kept
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.notifications import LIST_CHANGES
 from bridge.protocol.raw_json import as_object, canonical, fields, read, size_of, without
@@ -17,8 +18,6 @@ from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.era_choice import EraChoice
 from bridge.upstream.pool.lease import Lease
 from bridge.upstream.session import CacheTerms, UpstreamSession
-
-_OVERHEAD = 1024  # bytes that each page is charged on top of its own size
 
 
 class _Page(Struct, frozen=True):
@@ -38,8 +37,8 @@ class ListCache:
     def __init__(self, context: UpstreamContext, choice: EraChoice) -> None:
         self._context = context
         self._choice = choice
-        self._pages: dict[Hashable, _Page] = {}  # oldest first
-        self._size = 0
+        self._memory = context.connector.context.memory
+        self._pages: Kept[_Page] = Kept(self._memory)
         self._in_flight: SingleFlight[Outcome] = SingleFlight()
         self._orders: BoundedDict[int, dict[int, int]] = BoundedDict(limits.KNOWN_LIST_ORDERS)
 
@@ -68,6 +67,9 @@ class ListCache:
             age, terms = trio.current_time() - page.asked_at, page.terms
             void = not page.session.is_open or (terms.void is not None and terms.void.is_set())
             if page.version == version and age < terms.ttl and not void:
+                await Account(self._memory, self._context.settings.name, call.client.caller).wait_to_copy(
+                    page.size
+                )
                 reply = page.session.from_cache(page.outcome.reply, terms.ttl - age)
                 return structs.replace(page.outcome, reply=reply, age=age)
         # Until the era is known, a legacy client may yet get its own upstream session, and so its own list.
@@ -89,21 +91,13 @@ class ListCache:
         if terms.ttl > 0 and session.description.era == self._choice.home_of(call.client):
             size = sum(map(size_of, (outcome.reply.body, call.params, call.meta)))
             size += len(call.client.capabilities)
-            self._store(key, _Page(outcome, session, terms, version, asked_at, _OVERHEAD + size))
+            if size <= limits.CACHED_LIST_BYTES:
+                page, holder = (
+                    _Page(outcome, session, terms, version, asked_at, size),
+                    f"lists {self._context.settings.name}",
+                )
+                self._pages.put(key, page, holder, size, asked_at + terms.ttl, is_copy=True)
         return outcome
-
-    def _store(self, key: Hashable, page: _Page) -> None:
-        if replaced := self._pages.pop(key, None):
-            self._size -= replaced.size
-        if page.size <= limits.CACHED_LIST_BYTES:
-            self._pages[key] = page
-            self._size += page.size
-        while self._pages:
-            key, oldest = next(iter(self._pages.items()))
-            is_fresh = trio.current_time() < oldest.asked_at + oldest.terms.ttl
-            if is_fresh and self._size <= limits.CACHED_LIST_BYTES:
-                break
-            self._size -= self._pages.pop(key).size
 
     def _in_stable_order(self, key: Hashable, method: str, page: Reply) -> Reply:
         """Put a page in its earlier order, with new entries last.

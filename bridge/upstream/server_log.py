@@ -28,12 +28,20 @@ class ServerLog:
         self._dropped = 0
         self._advised: set[str] = set()
 
-    def log(self, event: str, text: bytes, **context: object) -> None:
+    @property
+    def is_full(self) -> bool:
+        """Whether a line would be dropped now."""
         now = trio.current_time()
         self._lines_left = min(_BURST, self._lines_left + (now - self._checked) * _LINES_PER_SECOND)
         self._checked = now
-        if self._lines_left < 1:
-            self._dropped += 1
+        return self._lines_left < 1
+
+    def drop(self, lines: int) -> None:
+        self._dropped += lines
+
+    def log(self, event: str, text: bytes, **context: object) -> None:
+        if self.is_full:
+            self.drop(1)
             return
         self._lines_left -= 1
         if self._dropped:
@@ -44,6 +52,9 @@ class ServerLog:
 
     def log_stray(self, line: bytes) -> None:
         """Log a line of stdout that holds no message. Whatever may be a payload is left out."""
+        if self.is_full:
+            self.drop(1)
+            return
         if not _MENTIONS_JSONRPC.search(line):
             self.log("skipped a line on stdout", line)
             return

@@ -2,11 +2,12 @@
 
 import secrets
 from contextlib import suppress
+from functools import partial
 
 import trio
 
 from bridge.core.interface import Caller
-from bridge.core.limits import Reservation
+from bridge.core.memory import Reservation
 from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
 from bridge.front.legacy.session import ClientSession
@@ -20,7 +21,8 @@ class ChannelSession:
 
     def __init__(self, context: FrontContext, caller: Caller) -> None:
         self.caller = caller
-        self.stream = EventStream()
+        self._account = context.account(caller)
+        self.stream = EventStream(self._account)
         self.session: ClientSession | None = None
         self._context = context
         # Whatever follows `initialize` waits here for it, however slowly the server starts.
@@ -47,6 +49,7 @@ class ChannelSession:
                     finally:
                         if reservation:
                             reservation.release()
+                    del body  # or it would stay in memory until the next message
             finally:
                 self._release_unread()
 
@@ -70,9 +73,11 @@ class ChannelSession:
                 raise ProtocolError(jsonrpc.INVALID_REQUEST, "Send initialize first.")
         elif isinstance(body, list):
             messages, refusals = jsonrpc.unbatch(body, self.session.client.revision)
-            batch = EventStream(owed=len(refusals) + sum(isinstance(each, Request) for each in messages))
+            batch = EventStream(
+                self._account, owed=len(refusals) + sum(isinstance(each, Request) for each in messages)
+            )
             batch.takes_messages = False
-            batch.on_finished = lambda: self.stream.add(b"[%s]" % b",".join(batch.lines), droppable=False)
+            batch.on_finished = partial(self._send_batch, batch)
             for refusal in refusals:
                 batch.put(refusal)
             for message in messages:
@@ -80,9 +85,15 @@ class ChannelSession:
         else:
             self.session.receive(body, self.stream, reservation)
 
+    def _send_batch(self, batch: EventStream) -> None:
+        batch.on_finished = None  # which refers to the batch, and so would keep it in memory
+        self.stream.add(b"[%s]" % b",".join(batch.lines), droppable=False)
+
     async def _initialize(self, request: Request) -> None:
         params = InitializeParams.of(request)
-        session = ClientSession(self._context, self.caller, params, secrets.token_bytes(12), EventStream())
+        session = ClientSession(
+            self._context, self.caller, params, secrets.token_bytes(12), EventStream(self._account)
+        )
         try:
             reply, _ = await session.initialize()
         except BaseException:

@@ -8,6 +8,7 @@ import trio
 
 from bridge.core import limits
 from bridge.core.concurrency import Wakeup
+from bridge.core.memory import Account
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import KEEP_ALIVE_INTERVAL
 from bridge.protocol.jsonrpc import HttpResponse, Message, Notification, Response
@@ -19,7 +20,7 @@ Write = Callable[[int, list[bytes]], Awaitable[None]]
 class EventStream:
     """A numbered queue of encoded messages, with at most one reader at a time."""
 
-    def __init__(self, name: str = "", owed: int | None = None) -> None:
+    def __init__(self, account: Account, name: str = "", owed: int | None = None) -> None:
         """The stream finishes after `owed` responses. If that is None, it lasts until it is closed."""
         self.name = name
         self.owed = owed
@@ -32,7 +33,10 @@ class EventStream:
         self._lines: deque[bytes] = deque()
         self._last = 0  # the number of the newest line
         self._sent = 0
-        self.unsent_size = 0
+        self._unsent_size = 0
+        self._unsent_room = account.response()  # while it is being delivered
+        self._gathered_room = account.parked()  # for responses that wait for the rest of their batch
+        self._deliveries = 0
         self._reader: Wakeup | None = None
         self._writers = trio.lowlevel.ParkingLot()
 
@@ -54,23 +58,47 @@ class EventStream:
         if isinstance(message, Response) and self.owed:
             self.owed -= 1
             self.challenge = message.reply.challenge
-            if self.finished and self.on_finished:
-                self.on_finished()
+            if self.finished:
+                self._gathered_room.set(0)
+                if self.on_finished:
+                    self.on_finished()
+
+    def make_room_for(self, size: int) -> bool:
+        """Whether a response of `size` bytes may be put here. Only a batch that is sent whole can lack room.
+
+        Back-pressure cannot help such a batch, since its client gets nothing until all of it has come.
+        """
+        if size <= limits.SMALL_MESSAGE_BYTES or self._deliveries or (self.owed or 0) <= 1:
+            return True
+        if self.takes_messages and self.attached:
+            self.responses_only = False  # so that the responses go out one by one, as events
+            return True
+        return self._gathered_room.take(self.size + size)
 
     def add(self, line: bytes, droppable: bool) -> None:
         """Queue an encoded message. One that is `droppable` is dropped if the client is far behind."""
-        limit = limits.UNREAD_NOTIFICATION_BYTES if self.attached else limits.REPLAY_BYTES
-        if droppable and self.unsent_size > limit:
+        if droppable and not self._takes_notification(len(line)):
             return
         self._lines.append(line)
         self._last += 1
         self.size += len(line)
-        self.unsent_size += len(line)
+        self._unsent_size += len(line)
+        self._count_unsent()
         if self._reader:
             self._reader.wake()
 
+    def _takes_notification(self, size: int) -> bool:
+        if not self.attached:
+            return self._unsent_size + size <= limits.REPLAY_BYTES
+        if self._unsent_size > limits.UNREAD_NOTIFICATION_BYTES:
+            return False
+        return not self._deliveries or self._unsent_room.take(self._unsent_size + size)
+
+    def _count_unsent(self) -> None:
+        self._unsent_room.set(self._unsent_size if self._deliveries else 0)
+
     async def wait_for_room(self) -> None:
-        while self.unsent_size > limits.UNREAD_NOTIFICATION_BYTES:
+        while self._unsent_size > limits.UNREAD_NOTIFICATION_BYTES:
             await self._writers.park()
 
     def close(self) -> None:
@@ -107,20 +135,34 @@ class EventStream:
 
     async def deliver(self, reader: Wakeup, write: Write, position: int) -> None:
         """Write the lines after `position`, until the stream finishes or has another reader."""
-        while self._reader is reader:
-            if position < self._last:
-                lines = list(itertools.islice(reversed(self._lines), self._last - position))[::-1]
-                position = self._sent = self._last
-                self.unsent_size = 0
-                self._writers.unpark_all()
-                # The newest is always kept: it may be a result, however large.
-                while self.size > limits.REPLAY_BYTES and len(self._lines) > 1:
-                    self.size -= len(self._lines.popleft())
-                await write(position - len(lines) + 1, lines)
-            elif self.finished:
-                return
-            else:
-                with trio.move_on_after(KEEP_ALIVE_INTERVAL) as quiet:
-                    await reader.wait()
-                if quiet.cancelled_caught:
-                    await write(position, [])
+        self._deliveries += 1
+        try:
+            while self._reader is reader:
+                if position < self._last:
+                    first, position = position + 1, self._last
+                    await self._write_from(first, write)
+                elif self.finished:
+                    return
+                else:
+                    with trio.move_on_after(KEEP_ALIVE_INTERVAL) as quiet:
+                        await reader.wait()
+                    if quiet.cancelled_caught:
+                        await write(position, [])
+        finally:
+            self._deliveries -= 1
+            self._count_unsent()
+
+    async def _write_from(self, first: int, write: Write) -> None:
+        lines = list(itertools.islice(reversed(self._lines), self._last - first + 1))[::-1]
+        self._sent, self._unsent_size = self._last, 0
+        self._count_unsent()  # from here on, the writer counts them
+        self._gathered_room.set(0)
+        self._writers.unpark_all()
+        self._trim(keep=1)  # the newest may be a result, however large
+        await write(self._sent - len(lines) + 1, lines)
+        if not self.finished:
+            self._trim(keep=self._last - self._sent)
+
+    def _trim(self, keep: int) -> None:
+        while self.size > limits.REPLAY_BYTES and len(self._lines) > keep:
+            self.size -= len(self._lines.popleft())

@@ -17,7 +17,7 @@ never LOST. Its next call fails, once, to tell it of the loss.
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from enum import Enum, auto
 from functools import partial
 
@@ -27,13 +27,14 @@ from msgspec import Raw, structs
 from bridge.core import limits
 from bridge.core.concurrency import log_exceptions
 from bridge.core.interface import STATE_LOST, Call, Caller, Client, Loss, tells_of_loss
-from bridge.core.limits import OverBudget, Reservation
+from bridge.core.memory import Reservation
 from bridge.front.context import FrontContext
 from bridge.front.legacy.call import LegacyCall
 from bridge.front.legacy.event_stream import EventStream
 from bridge.front.legacy.session_ids import InitializeParams
 from bridge.front.legacy.subscription import ChangeSubscription
 from bridge.front.legacy.task_methods import LegacyTaskMethods
+from bridge.front.open_questions import NO_ROOM
 from bridge.front.task_store import Task
 from bridge.protocol import jsonrpc, to_legacy
 from bridge.protocol.capabilities import ServerDescription, profile_of
@@ -99,6 +100,7 @@ class ClientSession:
         profile, info = profile_of(as_object(capabilities) or {}), Raw(params.info) or None
         self.client = Client(caller, profile, LEGACY[params.revision], capabilities, info, self)
         self._context = context
+        self._account = context.account(caller)
         self._running: dict[trio.CancelScope, tuple[Id, EventStream]] = {}
         self._asked: dict[Id, _Asked] = {}
         self._waiting: list[tuple[EventStream | None, Message]] = []  # messages that have no stream yet
@@ -177,7 +179,7 @@ class ClientSession:
             if len(scopes) == 1:  # with two requests under one id, either may be the wrong one
                 scopes[0].cancel()
         elif message.method != "notifications/initialized":
-            self._context.nursery.start_soon(self._tell, message)
+            self._context.nursery.start_soon(self._tell, message, reservation and reservation.hold())
         self.advance("hear")
         self.send_waiting()
 
@@ -198,15 +200,16 @@ class ClientSession:
             self._context.nursery.start_soon(self._answer, request, stream, scope, room)
 
     def _reserve(self, request: Request) -> Reservation | None:
-        room = Reservation(self._context.large_requests, self.client.caller)
-        try:
-            room.grow_to(size_of(request.params))
-        except OverBudget:
-            return None
-        return room
+        room = self._account.request()
+        return room if room.take(size_of(request.params)) else None
 
-    async def _tell(self, notification: Notification) -> None:
-        with log_exceptions("a notification"), suppress(ProtocolError), trio.move_on_after(5):
+    async def _tell(self, notification: Notification, room: Reservation | None) -> None:
+        with (
+            room or nullcontext(),
+            log_exceptions("a notification"),
+            suppress(ProtocolError),
+            trio.move_on_after(5),
+        ):
             await self._context.upstream.tell(self.client, notification)
 
     async def _answer(
@@ -230,12 +233,8 @@ class ClientSession:
             # No response is wanted, but a POST that ends without one looks like a stream to resume.
             text = "The client cancelled the request."
             reply = settings.error("interrupted", text, may_have_run=True).reply
-        elif (
-            reply
-            and stream.unsent_size > limits.UNREAD_RESPONSE_BYTES
-            and size_of(reply.body) > limits.SMALL_MESSAGE_BYTES
-        ):
-            text = "The client is not reading its responses."
+        elif reply and not stream.make_room_for(size_of(reply.body)):
+            text = "The responses of this batch are too large for max_memory_bytes. Send the requests singly."
             reply = settings.error("busy", text, may_have_run=True).reply
         stream.put(Response(request.id, reply or settings.internal_error().reply))
 
@@ -308,7 +307,10 @@ class ClientSession:
     def _send(self, stream: EventStream | None, message: Message) -> None:
         if (chosen := self._stream_for(stream, message)) and self.state is not _State.INITIALIZING:
             chosen.put(message)
-        elif isinstance(message, Request) or len(self._waiting) < limits.WAITING_NOTIFICATIONS:
+        elif not isinstance(message, Notification) or (
+            len(self._waiting) < limits.WAITING_NOTIFICATIONS
+            and size_of(message.params) <= limits.SMALL_MESSAGE_BYTES
+        ):
             self._waiting.append((stream, message))
 
     def _stream_for(self, own: EventStream | None, message: Message) -> EventStream | None:
@@ -328,6 +330,12 @@ class ClientSession:
             self._send(stream, message)
 
     async def _ask(self, stream: EventStream | None, question: Question) -> Reply | None:
+        with self._account.parked() as room:
+            if not room.take(size_of(question.params)):
+                return jsonrpc.error(jsonrpc.INTERNAL_ERROR, NO_ROOM)
+            return await self._put_question(stream, question)
+
+    async def _put_question(self, stream: EventStream | None, question: Question) -> Reply | None:
         id = self._context.new_id()  # random, so that an old dialog cannot answer a new question
         question = to_legacy.question(question, self.client.revision)
         request = Request(id, question.method, question.params)

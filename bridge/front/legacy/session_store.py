@@ -48,10 +48,6 @@ class SessionEntry:
         )
 
 
-def _new_standalone() -> EventStream:
-    return EventStream("g" + secrets.token_urlsafe(6))
-
-
 class ClientSessionStore:
     """Holds the client sessions that have state, and rebuilds any other from its id on demand."""
 
@@ -64,7 +60,7 @@ class ClientSessionStore:
     async def initialize(self, request: Request, caller: Caller) -> tuple[Reply, str]:
         """Begin a client session, and return the result and its id. Raises `ProtocolError`."""
         params, nonce = InitializeParams.of(request), secrets.token_bytes(12)
-        session = ClientSession(self._context, caller, params, nonce, _new_standalone())
+        session = ClientSession(self._context, caller, params, nonce, self._new_standalone(caller))
         try:
             reply, server = await session.initialize()
         except BaseException:
@@ -75,6 +71,9 @@ class ClientSessionStore:
         if session.has_upstream:
             self._add(claims, session)
         return reply, token
+
+    def _new_standalone(self, caller: Caller) -> EventStream:
+        return EventStream(self._context.account(caller), "g" + secrets.token_urlsafe(6))
 
     def verify(self, token: str, caller: Caller) -> SessionId:
         """What a session id says. Raises `HttpError` unless it was issued to this caller for this server."""
@@ -97,7 +96,7 @@ class ClientSessionStore:
             self._entries[entry.claims.nonce] = self._entries.pop(entry.claims.nonce)
         elif not self._ids.has_ended(claims):
             params = claims.initialize_params
-            session = ClientSession(self._context, caller, params, claims.nonce, _new_standalone())
+            session = ClientSession(self._context, caller, params, claims.nonce, self._new_standalone(caller))
             entry = self._add(claims, session)
             entry.session.advance("hear")
         if entry is None or (entry.session.ended and not to_finish):

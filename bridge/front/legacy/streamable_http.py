@@ -1,15 +1,15 @@
 """Streamable HTTP for legacy clients (2025-11-25, basic/transports)."""
 
 import base64
+import itertools
 import re
 import secrets
 from functools import partial
 
 import trio
 
-from bridge.core import limits
-from bridge.core.cache import ExpiringCache
 from bridge.core.interface import Caller
+from bridge.core.memory import Kept
 from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
 from bridge.front.legacy.session_ids import SessionId, SessionIdSealer
@@ -33,11 +33,10 @@ class StreamableHttp:
     def __init__(self, context: FrontContext, ids: SessionIdSealer) -> None:
         self._context = context
         self._sessions = ClientSessionStore(context, ids)
-        self._finished: ExpiringCache[EventStream] = ExpiringCache(limits.FINISHED_STREAM_BYTES)
+        self._finished: Kept[EventStream] = Kept(context.memory)
 
     def sweep(self) -> None:
         self._sessions.sweep()
-        self._finished.sweep()
 
     def end_idle_streams(self) -> None:
         self._sessions.end_idle_streams()
@@ -103,7 +102,7 @@ class StreamableHttp:
             owed = len(refusals) + sum(isinstance(message, Request) for message in messages)
             if starts_calls(messages):
                 self._admit(body)
-            stream = EventStream(owed=owed)
+            stream = EventStream(self._context.account(caller), owed=owed)
             stream.takes_messages = exchange.accepts_stream
             for refusal in refusals:
                 stream.put(refusal)
@@ -135,8 +134,9 @@ class StreamableHttp:
 
         def move_to_finished() -> None:
             entry.streams.pop(stream.name, None)
-            caller, until = entry.session.client.caller, trio.current_time() + _RESUMABLE_FOR
-            self._finished.put((nonce, stream.name), stream, caller.name, stream.size, until)
+            holder = self._context.account(entry.session.client.caller).holder
+            key, until = (nonce, stream.name), trio.current_time() + _RESUMABLE_FOR
+            self._finished.put(key, stream, holder, stream.size, until, is_copy=False)
             stream.on_finished = None
 
         nonce, stream.name = entry.claims.nonce, "p" + secrets.token_urlsafe(6)
@@ -193,6 +193,7 @@ class StreamableHttp:
             await stream.deliver(reader, partial(_write, exchange, stream), position)
         finally:
             stream.detach(reader)
+        self._finished.mark_as_copy((entry.claims.nonce, stream.name))
         await exchange.stream(b"", more=False)
 
 
@@ -216,5 +217,7 @@ def _event_id(stream: EventStream, number: int) -> bytes:
 
 
 async def _write(exchange: Exchange, stream: EventStream, first: int, lines: list[bytes]) -> None:
-    events = (framing.event(line, _event_id(stream, number)) for number, line in enumerate(lines, first))
-    await exchange.stream(b"".join(events) or framing.KEEP_ALIVE)
+    events = (
+        framing.event_parts(line, _event_id(stream, number)) for number, line in enumerate(lines, first)
+    )
+    await exchange.stream(*itertools.chain(*events) if lines else [framing.KEEP_ALIVE])

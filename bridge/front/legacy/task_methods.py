@@ -22,6 +22,7 @@ class LegacyTaskMethods:
         self.ids: list[str] = []  # the ids of all its tasks that the store may still have
         self._tasks = context.tasks
         self._caller = caller
+        self._account = context.account(caller)
         self._send = send
 
     def begin(self, call: Call, scope: trio.CancelScope, state: tasks.TaskState) -> Task:
@@ -74,7 +75,8 @@ class LegacyTaskMethods:
         if request.method != "tasks/result":
             return Reply(task.for_legacy())
         await task.ended.wait()
-        task.collected.set()
+        await self._account.wait_to_copy(task.size)
+        task.collect()
         if task.outcome is None:
             raise self._tasks.refusal("interrupted", "The task was cancelled, and so has no result.")
         return task.outcome if task.outcome.failed else Reply(tasks.related(task.outcome.body, task.id))

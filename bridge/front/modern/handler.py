@@ -50,9 +50,6 @@ class ModernFront:
         self._cached_profile = functools.lru_cache(maxsize=256)(_profile)
         self._server_info: Raw | None = None  # the latest, for results that no server has a part in
 
-    def sweep(self) -> None:
-        self.parking.sweep()
-
     def end_streams(self) -> None:
         self._listen_streams.stop()
 
@@ -60,10 +57,13 @@ class ModernFront:
         self, request: Request, caller: Caller, headers: Headers | None, stream: Stream
     ) -> ModernResponse:
         """Answer one request. Cancel this when its client goes away."""
+        outbox = Outbox(stream, self._context.timers, self._context.account(caller))
         try:
-            return await self._serve(request, caller, headers, Outbox(stream, self._context.timers))
+            return await self._serve(request, caller, headers, outbox)
         except ProtocolError as cause:
             return ModernResponse.refusal(cause)
+        finally:
+            outbox.close()
 
     async def accept(self, notification: Notification, caller: Caller) -> None:
         """Pass a client's notification upstream, unless it has meaning only within a session."""
@@ -79,7 +79,8 @@ class ModernFront:
     ) -> Client:
         small = len(capabilities) <= _CACHED_PROFILE_BYTES
         profile = (self._cached_profile if small else _profile)(bytes(capabilities))
-        return Client(caller, profile, revision, capabilities, info)
+        # An upstream session may remember the client. Without copies, that would keep the whole request.
+        return Client(caller, profile, revision, capabilities.copy(), info and info.copy())
 
     async def _serve(
         self, request: Request, caller: Caller, headers: Headers | None, outbox: Outbox
@@ -120,7 +121,7 @@ class ModernFront:
             return ModernResponse(to_modern.with_server_info(plan, self._server_info))
         if not call.resumes:
             self._context.admit()
-        running = ParkedCall(call, self._context.settings, self.parking, self._server_info)
+        running = ParkedCall(call, self._context.settings, outbox.account, self.parking, self._server_info)
         self._context.nursery.start_soon(self._run, running, plan, name="a call")
         return await running.attend(outbox, envelope)
 

@@ -24,6 +24,7 @@ import trio
 from msgspec import Raw
 
 from bridge.core.interface import Call, CallPeer
+from bridge.core.memory import Account
 from bridge.core.settings import FrontSettings
 from bridge.front.modern.outbox import Outbox
 from bridge.front.modern.response import ModernResponse
@@ -33,7 +34,7 @@ from bridge.protocol import jsonrpc, to_modern
 from bridge.protocol.envelope import Envelope
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question
-from bridge.protocol.raw_json import Fields, read
+from bridge.protocol.raw_json import Fields, read, size_of
 from bridge.protocol.revisions import is_logged
 from bridge.protocol.tasks import TaskState
 
@@ -70,8 +71,10 @@ class ParkingPlace(Protocol):
     def park(self, call: "ParkedCall", round: int) -> str:
         """Make the call findable, and return the round's `requestState`. Raises if there is no room."""
 
-    def keep_response(self, call: "ParkedCall", round: int, response: ModernResponse, until: float) -> None:
-        """Keep a round's response for a repeated retry."""
+    def keep_response(
+        self, call: "ParkedCall", round: int, response: ModernResponse, until: float, is_sent: bool
+    ) -> None:
+        """Keep a round's response for its retry, or, if it `is_sent` now, for a repeat of that."""
 
     def host_task(self, call: "ParkedCall", state: TaskState) -> Task:
         """Make the call a task. Raises if there is no room."""
@@ -104,7 +107,12 @@ class ParkedCall(CallPeer):
     """The peer of a modern client's call. It turns the server's questions into rounds."""
 
     def __init__(
-        self, call: Call, settings: FrontSettings, parking: ParkingPlace, server_info: Raw | None
+        self,
+        call: Call,
+        settings: FrontSettings,
+        account: Account,
+        parking: ParkingPlace,
+        server_info: Raw | None,
     ) -> None:
         """`server_info` names the server in results, until the one that runs the call is known."""
         self.call = call
@@ -113,7 +121,7 @@ class ParkedCall(CallPeer):
         self._settings = settings
         self._parking = parking
         self._round = _Round(0, RoundState.ATTENDED)
-        self.questions = OpenQuestions(settings)
+        self.questions = OpenQuestions(settings, account)
         self.parked_at = 0.0
         self.task: Task | None = None
         # Set if the call became a task while parked; the client is told once its answers have come.
@@ -247,9 +255,9 @@ class ParkedCall(CallPeer):
         round.advance("respond")
         round.response = response
         if round.number:
-            self._parking.keep_response(self, round.number, response, until)
+            self._parking.keep_response(self, round.number, response, until, bool(round.requests))
         for outbox in round.requests:
-            outbox.wake()
+            outbox.announce_response(size_of(response.reply.body))
 
 
 def _addressed(notification: Notification, envelope: Envelope) -> Notification | None:

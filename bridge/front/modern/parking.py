@@ -5,9 +5,7 @@ import time
 
 from msgspec import Struct
 
-from bridge.core import limits
-from bridge.core.cache import ExpiringCache
-from bridge.core.limits import Budget, OverBudget
+from bridge.core.memory import Kept, Reservation
 from bridge.front.context import FrontContext
 from bridge.front.modern.outbox import Outbox
 from bridge.front.modern.parked_call import ParkedCall, RoundState
@@ -29,7 +27,7 @@ class _Entry(Struct, frozen=True):
 
 
 class Parking:
-    """Holds a server's parked calls, within a budget, and their responses for retries that are repeated."""
+    """Holds a server's parked calls, and their responses for retries that are repeated."""
 
     def __init__(self, context: FrontContext, states: RequestStateSealer) -> None:
         self._context = context
@@ -37,17 +35,13 @@ class Parking:
         self._numbers = itertools.count(1)
         self._entries: dict[ParkedCall, _Entry] = {}
         self._calls: dict[int, ParkedCall] = {}
-        self._weights: dict[ParkedCall, int] = {}
-        self._room = Budget(limits.PARKED_REQUEST_BYTES, "server")
-        self._responses: ExpiringCache[ModernResponse] = ExpiringCache(limits.REPEATABLE_RESPONSE_BYTES)
+        self._rooms: dict[ParkedCall, Reservation] = {}
+        self._responses: Kept[ModernResponse] = Kept(context.memory)
 
     @property
     def waiting(self) -> list[ParkedCall]:
         """The calls whose questions are with their clients."""
         return [call for call in self._entries if call.is_away]
-
-    def sweep(self) -> None:
-        self._responses.sweep()
 
     def park(self, call: ParkedCall, round: int) -> str:
         entry = self._entries.get(call)
@@ -58,19 +52,21 @@ class Parking:
         return self._states.issue(entry.binding, entry.number, round)
 
     def _make_room(self, call: ParkedCall) -> None:
-        """Charge the budget for a call that is to outlive its request, unless it is already charged."""
-        if call not in self._weights:
-            weight = _OVERHEAD + size_of(call.call.params) + size_of(call.call.meta)
-            try:
-                self._room.take(call.call.client.caller, weight)
-            except OverBudget:
-                text = "Too many calls are waiting for answers."
-                raise self._context.settings.error("busy", text, may_have_run=True) from None
-            self._weights[call] = weight
+        """Reserve memory for a call that is to outlive its request, unless it has some already."""
+        if call not in self._rooms:
+            room = self._context.account(call.call.client.caller).parked()
+            if not room.take(
+                _OVERHEAD + size_of(call.call.params) + size_of(call.call.meta), even_if_small=True
+            ):
+                text = "Too many calls are waiting for answers, for max_memory_bytes."
+                raise self._context.settings.error("busy", text, may_have_run=True)
+            self._rooms[call] = room
 
-    def keep_response(self, call: ParkedCall, round: int, response: ModernResponse, until: float) -> None:
-        key, caller = (self._entries[call].number, round), call.call.client.caller
-        self._responses.put(key, response, caller.name, size_of(response.reply.body), until)
+    def keep_response(
+        self, call: ParkedCall, round: int, response: ModernResponse, until: float, is_sent: bool
+    ) -> None:
+        key, holder = (self._entries[call].number, round), self._rooms[call].holder
+        self._responses.put(key, response, holder, size_of(response.reply.body), until, is_copy=is_sent)
 
     def host_task(self, call: ParkedCall, state: TaskState) -> Task:
         self._make_room(call)
@@ -80,8 +76,8 @@ class Parking:
         """Forget a call that has ended, and give its room back."""
         if entry := self._entries.pop(call, None):
             del self._calls[entry.number]
-        if weight := self._weights.pop(call, None):
-            self._room.give_back(call.call.client.caller, weight)
+        if room := self._rooms.pop(call, None):
+            room.release()
 
     async def retry(
         self, state: RequestState, answers: Fields, outbox: Outbox, envelope: Envelope
@@ -89,6 +85,8 @@ class Parking:
         """Serve a retry from a stored response or from its parked call. It never runs the call again."""
         if state.node == self._context.node:
             if kept := self._responses.get((state.call, state.round)):
+                await outbox.account.wait_to_copy(size_of(kept.reply.body))
+                self._responses.mark_as_copy((state.call, state.round))
                 return kept
             call = self._calls.get(state.call)
             if (

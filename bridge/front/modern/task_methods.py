@@ -42,6 +42,8 @@ class ModernTaskMethods:
             with self._context.work:
                 return await self._relay(call, claims)
         task = self._own(claims)
+        if call.method == "tasks/get":
+            await self._context.account(call.client.caller).wait_to_copy(task.size)
         return to_modern.with_server_info(self._serve_hosted(call, task), task.server_info)
 
     def _serve_hosted(self, call: Call, task: Task) -> Reply:

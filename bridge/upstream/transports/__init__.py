@@ -1,6 +1,7 @@
 """The ways to reach a server, and the table that chooses among them.
 
 base.py                `Transport` and `Receiver`: what a transport and its connection need of each other
+inflow.py              back-pressure on what a server sends, and the slowing of floods
 stdio.py               a child process
 reaper.py              kills the children if the bridge dies
 modern_http.py         Streamable HTTP of the modern era

@@ -8,6 +8,8 @@ import trio
 
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
+from bridge.core.limits import SMALL_MESSAGE_BYTES, Descriptors
+from bridge.core.memory import Account, Memory
 from bridge.core.settings import ServerSettings
 from bridge.protocol.framing import Oversized
 from bridge.protocol.jsonrpc import Message, Response
@@ -35,9 +37,11 @@ class SessionGone(BridgeError):
         super().__init__(server, reason, message, may_have_run=False, challenge=challenge)
 
 
-def has_room(message: Message, backlog: int, limit: int) -> bool:
+def has_room(message: Message, backlog: int, limit: int, memory: Memory) -> bool:
     """Whether a message may join a backlog. Answers and cancels end work, so they get twice the limit."""
-    return backlog <= limit or (backlog <= 2 * limit and ends_work(message))
+    if ends_work(message):
+        return backlog <= 2 * limit
+    return backlog <= (limit if memory.unreserved > 0 else SMALL_MESSAGE_BYTES)
 
 
 def ends_work(message: Message) -> bool:
@@ -82,16 +86,20 @@ T = TypeVar("T", bound=_Closable)
 class TransportContext:
     """What all the transports of one generation share."""
 
-    def __init__(self, settings: ServerSettings, reaper: Reaper) -> None:
+    def __init__(
+        self, settings: ServerSettings, reaper: Reaper, memory: Memory, descriptors: Descriptors
+    ) -> None:
         self.settings = settings
         self.reaper = reaper
+        self.memory = memory
+        self.descriptors = descriptors
         self.server_log = ServerLog(settings)
         self._shared: dict[object, Any] = {}
 
-    def shared(self, make: Callable[[ServerSettings], T]) -> T:
+    def shared(self, make: Callable[["TransportContext"], T]) -> T:
         """The generation's one instance of something, such as an HTTP client. It is made at first use."""
         if make not in self._shared:
-            self._shared[make] = make(self.settings)
+            self._shared[make] = make(self)
         found: T = self._shared[make]
         return found
 
@@ -118,6 +126,7 @@ class Transport(ABC):
     def __init__(self, context: TransportContext, caller: Caller) -> None:
         self._settings = context.settings
         self._caller = caller
+        self._account = Account(context.memory, context.settings.name, caller)
 
     @classmethod
     def why_unusable(cls, settings: ServerSettings) -> str | None:

@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 
 import httpx2
 import structlog
@@ -13,6 +13,7 @@ from bridge.core import limits
 from bridge.core.concurrency import Wakeup
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
+from bridge.core.limits import OverBudget
 from bridge.core.proxies import proxy_mistake
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
@@ -28,7 +29,7 @@ from bridge.upstream.transports.base import (
     TransportContext,
     has_room,
 )
-from bridge.upstream.transports.http_client import CHECK_TIMEOUT, HttpClient
+from bridge.upstream.transports.http_client import CHECK_TIMEOUT, HttpClient, OnWaited
 from bridge.upstream.transports.http_refusal import (
     ABOUT_CREDENTIALS,
     FROM_GATEWAY,
@@ -57,7 +58,9 @@ class HttpTransport(Transport):
 
     def __init__(self, context: TransportContext, caller: Caller) -> None:
         super().__init__(context, caller)
-        self._client = context.shared(HttpClient).for_session(caller)
+        self._client = context.shared(HttpClient).for_session(self._account)
+        self._descriptors = context.descriptors
+        self._one_way_room = self._account.request()
         self._is_shared = self._settings.sessions == "single" or not self._settings.isolate_callers
         self._requests: dict[int, trio.CancelScope] = {}
         self._call_ids = range(0)  # of all the requests since the handshake
@@ -118,9 +121,10 @@ class HttpTransport(Transport):
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         if isinstance(message, Request) and about is not None:
             self._start(message, about, headers)
-        elif has_room(message, self._one_way_bytes, limits.UNSENT_TO_SERVER_BYTES):
+        elif has_room(message, self._one_way_bytes, limits.UNSENT_TO_SERVER_BYTES, self._account.memory):
             content = message.reply.body if isinstance(message, Response) else message.params
             self._one_way_bytes += (weight := _OVERHEAD + size_of(content))
+            self._one_way_room.set(self._one_way_bytes)
             self._nursery.start_soon(self._deliver, message, about, weight)
         elif about is not None:
             text = "The server takes no answers."
@@ -131,12 +135,36 @@ class HttpTransport(Transport):
             self._call_ids = range(self._call_ids.start or id, id + 1)
             self._client.cookies.keeps_new = not self._is_shared
         try:
-            self._client.take_place(self._caller)
+            self._take_descriptor()
         except BridgeError as cause:
             self._receiver.fail(id, cause)
         else:
             self._requests[id] = scope = trio.CancelScope()
             self._nursery.start_soon(self._request, request, id, headers, scope)
+
+    def _take_descriptor(self) -> None:
+        """Count a connection that may stay open for long. Raises `BridgeError` at the limit."""
+        try:
+            self._descriptors.take(self._settings.name, self._caller)
+        except OverBudget:
+            text = "Too many requests to servers are running for the bridge's descriptor limit."
+            raise self._settings.error("busy", text, may_have_run=False) from None
+
+    def _give_back_descriptor(self) -> None:
+        self._descriptors.give_back(self._settings.name, self._caller)
+
+    @asynccontextmanager
+    async def _standing_stream(self, headers: dict[str, str]) -> AsyncIterator[httpx2.Response]:
+        """A GET that stays open for as long as the session does."""
+        self._take_descriptor()
+        try:
+            async with self._client.exchange("GET", headers) as response:
+                yield response
+        finally:
+            self._give_back_descriptor()
+
+    def _held_back(self, id: int | None) -> OnWaited:
+        return lambda seconds: self._receiver.held_back(seconds, id)
 
     async def begin(self, revision: str, initialized: Message) -> None:
         """Some servers refuse every notification and work all the same, as the Python client lets them.
@@ -160,7 +188,7 @@ class HttpTransport(Transport):
             except BridgeError as cause:
                 self._receiver.fail(id, cause)
             finally:
-                self._client.leave_place(self._caller)
+                self._give_back_descriptor()
         del self._requests[id]
 
     async def _deliver(self, message: Message, about: int | None, weight: int) -> None:
@@ -176,6 +204,7 @@ class HttpTransport(Transport):
             cause = failure.as_maybe_run()
         finally:
             self._one_way_bytes -= weight
+            self._one_way_room.set(self._one_way_bytes)
             self._delivered.wake()
         if about is not None:
             self._receiver.fail(about, cause)
@@ -199,7 +228,7 @@ class HttpTransport(Transport):
         if is_opening:
             self._client.shared.takes_posts = True
         with trio.CancelScope() as scope:
-            await self._client.read_events(response, reader, take)
+            await self._client.read_events(response, reader, take, self._held_back(id))
 
     def _take_misnumbered_reply(self, data: bytes, id: int) -> None:
         """As the Python client does, take a reply on a request's own stream whatever its id.

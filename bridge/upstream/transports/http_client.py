@@ -10,20 +10,21 @@ import socksio
 import trio
 
 from bridge import __version__
-from bridge.core import limits, net
+from bridge.core import limits
 from bridge.core.errors import BridgeError
 from bridge.core.fetch import trusting
-from bridge.core.interface import Caller
-from bridge.core.limits import Budget, OverBudget
+from bridge.core.interface import ANONYMOUS
+from bridge.core.memory import Account
 from bridge.core.proxies import UnusableProxy, proxy_for
-from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import Accumulator, Event, EventReader
 from bridge.protocol.jsonrpc import HttpResponse, Message, Request
 from bridge.upstream.transports import tcp_keep_alive
+from bridge.upstream.transports.base import TransportContext
 from bridge.upstream.transports.http_cookies import SessionCookies
 from bridge.upstream.transports.http_redirects import is_respelling, next_step
 from bridge.upstream.transports.http_refusal import media_type, refusal, relayed, shown
+from bridge.upstream.transports.inflow import Inflow, Pace, pieces
 from bridge.upstream.transports.oauth import ClientCredentialsGrant
 
 SESSION_ID = "mcp-session-id"
@@ -34,12 +35,31 @@ _POST = {"content-type": "application/json", "accept": "application/json, text/e
 # Without `Accept-Encoding` a server may choose any encoding, and one that compresses may hold events back.
 _DEFAULT_HEADERS = {"user-agent": f"mcp-bridge/{__version__}", "accept": "*/*", "accept-encoding": "identity"}
 _MAX_REDIRECTS = 20
+_LINES_PER_SECOND = 15_000  # for each upstream session. An event has about three
 _SKIP_WAIT = 0.25  # seconds for the end of an unwanted body, which lets its connection be used again
 # A POST on a connection that the server is just closing cannot be repeated. Most close after 5 s.
 _LIMITS = httpx2.Limits(max_connections=1, keepalive_expiry=4)
 # There is no timeout for reading, since a stream may be silent for hours.
 _EXTENSIONS = {"timeout": {"connect": 15.0}, "trace": tcp_keep_alive.turn_on}
 _NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, socksio.SOCKSError)
+
+
+OnWaited = Callable[[float], None]  # is told of the seconds for which a response is left unread
+
+
+def _ignore(_: float) -> None:
+    pass
+
+
+def _cost_of(chunk: bytes) -> int:
+    """A tiny chunk counts as a line, since one read of the socket may hold thousands."""
+    return int(len(chunk) < 1024)
+
+
+def _take_each(events: list[Event], take: Callable[[Event], None]) -> None:
+    """A function of its own, so that no variable keeps the last event while its stream is silent."""
+    for event in events:
+        take(event)
 
 
 def is_event_stream(response: httpx2.Response) -> bool:
@@ -56,9 +76,11 @@ class HttpClient:
     Each upstream session works with a copy, which has the same connections and cookies of its own.
     """
 
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, context: TransportContext) -> None:
+        self._settings = settings = context.settings
         assert settings.url
-        self._settings = settings
+        self._account = Account(context.memory, settings.name, ANONYMOUS)
+        self._pace = Pace(_LINES_PER_SECOND)
         self._socket = None
         address = settings.url
         if address.startswith("unix:"):
@@ -75,7 +97,6 @@ class HttpClient:
         self.cookies = SessionCookies(keeps_new=False)  # the original serves all callers
         self._headers = _DEFAULT_HEADERS | {name.lower(): value for name, value in settings.headers.items()}
         self._idle: list[httpx2.AsyncHTTPTransport] = []
-        self._places = Budget(net.descriptor_limit() // 4, "server")  # clients' sockets need the rest
         try:
             self._tls = trusting(settings.ca_file)
         except OSError as cause:
@@ -87,11 +108,12 @@ class HttpClient:
             raise settings.error("start_failed", str(cause), may_have_run=False) from None
         self._grant = settings.oauth and ClientCredentialsGrant(settings, settings.oauth, self._tls)
 
-    def for_session(self, caller: Caller) -> "HttpClient":
+    def for_session(self, account: Account) -> "HttpClient":
         """A copy for one upstream session, with its caller's own credentials if it has any to pass on."""
         client = self.without_cookies()
-        if caller.authorization is not None:
-            client._headers = self._headers | {"authorization": caller.authorization}
+        client._account, client._pace = account, Pace(_LINES_PER_SECOND)
+        if account.caller.authorization is not None:
+            client._headers = self._headers | {"authorization": account.caller.authorization}
         return client
 
     def without_cookies(self) -> "HttpClient":
@@ -99,17 +121,6 @@ class HttpClient:
         client = copy.copy(self)
         client.cookies = SessionCookies()
         return client
-
-    def take_place(self, caller: Caller) -> None:
-        """Count a running request, each of which needs a descriptor. Raises `BridgeError` at the limit."""
-        try:
-            self._places.take(caller, 1)
-        except OverBudget:
-            text = "Too many requests to this server are running for the bridge's descriptor limit."
-            raise self._settings.error("busy", text, may_have_run=False) from None
-
-    def leave_place(self, caller: Caller) -> None:
-        self._places.give_back(caller, 1)
 
     async def is_listening(self) -> bool:
         """Whether a connection can be made, as far as that can be told without a request."""
@@ -141,6 +152,7 @@ class HttpClient:
         link = self._idle.pop() if self._idle else self._new_link()
         response = None
         url = first_url = to or self.url
+        room = self._account.request().set(len(body or b""))  # for this copy of the request
         has_run = False  # a 303 has shown that the POST ran, so nothing that follows is a refusal of it
         try:
             for redirects_left in range(_MAX_REDIRECTS, -1, -1):
@@ -180,6 +192,7 @@ class HttpClient:
             text = f"The connection to the server broke ({type(cause).__name__})."
             raise self._settings.error("interrupted", text, may_have_run=True) from None
         finally:
+            room.release()
             with trio.move_on_after(1, shield=True):
                 if response is not None:
                     await response.aclose()
@@ -229,13 +242,15 @@ class HttpClient:
         async with self.exchange("GET", {"accept": "application/json"}, to=to) as response:
             return relayed(response, await self.read_body(response))
 
-    async def read_body(self, response: httpx2.Response) -> bytes:
+    async def read_body(self, response: httpx2.Response, on_waited: OnWaited = _ignore) -> bytes:
         body = Accumulator(self._settings.max_message_bytes)
-        async with aclosing(response.aiter_bytes()) as chunks:
-            async for chunk in chunks:
-                body.add(chunk)
-                if body.size > self._settings.max_message_bytes:
-                    break
+        with Inflow(self._account, self._pace, on_waited) as inflow:
+            async with aclosing(response.aiter_bytes()) as chunks:
+                async for chunk in chunks:
+                    body.add(chunk)
+                    if body.size > self._settings.max_message_bytes:
+                        break
+                    await inflow.wait(_cost_of(chunk), body.held)
         data = body.take()
         if not isinstance(data, bytes):
             raise self._settings.too_large()
@@ -245,17 +260,23 @@ class HttpClient:
         """Get past a body that does not matter, even if it is endless or broken."""
         with suppress(httpx2.RequestError), trio.move_on_after(_SKIP_WAIT):
             async with aclosing(response.aiter_raw()) as chunks:
-                async for _ in chunks:
-                    pass
+                async for chunk in chunks:
+                    await self._pace.take(_cost_of(chunk))
 
     async def read_events(
-        self, response: httpx2.Response, reader: EventReader, take: Callable[[Event], None]
+        self,
+        response: httpx2.Response,
+        reader: EventReader,
+        take: Callable[[Event], None],
+        on_waited: OnWaited,
     ) -> None:
-        async with aclosing(response.aiter_bytes()) as chunks:
-            async for chunk in chunks:
-                reader.limit = self._settings.max_message_bytes  # a reload may have changed it
-                for event in reader.feed(chunk):
-                    take(event)
+        with Inflow(self._account, self._pace, on_waited) as inflow:
+            async with aclosing(response.aiter_bytes()) as chunks:
+                async for chunk in chunks:
+                    reader.limit = self._settings.max_message_bytes  # a reload may have changed it
+                    for piece, lines in pieces(chunk):
+                        _take_each(reader.feed(piece), take)
+                        await inflow.wait(lines or _cost_of(piece), reader.held)
 
     async def aclose(self) -> None:
         while self._idle:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 
 import httpx2
 import structlog
@@ -125,7 +125,7 @@ class LegacyHttpTransport(HttpTransport):
                     await self._read_stream(response, reader, id)
                     body = None
                 else:
-                    body = await self._client.read_body(response)
+                    body = await self._client.read_body(response, self._held_back(id))
         if response.status_code == 202 and self._may_stream and not is_page(body or b""):
             # Against the specification, some servers answer on the GET stream, and the official clients cope.
             self._receiver.receive(body or b"", id)
@@ -150,7 +150,7 @@ class LegacyHttpTransport(HttpTransport):
             reader = reader.resumed()
             failures += 1
             with suppress(BridgeError):
-                async with self._get(reader) as response:
+                async with self._client.exchange("GET", self._get_headers(reader)) as response:
                     if _may_be_stream(response):
                         failures = 0 if is_event_stream(response) else failures
                         await self._read_stream(response, reader, id)
@@ -159,11 +159,11 @@ class LegacyHttpTransport(HttpTransport):
 
     # The GET stream
 
-    def _get(self, reader: EventReader) -> AbstractAsyncContextManager[httpx2.Response]:
+    def _get_headers(self, reader: EventReader) -> dict[str, str]:
         headers = STREAM | self._headers
         if _HEADER_VALUE.fullmatch(reader.last_id):
             headers["last-event-id"] = reader.last_id.decode()
-        return self._client.exchange("GET", headers)
+        return headers
 
     async def _listen(self, began: trio.Event) -> None:
         await self._keep_stream_open(began)
@@ -180,7 +180,7 @@ class LegacyHttpTransport(HttpTransport):
         while not self._expired:
             early, status, asked_pause = not began.is_set(), 0, 0
             with suppress(BridgeError):
-                async with self._get(reader) as response:
+                async with self._standing_stream(self._get_headers(reader)) as response:
                     status, self._stream_is_open = response.status_code, _may_be_stream(response)
                     self._stream_tried.set()
                     asked_pause = min(retry_after(response) or 0, _MAX_ASKED_PAUSE)

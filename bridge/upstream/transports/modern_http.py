@@ -31,7 +31,7 @@ class ModernHttpTransport(HttpTransport):
             if is_event_stream(response):
                 await self._read_stream(response, EventReader(self._settings.max_message_bytes), id)
                 raise self._ended_early()
-            body = await self._client.read_body(response)
+            body = await self._client.read_body(response, self._held_back(id))
         if response.status_code in FROM_GATEWAY:
             self._client.cookies.clear()  # or a balancer would go on choosing a backend that has gone
         may_be_refusal = not self._is_opening and response.request.method == "POST"  # not a GET after a 303

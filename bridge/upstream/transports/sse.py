@@ -54,12 +54,13 @@ class SseTransport(HttpTransport):
                 self._receiver.receive(event.data)
 
         try:
-            async with self._client.exchange("GET", STREAM) as response:
+            async with self._standing_stream(STREAM) as response:
                 if not is_event_stream(response):
                     body = b"" if response.is_success else await self._client.read_body(response)
                     self._log_refusal(response)
                     raise refusal(self._settings, response, body)
-                await self._client.read_events(response, EventReader(self._settings.max_message_bytes), take)
+                reader = EventReader(self._settings.max_message_bytes)
+                await self._client.read_events(response, reader, take, self._held_back(None))
         except BridgeError as cause:
             self._failure = cause
         decided.set()

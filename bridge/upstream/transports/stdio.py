@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import termios
+from collections import deque
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -24,8 +25,10 @@ from bridge.protocol.jsonrpc import Message, Request
 from bridge.upstream.child_environment import advice_on_variables, environment
 from bridge.upstream.server_log import LINE_BYTES
 from bridge.upstream.transports.base import Receiver, Transport, TransportContext, ends_work, has_room
+from bridge.upstream.transports.inflow import Inflow, Pace, pieces
 
 _GRACE = 2  # seconds after closing stdin, and again after SIGTERM, as the official clients give
+_LINES_PER_SECOND = 5000  # on each pipe: several times what calls can cause
 _STDERR_BYTES = 4 * LINE_BYTES  # more than is shown, so that secrets are redacted before the text is cut
 
 
@@ -43,11 +46,16 @@ class StdioTransport(Transport):
         super().__init__(context, caller)
         self._reaper = context.reaper
         self._server_log = context.server_log
-        self._backlog: list[memoryview] = []
+        self._backlog: deque[memoryview] = deque()
         self._backlog_bytes = 0
+        self._backlog_room = self._account.request()
+        self._stdout = Inflow(
+            self._account, Pace(_LINES_PER_SECOND), lambda seconds: self._receiver.held_back(seconds, None)
+        )
+        self._stderr_pace = Pace(_LINES_PER_SECOND)
         self._unanswered = False  # nothing has been read since the last write
         self._has_spoken = False  # the server has sent a message
-        self._is_stopping = False
+        self._is_stopping = self._takes_no_input = False
         self._group_has_ended = False
         self._backlogged = Wakeup()
         self._stderr_tail = b""
@@ -83,6 +91,7 @@ class StdioTransport(Transport):
                 task_status.started()
                 if await self._process.wait() == 0 and not self._has_spoken:
                     await self._outlive_launcher()
+                self._hurry()
                 # A grandchild may hold the pipe open, so its end is not waited for long.
                 with trio.move_on_after(0.2):
                     await self._stdout_ended.wait()
@@ -91,6 +100,10 @@ class StdioTransport(Transport):
                 with trio.CancelScope(shield=True):
                     await self._stop()
                 pipes.cancel()
+
+    def _hurry(self) -> None:
+        self._stdout.hurry()
+        self._stderr_pace.is_limited = False
 
     async def _outlive_launcher(self) -> None:
         """Go on while stdout is open, since a launcher such as `setsid` exits and leaves it to the server."""
@@ -140,24 +153,27 @@ class StdioTransport(Transport):
         assert isinstance(stream, trio.lowlevel.FdStream)
         lines = LineReader(self._settings.max_message_bytes)
         ended = False
-        while not ended:
-            chunk = await net.read(stream.fileno())
-            lines.limit = self._settings.max_message_bytes  # a reload may have changed it
-            ended, self._unanswered = not chunk, False
-            for line in lines.feed(chunk or b"\n"):
-                self._take_line(line)
+        with self._stdout as inflow:
+            while not ended:
+                chunk = await net.read(stream.fileno())
+                lines.limit = self._settings.max_message_bytes  # a reload may have changed it
+                ended, self._unanswered = not chunk, False
+                for piece, count in pieces(chunk or b"\n"):
+                    self._take_lines(lines.feed(piece))
+                    await inflow.wait(count, lines.held)
         self._stdout_ended.set()
         await self._report_end()
 
-    def _take_line(self, line: bytes | Oversized) -> None:
-        if isinstance(line, Oversized):
-            if not self._receiver.receive(line):
-                self._server_log.log("skipped a line over max_message_bytes", b"")
-        elif line.strip():
-            if self._receiver.receive(line):
-                self._has_spoken = True
-            else:
-                self._server_log.log_stray(line)
+    def _take_lines(self, lines: list[bytes | Oversized]) -> None:
+        for line in lines:
+            if isinstance(line, Oversized):
+                if not self._receiver.receive(line):
+                    self._server_log.log("skipped a line over max_message_bytes", b"")
+            elif line and not line.isspace():
+                if self._receiver.receive(line):
+                    self._has_spoken = True
+                else:
+                    self._server_log.log_stray(line)
 
     async def _read_stderr(self, stream: trio.abc.ReceiveStream) -> None:
         lines = LineReader(_STDERR_BYTES)
@@ -166,11 +182,22 @@ class StdioTransport(Transport):
             chunk = bytes(await stream.receive_some(net.READ_BYTES))
             ended = not chunk
             self._stderr_tail = (self._stderr_tail + chunk)[-_STDERR_BYTES:]
-            for line in lines.feed(chunk or b"\n"):
-                text = b"[a line of over %d bytes]" % _STDERR_BYTES if isinstance(line, Oversized) else line
-                if text.strip() and self._is_worth_logging(text):
-                    self._server_log.log("stderr", text, pid=self._process.pid)
+            if self.stderr_filter is None and self._server_log.is_full:
+                # None of these lines would be logged, so a talkative server need not wait for each.
+                self._server_log.drop(chunk.count(b"\n"))
+                lines.skip(chunk)
+                await self._stderr_pace.take_turn()
+                continue
+            for piece, count in pieces(chunk or b"\n"):
+                self._log_stderr(lines.feed(piece))
+                await self._stderr_pace.take(count)
         self._stderr_ended.set()
+
+    def _log_stderr(self, lines: list[bytes | Oversized]) -> None:
+        for line in lines:
+            text = b"[a line of over %d bytes]" % _STDERR_BYTES if isinstance(line, Oversized) else line
+            if text.strip() and self._is_worth_logging(text):
+                self._server_log.log("stderr", text, pid=self._process.pid)
 
     def _is_worth_logging(self, line: bytes) -> bool:
         return self.stderr_filter is None or self.stderr_filter(line.decode(errors="replace").rstrip())
@@ -198,7 +225,7 @@ class StdioTransport(Transport):
 
     def send(self, message: Message, about: int | None, headers: Mapping[str, str]) -> None:
         limit = max(limits.UNSENT_TO_SERVER_BYTES, 2 * self._settings.max_message_bytes)
-        if not has_room(message, self._backlog_bytes, limit):
+        if not has_room(message, self._backlog_bytes, limit, self._account.memory):
             cause = self._settings.error("busy", "The server is not reading its input.", may_have_run=False)
             if isinstance(message, Request) and about is not None:
                 self._receiver.fail(about, cause)
@@ -212,20 +239,36 @@ class StdioTransport(Transport):
         self._unanswered = True
         if data:
             self._backlog.append(data)
-            self._backlog_bytes += len(data)
+            self._count_backlog(len(data))
             self._backlogged.wake()
+
+    def _count_backlog(self, change: int) -> None:
+        self._backlog_bytes += change
+        if not self._takes_no_input:
+            self._backlog_room.set(self._backlog_bytes)
 
     async def _write_backlog(self, stream: trio.abc.SendStream) -> None:
         try:
             while True:
                 await self._backlogged.wait()
                 while self._backlog:
-                    data = b"".join(self._backlog)
-                    self._backlog[:] = [memoryview(data)]  # so that nothing overtakes it
-                    await stream.send_all(data)
-                    self._backlog_bytes -= len(self._backlog.pop(0))
+                    await self._write_some(stream)
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             await self._report_end()
+        finally:
+            self._takes_no_input = True
+            self._backlog.clear()
+            self._backlog_room.release()
+
+    async def _write_some(self, stream: trio.abc.SendStream) -> None:
+        """Write one large line, or several small ones. They stay in the backlog, so none is overtaken."""
+        if len(self._backlog[0]) < net.READ_BYTES:
+            gathered = bytearray()
+            while self._backlog and max(len(gathered), len(self._backlog[0])) < net.READ_BYTES:
+                gathered += self._backlog.popleft()
+            self._backlog.appendleft(memoryview(gathered))
+        await stream.send_all(self._backlog[0])
+        self._count_backlog(-len(self._backlog.popleft()))
 
     def has_read_all(self) -> bool:
         stdin = cast(trio.lowlevel.FdStream, self._process.stdin)
@@ -237,6 +280,7 @@ class StdioTransport(Transport):
     async def _stop(self) -> None:
         assert self._process.stdin
         self._is_stopping = True
+        self._hurry()
         with trio.move_on_after(0.2):
             while self._backlog and self._process.returncode is None:  # noqa: ASYNC110 (last cancels and answers)
                 await trio.sleep(0.005)
