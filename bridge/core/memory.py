@@ -35,6 +35,7 @@ V = TypeVar("V")
 
 _COPIES = 1 / 8  # of the bound, at most, for copies of what clients have already been sent
 _FINISHING = 4  # how many of a holder's partial messages go on while the younger ones wait
+_HANDOVER_TURNS = 12  # of the event loop
 _REPORT_INTERVAL = 0.25  # seconds
 
 
@@ -164,6 +165,20 @@ class Reservation:
         if not self._users:
             self.set(0)
 
+    def hand_over(self) -> None:
+        """Release it once its message has reached the task that will hold it next, and that has counted it.
+
+        The message crosses a few tasks on its way, none of which waits. If its room were free meanwhile,
+        other readers would take it.
+        """
+        if self.size:
+            trio.lowlevel.spawn_system_task(self._release_later)
+
+    async def _release_later(self) -> None:
+        for _ in range(_HANDOVER_TURNS):
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        self.release()
+
     def __enter__(self) -> Self:
         return self
 
@@ -240,8 +255,11 @@ class Account:
 
     async def wait_to_copy(self, size: int) -> None:
         """Wait for room to send something that is kept. Any number of requests may ask for it at once."""
-        with self.response() as room:
+        room = self.response()
+        try:
             await room.grow_to(size)
+        finally:
+            room.hand_over()
 
 
 class Kept(Generic[V]):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import trio
 from msgspec import Struct
 
+from bridge.core.limits import SMALL_MESSAGE_BYTES
 from bridge.core.memory import Account
 from bridge.core.settings import FrontSettings
 from bridge.protocol import jsonrpc
@@ -35,6 +36,11 @@ class OpenQuestions:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    @property
+    def has_large(self) -> bool:
+        """Whether any question has had to be given room in memory."""
+        return any(size_of(each.question.params) > SMALL_MESSAGE_BYTES for each in self._open.values())
 
     @property
     def requests(self) -> dict[str, Question]:

@@ -1,11 +1,14 @@
 """The least that a legacy server can be: on stdio, or with a port as its argument over Streamable HTTP.
 
-`echo` returns its text, `big` returns so many bytes, and `ask` elicits first. `modern` changes its era.
+`echo` returns its text, `big` returns so many bytes, `ask` elicits first, and `flood` writes a line again and
+again for so many seconds. `modern` changes its era.
 """
 
 import asyncio
 import json
+import os
 import sys
+import time
 
 TOOLS = [{"name": name, "inputSchema": {"type": "object"}} for name in ("echo", "big", "ask")]
 INFO = {"capabilities": {"tools": {"listChanged": True}}, "serverInfo": {"name": "echo", "version": "1"}}
@@ -17,6 +20,13 @@ def text(value):
     return {"content": [{"type": "text", "text": value}]}
 
 
+def flood(descriptor, line, seconds):
+    lines, until = (line + "\n").encode() * (2**16 // (len(line) + 1) + 1), time.monotonic() + seconds
+    while time.monotonic() < until:
+        os.write(descriptor, lines)
+    return text("flooded")
+
+
 def reply_to(message):
     method, params, id = message.get("method"), message.get("params", {}), message.get("id")
     if id is None:
@@ -25,7 +35,9 @@ def reply_to(message):
         return {"id": int(id.removeprefix("q")), "result": text("answered")}
     if method == "tools/call" and params["name"] == "ask":
         return {"id": f"q{id}", "method": "elicitation/create", "params": QUESTION}
-    if method == "tools/call":
+    if method == "tools/call" and params["name"] == "flood":
+        result = flood(**params["arguments"])
+    elif method == "tools/call":
         result = text(params["arguments"].get("text") or "x" * params["arguments"]["size"])
     elif method == "tools/list":
         result = {"tools": TOOLS}

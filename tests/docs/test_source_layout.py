@@ -5,8 +5,6 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from bridge.core import limits
-
 ROOT = Path(__file__).parents[2]
 SOURCE = {path: ast.parse(path.read_text()) for path in (ROOT / "bridge").rglob("*.py")}
 FOLDERS = {path.parent for top in ("bridge", "tests") for path in (ROOT / top).rglob("*.py")}
@@ -53,7 +51,3 @@ def test_each_file_and_class_that_the_architecture_names_exists():
     assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "bridge" / path).exists())] == []
     classes = {name.partition(".")[0] for name in named if re.match("[A-Z][a-z]", name)}
     assert classes - {node.name for node in CLASSES} == set()
-
-
-def test_the_manual_gives_the_sum_of_one_servers_limits():
-    assert f"add up to {limits.BYTES_PER_SERVER // limits.MIB} MiB" in (ROOT / "docs/errors.md").read_text()

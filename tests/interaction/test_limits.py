@@ -8,7 +8,6 @@ import trio
 
 from bridge.core import limits
 from tests.support.clients import tasks
-from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import elicit
 from tests.support.waiting import advance, background, eventually, settle
 
@@ -31,8 +30,8 @@ async def test_streams_leave_room_for_calls_and_for_other_callers(site):
 
 async def test_one_caller_cannot_fill_the_room_for_parked_calls(site):
     site.add("a", {"interactive": True}, on={"tools/call": [elicit()]})
-    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
-    large = {"name": "run", "arguments": {"text": "x" * 30_000_000}}
+    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}}, max_memory_bytes=32_000_000)
+    large = {"name": "run", "arguments": {"text": "x" * 1_000_000}}
     replies = [await site.client("a", "ada").send("tools/call", large) for _ in range(5)]
     assert all(reply.questions for reply in replies[:4])
     assert replies[4].why[0] == "busy"
@@ -80,7 +79,7 @@ async def test_a_result_is_passed_on_or_refused_at_every_depth_and_never_emptied
 
 
 async def test_a_legacy_clients_large_calls_count_even_after_it_disconnects(rig):
-    it = rig("--max-message-bytes", 1_000_000, on={"tools/call": [["gate", "end"]]})
+    it = rig("--max-memory-bytes", 28_000_000, on={"tools/call": [["gate", "end"]]})
     client, large = await it.legacy_client(), {"name": "run", "arguments": {"text": "x" * 900_000}}
     for number in range(4):
         async with background(client.send("tools/call", large)):
@@ -92,23 +91,23 @@ async def test_a_legacy_clients_large_calls_count_even_after_it_disconnects(rig)
     assert (await client.send("tools/call", large)).report
 
 
-async def test_the_responses_that_wait_on_one_legacy_stream_are_bounded(rig):
-    client = await LegacyClient(rig().daemon.url, revision="2025-03-26").initialize()
-    batch = [client.call_request(["big", 24_000_000, False]) for _ in range(4)]
+async def test_the_responses_that_wait_for_the_rest_of_their_batch_are_bounded(rig):
+    client = await rig("--max-memory-bytes", 20_000_000).legacy_client(revision="2025-03-26")
+    batch = [client.call_request(["big", 1_000_000, False]) for _ in range(5)]
     replies = (await client.post({}, {"accept": "application/json"}, json.dumps(batch))).body
-    assert [reply.get("error", {}).get("data", {}).get("reason") for reply in replies] == [None] * 3 + [
-        "busy"
-    ]
+    reasons = [reply.get("error", {}).get("data", {}).get("reason") for reply in replies]
+    assert reasons == [None, None, None, "busy", None]  # the last has nothing to wait for
+    streamed = await client.post({}, content=json.dumps(batch))
+    assert all(len(str(reply["result"])) > 500_000 for reply in [*streamed.notes, streamed.body])
 
 
 @pytest.mark.parametrize("ending", ["completed", "cancelled"])
-async def test_a_modern_clients_tasks_count_against_the_room_for_parked_calls(rig, monkeypatch, ending):
+async def test_a_modern_clients_tasks_count_against_the_room_for_parked_calls(rig, ending):
     async def start(gate):
         arguments = {"script": [["gate", gate]], "text": "x" * 300_000}
         return await client.send("tools/call", {"name": "job", "arguments": arguments})
 
-    monkeypatch.setattr(limits, "PARKED_REQUEST_BYTES", 1_000_000)
-    it = rig(**tasks.offering("legacy"))
+    it = rig("--max-memory-bytes", 7_000_000, **tasks.offering("legacy"))
     client = await it.connect("modern", capabilities=tasks.WITH_TASKS)
     started = [(await start(gate)).result for gate in ("first", "never", "never")]
     assert [task["resultType"] for task in started] == ["task"] * 3

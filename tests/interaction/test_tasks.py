@@ -204,11 +204,13 @@ async def test_a_task_id_does_not_name_another_callers_task_in_a_new_process(sit
 
 async def test_one_callers_outcomes_do_not_push_out_anothers(site):
     site.add("a", **offering("modern"))
-    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
+    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}}, max_memory_bytes=6_400_000)
     ada, bob = await site.legacy_client("a", "ada"), await site.legacy_client("a", "bob")
     kept, large = await start(ada, name="run", task={"ttl": 600_000}), []
     for _ in range(3):
-        large.append(await start(bob, ["big", 24_000_000, False], name="run", task={"ttl": 86_400_000}))
+        large.append(await start(bob, ["big", 2_400_000, False], name="run", task={"ttl": 86_400_000}))
         await until(bob, large[-1], status="completed")
     assert (await bob.send("tasks/get", {"taskId": large[0]["taskId"]})).why[0] == "expired"
     await until(ada, kept, status="completed")
+    [dropped] = site.daemon.events("max_memory_bytes left no room for a result that was never collected")
+    assert dropped["of"] == "caller bob"

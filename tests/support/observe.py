@@ -37,6 +37,13 @@ async def metrics(daemon):
     return {name.removeprefix("mcp_bridge_"): float(value) for name, _, value in samples}
 
 
+async def memory_in_use(daemon):
+    """Return the bytes of the messages in flight, by use. What is only kept is left out."""
+    samples = (await metrics(daemon)).items()
+    used = {name.split('"')[1]: size for name, size in samples if size and name.startswith("memory_bytes")}
+    return {use: size for use, size in used.items() if use != "kept"}
+
+
 async def state_losses(daemon):
     """Return the losses of state by cause, on which the metrics and the log must agree."""
     samples = (await metrics(daemon)).items()

@@ -19,6 +19,7 @@ def kept(cache, keys):
 def fill(cache, keys, owner="ada", until=math.inf):
     for key in keys:
         cache.put(key, key.upper(), owner, SIZE, until)
+        cache.shrink_to(ROOM_FOR_THREE)
 
 
 @given(st.integers(1, 5), st.lists(st.integers(0, 8)))
@@ -38,7 +39,7 @@ def test_reading_a_key_does_not_keep_it_longer():
 
 
 async def test_a_value_is_kept_until_it_expires_and_its_room_is_then_free(mock_clock):
-    cache = ExpiringCache(ROOM_FOR_THREE)
+    cache = ExpiringCache()
     fill(cache, "a")
     fill(cache, "bc", until=trio.current_time() + 10)
     mock_clock.jump(9)
@@ -49,7 +50,7 @@ async def test_a_value_is_kept_until_it_expires_and_its_room_is_then_free(mock_c
 
 
 async def test_past_the_limit_the_owner_who_holds_most_loses_its_oldest():
-    cache = ExpiringCache(ROOM_FOR_THREE)
+    cache = ExpiringCache()
     fill(cache, "a", "ada")
     fill(cache, "xyz", "bob")
     assert kept(cache, "axyz") == "ayz"
@@ -58,29 +59,31 @@ async def test_past_the_limit_the_owner_who_holds_most_loses_its_oldest():
 
 
 async def test_a_value_larger_than_the_cache_is_not_kept_and_costs_other_owners_nothing():
-    cache = ExpiringCache(ROOM_FOR_THREE)
+    cache = ExpiringCache()
     fill(cache, "a")
     cache.put("x", "X", "bob", ROOM_FOR_THREE, math.inf)
+    assert cache.shrink_to(ROOM_FOR_THREE) == ["bob"]
     assert kept(cache, "ax") == "a"
 
 
 async def test_a_value_that_is_replaced_counts_once():
-    cache = ExpiringCache(ROOM_FOR_THREE)
+    cache = ExpiringCache()
     fill(cache, "abbbc")
     assert kept(cache, "abc") == "abc"
 
 
 async def test_empty_values_are_bounded_too_and_still_expire_after_many_were_dropped(mock_clock):
-    cache = ExpiringCache(10 * 1024)
+    cache = ExpiringCache()
     for key in range(500):
         cache.put(key, True, "ada", 0, trio.current_time() + 10)
+        cache.shrink_to(10 * 1024)
     assert [key for key in range(500) if cache.get(key)] == list(range(490, 500))
     mock_clock.jump(10)
     assert not any(map(cache.get, range(500)))
 
 
 async def test_a_value_that_is_replaced_has_its_own_expiry(mock_clock):
-    cache = ExpiringCache(2**20)
+    cache = ExpiringCache()
     cache.put("key", 1, "ada", 0, until=10)
     cache.put("key", 2, "ada", 0, until=100)
     mock_clock.jump(11)

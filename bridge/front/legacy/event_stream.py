@@ -8,7 +8,7 @@ import trio
 
 from bridge.core import limits
 from bridge.core.concurrency import Wakeup
-from bridge.core.memory import Account
+from bridge.core.memory import Account, Reservation
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import KEEP_ALIVE_INTERVAL
 from bridge.protocol.jsonrpc import HttpResponse, Message, Notification, Response
@@ -35,7 +35,8 @@ class EventStream:
         self._sent = 0
         self._unsent_size = 0
         self._unsent_room = account.response()  # while it is being delivered
-        self._gathered_room = account.parked()  # for responses that wait for the rest of their batch
+        self._account = account
+        self._gathered: list[Reservation] = []  # for responses that wait for the rest of their batch
         self._deliveries = 0
         self._reader: Wakeup | None = None
         self._writers = trio.lowlevel.ParkingLot()
@@ -59,7 +60,7 @@ class EventStream:
             self.owed -= 1
             self.challenge = message.reply.challenge
             if self.finished:
-                self._gathered_room.set(0)
+                self._release_gathered()
                 if self.on_finished:
                     self.on_finished()
 
@@ -73,7 +74,12 @@ class EventStream:
         if self.takes_messages and self.attached:
             self.responses_only = False  # so that the responses go out one by one, as events
             return True
-        return self._gathered_room.take(self.size + size)
+        self._gathered.append(self._account.parked())
+        return self._gathered[-1].take(size)
+
+    def _release_gathered(self) -> None:
+        while self._gathered:
+            self._gathered.pop().release()
 
     def add(self, line: bytes, droppable: bool) -> None:
         """Queue an encoded message. One that is `droppable` is dropped if the client is far behind."""
@@ -156,7 +162,7 @@ class EventStream:
         lines = list(itertools.islice(reversed(self._lines), self._last - first + 1))[::-1]
         self._sent, self._unsent_size = self._last, 0
         self._count_unsent()  # from here on, the writer counts them
-        self._gathered_room.set(0)
+        self._release_gathered()
         self._writers.unpark_all()
         self._trim(keep=1)  # the newest may be a result, however large
         await write(self._sent - len(lines) + 1, lines)

@@ -55,9 +55,10 @@ class Parking:
         """Reserve memory for a call that is to outlive its request, unless it has some already."""
         if call not in self._rooms:
             room = self._context.account(call.call.client.caller).parked()
-            if not room.take(
-                _OVERHEAD + size_of(call.call.params) + size_of(call.call.meta), even_if_small=True
-            ):
+            size = _OVERHEAD + size_of(call.call.params) + size_of(call.call.meta)
+            if call.questions.has_large:
+                room.set(size)  # there was room for the call when it asked, and its own question has taken it
+            elif not room.take(size, even_if_small=True):
                 text = "Too many calls are waiting for answers, for max_memory_bytes."
                 raise self._context.settings.error("busy", text, may_have_run=True)
             self._rooms[call] = room

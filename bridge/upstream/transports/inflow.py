@@ -1,5 +1,6 @@
 """How fast a server's output is read: no faster than there is memory for it, and never as a flood."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 
@@ -19,7 +20,7 @@ class Pace:
     def __init__(self, lines_per_second: int) -> None:
         self.is_limited = True
         self._rate = lines_per_second
-        self._paid_until = 0.0
+        self._paid_until = -math.inf
         self._in_this_turn = 0
 
     async def take(self, lines: int) -> None:
@@ -52,6 +53,7 @@ class Inflow:
     """Holds back the reader of one pipe or response. Its `with` block keeps a partial message's room."""
 
     def __init__(self, account: Account, pace: Pace, on_waited: Callable[[float], None]) -> None:
+        self._account = account
         self._room = account.response()
         self._pace = pace
         self._on_waited = on_waited
@@ -61,12 +63,13 @@ class Inflow:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._room.release()
+        self._room.hand_over()
 
     async def wait(self, lines: int, held: int) -> None:
         """Wait until more may be read, after `lines` lines and with `held` bytes of a partial message."""
-        if held < self._room.size:
-            self._room.set(0)  # that message has been passed on, and whoever holds it now counts it
+        if held < self._room.size:  # that message has ended
+            self._room.hand_over()
+            self._room = self._account.response()
         if not self._pace.is_limited:
             self._room.set(held)
         elif not self._room.try_grow_to(held):

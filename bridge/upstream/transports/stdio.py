@@ -182,22 +182,24 @@ class StdioTransport(Transport):
             chunk = bytes(await stream.receive_some(net.READ_BYTES))
             ended = not chunk
             self._stderr_tail = (self._stderr_tail + chunk)[-_STDERR_BYTES:]
-            if self.stderr_filter is None and self._server_log.is_full:
-                # None of these lines would be logged, so a talkative server need not wait for each.
-                self._server_log.drop(chunk.count(b"\n"))
-                lines.skip(chunk)
-                await self._stderr_pace.take_turn()
-                continue
-            for piece, count in pieces(chunk or b"\n"):
-                self._log_stderr(lines.feed(piece))
-                await self._stderr_pace.take(count)
+            await self._log_stderr(lines, chunk or b"\n")
         self._stderr_ended.set()
 
-    def _log_stderr(self, lines: list[bytes | Oversized]) -> None:
-        for line in lines:
-            text = b"[a line of over %d bytes]" % _STDERR_BYTES if isinstance(line, Oversized) else line
-            if text.strip() and self._is_worth_logging(text):
-                self._server_log.log("stderr", text, pid=self._process.pid)
+    async def _log_stderr(self, lines: LineReader, chunk: bytes) -> None:
+        read = 0
+        for piece, count in pieces(chunk):
+            if self.stderr_filter is None and self._server_log.is_full:
+                # None of the rest would be logged, so a talkative server need not wait for each line.
+                self._server_log.drop(chunk.count(b"\n", read))
+                lines.skip(chunk[read:])
+                await self._stderr_pace.take_turn()
+                return
+            read += len(piece)
+            for line in lines.feed(piece):
+                text = b"[a line of over %d bytes]" % _STDERR_BYTES if isinstance(line, Oversized) else line
+                if text.strip() and self._is_worth_logging(text):
+                    self._server_log.log("stderr", text, pid=self._process.pid)
+            await self._stderr_pace.take(count)
 
     def _is_worth_logging(self, line: bytes) -> bool:
         return self.stderr_filter is None or self.stderr_filter(line.decode(errors="replace").rstrip())

@@ -1,7 +1,6 @@
-"""The room for large requests: a budget for each server, half of it for a caller, and one for the process.
+"""The room for large requests: who waits for it, who is refused, and when it comes back.
 
-A server's budget is four messages of the largest size. Each request here has an exact size, so the tests
-notice a single byte that was not given back.
+Here one holder's share is four requests of a megabyte.
 """
 
 import itertools
@@ -15,10 +14,12 @@ import trio
 
 from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import SAMPLE, SAMPLED, Client, Reply
+from tests.support.observe import memory_in_use
 from tests.support.site import bearer
-from tests.support.waiting import eventually, settle
+from tests.support.waiting import advance, eventually, gather, settle
 
 MB = 1_000_000
+BOUND = 32 * MB
 JUST_LARGE = 64 * 2**10 + 1
 TOKENS = {"tokens": {"ada": "ada", "bob": "bob", "cyd": "cyd"}}
 
@@ -86,10 +87,11 @@ class Scene:
 
     def __init__(self, site, machine, kind):
         self.site, self._machine, self._kind = site, machine, kind
+        site.config["max_memory_bytes"] = BOUND
         self._puppets, self._gates = {}, map(str, itertools.count())
 
     def add(self, name, max_message_bytes=MB, **options):
-        keys = {"interactive": False, "max_message_bytes": max_message_bytes}
+        keys = {"interactive": False, "max_message_bytes": max_message_bytes, "queue_timeout": 0.5}
         self._puppets[name] = self.site.add(name, keys, **options)
         return self._puppets[name]
 
@@ -108,6 +110,7 @@ class Scene:
         call = HeldCall(client, client.call_request(["gate", gate]), gate)
         self._machine.nursery.start_soon(call.run, size)
         await eventually(lambda: call.reply or client.puppet.marks(f"at {gate}"))
+        await settle()
         return call
 
     async def hold(self, client, *sizes):
@@ -132,9 +135,10 @@ class Scene:
         for call in calls:
             await call.finish()
 
-    async def assert_all_room_is_free(self, server="a"):
+    async def assert_all_room_is_free(self):
         await settle()
-        await self.assert_room_is(await self.connect(server), MB, MB, MB, MB)
+        assert await memory_in_use(self.site.daemon) == {}
+        await self.assert_room_is(await self.connect("a"), MB, MB, MB, MB)
 
 
 @pytest.fixture
@@ -157,63 +161,73 @@ async def test_a_slow_large_call_to_one_server_takes_no_room_from_a_server_with_
     scene.add("b")
     scene.site.start()
     await scene.hold(await scene.connect("a"), 5 * MB)
-    assert not await scene.is_refused(await scene.connect("b"), 100_000)
-    await scene.assert_all_room_is_free("b")
+    await scene.hold(await scene.connect("b"), 100_000, MB)
 
 
 @EVERY_CLIENT
-async def test_a_full_server_takes_small_calls_and_leaves_another_server_all_its_room(scene):
+async def test_a_full_server_takes_small_calls_and_leaves_room_for_another(scene):
     scene.add("a")
     scene.add("b")
     scene.site.start()
     await scene.hold(client := await scene.connect("a"), MB, MB, MB, MB)
     assert await scene.is_refused(client, JUST_LARGE)
     assert not await scene.is_refused(client, JUST_LARGE - 1)
-    await scene.assert_all_room_is_free("b")
+    await scene.assert_room_is(await scene.connect("b"), MB, MB)
 
 
 @EVERY_CLIENT
-async def test_a_named_caller_may_take_half_and_another_still_gets_in(scene):
+async def test_each_caller_leaves_as_much_as_it_takes(scene):
     scene.add("a")
     scene.site.start(auth=TOKENS)
     ada, ada_again, bob, cyd = [await scene.connect("a", name) for name in ("ada", "ada", "bob", "cyd")]
-    first, _ = await scene.hold(ada, MB, MB)
+    first, *_ = await scene.hold(ada, MB, MB, MB, MB)
+    began = trio.current_time()
     assert await scene.is_refused(ada_again, JUST_LARGE)
-    await scene.hold(bob, MB, MB)
-    assert await scene.is_refused(cyd, JUST_LARGE)
-    await first.finish()
+    assert trio.current_time() - began < 0.5  # a caller with all its share does not wait
+    on_bob = await scene.hold(bob, MB, MB)
+    assert await scene.is_refused(bob, JUST_LARGE)
+    await scene.assert_room_is(cyd, MB)
+    for call in first, *on_bob:
+        await call.finish()
     await scene.assert_room_is(ada, MB)
 
 
 @EVERY_CLIENT
-async def test_all_servers_together_hold_twice_the_budget_of_the_largest(scene):
-    scene.add("a", MB // 2)
-    scene.add("b")
-    scene.add("c")
+async def test_many_requests_at_once_wait_their_turn_and_all_run(scene):
+    async def call():
+        request = client.call_request(["sleep", 1])
+        return await client.post(request, content=padded(request, MB))
+
+    puppet = scene.add("a")
+    scene.site.config["servers"]["a"]["queue_timeout"] = 30
     scene.site.start()
-    a, b, c = [await scene.connect(name) for name in "abc"]
-    on_a = await scene.hold(a, *[MB // 2] * 4)
-    await scene.hold(b, MB, MB, MB, MB)
-    await scene.assert_room_is(c, MB, MB)
-    for call in on_a:
-        await call.finish()
-    await scene.assert_all_room_is_free("c")
+    client = await scene.connect("a")
+    assert all(reply.report for reply in await gather(*(call() for _ in range(20))))
+    assert puppet.runs == 20
+    await settle()
+    assert await memory_in_use(scene.site.daemon) == {}
 
 
-@EVERY_CLIENT
-async def test_a_reload_of_max_message_bytes_resizes_the_room_and_calls_in_flight_still_count(scene):
-    async def reload(size):
-        scene.site.config["servers"]["a"]["max_message_bytes"] = size
-        assert (await scene.site.reload())["event"] == "reloaded"
+@pytest.mark.parametrize("kind", ["modern"])
+async def test_a_reload_of_the_bound_lets_in_a_request_that_waits(scene, machine):
+    puppet = scene.add("a")
+    scene.site.config["servers"]["a"]["queue_timeout"] = 30
+    scene.site.start()
+    await scene.hold(client := await scene.connect("a"), MB, MB, MB, MB)
+    machine.nursery.start_soon(HeldCall(client, client.call_request(), "none").run, MB)
+    await advance(5)
+    assert (puppet.runs, (await scene.site.metrics())['memory_waiting{use="requests"}']) == (4, 1)
+    scene.site.config["max_memory_bytes"] = 2 * BOUND
+    await scene.site.reload()
+    await settle()
+    assert puppet.runs == 5
 
-    client = await one_server(scene)
-    [old] = await scene.hold(client, MB)
-    await reload(3 * MB)  # 12 MB is also more than the process had room for
-    await scene.assert_room_is(client, 3 * MB, 3 * MB, 3 * MB, 2 * MB)
-    await reload(MB // 2)
-    await scene.assert_room_is(client, MB // 2, MB // 2)
-    await old.finish()
-    await scene.assert_room_is(client, *[MB // 2] * 4)
+
+@pytest.mark.parametrize("kind", ["modern"])
+async def test_a_request_that_is_larger_than_the_bound_still_runs_by_itself(scene):
+    scene.add("a", 4 * MB)
+    scene.site.start(max_memory_bytes=2 * MB)
+    await scene.assert_room_is(await scene.connect("a"), 4 * MB)
 
 
 # When it comes back. A disconnect in mid-upload needs a socket, and is in tests/system/test_limits.py.
@@ -222,9 +236,8 @@ async def test_a_reload_of_max_message_bytes_resizes_the_room_and_calls_in_fligh
 @EVERY_CLIENT
 async def test_the_room_comes_back_after_calls_that_succeed_or_that_find_no_room(scene):
     client = await one_server(scene)
-    calls = await scene.hold(client, MB, MB, MB, MB // 2)
-    assert await scene.is_refused(client, MB)  # when half of it has been read
-    await scene.assert_room_is(client, MB // 2)
+    calls = await scene.hold(client, MB, MB, MB, MB)
+    assert await scene.is_refused(client, MB)
     for call in calls:
         await call.finish()
     await scene.assert_all_room_is_free()
@@ -305,7 +318,7 @@ async def test_the_room_comes_back_when_a_stream_closes_with_messages_queued(
         for size in [1000] * small_ones + [MB] * 4:
             nursery.start_soon(post, client.call_request(), size)
             await settle()
-        assert await scene.is_refused(await scene.connect("a", kind="modern"), JUST_LARGE)
+        assert await memory_in_use(scene.site.daemon) == {"requests": 4 * MB}
         (nursery.cancel_scope if posts_give_up else client.stream_scope).cancel()
     await settle()
     client.stream_scope.cancel()
@@ -315,16 +328,36 @@ async def test_the_room_comes_back_when_a_stream_closes_with_messages_queued(
     assert puppet.runs == 4
 
 
+# Answers
+
+ANSWER = SAMPLED | {"content": {"type": "text", "text": "x" * 70_000}}
+
+
 async def test_a_callers_own_large_calls_do_not_keep_out_their_answers(site, era):
-    site.add("a", {"max_message_bytes": 200_000}, era=era, over="http")
-    client = await site.start(auth={"tokens": {"ada": "t"}}).legacy_client("a", "t")
+    site.add("a", era=era, over="http")
+    # Two calls fill the share. A legacy server's requests stay open, and so each has a copy.
+    site.start(auth={"tokens": {"ada": "t"}}, max_memory_bytes=4_000_000 if era == "legacy" else 2_400_000)
+    client = await site.legacy_client("a", "t")
     one, two, three = (client.call_request(SAMPLE, meta={"pad": "x" * 170_000}) for _ in range(3))
-    answer = SAMPLED | {"content": {"type": "text", "text": "x" * 70_000}}
-    async with client.stream(one) as first, client.stream(two) as second:
-        question, _ = await first(), await second()
-        assert (await client.post({"result": {}} | three)).why == (
-            "busy",
-            "not_run",
-        )  # it only looks like one
-        await client.respond(question, answer)
-        assert json.loads((await first())["result"]["content"][0]["text"])["answers"] == [answer]
+    async with client.stream(one) as first:
+        question = await first()
+        async with client.stream(two) as second:
+            await second()
+            only_looks_like_one = {"result": {}} | three
+            assert (await client.post(only_looks_like_one)).why == ("busy", "not_run")
+            await client.respond(question, ANSWER)
+            assert json.loads((await first())["result"]["content"][0]["text"])["answers"] == [ANSWER]
+
+
+@pytest.mark.parametrize("kind", ["modern"])
+async def test_a_modern_clients_retry_gets_in_when_its_share_is_full(scene):
+    scene.add("a")
+    scene.site.config["servers"]["a"]["interactive"] = True
+    scene.site.start(auth=TOKENS)
+    client = await scene.connect("a", "ada")
+    asked = await client.send(
+        "tools/call", {"name": "run", "arguments": {"script": [SAMPLE], "x": "x" * 500_000}}
+    )
+    await scene.hold(client, MB, MB, MB, MB)
+    assert await scene.is_refused(client, JUST_LARGE)
+    assert (await client.answer(asked, ANSWER)).report["answers"] == [ANSWER]
