@@ -1,5 +1,6 @@
 """MCP as pure functions and tables. Nothing here does I/O.
 
+replies.py        a reply, and the exception that carries one
 raw_json.py       JSON objects, decoded one level deep
 jsonrpc.py        messages, and how they are read and written
 framing.py        stdio lines and SSE events

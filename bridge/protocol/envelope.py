@@ -12,7 +12,7 @@ from bridge.protocol.jsonrpc import (
     Request,
     is_id,
 )
-from bridge.protocol.raw_json import Fields, as_object, fields, member, raw, read, value_of, without
+from bridge.protocol.raw_json import Fields, as_object, fields, member, raw, read, scalar_of, without
 from bridge.protocol.revisions import (
     CLIENT_CAPABILITIES,
     CLIENT_INFO,
@@ -83,7 +83,7 @@ def open_envelope(request: Request, headers: header_rules.Headers | None) -> Env
     log_level = read(meta, LOG_LEVEL, str)
     if LOG_LEVEL in meta and log_level not in LOG_LEVELS:
         raise _invalid(f"{LOG_LEVEL} must be one of {', '.join(LOG_LEVELS)}.")
-    if "progressToken" in meta and not is_id(value_of(meta["progressToken"])):
+    if "progressToken" in meta and not is_id(scalar_of(meta["progressToken"])):
         raise _invalid("progressToken must be a string or an integer.")
     if (key := NAMED_BY.get(request.method)) and read(request.params, key, str) is None:
         raise _invalid(f"{request.method} needs params.{key}, a string.")

@@ -15,6 +15,7 @@ _LOST_SESSION = re.compile(
 )
 _WANTS_ENVELOPE = re.compile(rb"\b_meta\b|protocol.?version", re.IGNORECASE)
 _READ = 4096  # bytes of an error that are searched
+_SEARCHED = 2**16  # bytes of a whole HTTP body that are searched
 # The codes with which the SDKs' HTTP layers refuse a request before any handler sees it.
 _TRANSPORT_CODES = (-32000, -32001, jsonrpc.INVALID_REQUEST)
 
@@ -73,7 +74,7 @@ def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
     The server may have forgotten the session, or have been replaced by a modern server.
     """
     error = error_in(body) if status != 200 or len(body) < 1024 else None
-    code = error.reply.code if error else None
+    code, body = error.reply.code if error else None, body[:_SEARCHED]
     if status == 400 and code in (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION):
         return True
     if status == 400 and code in (jsonrpc.INVALID_PARAMS, *_TRANSPORT_CODES) and _WANTS_ENVELOPE.search(body):
@@ -88,6 +89,7 @@ def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
 def refuses_modern_request(revision: str, status: int, body: bytes) -> bool:
     """Whether an HTTP response shows that a request did not run because the server lacks `revision`."""
     error = error_in(body) if status != 200 or len(body) < 1024 else None
+    body = body[:_SEARCHED]
     if status == 200:
         return error is not None and error.id is None and bool(_LOST_SESSION.search(body))
     if status not in (400, 404, 405, 406):

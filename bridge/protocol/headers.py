@@ -1,12 +1,13 @@
 """The request metadata headers of modern Streamable HTTP, and their validation against the body."""
 
 import base64
+import functools
 import re
 from collections.abc import Mapping
 from decimal import Decimal
 
 from bridge.protocol.jsonrpc import HEADER_MISMATCH, Notification, ProtocolError, Request
-from bridge.protocol.raw_json import Fields, fields, member, read, value_of
+from bridge.protocol.raw_json import Fields, fields, has_many_values, member, pick, read, scalar_of, value_of
 from bridge.protocol.revisions import NAMED_BY, Revision
 
 Headers = Mapping[bytes, bytes]  # names in lower case
@@ -75,11 +76,7 @@ def is_sendable(method: str) -> bool:
 
 
 def _argument(params: Fields, path: tuple[str, ...]) -> str | float | None:
-    holder = member(params, "arguments")
-    for parent in path[:-1]:
-        holder = member(holder, parent)
-    value = value_of(holder.get(path[-1]))
-    return value if isinstance(value, str | int | float) else None
+    return scalar_of(functools.reduce(pick, path, params.get("arguments")))
 
 
 def _spelling(value: str | float) -> str:
@@ -152,7 +149,10 @@ def param_headers_of(tool: Fields) -> ParamHeaders:
     """A tool's `x-mcp-header` annotations. Raises ValueError if they break a rule of "Schema Extension"."""
     if b"x-mcp-header" not in bytes(tool.get("inputSchema", b"")):
         return {}
+    if has_many_values(tool["inputSchema"]):
+        raise ValueError("x-mcp-header is in a schema that is too large to check")
     annotations: ParamHeaders = {}
+    taken: set[str] = set()
     # The path is None once the walk has left the chain of `properties`.
     unvisited: list[tuple[object, tuple[str, ...] | None]] = [(value_of(tool["inputSchema"]), ())]
     while unvisited:
@@ -169,9 +169,10 @@ def param_headers_of(tool: Fields) -> ParamHeaders:
                     raise ValueError("x-mcp-header is not a valid header name")
                 if schema.get("type") not in _PRIMITIVES:
                     raise ValueError("x-mcp-header is not on a string, integer or boolean")
-                if value.lower() in map(str.lower, annotations):
+                if value.lower() in taken:
                     raise ValueError("x-mcp-header names one header twice")
                 annotations[value] = path
+                taken.add(value.lower())
             elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
                 chain = path if keyword == "properties" else None
                 unvisited += [(item, None if chain is None else (*chain, key)) for key, item in value.items()]

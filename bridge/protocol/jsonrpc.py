@@ -1,37 +1,58 @@
 """JSON-RPC messages: read strictly from clients, leniently from servers, and written on one line."""
 
+import codecs
+import io
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
 from bridge.protocol.raw_json import (
+    MOST_VALUES,
     NULL,
-    UNREADABLE,
+    PIECE,
+    SHORT,
     Fields,
-    as_object,
+    TooManyValues,
+    check_entries,
     encode,
     fields,
+    has_many_values,
     members_of,
+    opens_with,
+    pick,
     raw,
-    read,
+    scalar_of,
     value_of,
 )
-from bridge.protocol.revisions import LAST_WITH_BATCHES, LISTS, Revision
+from bridge.protocol.replies import INTERNAL_ERROR as INTERNAL_ERROR
+from bridge.protocol.replies import HttpResponse as HttpResponse
+from bridge.protocol.replies import Id as Id
+from bridge.protocol.replies import ProtocolError as ProtocolError
+from bridge.protocol.replies import Reply as Reply
+from bridge.protocol.replies import error as error
+from bridge.protocol.revisions import (
+    CLIENT_CAPABILITIES,
+    CLIENT_INFO,
+    LAST_WITH_BATCHES,
+    LISTS,
+    RELATED_TASK,
+    SERVER_INFO,
+    Revision,
+)
 
-Id = int | str
 T = TypeVar("T")
 
 _MAX_BATCH = 256
+_MAX_SERVERS_BATCH = 10_000
 _NUMERAL = re.compile(r"(-?[0-9]{1,18})(?:\.0+)?")
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
-INTERNAL_ERROR = -32603
 RESOURCE_NOT_FOUND = -32002  # legacy only
 URL_ELICITATION_REQUIRED = -32042  # 2025-11-25 only
 HEADER_MISMATCH = -32020
@@ -41,6 +62,18 @@ UNSUPPORTED_VERSION = -32022
 # These find an escaped surrogate that lacks the other half of its pair.
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _HALF_PAIR = re.compile(rb"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_PAIR_BYTES = 12
+
+# The parts of a message that the bridge reads in many places, where it could not always refuse them. So they
+# are checked as the message arrives. Of a part with a table here, only its own members are counted. Of a part
+# with None, all values are counted, at any depth.
+_Parts = dict[str, "_Parts | None"]
+_BODY_PARTS: _Parts = {
+    "_meta": dict.fromkeys([CLIENT_CAPABILITIES, CLIENT_INFO, SERVER_INFO, RELATED_TASK, "progressToken"]),
+    **dict.fromkeys(["capabilities", "clientInfo", "serverInfo", "supportedVersions"]),
+    **dict.fromkeys(["notifications", "task", "requestId", "progressToken"]),
+}
+_ERROR_PARTS: _Parts = {"data": dict.fromkeys(["supported", "requiredCapabilities", "elicitations"])}
 
 # These find the kind and id of a message in its first and last bytes.
 _SCALARS = rb'(?:\s*"(?:jsonrpc|id)"\s*:\s*(?:"[^"\\]*"|\d{1,18})\s*,)*'
@@ -48,26 +81,6 @@ _OPENING = re.compile(rb'\s*\{(%s)\s*"(result|error|method|params)"' % _SCALARS)
 _ID = rb'"id"\s*:\s*("[^"\\]*"|\d{1,18})\s*'
 _LEADING_ID = re.compile(_ID + b",")
 _TRAILING_ID = re.compile(_ID + rb'(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*\Z')
-
-
-class HttpResponse(Struct, frozen=True):
-    """A server's HTTP response, kept so that it can be passed on to a client."""
-
-    status: int
-    headers: tuple[tuple[bytes, bytes], ...]
-    body: bytes
-
-
-class Reply(Struct, frozen=True):
-    """The `result` of a request or, if `failed`, its `error`."""
-
-    body: Fields
-    failed: bool = False
-    challenge: HttpResponse | None = None  # a server's 401 or 403, to send in place of this where possible
-
-    @property
-    def code(self) -> int | None:
-        return read(self.body, "code", int) if self.failed else None
 
 
 class Request(Struct, frozen=True):
@@ -98,21 +111,6 @@ Body = Message | list[Raw]  # what a client sends at once: a message, or the und
 
 def result(**members: object) -> Reply:
     return Reply(fields(**members))
-
-
-def error(code: int, message: str, data: object = None) -> Reply:
-    body = fields(code=code, message=message)
-    return Reply(body if data is None else body | fields(data=data), failed=True)
-
-
-class ProtocolError(Exception):
-    """Refuses a request with a JSON-RPC error. `id` is set if the message never became a `Request`."""
-
-    def __init__(self, code: int, message: str, data: object = None, id: Id | None = None) -> None:
-        super().__init__(message)
-        self.code = code
-        self.reply = error(code, message, data)
-        self.id = id
 
 
 def method_not_found() -> ProtocolError:
@@ -148,31 +146,81 @@ class _ServersEnvelope(_Envelope):
 _Batch = msgspec.defstruct("_Batch", [(f"m{n}", Raw, Raw()) for n in range(_MAX_BATCH + 1)], array_like=True)
 
 _decode_envelope = msgspec.json.Decoder(_Envelope | list[Raw]).decode
-_decode_servers_envelope = msgspec.json.Decoder(_ServersEnvelope | list[Raw]).decode
+_decode_servers_envelope = msgspec.json.Decoder(_ServersEnvelope).decode
 _decode_batch = msgspec.json.Decoder(_Batch).decode
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
 _is_array = re.compile(rb"[ \t\r\n]*+\[").match
+
+
+def _text_pieces(data: bytes, errors: str) -> Iterator[str]:
+    """Decode UTF-8 a piece at a time. A text takes four bytes a character if it holds one emoji."""
+    decode = codecs.getincrementaldecoder("utf-8")(errors).decode
+    for start in range(0, len(data), PIECE):
+        yield decode(data[start : start + PIECE], start + PIECE >= len(data))
+
+
+def _as_utf8(data: bytes, errors: Literal["strict", "replace"]) -> bytes:
+    """`data` as valid UTF-8 with no byte order mark. It is not copied if it is so already."""
+    if len(data) <= PIECE:
+        return data.decode("utf-8-sig", errors).encode()
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        for _ in _text_pieces(data, "strict"):
+            pass
+    except UnicodeDecodeError:
+        if errors == "strict":
+            raise
+        mended = io.BytesIO()
+        mended.writelines(map(str.encode, _text_pieces(data, errors)))
+        return mended.getvalue()
+    return data
+
+
+def _without_half_pairs(data: bytes) -> bytes:
+    """Replace each half of a surrogate pair that stands alone with U+FFFD, whose escape is as long."""
+    # Meanwhile NULs, which JSON never contains, stand for each escaped backslash.
+    masked, mended = data.replace(b"\\\\", b"\0\0"), io.BytesIO()
+    for start in range(0, len(masked), PIECE):
+        margin = min(start, _PAIR_BYTES)  # so that a pair across the edge of a piece is seen whole
+        piece = _HALF_PAIR.sub(rb"\\ufffd", masked[start - margin : start + PIECE + _PAIR_BYTES])
+        mended.write(piece[margin : margin + PIECE].replace(b"\0", b"\\"))
+    return mended.getvalue()
 
 
 def _decode(data: bytes, decode: Callable[[bytes], T]) -> T:
     try:
         return decode(data)
-    except msgspec.DecodeError:
-        if b"\0" in data or (b"\\ud" not in data and b"\\uD" not in data):
+    except msgspec.DecodeError as cause:
+        is_json = isinstance(cause, msgspec.ValidationError)
+        if is_json or b"\0" in data or (b"\\ud" not in data and b"\\uD" not in data):
             raise
     # JavaScript can cut a string inside an emoji. Strict parsers such as msgspec refuse the half surrogate
-    # pair that is left, so it is replaced. Meanwhile NUL, which JSON never contains, stands for each
-    # escaped backslash.
-    return decode(_HALF_PAIR.sub(rb"\\ufffd", data.replace(b"\\\\", b"\0")).replace(b"\0", b"\\\\"))
+    # pair that is left, so it is replaced.
+    return decode(_without_half_pairs(data))
+
+
+def body_of(value: Raw, parts: _Parts = _BODY_PARTS) -> Fields:
+    """The members of params or of a result. Raises `TooManyValues` for any that the bridge could not read."""
+    body = members_of(value)
+    for key in body.keys() & parts.keys() if len(value) > SHORT else ():
+        if (inner := parts[key]) is not None:
+            body_of(body[key], inner)
+        elif has_many_values(body[key]):
+            raise TooManyValues
+    return body
 
 
 def _reply(envelope: _Envelope) -> Reply:
-    if not envelope.error or envelope.error == NULL:
-        return Reply(members_of(envelope.result))
-    body = as_object(envelope.error)
-    if body is None or (code := as_number(value_of(body.get("code")))) is None:
+    try:
+        if not envelope.error or envelope.error == NULL:
+            return Reply(body_of(envelope.result))
+        body = body_of(envelope.error, _ERROR_PARTS)
+    except TooManyValues as refusal:
+        return refusal.reply  # whoever waits for this reply is told why it cannot be passed on
+    if (code := as_number(scalar_of(body.get("code")))) is None:
         return error(INTERNAL_ERROR, "The peer sent a malformed error.", envelope.error)
     body["code"] = raw(code)
-    if read(body, "message", str) is None:
+    if not opens_with(body.get("message"), b'"'):
         body["message"] = raw("The peer gave no message.")
     return Reply(body, failed=True)
 
@@ -181,27 +229,46 @@ def _message(envelope: _Envelope) -> Message | None:
     id = None if envelope.id is msgspec.UNSET else envelope.id
     if envelope.method is None:
         return Response(id, _reply(envelope)) if envelope.result or envelope.error else None
-    params = members_of(envelope.params)
+    params = body_of(envelope.params)
     return Notification(envelope.method, params) if id is None else Request(id, envelope.method, params)
+
+
+def _width(message: Message) -> int:
+    return len(message.reply.body if isinstance(message, Response) else message.params)
+
+
+def _too_many_values(id: Id | None) -> ProtocolError:
+    """The refusal of a client's request or notification, which has not been acted on."""
+    refusal = TooManyValues(may_have_run=False)
+    refusal.id = id
+    return refusal
+
+
+def _id_in(data: bytes) -> Id | None:
+    """The id of a message that is refused."""
+    id = scalar_of(pick(data, "id"))
+    return id if isinstance(id, Id) and is_id(id) else None
 
 
 def from_client(data: bytes) -> Body:
     """One message, or the undecoded members of a batch."""
     try:
-        data = data if data.isascii() else data.decode("utf-8-sig").encode()
+        data = data if data.isascii() else _as_utf8(data, "strict")
         if _is_array(data):
             return [item for item in msgspec.structs.astuple(_decode(data, _decode_batch)) if item]
         envelope = _decode(data, _decode_envelope)
         assert isinstance(envelope, _Envelope)
         message = _message(envelope)
+    except TooManyValues:
+        raise _too_many_values(_id_in(data)) from None
     except msgspec.ValidationError as cause:
-        text, top = f"This is not a JSON-RPC message: {cause}.", as_object(data) or {}
-        id: Id | None = read(top, "id", int)
-        raise ProtocolError(INVALID_REQUEST, text, id=read(top, "id", str) if id is None else id) from None
+        text = f"This is not a JSON-RPC message: {cause}."
+        raise ProtocolError(INVALID_REQUEST, text, id=_id_in(data)) from None
     except RecursionError:
         raise ProtocolError(PARSE_ERROR, "The JSON is nested too deeply.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as cause:
-        raise ProtocolError(PARSE_ERROR, f"The message is not JSON in UTF-8: {cause}.") from None
+        why = cause.reason if isinstance(cause, UnicodeDecodeError) else cause
+        raise ProtocolError(PARSE_ERROR, f"The message is not JSON in UTF-8: {why}.") from None
     id = None if envelope.id is msgspec.UNSET else envelope.id
     if message is None:
         raise ProtocolError(INVALID_REQUEST, "The message has no method, result or error.", id=id)
@@ -220,41 +287,54 @@ def unbatch(body: Body, revision: Revision) -> tuple[list[Message], list[Respons
     if not revision.batches or not 0 < len(body) <= _MAX_BATCH:
         text = f"A batch needs revision {LAST_WITH_BATCHES.name}, and 1 to {_MAX_BATCH} messages."
         raise ProtocolError(INVALID_REQUEST, text)
-    messages, refusals = [], []
+    messages, refusals, room = [], [], MOST_VALUES
     for item in body:
         try:
             if isinstance(message := from_client(bytes(item)), list):
                 raise ProtocolError(INVALID_REQUEST, "A batch cannot hold a batch.")
+            if _width(message) > room:
+                raise _too_many_values(message.id if isinstance(message, Request) else None)
+            room -= _width(message)
             messages.append(message)
         except ProtocolError as cause:
             refusals.append(Response(cause.id, cause.reply))
     return messages, refusals
 
 
-def _decode_from_server(data: bytes) -> _Envelope | list[Raw]:
-    data = data if data.isascii() else data.decode("utf-8-sig", "replace").encode()
-    decoded: _Envelope | list[Raw] = _decode(data, _decode_servers_envelope)
-    return decoded
+def _decode_servers_batch(data: bytes) -> list[Raw]:
+    check_entries(data, _MAX_SERVERS_BATCH)
+    return _decode_items(data)
+
+
+def _read_from_server(data: bytes) -> list[Message]:
+    data = data if data.isascii() else _as_utf8(data, "replace")
+    if not _is_array(data):
+        return [found] if (found := _message(_decode(data, _decode_servers_envelope))) else []
+    messages, room = [], MOST_VALUES
+    for item in _decode(data, _decode_servers_batch):
+        if not opens_with(item, b"[") and (found := _message(_decode_servers_envelope(item))):
+            messages.append(found)
+            if (room := room - _width(found)) < 0:
+                raise TooManyValues
+    return messages
 
 
 def from_server(data: bytes) -> list[Message]:
     """The messages in a line or event: several for a batch, none if it is not JSON-RPC."""
     try:
-        decoded = _decode_from_server(data)
-        if isinstance(decoded, _Envelope):
-            return [found] if (found := _message(decoded)) else []
-        items = (_decode_servers_envelope(item) for item in decoded)
-        return [found for item in items if isinstance(item, _Envelope) and (found := _message(item))]
-    except UNREADABLE:
+        return _read_from_server(data)
+    except (msgspec.DecodeError, RecursionError, TooManyValues):
         return []
 
 
 def fault_in(data: bytes) -> str:
     """Why `from_server` found no message in `data`. It quotes none of the payload."""
     try:
-        _decode_from_server(data)
+        _read_from_server(data)
     except RecursionError:
         return "the JSON is nested too deeply"
+    except TooManyValues:
+        return "a part that the bridge must read has too many values"
     except msgspec.DecodeError as cause:
         return str(cause)[:200]
     return "it has no method, result or error"
@@ -278,7 +358,7 @@ def cancelled_among(ids: Container[Id], notification: Notification) -> Id | None
     """Which of `ids` a notification cancels, if any."""
     if notification.method != "notifications/cancelled":
         return None
-    return spelling_in(ids, value_of(notification.params.get("requestId")))
+    return spelling_in(ids, scalar_of(notification.params.get("requestId")))
 
 
 def spelling_in(ids: Container[Id], named: Any) -> Id | None:

@@ -1,18 +1,34 @@
 """The three questions that a server can ask: what each needs, and what answers it."""
 
+import re
 from typing import Literal
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from bridge.protocol.capabilities import FORM, ROOTS, SAMPLING, SAMPLING_TOOLS
-from bridge.protocol.jsonrpc import INTERNAL_ERROR, Reply, error, result
-from bridge.protocol.raw_json import UNREADABLE, Fields, as_object, member, read, with_meta, without
+from bridge.protocol.jsonrpc import INTERNAL_ERROR, Reply, body_of, error, result
+from bridge.protocol.raw_json import (
+    MOST_VALUES,
+    SHORT,
+    UNREADABLE,
+    Fields,
+    TooManyValues,
+    as_object,
+    member,
+    read,
+    with_meta,
+    without,
+)
 from bridge.protocol.revisions import RELATED_TASK
 
 ELICIT = "elicitation/create"
 SAMPLE = "sampling/createMessage"
 LIST_ROOTS = "roots/list"
+
+_VALUES_A_QUESTION = 10  # what a question is counted as, besides its params
+_is_filled_array = re.compile(rb"\[\s*+[^\]]").match
+_is_filled_object = re.compile(rb"\{\s*+[^}]").match
 
 
 class Question(Struct, frozen=True):
@@ -29,7 +45,8 @@ class Question(Struct, frozen=True):
             mode = read(self.params, "mode", str)
             return f"elicitation.{mode}" if mode else FORM
         if self.method == SAMPLE:
-            with_tools = read(self.params, "tools", list[Raw]) or as_object(self.params.get("toolChoice"))
+            tools, choice = self.params.get("tools", b""), self.params.get("toolChoice", b"")
+            with_tools = _is_filled_array(tools) or _is_filled_object(choice)
             return SAMPLING_TOOLS if with_tools else SAMPLING
         return ROOTS if self.method == LIST_ROOTS else self.method
 
@@ -37,9 +54,13 @@ class Question(Struct, frozen=True):
 # The least that a client's answer to each question must contain.
 
 
+class _Object(Struct):
+    """Any object. Its members are skipped."""
+
+
 class _Elicited(Struct):
     action: Literal["accept", "decline", "cancel"]
-    content: Fields | None = None
+    content: _Object | None = None
 
 
 class _Block(Struct):
@@ -66,7 +87,13 @@ ANSWERS: dict[str, type[Struct]] = {ELICIT: _Elicited, SAMPLE: _Sampled, LIST_RO
 def fault_in_answer(question: Question, answer: Raw) -> str | None:
     """What is wrong with the shape of an answer, if anything. The server judges its content."""
     try:
+        if len(answer) > SHORT:  # so that neither this nor a later reader builds too many values
+            body = body_of(answer)
+            for key in "content", "roots":
+                read(body, key, list[Raw])
         msgspec.json.decode(answer, type=ANSWERS[question.method])
+    except TooManyValues:
+        return f"it has over {MOST_VALUES:,} values"
     except UNREADABLE as cause:
         return str(cause)
     return None
@@ -89,12 +116,14 @@ def is_input_required(reply: Reply) -> bool:
 
 def input_requests(reply: Reply) -> dict[str, Question]:
     """The questions of an `input_required` result. Raises ValueError if one is not a question."""
-    questions = {}
+    questions, room = {}, MOST_VALUES
     for key, value in member(reply.body, "inputRequests").items():
         entry = as_object(value) or {}
         if (method := read(entry, "method", str)) is None or method not in ANSWERS:
             raise ValueError(key)
-        questions[key] = Question(method, member(entry, "params"))
+        questions[key] = question = Question(method, body_of(entry.get("params", Raw())))
+        if (room := room - _VALUES_A_QUESTION - len(question.params)) < 0:
+            raise TooManyValues
     return questions
 
 

@@ -5,22 +5,25 @@ neither, and one such tool costs it the whole list. Only what has one clear mean
 """
 
 import re
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from bridge.protocol.raw_json import (
+    MOST_VALUES,
     NULL,
     UNREADABLE,
     Fields,
+    TooManyValues,
     as_object,
     encode,
     fields,
+    has_many_values,
     member,
     raw,
     read,
-    value_of,
 )
 from bridge.protocol.revisions import Era
 
@@ -41,19 +44,30 @@ _OPTIONAL = frozenset(
     }
 )
 _DEPTH = 3  # of the deepest of them: a prompt's message, its content, and that content's resource
+_MOST_MENDED = 5 * MOST_VALUES  # values at any depth, which is enough for 10,000 tools
 
 # An escaped quote cannot match, so a large text that holds JSON is not taken apart for nothing.
 _has_null_member = re.compile(rb'"(?<!\\")\s*:\s*null').search
 
 
-def without_nulls(holder: Fields, depth: int = _DEPTH) -> Fields:
-    """A result without the optional fields that are null in its tools, content and the like."""
+def without_nulls(result: Fields) -> Fields:
+    """A result without the optional fields that are null in its tools, content and the like.
 
+    One with too many values to take apart is left as it is, which a lenient client still takes.
+    """
+    if any(has_many_values(result[key], _MOST_MENDED) for key in result.keys() & _CONTAINERS):
+        return result
+    with suppress(TooManyValues):
+        return _without_nulls(result, _DEPTH)
+    return result
+
+
+def _without_nulls(holder: Fields, depth: int) -> Fields:
     def mended(value: Raw) -> Raw:
         if not _has_null_member(value) or (members := as_object(value)) is None:
             return value
         kept = {key: each for key, each in members.items() if key not in _OPTIONAL or each != NULL}
-        return raw(without_nulls(kept, depth - 1))
+        return raw(_without_nulls(kept, depth - 1))
 
     changes: Fields = {}
     for key in holder.keys() & _CONTAINERS if depth else ():
@@ -71,16 +85,36 @@ class _TypedTool(Struct, rename="camel"):
     input_schema: _ObjectSchema
 
 
+_OBJECT = raw("object")
+_decode_typed_tool = msgspec.json.Decoder(_TypedTool).decode
+
+
+def _is_typed(tool: Raw) -> bool:
+    try:
+        _decode_typed_tool(tool)
+    except UNREADABLE:
+        return False
+    return True
+
+
 def with_typed_inputs(page: Fields) -> Fields:
     """A page of `tools/list` in which each `inputSchema` that allows an object has `"type": "object"`.
 
     Arguments are always an object, so this changes nothing of what a tool accepts.
     """
-    if read(page, "tools", list[_TypedTool]) is not None or not (tools := read(page, "tools", list[Fields])):
+    with suppress(TooManyValues):  # as for nulls
+        return _with_typed_inputs(page)
+    return page
+
+
+def _with_typed_inputs(page: Fields) -> Fields:
+    if not (entries := read(page, "tools", list[Raw])) or all(map(_is_typed, entries)):
+        return page
+    if not (tools := read(page, "tools", list[Fields])):
         return page
     for tool in tools:
-        kind = value_of((schema := member(tool, "inputSchema")).get("type"))
-        if kind is None or (isinstance(kind, list) and "object" in kind):
+        schema = member(tool, "inputSchema")
+        if schema.get("type", NULL) == NULL or _OBJECT in (read(schema, "type", list[Raw]) or ()):
             tool["inputSchema"] = raw(schema | fields(type="object"))
     return page | fields(tools=tools)
 

@@ -1,6 +1,7 @@
 """Messages, as a peer of an older revision must see them: mostly a server's, but also a client's answers."""
 
 import re
+from contextlib import suppress
 
 from msgspec import Raw
 
@@ -9,13 +10,17 @@ from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.questions import SAMPLE, Question
 from bridge.protocol.raw_json import (
+    MOST_VALUES,
     NULL,
+    SHORT,
     Fields,
-    as_object,
+    TooManyValues,
     canonical,
     encode,
     fields,
     member,
+    opens_with,
+    pick,
     raw,
     read,
     with_meta,
@@ -31,6 +36,8 @@ from bridge.protocol.revisions import (
 
 # A reference into the schema's own document. An escaped quote cannot match, so strings are safe.
 _LOCAL_REFERENCE = re.compile(rb'(?<!\\)("\$ref"\s*:\s*"#)(?="|\\?/)')
+_MOST_COMPARED = 16
+_has_boolean = re.compile(rb"true|false").search
 _BOOLEAN_SCHEMAS = {b"true": Raw(b"{}"), b"false": Raw(b'{"not":{}}')}
 
 
@@ -68,8 +75,14 @@ def with_known_content(method: str, result: Fields, client: Revision) -> Fields:
         return _with_messages(result, client)
     if method != "tools/call" or client.content_types == CONTENT_TYPES:
         return result
+    if len(content := result.get("content", NULL)) > SHORT and not _names_newer_type(content, client):
+        return result
     blocks = read(result, "content", list[Raw])
     return result | fields(content=[_block(block, client) for block in blocks]) if blocks else result
+
+
+def _names_newer_type(content: Raw, client: Revision) -> bool:
+    return any(re.search(encode(kind), content) for kind in CONTENT_TYPES if kind not in client.content_types)
 
 
 def error(method: str, modern: Reply) -> Reply:
@@ -83,14 +96,19 @@ def error(method: str, modern: Reply) -> Reply:
 
 
 def question(newer: Question, client: Revision) -> Question:
-    return Question(SAMPLE, _with_messages(newer.params, client)) if newer.method == SAMPLE else newer
+    with suppress(TooManyValues):  # it is then for the client to take or refuse
+        return Question(SAMPLE, _with_messages(newer.params, client)) if newer.method == SAMPLE else newer
+    return newer
 
 
 def answer(asked: Question, newer: Reply, server: Revision) -> Reply:
     """A client's answer, in the form that the server's revision has."""
     if asked.method != SAMPLE or newer.failed or server.content_arrays or "content" not in newer.body:
         return newer
-    array = read(newer.body, "content", list[Raw])
+    try:
+        array = read(newer.body, "content", list[Raw])
+    except TooManyValues as refusal:
+        return refusal.reply
     blocks = [newer.body["content"]] if array is None else array
     if len(blocks) == 1:
         return Reply(newer.body | {"content": _block(blocks[0], server)})
@@ -98,8 +116,12 @@ def answer(asked: Question, newer: Reply, server: Revision) -> Reply:
     return Reply(newer.body | fields(content={"type": "text", "text": "\n".join(map(_text_of, blocks))}))
 
 
+def _string_in(block: Raw, key: str) -> str | None:
+    return None if (value := pick(block, key)) is None else read({key: value}, key, str)
+
+
 def _text_of(block: Raw) -> str:
-    text = read(as_object(block) or {}, "text", str)
+    text = _string_in(block, "text")
     return bytes(block).decode() if text is None else text
 
 
@@ -131,6 +153,8 @@ def _tool(tool: Fields) -> Fields:
     for key in ("inputSchema", "outputSchema"):
         # The legacy era wants an object for each property, where JSON Schema also allows a boolean.
         schema = member(tool, key)
+        if not _has_boolean(schema.get("properties", b"")):
+            continue
         properties = member(schema, "properties")
         spelt_out = {name: _BOOLEAN_SCHEMAS.get(bytes(value), value) for name, value in properties.items()}
         if spelt_out != properties:
@@ -147,13 +171,23 @@ def _with_output_in_object(result: Fields, wraps_output: bool) -> Fields:
 
 def _with_output_as_text(result: Fields, structured: Raw | None, server: Revision) -> Fields:
     """Repeat `structuredContent` as text for a client that ignores it, unless the server has done so."""
-    blocks = read(result, "content", list[Raw])
-    if blocks is None or structured is None or (structured == NULL and server.era == "legacy"):
+    content = result.get("content", NULL)
+    if not opens_with(content, b"[") or structured is None or (structured == NULL and server.era == "legacy"):
         return result
-    texts = (read(as_object(block) or {}, "text", str) or "" for block in blocks)
-    if canonical(structured) in (canonical(Raw(text)) for text in texts if text):
+    try:
+        blocks = read(result, "content", list[Raw]) or []
+    except TooManyValues:  # a server that gives each item of its output as a block has repeated it
+        return result
+    if _repeats(blocks, structured):
         return result
     return result | fields(content=[*blocks, _as_text(structured)])
+
+
+def _repeats(blocks: list[Raw], structured: Raw) -> bool:
+    """Whether one of the longest blocks has `structured` as its text. To compare them all could take long."""
+    longest = sorted(blocks, key=len, reverse=True)[:_MOST_COMPARED]
+    texts = [Raw(text.encode()) for block in longest if (text := _string_in(block, "text"))]
+    return bool(texts) and (structured in texts or canonical(structured) in map(canonical, texts))
 
 
 def _with_messages(holder: Fields, client: Revision) -> Fields:
@@ -161,8 +195,11 @@ def _with_messages(holder: Fields, client: Revision) -> Fields:
     if knows_all or (messages := read(holder, "messages", list[Fields])) is None:
         return holder
     older: list[Fields] = []
+    room = MOST_VALUES
     for message in messages:
         array = read(message, "content", list[Raw])
+        if (room := room - len(array or ()) * len(message)) < 0:  # each block may get a copy of its message
+            raise TooManyValues
         blocks = [_block(block, client) for block in array or [message.get("content", NULL)]]
         contents = [raw(blocks)] if array and client.content_arrays else blocks
         older += [message | {"content": content} for content in contents]
@@ -170,9 +207,13 @@ def _with_messages(holder: Fields, client: Revision) -> Fields:
 
 
 def _block(block: Raw, client: Revision) -> Raw:
-    kind = read(as_object(block) or {}, "type", str)
+    kind = _string_in(block, "type")
     return _as_text(block) if kind in CONTENT_TYPES and kind not in client.content_types else block
 
 
 def _as_text(value: Raw) -> Raw:
-    return raw({"type": "text", "text": bytes(value).decode()})
+    """A text block that holds JSON. It is escaped as bytes, since a `str` could take four times the room."""
+    text = bytes(value)
+    for character in '\\"\n\r\t':  # valid JSON holds no other that needs an escape
+        text = text.replace(character.encode(), encode(character)[1:-1])
+    return Raw(b'{"type":"text","text":"%s"}' % text)

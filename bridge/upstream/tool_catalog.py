@@ -1,5 +1,7 @@
 """What the bridge must know of an upstream session's tools before it calls one."""
 
+from contextlib import suppress
+
 import trio
 from msgspec import Struct
 
@@ -8,7 +10,7 @@ from bridge.core.cache import BoundedDict
 from bridge.protocol import tasks
 from bridge.protocol.headers import ParamHeaders, annotated, param_headers_of
 from bridge.protocol.jsonrpc import Reply
-from bridge.protocol.raw_json import Fields, fields, read
+from bridge.protocol.raw_json import Fields, TooManyValues, fields, read
 from bridge.protocol.revisions import Era
 from bridge.protocol.to_legacy import wraps_output
 from bridge.upstream.connection import Connection
@@ -86,7 +88,7 @@ class ToolCatalog:
                 changes = self._changes
                 if self._listed_after != changes and trio.current_time() >= self._paused_until:
                     # A server that cannot list its tools may still be able to run them.
-                    with trio.move_on_after(_TIMEOUT):
+                    with trio.move_on_after(_TIMEOUT), suppress(TooManyValues):
                         if await self._list(list_params):
                             self._listed_after, self._pause = changes, 0
                     if self._listed_after != changes:

@@ -16,7 +16,7 @@ from bridge.front.context import FrontContext
 from bridge.protocol import handles, jsonrpc, to_modern
 from bridge.protocol.handles import Names
 from bridge.protocol.jsonrpc import Reply
-from bridge.protocol.raw_json import Fields, encode, fields, member, read, without
+from bridge.protocol.raw_json import Fields, TooManyValues, encode, fields, member, read, without
 
 _PURPOSE = "handle"
 _GONE = "This session has ended, and its state is gone."
@@ -77,7 +77,11 @@ class Handles:
         """The replica that issued the handle in a tool call's arguments, if there is a valid one."""
         if (names := self._context.settings.handles) is None:
             return None
-        claims = self._unseal(read(member(params, "arguments"), names.argument, str) or "", caller)
+        try:
+            token = read(member(params, "arguments"), names.argument, str)
+        except TooManyValues:
+            return None  # any replica can refuse the call
+        claims = self._unseal(token or "", caller)
         return claims.node if claims else None
 
     def plan(self, call: Call) -> Plan | Reply:
@@ -90,7 +94,10 @@ class Handles:
         name = read(call.params, "name", str)
         if name == names.open:
             return Plan(_with_handle(call, secrets.token_bytes(6)), partial(self._open, names))
-        arguments = member(call.params, "arguments")
+        try:
+            arguments = member(call.params, "arguments")
+        except TooManyValues:
+            raise TooManyValues(may_have_run=call.resumes) from None
         if (token := read(arguments, names.argument, str)) is None:
             return _refusal(names, f"This call has no `{names.argument}` argument.")
         claims = self._unseal(token, call.client.caller)
