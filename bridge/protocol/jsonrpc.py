@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 from bridge.protocol.raw_json import (
     MOST_VALUES,
     NULL,
+    PAIR_BYTES,
     PIECE,
     SHORT,
     Fields,
@@ -62,7 +63,6 @@ UNSUPPORTED_VERSION = -32022
 # These find an escaped surrogate that lacks the other half of its pair.
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _HALF_PAIR = re.compile(rb"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
-_PAIR_BYTES = 12
 
 # The parts of a message that the bridge reads in many places, where it could not always refuse them. So they
 # are checked as the message arrives. Of a part with a table here, only its own members are counted. Of a part
@@ -181,8 +181,8 @@ def _without_half_pairs(data: bytes) -> bytes:
     # Meanwhile NULs, which JSON never contains, stand for each escaped backslash.
     masked, mended = data.replace(b"\\\\", b"\0\0"), io.BytesIO()
     for start in range(0, len(masked), PIECE):
-        margin = min(start, _PAIR_BYTES)  # so that a pair across the edge of a piece is seen whole
-        piece = _HALF_PAIR.sub(rb"\\ufffd", masked[start - margin : start + PIECE + _PAIR_BYTES])
+        margin = min(start, PAIR_BYTES)  # so that a pair across the edge of a piece is seen whole
+        piece = _HALF_PAIR.sub(rb"\\ufffd", masked[start - margin : start + PIECE + PAIR_BYTES])
         mended.write(piece[margin : margin + PIECE].replace(b"\0", b"\\"))
     return mended.getvalue()
 

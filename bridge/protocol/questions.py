@@ -93,7 +93,7 @@ def fault_in_answer(question: Question, answer: Raw) -> str | None:
                 read(body, key, list[Raw])
         msgspec.json.decode(answer, type=ANSWERS[question.method])
     except TooManyValues:
-        return f"it has over {MOST_VALUES:,} values"
+        return "it has too many values"
     except UNREADABLE as cause:
         return str(cause)
     return None

@@ -1,12 +1,14 @@
 """JSON objects, decoded one level deep.
 
-A decoded value takes up to 100 bytes, where its JSON may take two. So a function here that would build more
-than `MOST_VALUES` stops early and raises `TooManyValues`. What stays undecoded is never counted.
+A decoded value takes up to 100 bytes, where its JSON may take two. So a function here that would build too
+many stops early and raises `TooManyValues`. What stays undecoded is never counted.
 """
 
+import hashlib
 import itertools
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,10 +22,14 @@ T = TypeVar("T")
 NULL = Raw(b"null")
 UNREADABLE = (msgspec.DecodeError, RecursionError)
 
-MOST_VALUES = 100_000
+MOST_VALUES = 100_000  # members of one object, or values at any depth in a part that is decoded whole
 SHORT = 2 * MOST_VALUES  # bytes of JSON that cannot hold more values than that
+MOST_ENTRIES = 25_000  # of a list that is taken apart. They are fewer, since each is then worked on
+_SHORT_LIST = 2 * MOST_ENTRIES
+_MOST_MEMBERS_IN_LIST = 10 * MOST_ENTRIES
 PIECE = 2**16  # bytes of a long text that are worked on at a time
-_MEMBERS_AN_ENTRY = 5  # on average, in a list of objects that has `MOST_VALUES` entries
+PAIR_BYTES = 12  # of the longest spelling of one character: an escaped surrogate pair
+_STREAMED_DEPTH = 8  # each level reads a long value once more
 
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'",[{'))
 _first_mark = re.compile(rb"[ \t\r\n]*(.?)").match
@@ -38,7 +44,10 @@ class TooManyValues(ProtocolError):
     """A part of a message that the bridge must read is too large to decode."""
 
     def __init__(self, may_have_run: bool = True) -> None:
-        text = f"A part of a message that the bridge must read has over {MOST_VALUES:,} values."
+        text = (
+            "A part of a message that the bridge must read has too many values: "
+            f"over {MOST_VALUES:,}, or a list of over {MOST_ENTRIES:,}."
+        )
         outcome = "unknown" if may_have_run else "not_run"
         super().__init__(INTERNAL_ERROR, text, {"reason": "too_large", "outcome": outcome})
 
@@ -84,14 +93,12 @@ def _decode_counting_keys(value: Raw | bytes, kind: object, most: int) -> Any:
     return msgspec.json.decode(value, type=kind, dec_hook=_counter(most))
 
 
-def _members(value: Raw | bytes) -> Fields:
-    if len(value) <= SHORT:
-        return _decode_fields(value)
+def _counted_members(value: Raw | bytes) -> Fields:
     members: Fields = _decode_counting_keys(value, dict[Hashable, Raw], MOST_VALUES)
     return members
 
 
-def check_entries(array: Raw | bytes, most: int = MOST_VALUES) -> None:
+def check_entries(array: Raw | bytes, most: int = MOST_ENTRIES) -> None:
     """Raise if an array has over `most` values, unless its own entries are at most that many objects."""
     if not has_many_values(array, most):
         return
@@ -111,7 +118,7 @@ def _read_long(value: Raw, kind: object) -> Any:
     if kind in (list[Raw], list[Fields]) and opens_with(value, b"["):
         check_entries(value)
         if kind == list[Fields]:
-            return _decode_counting_keys(value, list[dict[Hashable, Raw]], _MEMBERS_AN_ENTRY * MOST_VALUES)
+            return _decode_counting_keys(value, list[dict[Hashable, Raw]], _MOST_MEMBERS_IN_LIST)
     elif kind not in (str, int, float, bool, list[Raw], list[Fields]) and has_many_values(value):
         raise TooManyValues
     return msgspec.json.decode(value, type=kind)
@@ -130,14 +137,16 @@ def as_object(value: Raw | bytes | None) -> Fields | None:
     if value is None:
         return None
     try:
-        return _members(value)
+        return _decode_fields(value) if len(value) <= SHORT else _counted_members(value)
     except UNREADABLE:
         return None
 
 
 def members_of(value: Raw) -> Fields:
     """The members of `value`, or none if it is not an object. Raises if it is nested too deeply to read."""
-    return _members(value) if value and memoryview(value)[0] in b"{" else {}
+    if not value or memoryview(value)[0] not in b"{":
+        return {}
+    return _decode_fields(value) if len(value) <= SHORT else _counted_members(value)
 
 
 def member(parent: Fields, key: str) -> Fields:
@@ -165,7 +174,7 @@ def read(parent: Fields, key: str, kind: type[T]) -> T | None:
     if (value := parent.get(key)) is None:
         return None
     try:
-        return msgspec.json.decode(value, type=kind) if len(value) <= SHORT else _read_long(value, kind)
+        return msgspec.json.decode(value, type=kind) if len(value) <= _SHORT_LIST else _read_long(value, kind)
     except UNREADABLE:
         return None
 
@@ -202,20 +211,28 @@ def with_meta(parent: Fields, meta: Fields) -> Fields:
     return parent | {"_meta": raw(meta)} if meta else without(parent, "_meta")
 
 
+def text_pieces(string: Raw) -> Iterator[str]:
+    """Decode a JSON string a piece at a time. A `str` takes four bytes a character if it holds one emoji."""
+    rest = memoryview(string)[1:-1]
+    while rest:
+        for size in range(PIECE, PIECE - PAIR_BYTES, -1):
+            with suppress(ValueError):  # the cut was inside a character or an escape
+                piece = _decode_any(b'"%s"' % rest[:size])
+                break
+        else:
+            raise msgspec.DecodeError("a string is malformed")
+        yield piece
+        rest = rest[size:]
+
+
 def canonical(value: object) -> bytes:
     """The same bytes for the same JSON, whatever its spacing, escapes and key order.
 
-    In JSON of very many values, whatever is undecoded keeps its escapes and key order.
+    In long JSON, which would be costly to decode, what is undecoded keeps its escapes and key order.
     """
-    text = encode(value)
-    if not has_many_values(text):
-        return exactly_canonical(text)
-    del text
-    return compact(value)
-
-
-def exactly_canonical(text: bytes) -> bytes:
-    """The canonical form of any JSON, at the cost of decoding all of it."""
+    if len(text := encode(value)) > SHORT:
+        del text
+        return compact(value)
     try:
         return _encode_sorted(_decode_any(text))
     except UNREADABLE:
@@ -229,3 +246,34 @@ def compact(value: object) -> bytes:
         return msgspec.json.format(text, indent=-1)
     except UNREADABLE:
         return text
+
+
+def exact_digest(text: bytes) -> bytes:
+    """The SHA-256 of JSON in its canonical form, at any length. It is costly if `has_many_values`."""
+    digest, depth = hashlib.sha256(), 0 if has_many_values(text) else _STREAMED_DEPTH
+    try:
+        for piece in _canonical_pieces(msgspec.json.decode(text, type=Raw), depth):
+            digest.update(piece)
+    except UNREADABLE:
+        return hashlib.sha256(text).digest()
+    return digest.digest()
+
+
+def _canonical_pieces(value: Raw, depth: int) -> Iterator[bytes]:
+    """The canonical form in pieces, so that a long string within `depth` levels is never decoded whole."""
+    mark = bytes(memoryview(value)[:1])
+    if len(value) <= PIECE or not depth or mark not in b'"[{':
+        yield _encode_sorted(_decode_any(value))
+        return
+    yield mark
+    if mark == b'"':
+        yield from (encode(piece)[1:-1] for piece in text_pieces(value))
+    elif mark == b"[":
+        for index, item in enumerate(msgspec.json.decode(value, type=list[Raw])):
+            yield b"," if index else b""
+            yield from _canonical_pieces(item, depth - 1)
+    else:
+        for index, (key, item) in enumerate(sorted(_decode_fields(value).items())):
+            yield (b",%s:" if index else b"%s:") % encode(key)
+            yield from _canonical_pieces(item, depth - 1)
+    yield {b"[": b"]", b"{": b"}"}.get(mark, mark)

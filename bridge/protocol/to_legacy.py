@@ -1,5 +1,6 @@
 """Messages, as a peer of an older revision must see them: mostly a server's, but also a client's answers."""
 
+import heapq
 import re
 from contextlib import suppress
 
@@ -10,19 +11,22 @@ from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.questions import SAMPLE, Question
 from bridge.protocol.raw_json import (
+    MOST_ENTRIES,
     MOST_VALUES,
     NULL,
-    SHORT,
     Fields,
     TooManyValues,
-    canonical,
+    compact,
     encode,
+    exact_digest,
     fields,
+    has_many_values,
     member,
     opens_with,
     pick,
     raw,
     read,
+    text_pieces,
     with_meta,
     without,
 )
@@ -75,7 +79,8 @@ def with_known_content(method: str, result: Fields, client: Revision) -> Fields:
         return _with_messages(result, client)
     if method != "tools/call" or client.content_types == CONTENT_TYPES:
         return result
-    if len(content := result.get("content", NULL)) > SHORT and not _names_newer_type(content, client):
+    # Long content that needs no change is not taken apart, so it may have any number of blocks.
+    if len(content := result.get("content", NULL)) > MOST_ENTRIES and not _names_newer_type(content, client):
         return result
     blocks = read(result, "content", list[Raw])
     return result | fields(content=[_block(block, client) for block in blocks]) if blocks else result
@@ -176,8 +181,8 @@ def _with_output_as_text(result: Fields, structured: Raw | None, server: Revisio
         return result
     try:
         blocks = read(result, "content", list[Raw]) or []
-    except TooManyValues:  # a server that gives each item of its output as a block has repeated it
-        return result
+    except TooManyValues:  # too many to compare, so it is added without taking them apart
+        return result | {"content": Raw(b"%s,%s]" % (memoryview(content)[:-1], _as_text(structured)))}
     if _repeats(blocks, structured):
         return result
     return result | fields(content=[*blocks, _as_text(structured)])
@@ -185,9 +190,17 @@ def _with_output_as_text(result: Fields, structured: Raw | None, server: Revisio
 
 def _repeats(blocks: list[Raw], structured: Raw) -> bool:
     """Whether one of the longest blocks has `structured` as its text. To compare them all could take long."""
-    longest = sorted(blocks, key=len, reverse=True)[:_MOST_COMPARED]
-    texts = [Raw(text.encode()) for block in longest if (text := _string_in(block, "text"))]
-    return bool(texts) and (structured in texts or canonical(structured) in map(canonical, texts))
+    strings = (pick(block, "text") for block in heapq.nlargest(_MOST_COMPARED, blocks, key=len))
+    texts = [
+        b"".join(map(str.encode, text_pieces(each))) for each in strings if each and opens_with(each, b'"')
+    ]
+    if not texts:
+        return False
+    if has_many_values(structured):
+        return compact(structured) in (compact(Raw(text)) for text in texts if text)
+    return exact_digest(bytes(structured)) in (
+        exact_digest(text) for text in texts if text and not has_many_values(text)
+    )
 
 
 def _with_messages(holder: Fields, client: Revision) -> Fields:

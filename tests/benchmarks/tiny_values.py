@@ -39,6 +39,10 @@ SHAPES = {
     "objects": array(b'{"a":null}'),
     "keys": lambda size: b"{" + b",".join(b'"%06x":0' % n for n in range(size // 11)) + b"}",
     "nested": array(b"[" * 200 + b"]" * 200),
+    # As many entries as the bridge will take apart, each with something to translate.
+    "entries": lambda size: array(
+        b'{"type":"resource_link","title":null,"name":"%s"}' % (b"a" * (size // 24_000 - 48))
+    )(size),
     "escapes": lambda size: b'"' + rb"\\,\ud83d\"" * (size // 11) + b'"',
     "emoji": lambda size: b'"' + b"a," * (size // 2) + '😀"'.encode(),
 }
@@ -62,6 +66,9 @@ PARTS = {
     "schema": ("tools/list", {}, {"tools": [TOOL]}),
     "batch": ("tools/call", CALL, None),
 }
+# The eras of client and server. By default each part is measured in the one that translates it most.
+PAIRINGS = [("modern", "legacy"), ("legacy", "modern"), ("modern", "modern"), ("legacy", "legacy")]
+COSTLIER_FOR_LEGACY = ("capabilities", "structured", "content", "schema")
 
 
 class Trial:
@@ -180,15 +187,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--megabytes", type=int, default=10)
-    parser.add_argument("--all-pairings", action="store_true", help="also clients and servers of one era")
+    parser.add_argument("--all-pairings", action="store_true", help="all four, for each part")
     parser.add_argument("--seconds", type=float, default=120, help="after which no further row is begun")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
     values = [make(options.megabytes * 10**6) for make in SHAPES.values()]
-    pairings = [("modern", "legacy"), ("legacy", "modern")]
-    pairings += [("modern", "modern"), ("legacy", "legacy")] if options.all_pairings else []
+    rows = [
+        (part, pairing)
+        for part in options.parts or PARTS
+        for pairing in (PAIRINGS if options.all_pairings else [PAIRINGS[part in COSTLIER_FOR_LEGACY]])
+    ]
     print(f"{'part':13}{'client':7}{'server':7}", *(f"{shape:>11} " for shape in SHAPES))
-    for pairing, part in itertools.product(pairings, options.parts or PARTS):
+    for part, pairing in rows:
         if time.monotonic() > deadline:
             sys.exit("Out of time. Name fewer parts, or raise --seconds.")
         print(f"{part:13}{pairing[0]:7}{pairing[1]:7}", *row(part, pairing, values), flush=True)

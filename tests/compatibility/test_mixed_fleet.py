@@ -1,12 +1,14 @@
 """A replica of this version and one of a release understand each other."""
 
 import base64
+import hashlib
 import hmac
 
 import msgspec
 import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from bridge.core.tokens import Sealer
 from tests.compatibility import issued, surface
 from tests.compatibility.workspace import call
 from tests.support.clients.modern import accept
@@ -84,9 +86,14 @@ async def test_an_older_replicas_forwarded_request_is_served_unless_it_deleted_t
     assert (await forwarded("deleted session")).status == 404
 
 
+def secret_of(release):
+    [secret] = [line for line in (release / "state/secret").read_bytes().splitlines() if line[:1] != b"#"]
+    return secret
+
+
 def claims(release, purpose, token):
     """Open a token as format 1 prescribes. The bridge's own code would change along with the format."""
-    [secret] = [line for line in (release / "state/secret").read_bytes().splitlines() if line[:1] != b"#"]
+    secret = secret_of(release)
     data = base64.urlsafe_b64decode(token.removeprefix("mcp-bridge:") + "==")
     assert data[:4] == b"\x01" + hmac.digest(secret, b"label", "sha256")[:3]
     key = hmac.digest(secret, data[:22] + purpose.encode(), "sha256")
@@ -131,3 +138,23 @@ async def test_an_older_replica_can_read_this_versions_hop_header_and_directory(
     for key in held:
         run, token = new["directory"][key].split(" ")
         assert claims(release, "directory", token)[:2] == [bytes.fromhex(run), "unix:first.sock"]
+
+
+async def test_a_request_state_for_a_large_call_works_in_both_directions(release, workspace):
+    """Release 0.1.0 decodes all of a call to bind a `requestState` to it. This version may not."""
+    old = claims(release, "requestState", workspace.restore("bridge.json")["tokens"]["round of modern"])
+    client = workspace.serve("bridge.toml").modern("modern")
+    many_values, long_text = {"z": [{"b": 1, "a": "é"}] * 40_000}, {"text": "é😀\n" * 50_000}
+
+    async def assert_opens(token, arguments):
+        reply = await call(client, "ask", arguments, requestState=token, inputResponses={"name": accept()})
+        assert reply.result["structuredContent"]["requestState"] == "the server's state"
+
+    for arguments in many_values, long_text:
+        bound = ["modern", "alice", "tools/call", {"name": "ask", "arguments": arguments}]
+        old[4] = hashlib.sha256(msgspec.json.encode(bound, order="sorted")).digest()
+        await assert_opens(Sealer([secret_of(release)]).seal("requestState", old), arguments)
+
+    token = (await call(client, "ask", many_values)).result["requestState"]
+    assert claims(release, "requestState", token)[3] == "legacy"  # so an older replica forwards it unchecked
+    await assert_opens(token, many_values)

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import hashlib
 import ipaddress
 import itertools
 import json
@@ -13,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from bridge.auth.origin import OriginGuard
 from bridge.cli.diff.schemas import schema_changes
@@ -21,7 +22,7 @@ from bridge.config.load import load
 from bridge.core.errors import ConfigError
 from bridge.core.tokens import Sealer
 from bridge.http.exchange import Exchange, HttpError
-from bridge.protocol import headers, jsonrpc
+from bridge.protocol import headers, jsonrpc, raw_json
 from bridge.protocol.envelope import is_modern, open_envelope
 from bridge.protocol.framing import EDGE, EventReader, LineReader, Oversized
 from bridge.protocol.raw_json import as_object, encode, value_of
@@ -91,6 +92,15 @@ def identify(data):
         return
     if found:
         assert ("id", found[1]) in members
+
+
+@target(*_MESSAGES, r'{"b":["\\\",[{",{}],"a":"é😀\ud83d\ude00\u00e9\n and a longer text", "a":[1.0e1, "x"]}')
+def in_pieces(data):
+    """Working on JSON in pieces gives what working on it whole does."""
+    text = data.decode(errors="replace").encode()
+    whole = jsonrpc.from_server(data), hashlib.sha256(raw_json.canonical(Raw(text))).digest()
+    with mock.patch.object(raw_json, "PIECE", 13), mock.patch.object(jsonrpc, "PIECE", 13):
+        assert (jsonrpc.from_server(data), raw_json.exact_digest(text)) == whole
 
 
 def _split(data):

@@ -14,7 +14,7 @@ from bridge.protocol.raw_json import (
     as_object,
     compact,
     encode,
-    exactly_canonical,
+    exact_digest,
     has_many_values,
 )
 
@@ -57,7 +57,7 @@ class RequestStateSealer:
         """
         text = encode(self._bound(call, call.params))
         if always_exact or not has_many_values(text):
-            return hashlib.sha256(exactly_canonical(text)).digest(), True
+            return exact_digest(text), True
         del text
         params: dict[str, object] = {**call.params}
         with suppress(TooManyValues):
