@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -174,7 +175,7 @@ def filled(message, value):
 def row(part, pairing, values):
     cells = []
     while len(cells) < len(values):
-        with scratch(Site) as site:
+        with scratch(lambda serve, directory: Site(partial(serve, fork=True), directory)) as site:
             trial = Trial(site, *pairing)
             for value in values[len(cells) :]:
                 cells.append(trial.measure(part, value))
