@@ -18,7 +18,7 @@ from bridge.cli.probe import ProbeResult, probe_all, probe_both_eras
 from bridge.config.validate import caller_lists
 from bridge.core.errors import ConfigError
 from bridge.core.net import seems_local
-from bridge.core.settings import ServerSettings, Settings
+from bridge.core.settings import Auth, ServerSettings, Settings
 from bridge.core.state_dir import load_secrets
 from bridge.daemon.policy import check_exposure, tls_context
 from bridge.protocol import handles
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         results = {name: ProbeResult(failure=why_unusable(server)) for name, server in servers.items()}
     else:
         results = probe_all(servers, ["tools/list"], probe_both_eras)
-    rows = [_row(name, servers[name], found) for name, found in results.items()]
+    rows = [_row(name, servers[name], found, settings.auth) for name, found in results.items()]
     ok = all(row.ok for row in rows)
     if arguments.json:
         print(json.dumps({"ok": ok, "servers": [structs.asdict(row) for row in rows]}, indent=2))
@@ -122,7 +122,21 @@ def _settings_conflict(server: ServerSettings, tools: list[Fields], legacy: bool
     return None
 
 
-def _warnings(server: ServerSettings, found: ProbeResult) -> Iterator[str]:
+def _why_shared(server: ServerSettings, auth: Auth) -> str | None:
+    """What puts the calls of different people on one upstream session, if anything does."""
+    if server.sessions == "single":
+        return 'sessions = "single"'
+    if not server.isolate_callers:
+        return "isolate_callers = false"
+    return None if auth.identifies and not auth.anonymous else "anonymous clients count as one caller"
+
+
+def _warnings(server: ServerSettings, found: ProbeResult, auth: Auth) -> Iterator[str]:
+    if server.lease == "turn" and server.era != "modern" and (why := _why_shared(server, auth)):
+        yield (
+            f'It has lease = "turn" on sessions that people share ({why}). If a tool stops waiting for an '
+            "answer by a timeout of its own and then asks again, that question may reach another person."
+        )
     if found.stderr and (advice := advice_on_variables(server, found.stderr)):
         yield advice
     if found.both and server.era == "auto" and server.sessions != "single":
@@ -132,7 +146,7 @@ def _warnings(server: ServerSettings, found: ProbeResult) -> Iterator[str]:
             yield f"Strict clients would refuse its whole list for the tool {tool[:128]!r}: {fault}."
 
 
-def _row(name: str, server: ServerSettings, found: ProbeResult) -> _Row:
+def _row(name: str, server: ServerSettings, found: ProbeResult, auth: Auth) -> _Row:
     revision = found.description.revision if found.description else None
     era = revision.era if revision else None
     tools = len(found.lists["tools/list"]) if "tools/list" in found.lists else None
@@ -150,7 +164,7 @@ def _row(name: str, server: ServerSettings, found: ProbeResult) -> _Row:
         problem,
         found.stderr,
         found.both,
-        list(_warnings(server, found)),
+        list(_warnings(server, found, auth)),
     )
 
 

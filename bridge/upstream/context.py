@@ -54,7 +54,10 @@ class UpstreamContext:
         self.interactive = (
             file.findings.interactive if settings.interactive == "auto" else settings.interactive
         )
+        self.takes_turns = settings.lease == "turn"  # until the server shows that its calls cannot
         self.eras = KnownEras(settings, connector.dialects, file)
+        self.sessionless_server: ServerDescription | None = None  # a modern URL, at its latest handshake
+        self.list_watchers = 0  # how many modern sessions listen for changes, for the list cache
         self.list_changes: Counter[str] = Counter()  # by capability
         self._file = file
         self._warned: set[str] = set()
@@ -93,6 +96,13 @@ class UpstreamContext:
             self.log.info("the server asks questions, so each askable call now leases a session")
             self._file.findings.interactive = True
             self._file.save()
+
+    def stop_taking_turns(self) -> None:
+        self.takes_turns = False
+        self.warn_once(
+            'the server asked while no call was running, so it is back on lease = "call"',
+            'A call that waits for an answer must ask nothing more. Remove lease = "turn" for this server.',
+        )
 
     def warn_once(self, event: str, advice: str) -> None:
         if event not in self._warned:

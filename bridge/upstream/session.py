@@ -18,6 +18,7 @@ it. If such a session leaves OPEN and its client did not ask for that, `report_l
 One task, in `run_deadlines`, applies every deadline. All else is done at once, by whoever causes it.
 """
 
+import itertools
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -55,7 +56,7 @@ from bridge.upstream.users import Users
 
 # Seconds for which a cancelled call may keep a lease that makes other calls wait.
 _CANCEL_GRACE = 2
-_STATEFUL_CANCEL_GRACE = 10
+STATEFUL_CANCEL_GRACE = 10
 # Seconds for which one that gets no reply counts against `max_concurrent_calls`. Many servers never reply.
 CANCELLED_CALL_COUNTS_FOR = 10
 _LOST_GRACE = 2  # seconds for the requests on a lost session to be refused
@@ -86,7 +87,7 @@ _TRANSITIONS: dict[SessionState, dict[str, SessionState]] = {
 class Observer(Protocol):
     """What an upstream session tells its pool."""
 
-    def on_free(self) -> None:
+    def on_free(self, session: "UpstreamSession") -> None:
         """A session may now take a call that it could not before."""
 
     def on_retired(self, session: "UpstreamSession") -> None:
@@ -108,6 +109,7 @@ class Opened(Struct, frozen=True):
     description: ServerDescription
     observer: Observer
     nursery: trio.Nursery  # for tasks that end with the session
+    is_borrowed: bool = False  # there was no handshake: the description is from another session's
 
 
 class CacheTerms(Struct, frozen=True):
@@ -132,7 +134,7 @@ class UpstreamSession(ABC):
         self.description = opened.description
         self.subscriptions = subscriptions
         self.catalog = ToolCatalog(opened.connection, opened.context, opened.description.era)
-        self.leases = LeaseTable()
+        self.leases = LeaseTable(passes_tokens=bool(opened.key.client_session))
         self.users = Users()
         self.opened_at = self.last_used = trio.current_time()
         self.kept_until = 0.0  # it stays open until then, however idle it is
@@ -186,12 +188,16 @@ class UpstreamSession(ABC):
     def subscriber_for(self, wanted: Filter, sink: Sink) -> Subscriber:
         return Subscriber(wanted.supported_by(self.description), sink)
 
-    def _cancel_wait(self) -> float:
-        """For how long a cancelled call that gets no reply counts as running."""
+    def _cancel_wait(self, lease: Lease) -> float:
+        """For how long a cancelled call may go without a reply, before `_on_cancel_overdue`."""
         return self._settings.call_timeout
 
     def _on_cancel_overdue(self, lease: Lease) -> None:
         self._forget(lease)
+
+    def _on_free(self) -> None:
+        """A call has stopped running here, so that another may be able to."""
+        self._observer.on_free(self)
 
     def _on_left_pool(self, loss: Loss | None) -> None:
         """The session has just left the state OPEN. `loss` is None if its client asked for that."""
@@ -227,7 +233,8 @@ class UpstreamSession(ABC):
         if (most := self._settings.max_concurrent_calls) is None:
             return True
         cutoff = trio.current_time() - CANCELLED_CALL_COUNTS_FOR
-        cancelled = sum(lease.since > cutoff for lease in self.leases.cancelled.values())
+        newest = itertools.islice(reversed(self.leases.cancelled.values()), most)
+        cancelled = sum(lease.since > cutoff for lease in newest)
         return self.leases.working + cancelled < most
 
     @property
@@ -321,7 +328,7 @@ class UpstreamSession(ABC):
         idle_at = max(self.last_used + self._settings.idle_timeout, self._awaited_until)
         deadlines = [idle_at]
         for lease in list(self.leases.cancelled.values()):
-            if now < (due := lease.since + self._cancel_wait()):
+            if now < (due := lease.since + self._cancel_wait(lease)):
                 deadlines.append(due)
             else:
                 self._on_cancel_overdue(lease)
@@ -335,19 +342,19 @@ class UpstreamSession(ABC):
 
     @property
     def _cancel_grace(self) -> float:
-        return _STATEFUL_CANCEL_GRACE if self._settings.keeps_state else _CANCEL_GRACE
+        return STATEFUL_CANCEL_GRACE if self._settings.keeps_state else _CANCEL_GRACE
 
     # Calls
 
     def send(
         self, lease: Lease, method: str, params: Fields, headers: Mapping[str, str] = {}
     ) -> PendingRequest:
-        lease.pending = self.connection.start(method, params, headers)
+        self.leases.note_sent(lease, pending := self.connection.start(method, params, headers))
         lease.requests += 1
         lease.sent_at = lease.sent_at or trio.current_time()
         if lease.does_work:
             self.last_worked = lease.sent_at
-        return lease.pending
+        return pending
 
     def _state_used_by(self, lease: Lease) -> HeldState | None:
         return self._held if lease.does_work else None
@@ -383,7 +390,7 @@ class UpstreamSession(ABC):
         self._close_questions(lease)  # after the cancel, so that the tool does not go on with this answer
         if not self.is_open:
             self.review()
-        self._observer.on_free()
+        self._on_free()
 
     def _cancel(self, lease: Lease, pending: PendingRequest) -> None:
         if lease.does_work and not self.connection.transport.cancels_by_closing:
@@ -400,7 +407,9 @@ class UpstreamSession(ABC):
         elif len(self.leases.cancelled) > limits.CANCELLED_LEASES:
             # The oldest lease is dropped, though its call may yet ask. The second oldest stands in for it:
             # its reply is ignored, so it remains a possible owner until its deadline.
-            oldest, second, *_ = self.leases.cancelled.values()
+            oldest, second = itertools.islice(self.leases.cancelled.values(), 2)
+            if second.client != oldest.client:
+                second.client = None
             self._forget(oldest)
             assert second.pending
             self.connection.forget(second.pending)
@@ -414,11 +423,12 @@ class UpstreamSession(ABC):
         assert lease.pending
         self.connection.forget(lease.pending)
         self.leases.end(lease)
-        self._observer.on_free()
+        self._on_free()
 
     # What the connection reports
 
     def on_settled(self, pending: PendingRequest) -> None:
+        self.leases.note_settled(pending)
         if lease := self.leases.cancelled.get(pending.id):
             if lease.running and lease.task_id is not None:
                 self._cancel_task(lease.task_id)  # the server made a task of the call after all
@@ -426,9 +436,12 @@ class UpstreamSession(ABC):
                 self._forget(lease)
 
     def on_held_back(self, seconds: float, via_request: int | None) -> None:
-        for lease in self.leases.live.values():
-            if via_request is None or (lease.pending and lease.pending.id == via_request):
-                lease.clock.deadline += seconds  # the wait is the bridge's doing, so it is no timeout
+        # The wait is the bridge's doing, so it is no timeout. A parked call's clock stands still anyway.
+        if via_request is None:
+            for each in self.leases.active:
+                each.clock.deadline += seconds
+        elif lease := self.leases.by_request(via_request):
+            lease.clock.deadline += seconds
 
     def on_expired(self) -> None:
         if self._advance("lose", "forgotten"):

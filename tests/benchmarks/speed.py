@@ -10,7 +10,8 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import tomli_w
@@ -48,7 +49,7 @@ class Bench:
 
     def configured(self, servers, callers, **keys):
         """Its load goes round every caller of every server."""
-        table = {"command": ECHO[0], "args": ECHO[1:], **keys}
+        table = keys if "url" in keys else {"command": ECHO[0], "args": ECHO[1:], **keys}
         config = {
             "servers": {f"s{n}": table for n in range(servers)},
             "auth": {"tokens": {f"c{n}": f"t{n}" for n in range(callers)}},
@@ -170,17 +171,28 @@ def listeners(bench, count=2000):
 
 
 def scale(bench):
-    def parking(count):
-        proxy = bench.configured(1, 1, interactive=True, max_sessions=count + 1)
-        wire = Wire(proxy.clients[0])
-        assert all("requestState" in wire.post(tool_call(wire.client, "ask"))["result"] for _ in range(count))
+    def parking(count, **keys):
+        proxy = bench.configured(1, 1, interactive=True, **keys)
+        [client] = proxy.clients
+
+        def park(_):
+            with closing(Wire(client)) as wire:
+                assert "requestState" in wire.post(tool_call(client, "ask"))["result"]
+
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(park, range(count)))
         return proxy
 
-    compare({f"{count} servers": bench.configured(count, 1) for count in (5, 50)}, latency=False)
-    compare(
-        {f"{count} callers": bench.configured(1, count, max_sessions=64) for count in (5, 50)}, latency=False
-    )
-    compare({f"{count} parked calls": parking(count) for count in (10, 100)}, latency=False)
+    def between(label, counts, make):
+        compare({f"{count:,} {label}": make(count) for count in counts}, latency=False)
+
+    url = bench.start(lambda port: [*ECHO, port, "modern"]).root + "/mcp"
+    between("servers", (5, 50), lambda n: bench.configured(n, 1))
+    between("callers, a process each", (5, 50), lambda n: bench.configured(1, n, max_sessions=64))
+    between("callers of one process", (10, 1000), lambda n: bench.configured(1, n, sessions="single"))
+    between("callers of a modern URL", (10, 1000), lambda n: bench.configured(1, n, url=url))
+    between("parked calls, a process each", (10, 100), lambda n: parking(n, max_sessions=n + 1))
+    between("parked calls on one process", (10, 1000), lambda n: parking(n, sessions="single", lease="turn"))
 
 
 if __name__ == "__main__":

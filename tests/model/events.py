@@ -42,6 +42,15 @@ EVENTS = {
     "cancelled call answered",
     "cancelled call never answered",
     "session reused after a cancel",
+    # Turns
+    *(f"{mode}, in turns" for mode in _MODES),
+    "call runs while another waits",
+    "several calls wait on one session",
+    "answer delivered while another call waits",
+    "answer delivered out of turn",
+    "question withdrawn while another call runs",
+    "waiting call cancelled while others wait",
+    "question refused in an overlap",
     # Sessions
     "calls side by side",
     "max_sessions reached",

@@ -85,8 +85,10 @@ class Attempt:
     process: object = None  # It was written to this one.
     reply: dict | None = None  # The server's `result` or `error`, under that key.
     over_at: float | None = None  # The bridge read the reply then, or wrote a cancel.
+    reply_read_at: float | None = None  # by the bridge, even after a cancel
     leaves_at: float = math.inf  # Its modern client disconnects then, if it is still waiting.
     cancelled: bool = False
+    out_of_turn: bool = False  # It has had a good reason to run beside another call that takes turns.
     said_not_run: bool = False
 
 

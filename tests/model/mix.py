@@ -13,6 +13,7 @@ class Mix:
     legacy_clients: float  # the chance that a client is legacy
     modern_servers: float  # the chance that a side is modern
     modes: tuple
+    turns: float  # the chance that a side has `lease = "turn"`
     rolls_out: bool
     mishaps: float  # the chance that a start or a call goes wrong
     fickleness: float  # the chance that a client does not simply wait for a response
@@ -35,6 +36,7 @@ def draw(seed, rng):
         legacy_clients=rng.choice([0.15, 0.3, 0.6]),
         modern_servers=rng.choice([0, 0.5, 0.5, 1]),
         modes=("pooled", "pooled", "sticky", "single"),
+        turns=0.3,
         rolls_out=rng.random() < 0.7,
         mishaps=rng.choice([0, 0.03, 0.15]),
         fickleness=rng.choice([0.1, 0.2, 0.5]),
@@ -48,10 +50,15 @@ def draw(seed, rng):
     )
     parking = replace(mix, legacy_clients=0, modern_servers=0, rolls_out=False)
     match seed % 10:
-        case 0 | 3 | 6:  # Only modern clients and legacy servers, so that every call may lease and park.
-            return parking, timeouts
+        case 0 | 3:  # Only modern clients and legacy servers, so that every call may lease and park.
+            return replace(parking, turns=0), timeouts
+        case 6 | 7:  # Many calls of one caller take turns on few sessions.
+            crowd = replace(parking, callers=mix.callers[:1], profiles=_PROFILES[:1], legacy_clients=0.15)
+            return replace(crowd, turns=1, pace=min(mix.pace, 1)), timeouts
         case 9:  # Calls stay parked in a full pool for long enough to be reclaimed.
-            return replace(parking, callers=_CALLERS, modes=("pooled",)), replace(timeouts, answer=90)
+            return replace(parking, callers=_CALLERS, modes=("pooled",), turns=0.1), replace(
+                timeouts, answer=90
+            )
         case 1:  # The bridge itself retries rounds, while their servers fail or are rolled out.
             return replace(mix, legacy_clients=0.8, modern_servers=1, rolls_out=True, mishaps=0.15), timeouts
     return mix, timeouts

@@ -20,6 +20,7 @@ class Side:
     era_is_given: bool  # Otherwise the bridge must find it.
     feigns_modern: bool  # It is legacy, but a process that is probed says yes, and then refuses each call.
     sessions: str
+    lease: str
     interactive: object
     max_sessions: int
     timeouts: Timeouts = field(repr=False)
@@ -102,6 +103,7 @@ class Operator:
             era_is_given=rng.random() < 0.2,
             feigns_modern=era == "legacy" and rng.random() < 0.2,
             sessions=rng.choice(self._mix.modes),
+            lease="turn" if rng.random() < self._mix.turns else "call",
             interactive=rng.choice([True, "auto"]),
             max_sessions=rng.choice([1, 2, 2, 3, 8]),
             timeouts=self._timeouts,
@@ -109,4 +111,6 @@ class Operator:
         sides.append(side)
         mode = f"interactive {side.interactive}" if era == "legacy" else "modern server"
         self._history.note(f"{side.sessions}, {mode}", side)
+        if era == "legacy" and side.lease == "turn":
+            self._history.note(f"{side.sessions}, in turns")
         return side

@@ -10,6 +10,8 @@ from bridge.routing.follow_ups import FollowUps
 from bridge.routing.rollout import Rollout
 from bridge.upstream.connection import Connection
 from bridge.upstream.era_recovery import EraRecovery
+from bridge.upstream.legacy.question_router import QuestionRouter
+from bridge.upstream.legacy.turns import Turns
 from bridge.upstream.modern.call import ModernCall
 from bridge.upstream.pool.key import Offers
 from bridge.upstream.pool.lease import LeaseTable
@@ -35,10 +37,34 @@ def forget_cancelled_calls(monkeypatch):
 
 
 def guess_owners(monkeypatch):
-    def oldest(leases, params, via_request):
-        return next((lease for lease in leases if lease.may_ask and lease.running), None)
+    def oldest(leases, params, via_request, may_be_waiting=True):
+        unfinished = [*leases.live.values(), *leases.cancelled.values()]
+        return next((lease for lease in unfinished if lease.may_ask and lease.running), None)
 
     monkeypatch.setattr(LeaseTable, "owner", oldest)
+
+
+def answer_out_of_turn(monkeypatch):
+    async def at_once(turns, lease):
+        pass
+
+    monkeypatch.setattr(Turns, "wait_to_answer", at_once)
+
+
+def answer_without_taking_the_turn(monkeypatch):
+    answer_out_of_turn(monkeypatch)
+    monkeypatch.setattr(Turns, "wake", lambda turns, lease: None)
+
+
+def overlook_withdrawals(monkeypatch):
+    real = QuestionRouter.on_cancelled
+
+    def unnoticed(router, notification):
+        turns, router.turns = router.turns, None
+        real(router, notification)
+        router.turns = turns
+
+    monkeypatch.setattr(QuestionRouter, "on_cancelled", unnoticed)
 
 
 def share_legacy_clients_sessions(monkeypatch):

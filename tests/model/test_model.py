@@ -61,6 +61,21 @@ def test_the_model_fails_if_an_uncertain_owner_is_guessed(monkeypatch):
     assert is_noticed(Promise.OWN_CALL)
 
 
+def test_the_model_fails_if_an_answer_does_not_wait_for_its_turn(monkeypatch):
+    sabotage.answer_out_of_turn(monkeypatch)
+    assert is_noticed(Promise.LEASED)
+
+
+def test_the_model_fails_if_an_answered_call_still_counts_as_waiting(monkeypatch):
+    sabotage.answer_without_taking_the_turn(monkeypatch)
+    assert is_noticed(Promise.OWN_CALL)
+
+
+def test_the_model_fails_if_a_call_that_withdraws_its_question_still_counts_as_waiting(monkeypatch):
+    sabotage.overlook_withdrawals(monkeypatch)
+    assert is_noticed(Promise.OWN_CALL)
+
+
 def test_the_model_fails_if_two_legacy_clients_share_an_upstream_session(monkeypatch):
     sabotage.share_legacy_clients_sessions(monkeypatch)
     assert is_noticed(Promise.OWN_SESSION)

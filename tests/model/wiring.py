@@ -92,6 +92,7 @@ def _table_of(side, rollout):
         env={"SIDE": str(side.number)},
         era=side.era if side.era_is_given else "auto",
         sessions=side.sessions,
+        lease=side.lease,
         interactive=side.interactive,
         max_sessions=side.max_sessions,
         start_timeout=5,

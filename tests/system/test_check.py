@@ -97,3 +97,15 @@ def test_check_names_a_tool_for_which_strict_clients_drop_the_list(site):
     )
     checked = run("check", "--config", site.write())
     assert (checked.returncode, "'untyped'" in checked.stdout, "good" in checked.stdout) == (0, True, False)
+
+
+@pytest.mark.parametrize("auth", [{}, {"tokens": {"ada": "ada"}}], ids=["anonymous", "named"])
+def test_check_warns_of_turns_where_people_share_a_session(site, auth):
+    site.add("one", {"lease": "turn", "sessions": "single"})
+    site.add("mixed", {"lease": "turn", "isolate_callers": False})
+    site.add("each", {"lease": "turn"})
+    site.add("calls", {"sessions": "single"})
+    site.config["auth"] = auth
+    checked = run("check", "--offline", "--config", site.write())
+    warned = [line.partition(":")[0] for line in checked.stdout.splitlines() if "another person" in line]
+    assert (checked.returncode, warned) == (0, ["one", "mixed"] if auth else ["one", "mixed", "each"])

@@ -15,6 +15,7 @@ from bridge.protocol.questions import ANSWERS, Question, unanswered
 from bridge.protocol.raw_json import as_object
 from bridge.upstream.connection import Connection
 from bridge.upstream.context import UpstreamContext
+from bridge.upstream.legacy.turns import Turns
 from bridge.upstream.pool.lease import Lease
 
 _START_UP = 1.0  # seconds in which a `roots/list` is taken to be part of starting
@@ -43,6 +44,8 @@ class QuestionRouter:
         self.roots_asked = trio.Event()
         self.roots_answered = trio.Event()
         self.on_roots_given: Callable[[], None] = lambda: None  # a client has answered `roots/list`
+        self.on_all_closed: Callable[[], None] = lambda: None  # the last open question has had its end
+        self.turns: Turns | None = None  # a shared session sets this
         self._start_up_ends = float("inf")
         self._server: ServerDescription | None = None  # until the handshake is over
         self._context = context
@@ -51,9 +54,14 @@ class QuestionRouter:
         self._connection = connection
         self._nursery = nursery
         self._open: dict[Id, _OpenQuestion] = {}
+        self._by_owner: dict[Lease | None, dict[Id, _OpenQuestion]] = {}
+        self._latest_asked: trio.Event | None = None
 
     def __len__(self) -> int:
         return len(self._open)
+
+    def __contains__(self, id: Id) -> bool:
+        return id in self._open
 
     def session_began(self, server: ServerDescription) -> None:
         self._server = server
@@ -75,8 +83,11 @@ class QuestionRouter:
         if reply is not None:
             self._connection.respond(request.id, reply)
         else:
-            before = next(reversed(self._open.values()), None)
             self._open[request.id] = entry = _OpenQuestion(question, owner, trio.CancelScope(), trio.Event())
+            self._by_owner.setdefault(owner, {})[request.id] = entry
+            if self.turns and owner:
+                self.turns.note_question(owner, question.method)
+            before, self._latest_asked = self._latest_asked, entry.asked
             self._nursery.start_soon(self._relay, request.id, entry, before)
 
     def _own_answer(self, question: Question, owner: Lease | None) -> Reply | None:
@@ -89,7 +100,9 @@ class QuestionRouter:
             return Reply(as_object(self._profile.roots) or {})
         if needs == ROOTS and context.settings.roots == "none":
             context.warn_once("refused roots/list", 'roots is "none"; set it to directories or "upfront"')
-        if len(self._open) >= limits.OPEN_QUESTIONS:
+        # On a client's own session a question may outlive its call, so there they are counted together.
+        others = self._open if self._client_session else self._by_owner.get(owner, ())
+        if len(others) >= limits.OPEN_QUESTIONS:
             text = f"{limits.OPEN_QUESTIONS} requests are already unanswered."
             return jsonrpc.error(jsonrpc.INTERNAL_ERROR, text)
         if self._client_session:
@@ -114,17 +127,16 @@ class QuestionRouter:
             return jsonrpc.error(jsonrpc.INTERNAL_ERROR, "No running call is certain to own this request.")
         return None
 
-    async def _relay(self, id: Id, entry: _OpenQuestion, before: _OpenQuestion | None) -> None:
-        if before and not before.asked.is_set():
+    async def _relay(self, id: Id, entry: _OpenQuestion, before: trio.Event | None) -> None:
+        if before is not None and not before.is_set():
             # Trio starts tasks in any order, and a user should see questions in the server's order.
-            await before.asked.wait()
+            await before.wait()
         entry.asked.set()
         reply = None
         with log_exceptions("a question"), entry.scope:
-            asker = entry.owner if entry.owner and entry.owner.peer else self._client_session
-            reply = await asker.ask(entry.question) if asker else None
-        if self._open.get(id) is entry:
-            del self._open[id]
+            reply = await self._ask(entry.question, entry.owner)
+        if not entry.scope.cancel_called:
+            self._remove(id)
             pending = entry.owner and entry.owner.pending
             reply = reply or unanswered(entry.question, "The question could not be put to the client.")
             if self._server:
@@ -133,22 +145,49 @@ class QuestionRouter:
             if entry.question.needs == ROOTS and not reply.failed:
                 self.roots_answered.set()
                 self.on_roots_given()
+            if not self._open:
+                self.on_all_closed()
+
+    async def _ask(self, question: Question, owner: Lease | None) -> Reply | None:
+        """Get the client's answer, and return it when the server may be given it."""
+        if not (owner and owner.peer):
+            return await self._client_session.ask(question) if self._client_session else None
+        if self.turns is None:
+            return await owner.ask(question)
+        with owner.parked():
+            self.turns.give_up(owner)
+            reply = await owner.ask(question)
+            await self.turns.wait_to_answer(owner)
+        return reply
 
     def on_cancelled(self, notification: Notification) -> None:
         """The server has cancelled a question, and wants no answer."""
         if (id := jsonrpc.cancelled_among(self._open, notification)) is not None:
-            self._withdraw(id)
+            self._remove(id).scope.cancel()
+            if not self._open:
+                self.on_all_closed()
 
-    def _withdraw(self, id: Id) -> None:
-        if entry := self._open.pop(id, None):
+    def _remove(self, id: Id) -> _OpenQuestion:
+        """Forget a question that is over, for whatever reason. Its call is then running again."""
+        entry = self._open.pop(id)
+        del self._by_owner[entry.owner][id]
+        if not self._by_owner[entry.owner]:
+            del self._by_owner[entry.owner]
+        if self.turns and entry.owner:
+            self.turns.wake(entry.owner)
+        return entry
+
+    def take_back(self, owner: Lease) -> None:
+        """Withdraw a call's questions from its client. The server gets no answer until `close`."""
+        for entry in self._by_owner.get(owner, {}).values():
             entry.scope.cancel()
 
     def close(self, owner: Lease | None = None) -> None:
         """Answer the questions that are still open: those of `owner`, or else all."""
-        for id, entry in list(self._open.items()):
-            if owner in (None, entry.owner):
-                self._withdraw(id)
-                self._connection.respond(id, unanswered(entry.question, "The call has ended."))
+        for id in list(self._by_owner.get(owner, ()) if owner else self._open):
+            entry = self._remove(id)
+            entry.scope.cancel()
+            self._connection.respond(id, unanswered(entry.question, "The call has ended."))
 
 
 def _unsupported(needs: str) -> Reply:

@@ -1,11 +1,13 @@
 """The two kinds of upstream session with a legacy server."""
 
 from abc import abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
 import trio
 
+from bridge.core.concurrency import log_exceptions
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Client, ClientSessionPeer, Loss, Outcome, Sink
 from bridge.protocol import jsonrpc, tasks, to_modern
@@ -13,13 +15,15 @@ from bridge.protocol.capabilities import URL
 from bridge.protocol.headers import check_params
 from bridge.protocol.jsonrpc import Notification, Reply, Request
 from bridge.protocol.notifications import TOOLS_CHANGED, Filter
+from bridge.protocol.questions import ELICIT
 from bridge.protocol.raw_json import fields, member, read, value_of, with_meta, without
 from bridge.protocol.revisions import LISTS, SESSION_REQUESTS, is_logged
 from bridge.upstream.legacy import paging, task_runner, url_elicitation
 from bridge.upstream.legacy.question_router import QuestionRouter
+from bridge.upstream.legacy.turns import Turns
 from bridge.upstream.multiplexer import Multiplexer
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.session import CacheTerms, Opened, UpstreamSession
+from bridge.upstream.session import STATEFUL_CANCEL_GRACE, CacheTerms, Opened, UpstreamSession
 from bridge.upstream.subscriptions import LegacySubscriptions, Subscriber
 from bridge.upstream.tool_catalog import PLAIN
 from bridge.upstream.transports.base import SessionGone
@@ -64,7 +68,8 @@ class _LegacySession(UpstreamSession):
 
     def on_message(self, message: Request | Notification, via_request: int | None) -> None:
         if isinstance(message, Request):
-            self._questions.take(message, self.leases.owner(message.params, via_request))
+            is_replay = message.id in self._questions
+            self._questions.take(message, None if is_replay else self._owner_of(message, via_request))
         elif message.method == "notifications/cancelled":
             self._questions.on_cancelled(message)
         elif message.method == "notifications/tasks/status" and (
@@ -76,6 +81,9 @@ class _LegacySession(UpstreamSession):
             if message.method == TOOLS_CHANGED:
                 self.catalog.invalidate()
             self._on_notification(message, via_request)
+
+    def _owner_of(self, request: Request, via_request: int | None) -> Lease | None:
+        return self.leases.owner(request.params, via_request)
 
     async def ping(self) -> None:
         await self.connection.try_request("ping", {})
@@ -132,7 +140,8 @@ class _LegacySession(UpstreamSession):
 class SharedSession(_LegacySession):
     """Serves the calls of many clients, so each question, log line and progress report must find its call.
 
-    Once the server is known to ask questions, a call that may ask has the session to itself while it runs.
+    Once the server is known to ask questions, a call that may ask has the session to itself: until it ends,
+    or under `lease = "turn"` until it waits for an answer.
     """
 
     def __init__(self, opened: Opened, questions: QuestionRouter) -> None:
@@ -140,6 +149,8 @@ class SharedSession(_LegacySession):
         self._multiplexer = Multiplexer(opened, self.leases)
         self._askable = opened.context.offers.can_ask(opened.key)
         self._completions: dict[str, trio.Event] = {}  # URL elicitations that a call waits on, by id
+        self._turns = questions.turns = Turns(opened.context, self.leases, self._askable, self._on_free)
+        questions.on_all_closed = self._on_free
         if self._settings.sessions == "pooled":
             questions.on_roots_given = self.retire  # or the next client would get this one's directories
 
@@ -150,25 +161,62 @@ class SharedSession(_LegacySession):
 
     @property
     def available(self) -> bool:
-        if not self.is_open or len(self._questions):
-            return False
-        return not (self._exclusive and (self.leases.asking or self.leases.cancelled))
+        return self.is_open and not self.stalled and not (self._exclusive and self._turns.is_taken)
 
     @property
     def stalled(self) -> bool:
-        if len(self._questions):
+        if self._exclusive and self.leases.is_paused:
             return True
-        return self._exclusive and (bool(self.leases.cancelled) or self.leases.parked_since is not None)
+        if self._turns.in_force:
+            return False
+        return bool(len(self._questions)) or (self._exclusive and self.leases.parked_since is not None)
 
-    def _cancel_wait(self) -> float:
-        return self._cancel_grace if self._exclusive else super()._cancel_wait()
+    def _owner_of(self, request: Request, via_request: int | None) -> Lease | None:
+        return self._turns.owner_of(request, via_request)
+
+    def _on_free(self) -> None:
+        self._turns.hand_on()
+        super()._on_free()
+
+    def release(self, lease: Lease) -> None:
+        if self._turns.holds_up_cancel(lease) and lease.running:
+            lease.peer = None
+            self._questions.take_back(lease)
+            self._nursery.start_soon(self._release_in_turn, lease)
+        else:
+            self._turns.wake(lease)
+            super().release(lease)
+
+    async def _release_in_turn(self, lease: Lease) -> None:
+        with log_exceptions("a cancel"):
+            await self._turns.wait_to_cancel(lease)
+            self._turns.wake(lease)
+            super().release(lease)
+
+    @property
+    def _outlasts_cancels(self) -> bool:
+        """Whether the session must go on taking calls, though a cancelled one may yet ask."""
+        others_wait = self._turns.in_force and self.leases.asking > 0
+        return self._settings.keeps_state or (self._settings.sessions == "single" and others_wait)
+
+    def _cancel_wait(self, lease: Lease) -> float:
+        if not self._exclusive or lease in self.leases.overdue:
+            return super()._cancel_wait(lease)
+        return STATEFUL_CANCEL_GRACE if self._outlasts_cancels else self._cancel_grace
 
     def _on_cancel_overdue(self, lease: Lease) -> None:
-        """The server may yet ask, so the session is given up, unless its state matters more than that."""
-        if self._exclusive and not self._settings.keeps_state:
-            self.retire("cancel")
-        else:
+        """The server may yet ask, so the session is given up, unless what it holds matters more than that."""
+        # Where calls take turns, one cancel must not cost all who wait their next question.
+        is_forgiven = self._outlasts_cancels and self._turns.in_force
+        if not self._exclusive or lease in self.leases.overdue or is_forgiven:
             super()._on_cancel_overdue(lease)
+            return
+        self.leases.overdue.add(lease)
+        if not self._outlasts_cancels:
+            lease.client = None
+            self.retire("cancel")
+        self.review()
+        self._on_free()
 
     def _close_questions(self, owner: Lease | None = None) -> None:
         self._questions.close(owner)
@@ -210,9 +258,11 @@ class SharedSession(_LegacySession):
         if needs_url and lease.may_ask and URL in self._context.offers.relayed:
             if URL not in lease.abilities:
                 raise to_modern.missing_capability([URL], reply)
+            self._step_aside(lease)
+            send_again = partial(self._send_in_turn, lease, send)
             try:
                 reply = await url_elicitation.resolve(
-                    self._completions, self.description.info, lease, call.method, reply, send
+                    self._completions, self.description.info, lease, call.method, reply, send_again
                 )
             except SessionGone as cause:
                 # Only this session knew what the user did at the URL, so no other may take the call.
@@ -225,6 +275,20 @@ class SharedSession(_LegacySession):
             )
         if call.method == "tools/list":
             self.catalog.learn(reply := self.catalog.annotate(reply))
+        return reply
+
+    def _step_aside(self, lease: Lease) -> None:
+        """The server has refused a call until its user has visited a URL, which is as good as a question."""
+        self._turns.note_question(lease, ELICIT)
+        self._turns.give_up(lease)
+
+    async def _send_in_turn(self, lease: Lease, send: Callable[[], Awaitable[Reply]]) -> Reply:
+        if lease in self.leases.waiting:
+            with lease.parked():
+                await self._turns.wait_to_answer(lease)
+        reply = await send()
+        if reply.code == jsonrpc.URL_ELICITATION_REQUIRED:
+            self._step_aside(lease)
         return reply
 
 

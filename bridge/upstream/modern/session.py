@@ -9,8 +9,10 @@ from msgspec import structs
 
 from bridge.core import limits
 from bridge.core.cache import BoundedDict
-from bridge.core.interface import Call, Client, Origin, Outcome
+from bridge.core.errors import BridgeError
+from bridge.core.interface import Call, Client, Loss, Origin, Outcome
 from bridge.protocol import jsonrpc
+from bridge.protocol.capabilities import from_discover
 from bridge.protocol.envelope import own_meta
 from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply, Request
 from bridge.protocol.notifications import TOOLS_CHANGED, Filter
@@ -21,8 +23,15 @@ from bridge.upstream.connection import PendingRequest
 from bridge.upstream.modern.call import ModernCall, request_meta
 from bridge.upstream.multiplexer import Multiplexer
 from bridge.upstream.pool.lease import Lease
-from bridge.upstream.session import CANCELLED_CALL_COUNTS_FOR, CacheTerms, Opened, UpstreamSession
+from bridge.upstream.session import (
+    CANCELLED_CALL_COUNTS_FOR,
+    CacheTerms,
+    Opened,
+    SessionState,
+    UpstreamSession,
+)
 from bridge.upstream.subscriptions import ModernSubscriptions, Subscriber
+from bridge.upstream.transports.base import SessionGone
 
 # Seconds for the server to agree to announce changes to its lists. Without that, its `ttlMs` alone decides.
 _SUBSCRIBE_WAIT = 1
@@ -40,6 +49,7 @@ class ModernSession(UpstreamSession):
             opened, ModernSubscriptions(opened.context.settings, opened.connection, opened.nursery, meta)
         )
         self._multiplexer = Multiplexer(opened, self.leases)
+        self._is_borrowed = opened.is_borrowed
         self._list_subscriber: Subscriber | None = None  # hears of changes, for the list cache
         self._lists_cacheable = True  # until the server's `ttlMs` shows otherwise
         self._lists_fresh_until = 0.0
@@ -54,13 +64,36 @@ class ModernSession(UpstreamSession):
             self._check_process(call)
         if call.method in SESSION_REQUESTS:
             return self._multiplexer.acknowledge(call)
-        outcome = await ModernCall(self._context, self, lease, call).run()
+        if self._is_borrowed and call.method == "server/discover":
+            outcome = await self._first_discover(lease, call)
+        else:
+            outcome = await ModernCall(self._context, self, lease, call).run()
         origin = Origin(session=self.nonce, follow_up_id=next(_follow_up_ids))
         if call.resumes and call.origin:
             self.abandon(call.origin)
         if self.connection.transport.runs_server and is_input_required(outcome.reply):
             self._rounds[origin.follow_up_id] = trio.current_time()
         return structs.replace(outcome, origin=origin, state=self._state_used_by(lease))
+
+    async def _first_discover(self, lease: Lease, call: Call) -> Outcome:
+        """Replace a borrowed description with the caller's own. A refusal is for a handshake to judge."""
+        try:
+            outcome = await ModernCall(self._context, self, lease, call).run()
+        except BridgeError as cause:
+            if cause.reply.challenge or not cause.http_status:
+                raise
+            raise SessionGone(self._settings.name, str(cause), cause) from None
+        if outcome.reply.failed:
+            raise SessionGone(self._settings.name, "The server refused server/discover.")
+        own = from_discover(self.description.revision, outcome.reply.body, self._settings.name)
+        self.description, self._is_borrowed = self._context.with_settings(own), False
+        return outcome
+
+    def _on_left_pool(self, loss: Loss | None) -> None:
+        if self.state is not SessionState.CLOSED:
+            self._context.sessionless_server = None  # the server may have changed, so the next session asks
+        self._drop_list_subscriber()
+        super()._on_left_pool(loss)
 
     def abandon(self, origin: Origin) -> None:
         if origin.session == self.nonce and self._rounds.pop(origin.follow_up_id, None) is not None:
@@ -102,7 +135,7 @@ class ModernSession(UpstreamSession):
         meta = member(notification.params, "_meta") | request_meta(self._context, self.description, client)
         self.connection.send(Notification(notification.method, with_meta(notification.params, meta)))
 
-    def _cancel_wait(self) -> float:
+    def _cancel_wait(self, lease: Lease) -> float:
         return CANCELLED_CALL_COUNTS_FOR if self._settings.max_concurrent_calls else self._cancel_grace
 
     # What the connection reports
@@ -136,6 +169,9 @@ class ModernSession(UpstreamSession):
         if subscribed or not self._lists_cacheable or wanted == Filter():
             return
         self._drop_list_subscriber()
+        if not self.is_open or self._context.list_watchers >= self._settings.max_sessions:
+            return  # each stream to a URL takes a descriptor, and a change that any hears of counts for all
+        self._context.list_watchers += 1
         self._list_subscriber = subscriber = Subscriber(wanted, lambda _: None, passive=True)
         try:
             with suppress(ProtocolError), trio.move_on_after(_SUBSCRIBE_WAIT):
@@ -162,3 +198,4 @@ class ModernSession(UpstreamSession):
             self._list_subscriber.cut_off.set()
             self.subscriptions.remove(self._list_subscriber)
             self._list_subscriber = None
+            self._context.list_watchers -= 1

@@ -68,8 +68,19 @@ class Handshake:
 
     _nursery: trio.Nursery
 
-    def __init__(self, context: UpstreamContext, key: PoolKey, client: Client, era: Era) -> None:
-        """Prepare to open a session for `client`, in `era` if possible. `key` is its legacy pool's."""
+    def __init__(
+        self,
+        context: UpstreamContext,
+        key: PoolKey,
+        client: Client,
+        era: Era,
+        borrowed: ServerDescription | None = None,
+    ) -> None:
+        """Prepare to open a session for `client`, in `era` if possible. `key` is its legacy pool's.
+
+        With the `borrowed` description of a modern server, no request is made.
+        """
+        self.borrowed = borrowed
         self._context = context
         self._ladder = Ladder(context.settings, context.eras, era, context.connector.runs_server)
         self._noise = ProbeNoise(context.server_log)
@@ -125,6 +136,8 @@ class Handshake:
     ) -> UpstreamSession:
         """Open the session, whose transport then runs in `nursery`. Raises `BridgeError`."""
         self._nursery, context, success = nursery, self._context, None
+        if self.borrowed:
+            return await self._open_unasked(self.borrowed, pool_for)
         try:
             with trio.move_on_after(context.settings.start_timeout):
                 success = await self._climb()
@@ -150,6 +163,16 @@ class Handshake:
         if self.client_session:
             return DedicatedSession(opened, link.questions, self.client_session)
         return SharedSession(opened, link.questions)
+
+    async def _open_unasked(
+        self, server: ServerDescription, pool_for: Callable[[PoolKey], Observer]
+    ) -> UpstreamSession:
+        connection = (await self._new_link(Attempt("modern", server.revision))).connection
+        if connection.closed:
+            raise connection.closed
+        context, key = self._context, self.key.in_era("modern")
+        server = context.with_settings(server)
+        return ModernSession(Opened(context, key, connection, server, pool_for(key), self._nursery, True))
 
     def _report_probe(self, success: _Success | None) -> None:
         """Log one line for a refused probe, in place of what the server may have written about it."""

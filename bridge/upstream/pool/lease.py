@@ -10,17 +10,22 @@ A lease is QUEUED until its pool places it on a session, and then ACTIVE. It is 
 call is with the client; `call_timeout` stands still meanwhile. When the call ends, the lease has ENDED too,
 unless the server may still be working on the call. Then it is CANCELLED, and stays a possible owner until the
 server replies or the session gives up waiting. So a late question is refused, and does not reach the next
-call.
+call. At first a cancelled call also *pauses* a session that is leased. After that it is *overdue*: other
+calls may run, and it is a possible owner beside those of any other client.
+
+A thousand calls may be parked on one session, so nothing here looks through the leases to find one.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 
 import trio
 
-from bridge.core.interface import Call, CallPeer
+from bridge.core.interface import Call, CallPeer, Client
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import Question, unanswered
 from bridge.protocol.raw_json import Fields, member, read, value_of
@@ -59,6 +64,12 @@ _TRANSITIONS: dict[LeaseState, dict[str, LeaseState]] = {
 }
 
 
+def _fingerprint(client: Client) -> int:
+    """Tells clients apart as far as that can be done. Modern ones differ only by caller and `clientInfo`."""
+    own = client.client_session.nonce if client.client_session else bytes(client.info or b"")
+    return hash((client.caller, own))
+
+
 class Lease:
     """One call's hold on an upstream session. It may outlive the call, and so keeps none of its arguments."""
 
@@ -66,6 +77,8 @@ class Lease:
         self.state = LeaseState.QUEUED
         self.since = 0.0  # when it entered its present state
         self.purpose = purpose
+        self.table: LeaseTable | None = None  # from when it is placed until its call ends
+        self.client: int | None = _fingerprint(call.client)  # None if it is to count as nobody's own
         self.peer = peer  # None once the call has ended, and for the bridge's own calls
         self.may_ask = purpose is Purpose.CALL and call.method in ASKING
         self.shows_task = False
@@ -80,6 +93,7 @@ class Lease:
         self.pending: PendingRequest | None = None  # its latest request
         self.requests = 0  # how many it has sent
         self.creation: PendingRequest | None = None  # the request that made it a task, until that is over
+        self.listed_task: str | None = None  # the task id under which its table finds it
         self.lacking: set[str] = set()  # abilities that the server wanted and the client did not declare
         self.sent_at: float | None = None
         self.clock = trio.CancelScope()  # `call_timeout`, which stands still while the call is parked
@@ -90,8 +104,10 @@ class Lease:
 
     def advance(self, event: str) -> None:
         self.state, self.since = _TRANSITIONS[self.state][event], trio.current_time()
+        if self.table:
+            self.table.refile(self)
         if self.is_over:
-            self.peer = None
+            self.peer = self.table = None
 
     @property
     def is_over(self) -> bool:
@@ -136,13 +152,19 @@ class Lease:
     async def ask(self, question: Question) -> Reply:
         if self.peer is None:
             return unanswered(question, "The call has ended.")
+        with self.parked():
+            return await self.peer.ask(question)
+
+    @contextmanager
+    def parked(self) -> Iterator[None]:
+        """Keep the call PARKED while inside. Several tasks may be inside at once."""
         if self.state is LeaseState.ACTIVE:
             self.advance("ask")
             self._time_left = self.clock.deadline - self.since
             self.clock.deadline = math.inf
         self._open_questions += 1
         try:
-            return await self.peer.ask(question)
+            yield
         finally:
             self._open_questions -= 1
             if not self._open_questions and self.state is LeaseState.PARKED:
@@ -153,19 +175,67 @@ class Lease:
 class LeaseTable:
     """The leases on one upstream session, and which of them a server's message belongs to."""
 
-    def __init__(self) -> None:
+    def __init__(self, passes_tokens: bool = False) -> None:
+        """With `passes_tokens`, the server is given each client's own progress token."""
         self._numbers = itertools.count(1)
         self.live: dict[int, Lease] = {}  # by number
         self.cancelled: dict[int, Lease] = {}  # ended, but perhaps still running; by request id, oldest first
         self.asking = 0  # how many of the live ones may ask
         self.working = 0  # how many of the live ones do work
+        # These are ordered sets. A plain dict is slow to find its first key after many have been removed.
+        self.active: OrderedDict[Lease, None] = OrderedDict()
+        self.waiting: OrderedDict[Lease, None] = OrderedDict()  # those that have given up their turn
+        self.overdue: set[Lease] = set()  # the cancelled ones that no longer pause the session
+        self._parked: OrderedDict[Lease, None] = OrderedDict()
+        self._at_work: OrderedDict[Lease, None] = OrderedDict()  # live possible owners, less those waiting
+        self._by_request: dict[int, Lease] = {}
+        self._by_task: dict[str, Lease] = {}
+        self._by_token: dict[Hashable, dict[Lease, None]] = {}
+        self._passes_tokens = passes_tokens
 
     def add(self, lease: Lease) -> None:
+        lease.table = self
         lease.advance("place")
         lease.number = next(self._numbers)
         self.live[lease.number] = lease
         self.asking += lease.may_ask
         self.working += lease.does_work
+        if (token := self._token_of(lease)) is not None:
+            self._by_token.setdefault(token, {})[lease] = None
+
+    def refile(self, lease: Lease) -> None:
+        """A lease has changed its state."""
+        self.active.pop(lease, None)
+        self._parked.pop(lease, None)
+        if not lease.is_over:
+            (self._parked if lease.state is LeaseState.PARKED else self.active)[lease] = None
+
+    def note_sent(self, lease: Lease, pending: PendingRequest) -> None:
+        if lease.pending:
+            self._by_request.pop(lease.pending.id, None)
+        lease.pending = pending
+        self._by_request[pending.id] = lease
+        if (lease.may_ask or lease.is_unknown) and lease not in self.waiting:
+            self._at_work[lease] = None
+
+    def note_settled(self, pending: PendingRequest) -> None:
+        if (lease := self._by_request.get(pending.id)) is None:
+            return
+        if pending is lease.creation and (task := lease.task_id) is not None:
+            self._unlist_task(lease)
+            if self.by_task(task) is None:
+                self._by_task[task], lease.listed_task = lease, task
+        else:
+            self._at_work.pop(lease, None)
+
+    def set_aside(self, lease: Lease) -> None:
+        self._at_work.pop(lease, None)
+        self.waiting[lease] = None
+
+    def bring_back(self, lease: Lease) -> None:
+        if lease in self.waiting:
+            del self.waiting[lease]
+            self._at_work[lease] = None
 
     def cancel(self, lease: Lease, request_id: int) -> None:
         self._remove(lease)
@@ -176,44 +246,83 @@ class LeaseTable:
         if lease.state is LeaseState.CANCELLED:
             assert lease.pending
             del self.cancelled[lease.pending.id]
+            self.overdue.discard(lease)
         else:
             self._remove(lease)
+        if lease.pending:
+            del self._by_request[lease.pending.id]
+        self._unlist_task(lease)
         lease.advance("end")
 
     def _remove(self, lease: Lease) -> None:
         del self.live[lease.number]
         self.asking -= lease.may_ask
         self.working -= lease.does_work
+        self._at_work.pop(lease, None)
+        self.waiting.pop(lease, None)
+        if (token := self._token_of(lease)) is not None:
+            del self._by_token[token][lease]
+            if not self._by_token[token]:
+                del self._by_token[token]
+
+    def _unlist_task(self, lease: Lease) -> None:
+        if lease.listed_task is not None and self._by_task.get(lease.listed_task) is lease:
+            del self._by_task[lease.listed_task]
+
+    def _token_of(self, lease: Lease) -> Hashable:
+        token = lease.progress_token if self._passes_tokens else None
+        return _as_key(value_of(token)) if token else None
 
     @property
     def parked_since(self) -> float | None:
         """When the call that has waited longest for an answer was parked."""
-        return min((x.since for x in self.live.values() if x.state is LeaseState.PARKED), default=None)
+        return next(iter(self._parked)).since if self._parked else None
 
-    def __iter__(self) -> Iterator[Lease]:
-        return itertools.chain(self.live.values(), self.cancelled.values())
+    @property
+    def is_paused(self) -> bool:
+        return len(self.cancelled) > len(self.overdue)
+
+    @property
+    def nothing_runs(self) -> bool:
+        """Whether no call could be asking, unless it is one that has given up its turn."""
+        return not self.cancelled and not any(lease.running for lease in self._at_work)
 
     def by_request(self, id: int) -> Lease | None:
-        return next((lease for lease in self if lease.pending and lease.pending.id == id), None)
+        return self._by_request.get(id)
 
     def by_task(self, id: str | None) -> Lease | None:
-        return next((lease for lease in self if id is not None and lease.task_id == id), None)
+        lease = None if id is None else self._by_task.get(id)
+        return lease if lease and lease.task_id == id else None
 
     def by_progress_token(self, token: object) -> Lease | None:
         """Find a lease by the client's own progress token, which only a dedicated session passes on."""
-        leases = self.live.values()
-        return next((x for x in leases if x.progress_token and value_of(x.progress_token) == token), None)
+        return next(iter(self._by_token.get(_as_key(token), ())), None)
 
-    def owner(self, params: Fields, via_request: int | None) -> Lease | None:
-        """The call that a question or log message belongs to, if that is certain."""
-        task = read(member(member(params, "_meta"), RELATED_TASK), "taskId", str)
-        if task is not None:
+    def names_its_call(self, params: Fields, via_request: int | None) -> bool:
+        return via_request is not None or _task_in(params) is not None
+
+    def owner(self, params: Fields, via_request: int | None, may_be_waiting: bool = True) -> Lease | None:
+        """The call that a question or log message belongs to, if that is certain.
+
+        Unless it `may_be_waiting`, the calls that have given up their turn are ruled out.
+        """
+        if (task := _task_in(params)) is not None:
             return self.by_task(task)
         if via_request is not None:
             lease = self.by_request(via_request)
             return lease if lease and lease.running else None
-        running = (
-            lease for lease in self.live.values() if (lease.may_ask or lease.is_unknown) and lease.running
-        )
-        candidates = list(itertools.islice(itertools.chain(running, self.cancelled.values()), 2))
+        live = itertools.chain(self._at_work, self.waiting if may_be_waiting else ())
+        candidates = list(itertools.islice((lease for lease in live if lease.running), 2))
+        own = {lease.client for lease in candidates}
+        cancelled = (x for x in self.cancelled.values() if x not in self.overdue or x.client not in own)
+        candidates += itertools.islice(cancelled, 2)
         return candidates[0] if len(candidates) == 1 else None
+
+
+def _task_in(params: Fields) -> str | None:
+    return read(member(member(params, "_meta"), RELATED_TASK), "taskId", str)
+
+
+def _as_key(token: object) -> Hashable:
+    """A progress token should be a string or a number, but a peer may send any JSON."""
+    return token if isinstance(token, Hashable) else (repr(token),)

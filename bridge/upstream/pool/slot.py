@@ -9,7 +9,7 @@ from bridge.core.interface import SessionInfo
 from bridge.core.settings import ServerSettings
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.opening.handshake import Handshake
-from bridge.upstream.pool.lease import LeaseState, Purpose
+from bridge.upstream.pool.lease import Purpose
 from bridge.upstream.pool.queue import Pool
 from bridge.upstream.session import SessionState, UpstreamSession
 from bridge.upstream.users import DESERTED_AFTER, is_absent
@@ -22,7 +22,10 @@ _Rank = tuple[bool, int, bool, float]  # the lowest is reclaimed first
 
 
 class Slot:
-    """One place within `max_sessions`. It is taken from before a handshake until its transport has ended."""
+    """One upstream session, from before its handshake until its transport has ended.
+
+    For that long it takes a place within `max_sessions`, unless it is with a modern URL.
+    """
 
     def __init__(self, pool: Pool, handshake: Handshake) -> None:
         self.pool = pool  # first the pool that wanted the session, and then the pool that it joined
@@ -50,11 +53,12 @@ class Slot:
             self.handshake.abort(why)
 
 
-def reclaim(slots: Collection[Slot], needy: Pool, context: UpstreamContext) -> None:
-    """Close a session to make room for the calls that wait in `needy`, if any can be spared."""
+def reclaim(slots: Collection[Slot], needy: Pool, context: UpstreamContext) -> bool:
+    """Close a session to make room for the calls that wait in `needy`. False if none can be spared."""
     if victim := _session_to_reclaim(slots, needy, context.settings):
         context.log.info("reclaimed a session at max_sessions", parked=victim.parked_since is not None)
         victim.close("The call waited over a minute for an answer, and its session was needed.", "reclaimed")
+    return victim is not None
 
 
 def _session_to_reclaim(
@@ -73,14 +77,16 @@ def _session_to_reclaim(
             continue  # or subscribers would take each other's sessions for ever
         if _is_protected(session, settings, now):
             continue
+        if len(session.leases.waiting) > 1:
+            continue  # many calls would fail for the sake of one
         share, since = counts[session.key.caller], session.parked_since
         missed = session.holds_state and not _is_deserted(session, now)
         if since is None:
             if session.is_open and not session.leases.live:
                 idle.append(((missed, -share, session.subscriptions.in_use, session.last_used), session))
         elif share >= counts[needy.key.caller] and since < now - _RECLAIM_PARKED_AFTER:
-            leases = session.leases.live.values()
-            if not any(lease.does_work and lease.state is LeaseState.ACTIVE for lease in leases):
+            is_running = any(lease.does_work for lease in session.leases.active)
+            if not is_running:
                 parked.append(((missed, -share, False, since), session))
     return min(idle or parked, key=lambda candidate: candidate[0])[1] if idle or parked else None
 

@@ -1,5 +1,7 @@
 """All the pools of one generation: starting upstream sessions, within `max_sessions` and with back-off."""
 
+import itertools
+from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -9,14 +11,17 @@ from bridge.core import limits
 from bridge.core.concurrency import Backoff, Wakeup, log_exceptions
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Caller, CallPeer, Client
+from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.raw_json import as_object, read
 from bridge.protocol.revisions import Era
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.opening.handshake import Handshake
+from bridge.upstream.pool.crashes import Crashes
 from bridge.upstream.pool.era_choice import EraChoice
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose
 from bridge.upstream.pool.queue import Pool, Waiter
+from bridge.upstream.pool.sessionless import Sessionless
 from bridge.upstream.pool.slot import Slot, reclaim
 from bridge.upstream.session import UpstreamSession
 from bridge.upstream.transports.base import InitializeRefused
@@ -41,11 +46,17 @@ class PoolSupervisor:
         self._context = context
         self._settings = context.settings
         self._pools: dict[PoolKey, Pool] = {}
+        self._in_era: dict[Era, dict[Pool, None]] = {"legacy": {}, "modern": {}}
         self.choice = EraChoice(context, self._pools)
         self._slots: dict[Slot, None] = {}  # oldest first
+        self._places: dict[Slot, None] = {}  # those that count against `max_sessions`
+        self._by_nonce: dict[bytes, UpstreamSession] = {}
+        self._sessionless = Sessionless(context)
         self._unproven: set[Slot] = set()  # those that are starting, or have failed and not yet ended
         self.handles: dict[bytes, PoolKey] = {}  # the key of each open handle's session
-        self._backoff = Backoff()
+        self._backoff = Backoff()  # after a failure to start, which holds for all
+        self._crashes = Crashes()
+        self._none_to_spare = False  # `reclaim` has just found nothing, even for a caller with no session
         self._queues: dict[Pool, None] = {}  # the pools in which calls wait
         self._queued = Wakeup()
         self.stopped: BridgeError | None = None
@@ -59,9 +70,7 @@ class PoolSupervisor:
                 while self._queues:
                     await trio.sleep(_TICK)
                     with log_exceptions("tending the pools"):
-                        # The pool with the fewest sessions has first call on any room.
-                        for pool in sorted(self._queues, key=lambda pool: len(pool.sessions)):
-                            self._tend(pool)
+                        self._tend_all()
 
     def stop(self, why: str) -> None:
         self.stopped = self._settings.error("interrupted", why, may_have_run=False)
@@ -87,17 +96,21 @@ class PoolSupervisor:
     def open_sessions(self, key: PoolKey) -> list[UpstreamSession]:
         return list(self._pools[key].sessions) if key in self._pools else []
 
+    def session_named(self, nonce: bytes) -> UpstreamSession | None:
+        return self._by_nonce.get(nonce)
+
     def _has_session_in(self, era: Era) -> bool:
-        return any(pool.sessions for key, pool in self._pools.items() if key.era == era)
+        return any(pool.sessions for pool in self._in_era[era])
 
     def _pool(self, key: PoolKey) -> Pool:
         if key not in self._pools:
-            self._pools[key] = Pool(self._context, key)
+            self._pools[key] = pool = Pool(self._context, key)
+            self._in_era[key.era][pool] = None
         return self._pools[key]
 
     def _drop_if_unused(self, pool: Pool) -> None:
         if not pool.is_in_use and self._pools.get(pool.key) is pool:
-            del self._pools[pool.key]
+            del self._pools[pool.key], self._in_era[pool.key.era][pool]
 
     @asynccontextmanager
     async def lease(
@@ -124,6 +137,7 @@ class PoolSupervisor:
         finally:
             if isinstance(waiter.outcome, UpstreamSession):
                 waiter.outcome.release(lease)
+                self._sessionless.note_use(waiter.outcome)
             elif waiter.pool:
                 waiter.pool.waiting.pop(waiter, None)
 
@@ -137,11 +151,18 @@ class PoolSupervisor:
         if pool.waiting and pool not in self._queues:
             self._queues[pool] = None
             self._queued.wake()
+            self._none_to_spare = False
+            self._tend(pool)
+
+    def _tend_all(self) -> None:
+        self._none_to_spare = False
+        # The pool with the fewest sessions has first call on any room.
+        for pool in sorted(self._queues, key=lambda pool: len(pool.sessions)):
             self._tend(pool)
 
     def _tend(self, pool: Pool) -> None:
         """Do what a pool's waiting calls need: place them, start sessions for them, or fail them."""
-        pool.on_free()
+        pool.place_waiting()
         if pool.key.handle and not pool.sessions:  # a new session would not have the handle's state
             stranded = [waiter for waiter in pool.waiting if waiter.lease.purpose is not Purpose.OPEN_HANDLE]
             pool.fail(stranded, self._settings.no_such_handle())
@@ -151,9 +172,7 @@ class PoolSupervisor:
             return
         if self._unproven and not pool.sessions:
             self._take_over_start(pool)
-        for session in pool.sessions:
-            if session.leases.cancelled:
-                session.review()  # their deadlines come closer when the server turns out to be interactive
+        pool.review_if_interactive()
         wanted = pool.sessions_wanted()
         if self._backoff.remaining:
             if self.start_failure and self._backoff.remaining > _WAIT_OUT_BACKOFF:
@@ -163,8 +182,7 @@ class PoolSupervisor:
             self._give_up(pool, self._settings.error("directory", text, may_have_run=False))
         elif wanted > 0:
             self._grow(pool, wanted)
-        if not pool.starting and (pool.sessions or not self._unproven):
-            self._time_out(pool)
+        self._time_out(pool)
 
     def _take_over_start(self, pool: Pool) -> None:
         """Give a legacy client the process that is starting for its own abandoned modern request.
@@ -193,38 +211,65 @@ class PoolSupervisor:
                 start.abort("Nobody waits for this start any more.")
             return
 
+    @property
+    def _is_untried(self) -> bool:
+        """Whether the server has yet to show that it starts. Until then, one start is made at a time."""
+        return not self._context.eras.has_opened or self.start_failure is not None
+
     def _grow(self, pool: Pool, wanted: int) -> None:
-        at_once = limits.STARTING_SESSIONS if self._context.eras.has_opened and not self.start_failure else 1
+        if (first := self._crashes.next_to_start_for(pool)) is None or not self._has_room(pool):
+            return
+        if not self._is_untried and (borrowed := self._sessionless.borrow(pool.key, first.lease.purpose)):
+            self._start(pool, first, borrowed)
+            return
+        at_once = 1 if self._is_untried else limits.STARTING_SESSIONS
         while wanted and len(self._unproven) < at_once and not self._is_full(pool) and self._has_room(pool):
-            first = next(iter(pool.waiting))
-            slot = Slot(pool, Handshake(self._context, first.legacy_key, first.call.client, pool.key.era))
-            self._slots[slot] = None
-            self._unproven.add(slot)
-            pool.starting += 1
-            self._nursery.start_soon(self._run_slot, slot, first.lease.purpose)
+            self._start(pool, first)
             wanted -= 1
-        if (
-            self._is_full(pool)
-            and self._has_room(pool)
-            and wanted > sum(slot.is_closed for slot in self._slots)
+        if wanted and self._is_full(pool) and self._has_room(pool) and not self._none_to_spare:
+            self._make_room(pool, wanted)
+
+    def _start(self, pool: Pool, waiter: Waiter, borrowed: ServerDescription | None = None) -> None:
+        handshake = Handshake(self._context, waiter.legacy_key, waiter.call.client, pool.key.era, borrowed)
+        self._slots[slot := Slot(pool, handshake)] = None
+        if not self._sessionless.needs_no_place(pool.key):
+            self._places[slot] = None
+        if borrowed is None:
+            self._unproven.add(slot)
+        pool.starting += 1
+        self._nursery.start_soon(self._run_slot, slot, waiter.lease.purpose, waiter.lease.client)
+
+    def _make_room(self, pool: Pool, wanted: int) -> None:
+        if wanted > sum(slot.is_closed for slot in self._places) and reclaim(
+            self._places, pool, self._context
         ):
-            reclaim(self._slots, pool, self._context)
+            return
+        # No other pool has a better claim than this, so those that follow in this tick need not look.
+        is_newcomer = all(slot.pool.key.caller != pool.key.caller for slot in self._places)
+        self._none_to_spare = is_newcomer and next(iter(pool.waiting)).lease.purpose is not Purpose.SUBSCRIBE
 
     def _is_full(self, pool: Pool) -> bool:
         if self._context.settings.sessions == "single" and not self._context.connector.runs_server:
             # A modern URL keeps no session, so it may be used beside the one legacy session.
-            return any(slot.pool.key.modern == pool.key.modern or not slot.session for slot in self._slots)
-        return len(self._slots) >= self._limit
+            return any(slot.pool.key.modern == pool.key.modern or not slot.session for slot in self._places)
+        return len(self._places) >= self._limit and not self._sessionless.needs_no_place(pool.key)
 
     def _has_room(self, pool: Pool) -> bool:
         """Whether a pool may grow. Handles must leave one slot for the session that lists come from."""
         if not pool.key.handle:
             return True
-        return sum(bool(slot.pool.key.handle) for slot in self._slots) < max(self._limit - 1, 1)
+        return sum(bool(slot.pool.key.handle) for slot in self._places) < max(self._limit - 1, 1)
+
+    @property
+    def _next_in_line(self) -> list[Pool]:
+        """The pools that have a place to come, and wait only to see whether the server starts at all."""
+        if not (self._is_untried and self._unproven):
+            return []
+        return [pool for pool in itertools.islice(self._queues, self._limit) if not pool.sessions]
 
     def _time_out(self, pool: Pool) -> None:
-        cutoff = trio.current_time() - self._settings.queue_timeout
-        if late := [waiter for waiter in pool.waiting if waiter.since <= cutoff]:
+        late = pool.overdue(trio.current_time() - self._settings.queue_timeout)
+        if late and pool not in self._next_in_line:
             bound = f"queue_timeout ({self._settings.queue_timeout:g} s)"
             text = f"No session became free within {bound}."
             if pool.is_at_call_limit:
@@ -236,7 +281,7 @@ class PoolSupervisor:
         if not pool.sessions and not pool.starting:
             pool.fail(list(pool.waiting), cause)
 
-    async def _run_slot(self, slot: Slot, purpose: Purpose) -> None:
+    async def _run_slot(self, slot: Slot, purpose: Purpose, client: int | None) -> None:
         pool = slot.pool
         with log_exceptions("an upstream session"):
             async with trio.open_nursery() as nursery:
@@ -245,18 +290,23 @@ class PoolSupervisor:
                         if (pool.key.handle or purpose is Purpose.CHECK_HEALTH) and not session.leases.live:
                             session.retire()  # the only call that could use it has gone
                         await session.run_deadlines()
-                        self._note_end(session)
+                        self._crashes.note_end(session, client)
                 finally:
                     slot.close("The session was closed.")
                     nursery.cancel_scope.cancel()
         self.handles.pop(pool.key.handle, None)
         del self._slots[slot]
+        self._places.pop(slot, None)
+        if slot.session:
+            self._by_nonce.pop(slot.session.nonce, None)
+            self._sessionless.remove(slot.session)
         self._unproven.discard(slot)
         self._drop_if_unused(slot.pool)
         self._drop_if_unused(pool)
 
     async def _open(self, slot: Slot, nursery: trio.Nursery) -> UpstreamSession | None:
         failure: BridgeError | None = None
+        is_first = self._is_untried
         try:
             session = await slot.handshake.run(nursery, self._pool, self._has_session_in)
         except BridgeError as cause:
@@ -269,6 +319,10 @@ class PoolSupervisor:
         if failure:
             self._note_failure(slot, failure)
             return None
+        if is_first:
+            for pool in itertools.islice(self._queues, self._limit):
+                if not pool.sessions:
+                    pool.restart_waits()  # they have waited for this start, and not for a place
         self._admit(slot, session)
         return session
 
@@ -297,10 +351,18 @@ class PoolSupervisor:
 
     def _admit(self, slot: Slot, session: UpstreamSession) -> None:
         """Put a new session in its pool, which is not the one that wanted it if the era was misjudged."""
-        self._unproven.remove(slot)
-        if self.start_failure:
-            self._backoff.reset()
-        self.start_failure = None
+        is_borrowed = slot.handshake.borrowed is not None
+        if not is_borrowed:
+            self._unproven.remove(slot)
+            if self.start_failure:
+                self._backoff.reset()
+            self.start_failure = None
+        self._by_nonce[session.nonce] = session
+        if self._sessionless.covers(session.key):
+            self._places.pop(slot, None)
+            self._sessionless.add(session, is_borrowed)
+        else:
+            self._places[slot] = None
         wanting, slot.session, slot.pool = slot.pool, session, self._pool(session.key)
         if session.key.handle:
             self.handles[session.key.handle] = session.key
@@ -309,33 +371,26 @@ class PoolSupervisor:
         if slot.pool is not wanting:
             if slot.handshake.key.client_session:
                 self.choice.set_home(slot.handshake.key, session.key.era)
+            wanting.restart_waits()
             self._requeue(wanting)
         self.leave_refused_era()
         if is_spare and not session.leases.live:
             session.retire()
-        self._context.log.info(
-            "session opened", revision=session.description.revision.name, sessions=len(self._slots)
-        )
+        if not is_borrowed:
+            revision = session.description.revision.name
+            self._context.log.info("session opened", revision=revision, sessions=len(self._slots))
 
     def leave_refused_era(self) -> None:
         """Retire the sessions of an era that the server refuses, and move the calls that wait there."""
-        for pool in [
-            pool for pool in self._pools.values() if not self._context.eras.is_possible(pool.key.era)
-        ]:
+        refused = [pools for era, pools in self._in_era.items() if not self._context.eras.is_possible(era)]
+        for pool in list(itertools.chain(*refused)):
             for outdated in list(pool.sessions):
                 outdated.retire()
             self._requeue(pool)
 
     def _requeue(self, pool: Pool) -> None:
-        waiting, pool.waiting = pool.waiting, {}
+        waiting, pool.waiting = pool.waiting, OrderedDict()
         for waiter in waiting:
-            waiter.era = None
+            waiter.era, waiter.has_awaited_start = None, False
             self._enqueue(waiter)
         self._drop_if_unused(pool)
-
-    def _note_end(self, session: UpstreamSession) -> None:
-        cause = session.connection.closed
-        if session.has_served:
-            self._backoff.reset()
-        elif cause and cause.reason == "server_exited":
-            self._backoff.fail()

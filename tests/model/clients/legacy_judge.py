@@ -118,6 +118,7 @@ class LegacyJudge(Judge):
         for attempt in call.attempts:
             process = attempt.process
             running = process and attempt.over_at is None and not process.inspector.is_closing
+            running = running and not process.inspector.turns.may_hold_cancel(attempt)
             self._require(not running, Promise.ANSWERED, "the server was not told of a cancel", call.tag)
 
     # Responses

@@ -3,6 +3,7 @@
 import trio
 
 from tests.model.history import Promise
+from tests.model.servers.turns import TurnInspector
 from tests.model.sides import judge_first_side, judge_retry_side
 from tests.model.wire import CAPABILITIES, MODERN, REQUEST, TOOLS, VERSION, is_intact, mark_of
 
@@ -19,6 +20,7 @@ class Inspector:
         self._require = history.require
         self._attempts = {}  # by request id
         self._owed = []  # the server's requests that the bridge has read
+        self.turns = TurnInspector(history, process, self._attempts.values())
 
     @property
     def is_closing(self):
@@ -64,6 +66,8 @@ class Inspector:
             attempt = self._attempts.get(message["id"])
             if round := self._history.rounds.get(mark_of(message.get("result", {}))):
                 self._round_opened(round, awaited=attempt.over_at is None)
+            if attempt:
+                attempt.reply_read_at = now
             if attempt and attempt.over_at is None:
                 attempt.over_at = now
                 awaited = self._side.era == "legacy" or now <= attempt.leaves_at
@@ -76,6 +80,7 @@ class Inspector:
             self._owed.append(question)
             if question.kind in self._process.offered and self.owner is None:
                 self._history.asks_since.setdefault(self._side, now)
+        self.turns.read(message)
 
     def _round_opened(self, round, awaited):
         round.read_at = trio.current_time()
@@ -112,6 +117,7 @@ class Inspector:
     def _cancel(self, attempt):
         call, now = attempt.call, trio.current_time()
         self._history.note("cancel", call.tag)
+        self.turns.cancelled(attempt)
         attempt.cancelled, attempt.over_at = True, now
         self._history.note(f"{call.pairing}: cancel", call.tag)
         if call.session:
@@ -174,6 +180,7 @@ class Inspector:
         if self.owner is None and any(each.cancelled and each.reply is None for each in earlier):
             history.note("session reused after a cancel")
         self._note_company(call)
+        self.turns.called(call)
 
     def _note_company(self, call):
         if any(bool(each.call.session) != bool(call.session) for each in self._attempts.values()):
@@ -218,6 +225,7 @@ class Inspector:
             return
         mark, over_at = mark_of(question.params), call.run.over_at
         self._history.log("answers", mark, message)
+        self.turns.answered(question)
         if self.owner:  # A question on a client's own session belongs to the client, and not to a call.
             prompt = now <= question.read_at + self._side.timeouts.answer
             self._require(prompt, Promise.ANSWERED, "a question outlived answer_timeout", mark)
@@ -242,6 +250,7 @@ class Inspector:
             history.note("uncertain question refused", mark)
             since = history.asks_since.get(self._side, float("inf"))
             leased = self._side.interactive is True or call.began > since or self.owner
+            leased = leased and not self.turns.excuses_refusal(call)
             self._require(not leased, Promise.LEASED, "a leased call's question was refused", mark)
         elif question.kind not in call.capabilities and self.owner is None:
             history.note("undeclared question refused", mark)

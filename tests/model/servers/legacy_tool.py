@@ -1,7 +1,7 @@
 """What a simulated legacy server does with one call.
 
 It keeps to the limits in docs/sessions.md: it never asks after it has answered the call, nor later after a
-cancel than the bridge remembers the call.
+cancel than the bridge remembers the call. Under `lease = "turn"` it asks nothing more while it waits.
 """
 
 import trio
@@ -23,15 +23,16 @@ class LegacyTool(Tool):
         self._finish()
 
     async def _round(self):
-        rng, questions = self._rng, []
+        rng, questions, takes_turns = self._rng, [], self._process.side.lease == "turn"
         for _ in range(rng.choice([1, 1, 2, 3])):
             questions.append(self._ask())
-            await trio.sleep(rng.choice([0, 0, 0, 0.01, 0.025, 0.5]))
+            if not takes_turns:
+                await trio.sleep(rng.choice([0, 0, 0, 0.01, 0.025, 0.5]))
         with trio.move_on_after(rng.choice([0, 0.025, 0.5, 3]) if rng.random() < 0.2 else float("inf")):
             for question in questions:
                 await question.heard.wait()
         for question in questions:
-            if not question.heard.is_set() and rng.random() < 0.7:
+            if not question.heard.is_set() and (takes_turns or rng.random() < 0.7):
                 self._history.note("question withdrawn", self._call.tag)
                 question.withdrawn = True
                 self._process.write(method="notifications/cancelled", params={"requestId": question.id})
@@ -44,7 +45,8 @@ class LegacyTool(Tool):
     async def _after_cancel(self):
         rng, side = self._rng, self._process.side
         if rng.random() < 0.6:
-            remembered = _STICKY_MEMORY if side.sessions == "sticky" else side.timeouts.call
+            is_kept = side.sessions == "sticky" or (side.sessions, side.lease) == ("single", "turn")
+            remembered = _STICKY_MEMORY if is_kept else side.timeouts.call
             if rng.random() < 0.5:
                 await trio.sleep(rng.choice([0, 0.1, 1, 1.9, 2, 4]))
             else:

@@ -1,0 +1,175 @@
+"""`lease = "turn"`: a call holds a shared session only while it runs, and not while it waits for an answer.
+
+Theory of operation
+-------------------
+
+The operator has asserted that a call which waits for an answer asks nothing more meanwhile. So if only one
+call that may ask is running, a question is that call's, however many others wait.
+
+A call is RUNNING from when its pool places it. It is ASKING once a question of its has been read, and still
+owns any that were read along with that one. When the question goes to the client the call is WAITING, and
+the session is free for another.
+
+Whatever wakes the tool makes the call run again, so it must wait until no other call is running. The call is
+ANSWERED while an answer waits, whether the client's or the bridge's, and ENDING while its cancel does.
+Answers go first, in order of arrival, then cancels, and then new calls. The running call may need a lock that
+the waiting one holds, so after `queue_timeout` both run, and a question in the overlap has no certain owner.
+A call whose question the server withdraws has woken by itself, and is RUNNING at once.
+
+A question that comes while nothing runs disproves the assertion. The generation then goes back to
+`lease = "call"`, under which every unfinished call is a possible owner.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from enum import Enum, auto
+
+import trio
+
+from bridge.protocol.jsonrpc import Request
+from bridge.protocol.questions import ELICIT, SAMPLE
+from bridge.upstream.context import UpstreamContext
+from bridge.upstream.pool.lease import Lease, LeaseTable
+
+# A server may ask for roots on its own account, so that question does not show that any call waits.
+_MAKE_A_CALL_WAIT = (ELICIT, SAMPLE)
+
+
+class TurnState(Enum):
+    """Whether a call that may ask has its session's turn, and if not, what it waits for."""
+
+    RUNNING = auto()
+    ASKING = auto()
+    WAITING = auto()
+    ANSWERED = auto()
+    ENDING = auto()
+
+
+# The state that each event leads to. An event that a state does not list changes nothing.
+_TRANSITIONS: dict[TurnState, dict[str, TurnState]] = {
+    TurnState.RUNNING: {"ask": TurnState.ASKING},
+    TurnState.ASKING: {"wait": TurnState.WAITING, "wake": TurnState.RUNNING},
+    TurnState.WAITING: {"answer": TurnState.ANSWERED, "end": TurnState.ENDING, "wake": TurnState.RUNNING},
+    TurnState.ANSWERED: {"end": TurnState.ENDING, "wake": TurnState.RUNNING},
+    TurnState.ENDING: {"wake": TurnState.RUNNING},
+}
+
+
+class _Absence:
+    """One stretch of time in which a call is not simply running."""
+
+    def __init__(self) -> None:
+        self.state = TurnState.RUNNING
+        self.due = math.inf  # when it runs again, even beside another call
+        self.over = trio.Event()
+
+
+class Turns:
+    """Says which call on one shared session may run. Under `lease = "call"` no call gives up its turn."""
+
+    def __init__(
+        self, context: UpstreamContext, leases: LeaseTable, askable: bool, on_free: Callable[[], None]
+    ) -> None:
+        self._context = context
+        self._leases = leases
+        self._askable = askable
+        self._on_free = on_free
+        self._absences: dict[Lease, _Absence] = {}
+        self._queues: dict[TurnState, OrderedDict[Lease, None]] = {
+            TurnState.ANSWERED: OrderedDict(),
+            TurnState.ENDING: OrderedDict(),
+        }
+
+    @property
+    def in_force(self) -> bool:
+        return self._context.takes_turns and self._askable and self._context.interactive
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether a call that may ask is running. Cancelled calls are not counted."""
+        return self._leases.asking > (len(self._leases.waiting) if self.in_force else 0)
+
+    def _advance(self, lease: Lease, event: str) -> bool:
+        """Apply an event. Returns whether the state has changed."""
+        absence = self._absences.get(lease)
+        if (state := _TRANSITIONS[absence.state if absence else TurnState.RUNNING].get(event)) is None:
+            return False
+        if absence is None:
+            absence = self._absences[lease] = _Absence()
+        if absence.state in self._queues:
+            del self._queues[absence.state][lease]
+        absence.state = state
+        if state in self._queues:
+            self._queues[state][lease] = None
+        elif state is TurnState.WAITING:
+            self._leases.set_aside(lease)
+        elif state is TurnState.RUNNING:
+            self._leases.bring_back(lease)
+            self._absences.pop(lease).over.set()
+        return True
+
+    # What the server does
+
+    def owner_of(self, request: Request, via_request: int | None) -> Lease | None:
+        """The call that a server's request belongs to, if that is certain."""
+        leases, in_force = self._leases, self.in_force
+        owner = leases.owner(request.params, via_request, may_be_waiting=not in_force)
+        is_stray = owner is None and not leases.names_its_call(request.params, via_request)
+        if in_force and is_stray and request.method in _MAKE_A_CALL_WAIT and leases.nothing_runs:
+            self._context.stop_taking_turns()
+            self.hand_on()
+        return owner
+
+    def note_question(self, lease: Lease, method: str) -> None:
+        """A question of this call has been read, and is about to go to its client."""
+        if self.in_force and method in _MAKE_A_CALL_WAIT:
+            self._advance(lease, "ask")
+
+    def give_up(self, lease: Lease) -> None:
+        """The call's question is going to its client."""
+        if self._advance(lease, "wait"):
+            self._on_free()
+
+    def wake(self, lease: Lease) -> None:
+        """The call is running from now on, whether or not it is its turn."""
+        self._advance(lease, "wake")
+
+    # What the bridge does
+
+    async def wait_to_answer(self, lease: Lease) -> None:
+        await self._wait_for_turn(lease, "answer")
+
+    def holds_up_cancel(self, lease: Lease) -> bool:
+        """Whether to cancel this call now would wake it beside another."""
+        return self.in_force and lease in self._leases.waiting and self.is_taken
+
+    async def wait_to_cancel(self, lease: Lease) -> None:
+        await self._wait_for_turn(lease, "end")
+
+    async def _wait_for_turn(self, lease: Lease, event: str) -> None:
+        while lease in self._leases.waiting:
+            absence = self._absences[lease]
+            absence.due = min(absence.due, trio.current_time() + self._context.settings.queue_timeout)
+            self._advance(lease, event)
+            self.hand_on()
+            if not absence.over.is_set():
+                with trio.move_on_at(absence.due) as patience:
+                    await absence.over.wait()
+                if patience.cancelled_caught and not absence.over.is_set():
+                    self._context.log.info("a call's turn did not come within queue_timeout")
+                    self.wake(lease)
+
+    def hand_on(self) -> None:
+        """If the turn is free, give it to what has waited for it. Call this before placing a new call."""
+        answered, ending = self._queues[TurnState.ANSWERED], self._queues[TurnState.ENDING]
+        if not (answered or ending) or (self.in_force and self.is_taken):
+            return
+        if not self.in_force:
+            woken = [*answered, *ending]
+        elif answered and not self._leases.is_paused:
+            woken = [next(iter(answered))]
+        else:
+            woken = list(ending)  # a cancelled call's question is refused anyway, so these may overlap
+        for lease in woken:
+            self.wake(lease)
