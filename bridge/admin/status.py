@@ -3,10 +3,13 @@
 import trio
 from msgspec import Struct
 
+from bridge.admin import humanize
 from bridge.core import limits
-from bridge.front.modern.parked_call import ParkedCall
 from bridge.protocol.raw_json import read
 from bridge.routing.server import Server
+from bridge.telemetry.waiting_calls import WaitingCall
+
+_BAD = ("down", "failing")
 
 
 class Parked(Struct):
@@ -35,11 +38,27 @@ class ServerStatus(Struct):
     parked_calls: list[Parked]  # only those that have waited longest
     next_has_callers: bool = False
     both: bool = False  # it speaks both eras, and `era` is the one that a modern client gets
+    detail: str | None = None  # while it is down or failing, a sentence with the cause
+    since: float | None = None  # and when that began, in seconds since the epoch
+    next_reason: str | None = None
+    next_detail: str | None = None
+    next_since: float | None = None
 
     @property
     def fails_calls(self) -> bool:
         takes_calls = bool(self.percent or self.next_has_callers)
-        return self.health == "down" or (takes_calls and self.next_health == "down")
+        return self.health in _BAD or (takes_calls and self.next_health in _BAD)
+
+    def troubles(self, now: float) -> list[str]:
+        """A sentence for each side that is down or failing."""
+        sides = [("next", self.next_health, self.next_detail, self.next_since)]
+        if self.percent != 100:  # or else `health` is that of the next side too
+            sides.insert(0, ("current" if self.next_health else "", self.health, self.detail, self.since))
+        return [
+            f"{side} {health} for {humanize.duration(now - since)}: {detail}".lstrip()
+            for side, health, detail, since in sides
+            if health in _BAD and since is not None
+        ]
 
 
 class Status(Struct):
@@ -51,29 +70,38 @@ class Status(Struct):
     refused_reload: str | None = None  # if the latest reload was refused, the reason
 
 
-def _parked(parked: ParkedCall) -> Parked:
+def _parked(parked: WaitingCall) -> Parked:
     call = parked.call
     name = None if call.method == "resources/read" else (read(call.params, "name", str) or "")[:128]
-    seconds = round(trio.current_time() - parked.parked_at, 1)
+    seconds = round(trio.current_time() - parked.since, 1)
     return Parked(call.method, name, call.client.caller.name[:128], seconds)
 
 
 def status_of(server: Server) -> ServerStatus:
-    rollout, waiting = server.rollout, sorted(server.modern.parking.waiting, key=lambda each: each.parked_at)
-    stats, health = server.fronts.upstream.stats(), rollout.leading.health
+    rollout, legacy = server.rollout, server.waiting_calls
+    held = [WaitingCall(each.call, each.parked_at) for each in server.modern.parking.waiting]
+    held += legacy.in_call.values()
+    waiting = sorted([*held, *legacy.between_rounds.values()], key=lambda each: each.since)
+    stats, health = server.fronts.upstream.stats(), rollout.leading.monitor.health
+    next_health = rollout.next.monitor.health if rollout.next else None
     return ServerStatus(
         server.name,
         "draining" if server.fronts.draining else health.status,
         health.reason,
         rollout.leading.era,
         len(stats.sessions),
-        max(0, sum(each.work.count for each in rollout.generations) - stats.queued - len(waiting)),
+        max(0, sum(each.work.count for each in rollout.generations) - stats.queued - len(held)),
         stats.queued,
         len(waiting),
         len(server.fronts.tasks),
         rollout.share.percent if rollout.share else None,
-        rollout.next.health.status if rollout.next else None,
+        next_health.status if next_health else None,
         [_parked(each) for each in waiting[: limits.LISTED_PARKED_CALLS]],
         bool(rollout.share and rollout.share.callers),
         rollout.leading.both,
+        health.detail,
+        health.since,
+        next_health.reason if next_health else None,
+        next_health.detail if next_health else None,
+        next_health.since if next_health else None,
     )

@@ -13,6 +13,7 @@ from bridge.cli import check, demo, diff, import_, report, serve, status, stdio,
 from bridge.config.decode import keys_of
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings, Settings
+from bridge.telemetry.log_writer import STDERR
 
 _COMMANDS = {
     "serve": serve,
@@ -83,7 +84,10 @@ def _run(argv: list[str]) -> int:
         subparser.error(f"unrecognized argument: {extra[0]}{_hint(extra[0], subparser)}")
     arguments.server_command = argv[split + 1 :]
     try:
-        exit_status: int = _COMMANDS[arguments.subcommand].run(arguments)
+        try:
+            exit_status: int = _COMMANDS[arguments.subcommand].run(arguments)
+        finally:
+            STDERR.flush()
     except ConfigError as error:
         print(terminal.plain(f"mcp-bridge: {error}"), file=sys.stderr)
         return 2

@@ -1,11 +1,12 @@
 """Show each server of a running bridge: its health, sessions, and queued and parked calls.
 
-The exit status is 1 if a side that takes calls is down, the latest reload was refused, or a bridge does
-not answer.
+The exit status is 1 if a side that takes calls is down or failing, the latest reload was refused, or a
+bridge does not answer.
 """
 
 import argparse
 import json
+import time
 
 import msgspec
 
@@ -40,6 +41,14 @@ def run(arguments: argparse.Namespace) -> int:
         first = 0 if len(found) + missing > 1 else 1  # a lone replica needs no column for its address
         rows = [[at, *_cells(server)][first:] for at, each in found.items() for server in each.servers]
         print(terminal.table(["REPLICA", *_HEADING][first:], rows))
+        troubles = [
+            terminal.plain(f"{server.name if first else f'{server.name} at {at}'}: {trouble}")
+            for at, each in found.items()
+            for server in each.servers
+            for trouble in server.troubles(time.time())
+        ]
+        if troubles:
+            print("", *troubles, sep="\n")
     refused = {at: each.refused_reload for at, each in found.items() if each.refused_reload}
     for at, why in refused.items():
         terminal.progress(terminal.plain(f"mcp-bridge: {at} refused its latest reload: {why}"))

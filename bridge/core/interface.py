@@ -20,12 +20,12 @@ Sink = Callable[[Notification], None]
 # The features that the specification is retiring. Their use is counted, since a migration must end it.
 Feature = Literal["sampling", "roots", "logging", "experimental tasks", "HTTP+SSE"]
 # Why an upstream session ended while it held state that its client had not given up.
-Loss = Literal["reclaimed", "idle", "crash", "forgotten", "reload", "cancel", "retired", "stopped"]
+Loss = Literal["reclaimed", "idle", "crash", "hung", "forgotten", "reload", "cancel", "retired", "stopped"]
 STATE_LOST = (
     "The session with the server has ended, and what earlier calls left in it is gone. This call was not run."
 )
 # What goes wrong with a server, as the metrics count it.
-Failure = Literal["restart", "start_failure", "question_undeclared", "question_unowned", Loss]
+Failure = Literal["restart", "hung_session", "start_failure", "question_undeclared", "question_unowned", Loss]
 
 
 class Caller(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """The main listener's routes for health checks and OAuth resource metadata, on Quart-Trio."""
 
-import msgspec
+import trio
 from quart import Response, request
 from quart.typing import ResponseReturnValue
 from quart_trio import QuartTrio
@@ -30,8 +30,13 @@ def app_for(daemon: DaemonContext) -> QuartTrio:
             return {"status": "unknown"}, 404
         if server.fronts.draining:
             return {"status": "draining"}, 503
-        health = await server.rollout.leading.check_health()
-        return msgspec.to_builtins(health), 503 if health.status == "down" else 200
+        async with trio.open_nursery() as nursery:
+            for side in server.rollout.serving:
+                nursery.start_soon(side.monitor.check_now)
+        health = server.rollout.health
+        # Anyone may ask, so the sentence with the cause is left to the admin listener.
+        body = {"status": health.status} | ({"reason": health.reason} if health.reason else {})
+        return body, 200 if health.wants_calls else 503
 
     @app.get(WELL_KNOWN)
     @app.get(f"{WELL_KNOWN}/<path:_>")

@@ -31,6 +31,7 @@ class Service:
             nursery.start_soon(systemd.feed_watchdog)
             async with self._daemon.serving():
                 on_ready()
+                self._begin_health_checks()
                 systemd.notify(READY=1, STATUS=self._status())
                 if systemd.is_listening():
                     nursery.start_soon(self._report)
@@ -38,6 +39,11 @@ class Service:
                     await self._reload()
                 await self._stop(number, signals)
             nursery.cancel_scope.cancel()
+
+    def _begin_health_checks(self) -> None:
+        for server in self._daemon.servers.named.values():
+            for side in server.rollout.sides:
+                side.monitor.begin()
 
     async def _reload(self) -> None:
         systemd.notify(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
@@ -49,6 +55,7 @@ class Service:
             except ConfigError as error:
                 complaint = str(error)
                 structlog.get_logger().error("refused the new configuration", why=complaint)
+        self._begin_health_checks()
         self._daemon.context.refused_reload = complaint
         self._daemon.telemetry.metrics.reloads.labels("refused" if complaint else "ok").inc()
         systemd.notify(READY=1, STATUS=self._status())
@@ -79,8 +86,10 @@ class Service:
 
     def _status(self) -> str:
         servers = self._daemon.servers.named
-        down = [name for name, server in servers.items() if server.rollout.leading.health.status == "down"]
+        healths = {name: server.rollout.health.status for name, server in servers.items()}
         status = f"Servers: {len(servers)}. Calls in flight: {self._daemon.calls}."
-        status += f" Down: {', '.join(down)}." if down else ""
+        for bad in "down", "failing":
+            if names := [name for name, health in healths.items() if health == bad]:
+                status += f" {bad.capitalize()}: {', '.join(names)}."
         complaint = self._daemon.context.refused_reload
         return status + (f" The latest reload was refused: {complaint}" if complaint else "")

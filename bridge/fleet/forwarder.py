@@ -16,6 +16,7 @@ from bridge.front.legacy.streamable_http import SESSION_HEADER
 from bridge.http.connection import REUSE_WITHIN
 from bridge.http.exchange import Exchange
 from bridge.protocol.jsonrpc import HttpResponse
+from bridge.protocol.raw_json import as_object, member, read
 
 FAILURES = (OSError, trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError)
 _CONNECT_TIMEOUT = 1
@@ -23,6 +24,13 @@ _WRITE_TIMEOUT = 30
 _AVOID_FOR = 5  # seconds for which a replica is not tried, after a connection to it timed out
 _AVOID_NON_REPLICA_FOR = 60  # likewise, after something that is no bridge answered at its address
 _SILENCE = 5  # seconds of silence before a replica is probed, and then for it to answer the probe
+_CONTINUE_WAIT = 1  # seconds for a new connection to be admitted, before the body is sent regardless
+_RECONNECT_AFTER = 0.05
+# Seconds for which a replica that closes every connection unanswered is taken to be full. After that it is
+# taken to be gone, since a port forwarder does the same for a replica that has died.
+_FULL_FOR = 15
+_REFUSAL_BYTES = 1024
+_CLOSED = (trio.BrokenResourceError, h11.RemoteProtocolError)
 _OWN_HEADERS = (b"connection", b"content-length", b"transfer-encoding", b"date", b"expect", b"upgrade", b"te")
 
 
@@ -34,6 +42,7 @@ class ReplicaConnection:
         self._stream = stream
         self._parser = h11.Connection(h11.CLIENT)
         self._idle_since = 0.0
+        self.was_answered = False  # the other end has sent something
 
     @classmethod
     async def open(cls, address: str, tls: ssl.SSLContext) -> "ReplicaConnection":
@@ -49,8 +58,10 @@ class ReplicaConnection:
             secure = trio.SSLStream(plain, tls, server_hostname=url.hostname, https_compatible=True)
             try:
                 await secure.do_handshake()
-            except BaseException:
+            except BaseException as cause:
                 plain.socket.close()
+                if isinstance(cause.__cause__, ssl.SSLEOFError | ssl.SSLSyscallError | ConnectionError):
+                    raise _TurnedAway from None
                 raise
             return cls(plain, secure)
 
@@ -60,13 +71,36 @@ class ReplicaConnection:
         length = (b"content-length", b"%d" % len(body))
         request = h11.Request(method=method, target=target, headers=[*headers, length])
         events = request, h11.Data(body), h11.EndOfMessage()
+        await self._write(*events)
+
+    async def send_once_admitted(
+        self, method: str, target: bytes, headers: Iterable[tuple[bytes, bytes]], body: bytes
+    ) -> h11.Response | None:
+        """Send the first request of a connection, and return the response if that comes before the body.
+
+        A full replica may close a connection without a word, just as one does that dies while it runs a
+        call. With the body held back until `100 Continue` (RFC 9110, 10.1.1), the two can be told apart.
+        """
+        own = [(b"content-length", b"%d" % len(body)), (b"expect", b"100-continue")]
+        try:
+            await self._write(h11.Request(method=method, target=target, headers=[*headers, *own]))
+            with suppress(trio.TooSlowError):
+                if isinstance(event := await self.receive(_CONTINUE_WAIT), h11.Response):
+                    return event
+        except _CLOSED:
+            raise (Unreached if self.was_answered else _TurnedAway) from None
+        await self._write(h11.Data(body), h11.EndOfMessage())
+        return None
+
+    async def _write(self, *events: h11.Event) -> None:
         with trio.fail_after(_WRITE_TIMEOUT):
             await self._stream.send_all(b"".join(self._parser.send(event) or b"" for event in events))
 
     async def receive(self, seconds: float) -> h11.Event:
         while isinstance(event := self._parser.next_event(), type):
             with trio.fail_after(seconds):
-                self._parser.receive_data(bytes(await self._stream.receive_some()))
+                self._parser.receive_data(data := bytes(await self._stream.receive_some()))
+            self.was_answered |= bool(data)
         return event
 
     def make_idle(self) -> bool:
@@ -90,6 +124,14 @@ class Unreached(Exception):
     """The request was not sent, or the replica is stopping and did not run it."""
 
 
+class AtCapacity(Exception):
+    """The replica is at `max_connections`, and did not run the request."""
+
+
+class _TurnedAway(Exception):
+    """A new connection was closed without a word, before it had carried a call."""
+
+
 class Broken(Exception):
     """The request was sent, and its response was cut short."""
 
@@ -102,25 +144,42 @@ class Forwarder:
         self._idle: list[tuple[str, ReplicaConnection]] = []  # oldest first
         self._avoided: dict[str, float] = {}
         self._alive: dict[str, float] = {}  # until when each replica is taken to be alive
+        self._turned_away: dict[str, float] = {}  # since when each has closed every connection unanswered
         self._probes: SingleFlight[bool] = SingleFlight()
 
     async def forward(self, exchange: Exchange, address: str, hop_header: bytes) -> None:
-        """Send a request to a replica, and relay its response. Raises `Unreached` or `Broken`.
+        """Relay a request to a replica, and its response. Raises `Unreached`, `AtCapacity` or `Broken`.
 
         Cancelling this closes the connection, which is how the owner learns that the client has gone.
         """
         if trio.current_time() < self._avoided.get(address, 0):
             raise Unreached
+        for is_last in False, True:  # a replica that has just died refuses the second connection
+            with suppress(_TurnedAway):
+                return await self._forward_once(exchange, address, hop_header)
+            await trio.sleep(0 if is_last else _RECONNECT_AFTER)
+        since = self._turned_away.setdefault(address, trio.current_time())
+        raise AtCapacity if trio.current_time() < since + _FULL_FOR else Unreached
+
+    async def _forward_once(self, exchange: Exchange, address: str, hop_header: bytes) -> None:
         connection = self._reuse(address) or await self._connect(address)
         target = quote(exchange.path).encode() + (b"?" + exchange.query if exchange.query else b"")
         headers = {b"host": b"replica"} | exchange.headers | {forwarded_header.HEADER: hop_header}
         passed_on = [(name, value) for name, value in headers.items() if name not in _OWN_HEADERS]
         try:
-            await connection.send(exchange.method, target, passed_on, exchange.body)
-            await self._relay(exchange, connection, address)
-        except FAILURES:
+            is_new_call = exchange.body and not connection.was_answered
+            send = connection.send_once_admitted if is_new_call else connection.send
+            event: h11.Event | None = await send(exchange.method, target, passed_on, exchange.body)
+            while event is None or isinstance(event, h11.InformationalResponse):
+                event = await self._receive(connection, address)
+            await self._relay(exchange, event, connection, address)
+        except FAILURES as cause:
+            if isinstance(cause, _CLOSED) and not (exchange.body or connection.was_answered):
+                raise _TurnedAway from None  # a GET or a DELETE, which may be repeated
             raise Broken from None
         finally:
+            if connection.was_answered:
+                self._turned_away.pop(address, None)
             if connection.make_idle():
                 self._idle.append((address, connection))
             else:
@@ -143,6 +202,7 @@ class Forwarder:
         except FAILURES as cause:
             if isinstance(cause, trio.TooSlowError):
                 self._avoided[address] = trio.current_time() + _AVOID_FOR
+            self._turned_away.pop(address, None)
             raise Unreached from None
 
     async def _receive(self, connection: ReplicaConnection, address: str) -> h11.Event:
@@ -158,18 +218,37 @@ class Forwarder:
                 raise Broken
 
     async def _is_alive(self, address: str) -> bool:
-        with suppress(*FAILURES), closing(await ReplicaConnection.open(address, self._tls)) as connection:
-            await connection.send("GET", b"/healthz", [(b"host", b"replica")], b"")
-            await connection.receive(_SILENCE)
-            self._alive[address] = trio.current_time() + _SILENCE
-            return True
-        return False
+        try:
+            with closing(await ReplicaConnection.open(address, self._tls)) as connection, suppress(*_CLOSED):
+                await connection.send("GET", b"/healthz", [(b"host", b"replica")], b"")
+                await connection.receive(_SILENCE)
+        except _TurnedAway:
+            pass  # to close a connection is a sign of life too, and all that a full replica may give
+        except FAILURES:
+            return False
+        self._alive[address] = trio.current_time() + _SILENCE
+        return True
 
-    async def _relay(self, exchange: Exchange, connection: ReplicaConnection, address: str) -> None:
-        if not isinstance(response := await self._receive(connection, address), h11.Response):
+    async def _is_over_limit(self, response: h11.Response, connection: ReplicaConnection) -> bool:
+        """Whether a response is a bridge's refusal of a connection. That reads no header, and so adds none."""
+        body = b""
+        with suppress(*FAILURES), trio.move_on_after(_SILENCE):
+            while response.status_code == 503 and len(body) < _REFUSAL_BYTES:
+                if not isinstance(event := await connection.receive(_SILENCE), h11.Data):
+                    break
+                body += event.data
+        data = member(member(as_object(body) or {}, "error"), "data")
+        return (read(data, "reason", str), read(data, "outcome", str)) == ("busy", "not_run")
+
+    async def _relay(
+        self, exchange: Exchange, response: h11.Event, connection: ReplicaConnection, address: str
+    ) -> None:
+        if not isinstance(response, h11.Response):
             raise Broken
         headers = {name: value for name, value in response.headers if name not in _OWN_HEADERS}
         if headers.pop(forwarded_header.HEADER, None) is None:
+            if await self._is_over_limit(response, connection):
+                raise AtCapacity
             self._avoided[address] = trio.current_time() + _AVOID_NON_REPLICA_FOR
             raise Unreached
         streaming, pending = headers.get(b"content-type") == b"text/event-stream", bytearray()

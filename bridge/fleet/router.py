@@ -12,13 +12,13 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS
 from bridge.core.tokens import Node
 from bridge.fleet import forwarded_header
-from bridge.fleet.forwarder import Broken, Forwarder, Unreached
+from bridge.fleet.forwarder import AtCapacity, Broken, Forwarder, Unreached
 from bridge.fleet.locks import DirectoryError, Lock, lock_for
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
 from bridge.front.legacy.session_ids import LIFETIME, SessionId
 from bridge.front.legacy.session_store import SESSION_GONE
 from bridge.front.modern.listen import closing
-from bridge.http.exchange import HttpError
+from bridge.http.exchange import RETRY_SOON, HttpError
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Response
 from bridge.routing.server import Server
@@ -164,11 +164,18 @@ class _RoutedRequest:
                 await router.forwarder.forward(exchange, node.address, hop_header)
             except Unreached:
                 outcome = "unreached"
+            except AtCapacity:
+                outcome = "busy"
             except Broken:
                 outcome = "broken"
             finally:
                 router.streams.discard(scope)
                 router.metrics.forwards.labels(self._server.name, outcome).inc()
+        if outcome == "busy":  # it still has its state, so no other replica may serve in its place
+            text = "The replica that must serve this request is at max_connections. Try again shortly."
+            refusal = self._refusal(context.settings.error("busy", text, may_have_run=False))
+            refusal.headers.append(RETRY_SOON)
+            raise refusal
         repeatable = not request.requests and not exchange.streaming
         if outcome == "unreached" or (outcome == "broken" and repeatable):
             return False

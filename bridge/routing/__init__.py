@@ -8,7 +8,9 @@ registry.py         the configured servers, across reloads
 server.py           one server: its fronts, its middleware and its rollout
 dispatch.py         the upstream that hands each call to one generation
 rollout.py          a server's generations, and which side a client is on
-generation.py       one generation, and its health
+generation.py       one generation
+health.py           a generation's health, and the checks that keep it true
+failure_streak.py   whether a server's calls keep failing
 follow_ups.py       the follow-ups that keep an old generation running
 loss_notices.py     the middleware that tells a client when its state has been lost
 resubscribe.py      keeps a subscription going when its generation fails or changes

@@ -2,22 +2,20 @@
 
 import hashlib
 import secrets
-from contextlib import suppress
 from functools import partial
 from typing import Literal
 
 import msgspec
 import trio
-from msgspec import Struct, structs
+from msgspec import structs
 
 from bridge.core.concurrency import WaitGroup
-from bridge.core.interface import ANONYMOUS, Call, Client, GenerationLabels, Origin, Outcome
+from bridge.core.interface import Call, Client, GenerationLabels, Origin, Outcome
 from bridge.core.settings import ServerSettings
-from bridge.protocol.capabilities import profile_of
-from bridge.protocol.jsonrpc import ProtocolError
-from bridge.protocol.raw_json import canonical, encode, raw
-from bridge.protocol.revisions import NEWEST_MODERN, Era
+from bridge.protocol.raw_json import canonical, encode
+from bridge.protocol.revisions import Era
 from bridge.routing.follow_ups import FollowUps
+from bridge.routing.health import HealthMonitor
 from bridge.routing.process_context import ProcessContext
 from bridge.telemetry.usage import UsageStore
 from bridge.upstream.context import UpstreamContext
@@ -26,21 +24,12 @@ from bridge.upstream.pooled import PooledUpstream
 from bridge.upstream.transports import Connector
 from bridge.upstream.transports.base import TransportContext
 
-_HEALTH_INTERVAL = 1  # the fewest seconds between checks, however often health is asked for
-_NOBODY = Client(ANONYMOUS, profile_of({}), NEWEST_MODERN, raw({}))
 # The settings that a reload applies to a running server. The rest say how it is reached or shared.
 _IN_PLACE = (
     *("start_timeout", "queue_timeout", "call_timeout", "answer_timeout", "idle_timeout", "list_ttl"),
     *("max_sessions", "max_concurrent_calls", "max_message_bytes", "handle_names", "header_params"),
     *("allow", "next", "env_file", "secrets"),
 )
-
-
-class Health(Struct, frozen=True, omit_defaults=True):
-    """Whether a generation has upstream sessions open, has none, or cannot serve, and if so why."""
-
-    status: Literal["ok", "idle", "down"]
-    reason: str | None = None
 
 
 def _stored_form(settings: ServerSettings) -> object:
@@ -88,8 +77,8 @@ class Generation:
             self.context.may_open = partial(process.may_open, settings)
         self.upstream = PooledUpstream(self.context)
         self.follow_ups = FollowUps(settings)
-        self._checked_at = float("-inf")
-        self._reachable = True
+        self.upstream.observer = self.monitor = HealthMonitor(self.context, self.upstream, self._is_held_up)
+        self.time_to_finish = trio.CancelScope()  # once it is retired, a successor may give this a deadline
 
     def adjust(self, settings: ServerSettings) -> None:
         """Take settings of the same identity, and keep the upstream sessions."""
@@ -125,15 +114,17 @@ class Generation:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Return after `stop`, when nothing is left of the server."""
-        await self.upstream.run(task_status)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.monitor.run)
+            await self.upstream.run(task_status)
         self.stopped.set()
 
     def stop(self, why: str) -> None:
+        self.monitor.stop()
         self.upstream.stop(why)
 
     def stamp(self, call: Call, outcome: Outcome, in_rollout: bool) -> Outcome:
         """Record whether an outcome will be followed up, and give it the origin that leads back here."""
-        self._reachable = True
         own = call.origin and call.origin.generation == self.origin.generation
         earlier_id = call.origin.follow_up_id if call.origin and own else 0
         follow_up_id = self.follow_ups.note(call, outcome, earlier_id)
@@ -148,34 +139,15 @@ class Generation:
             )
         return structs.replace(outcome, origin=origin)
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether a call is running, or a client is likely to come back for one."""
+        return bool(self.work.count) or self.follow_ups.expected
+
     async def finish(self) -> None:
-        """Wait until no call is running, and no client is likely to come back for one."""
-        while self.work.count or self.follow_ups.expected:  # noqa: ASYNC110 (follow-ups just expire)
+        """Wait until it is not needed, or has been stopped."""
+        while self.is_needed and not self.stopped.is_set():  # noqa: ASYNC110 (follow-ups just expire)
             await trio.sleep(0.1)
 
-    @property
-    def health(self) -> Health:
-        """The health as far as it is known, without contacting the server."""
-        if trouble := self.upstream.trouble:
-            return Health("down", trouble.reason)
-        if not self._reachable:
-            return Health("down", "unreachable")
-        if self.upstream.stats().sessions:
-            return Health("ok")
-        if self.connector.why_unusable():
-            return Health("down", "start_failed")
-        return Health("idle")
-
-    async def check_health(self) -> Health:
-        """Contact the server, and return its health.
-
-        A load balancer sends no calls to a server that is down, so nothing else would show that it is back.
-        """
-        if trio.current_time() >= self._checked_at + _HEALTH_INTERVAL:
-            self._checked_at = trio.current_time()
-            with suppress(ProtocolError):
-                self._reachable = await self.connector.is_reachable()
-                if self.upstream.trouble and self._reachable:
-                    with trio.move_on_after(1):  # a longer start goes on, and a later request reports it
-                        await self.upstream.retry(_NOBODY)
-        return self.health
+    def _is_held_up(self) -> bool:
+        return any(old.is_needed and not old.stopped.is_set() for old in self.comes_after)

@@ -8,8 +8,13 @@ import trio
 from bridge.core.interface import Client, Origin, SessionInfo
 from bridge.core.settings import RolloutSettings, ServerSettings
 from bridge.routing.generation import Generation, digest_of, identity_of
+from bridge.routing.health import Health
 from bridge.routing.process_context import ProcessContext
 from bridge.telemetry.usage import UsageStore
+
+# Seconds for which an old generation may keep a `single` one from starting. It is half of the default
+# `queue_timeout`, so that the calls that wait meanwhile are served.
+_HANDOVER = 15
 
 
 class Rollout:
@@ -34,6 +39,21 @@ class Rollout:
     def leading(self) -> Generation:
         """The side whose health and era are reported as the server's: the next one at 100%."""
         return self.next if self.next and self.share and self.share.percent == 100 else self.current
+
+    @property
+    def serving(self) -> list[Generation]:
+        """The sides that take calls, the leading one first."""
+        if self.leading is self.current and self.share and (self.share.percent or self.share.callers):
+            return self.sides
+        return [self.leading]
+
+    @property
+    def health(self) -> Health:
+        """The worst health among the sides that take calls."""
+        healths = [side.monitor.health for side in self.serving]
+        return max(
+            healths, key=lambda health: (health.status == "down", not health.wants_calls, health.is_bad)
+        )
 
     async def apply(self, settings: ServerSettings) -> bool:
         """Match the settings, and return whether anything changed.
@@ -61,6 +81,8 @@ class Rollout:
             self.generations.append(new)
             if new.settings.sessions == "single":  # such a server cannot run beside its old process
                 new.comes_after = leaving
+                for scope in [old.time_to_finish for old in leaving]:
+                    scope.deadline = min(scope.deadline, trio.current_time() + _HANDOVER)
         self.current, self.next, self.share = sides[0], sides[1] if share else None, share
         for side in sides:
             side.side = "current" if side is self.current else "next"
@@ -88,9 +110,15 @@ class Rollout:
         generation.upstream.close_sessions(is_reassigned)
 
     async def _retire(self, old: Generation) -> None:
-        await old.finish()
+        old.monitor.stop()
+        with old.time_to_finish:
+            await old.finish()
+        why = "The server was replaced."
+        if old.time_to_finish.cancelled_caught:
+            why += f" Its old process had {_HANDOVER} s to finish, since a single server cannot run twice."
+            old.context.log.warning("stopped an old process that was still needed", calls=old.work.count)
         old.upstream.close_sessions(lambda _: True)  # so that what they held counts as lost to the reload
-        old.stop("The server was replaced.")
+        old.stop(why)
         await old.stopped.wait()
         self.generations.remove(old)
 

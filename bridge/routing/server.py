@@ -46,6 +46,7 @@ class Server:
         self._revoked = RevokedSessions(server_file(process.state_dir, settings.name, ".ended"))
         usage_file = server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
         self.usage_store = UsageStore(usage_file)
+        self.waiting_calls = telemetry.waiting_calls[settings.name]
         self._life = trio.CancelScope()
 
     def middleware(self) -> list[Middleware]:
@@ -92,11 +93,11 @@ class Server:
         rollout, stats = self.rollout, self.fronts.upstream.stats()
         return ServerSnapshot(
             self.name,
-            {side.side: side.health.status != "down" for side in rollout.sides},
+            {side.side: not side.monitor.health.is_bad for side in rollout.sides},
             rollout.share.percent if rollout.share else 0,
             len(stats.sessions),
             stats.queued,
-            len(self.modern.parking.waiting),
+            len(self.modern.parking.waiting) + len(self.waiting_calls),
             self.usage_store.failure_counts,
         )
 
@@ -108,6 +109,8 @@ class Server:
     def drain(self, why: str) -> None:
         """Take no new call, and end the streams that no call needs, so that their clients go elsewhere."""
         self.fronts.draining = why
+        for side in self.rollout.sides:
+            side.monitor.stop()
         self.modern.end_streams()
         self._legacy.end_idle_streams()
         self._sse.end_idle_streams()

@@ -4,25 +4,15 @@ import json
 import logging
 import os
 import sys
-from contextlib import suppress
 
 import structlog
 from structlog.typing import EventDict, Processor
 
+from bridge.telemetry.log_writer import STDERR
+
 LEVELS = ("debug", "info", "warning", "error")
 _encode = json.JSONEncoder(default=repr).encode
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}  # sd-daemon(3)
-
-
-class _Stderr:
-    """The logger that structlog writes finished lines to."""
-
-    def msg(self, line: str) -> None:
-        with suppress(OSError):  # a closed terminal or log pipe must not fail calls
-            sys.stderr.write(line + "\n")
-            sys.stderr.flush()
-
-    debug = info = warning = error = exception = critical = msg
 
 
 class _Libraries(logging.Handler):
@@ -46,6 +36,7 @@ def _is_journal(descriptor: int) -> bool:
 
 
 def configure(level: str = "info") -> None:
+    STDERR.attach()
     processors: list[Processor] = [structlog.processors.add_log_level]
     if sys.stderr.isatty():
         processors += [
@@ -68,7 +59,8 @@ def configure(level: str = "info") -> None:
     structlog.configure(
         processors,
         wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
-        logger_factory=lambda *_: _Stderr(),
+        logger_factory=lambda *_: STDERR,
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], force=True)
+    logging.captureWarnings(True)  # or they would be written straight to a stderr that may be full

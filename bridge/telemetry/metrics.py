@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from bridge.core.interface import Failure, Loss
+from bridge.telemetry.log_writer import STDERR
 
 _PREFIX = "mcp_bridge"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
@@ -76,13 +77,14 @@ class SnapshotCollector(Collector):
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             return kind(f"{_PREFIX}_{name}", text, labels=["server", *labels])
 
-        up = family("server_up", "0 while the server is known to be down.", "side")
+        up = family("server_up", "0 while the server is known to be down or failing.", "side")
         share = family("rollout_percent", "The share of calls that go to next.")
         sessions = family("sessions", "Upstream sessions. For a command, each is a process.")
         queued = family("queued_calls", "Calls that wait for a session.")
-        parked = family("parked_calls", "Calls that wait for a modern client's retry.")
+        parked = family("parked_calls", "Calls that wait for a client's answer.")
         refused = family("refused_questions_total", "Questions that reached no client.", "reason")
-        restarts = family("restarts_total", "Times that the server exited, or lost a session.")
+        restarts = family("restarts_total", "Times that the server exited, hung, or lost a session.")
+        hung = family("hung_sessions_total", "Sessions that were replaced because they had hung.")
         failures = family("start_failures_total", "Times that a session could not be opened.")
         losses = family("state_losses_total", "Sessions that ended while they held state.", "cause")
         for server in self._servers():
@@ -96,7 +98,10 @@ class SnapshotCollector(Collector):
             refused.add_metric([*name, "undeclared"], server.failure_counts["question_undeclared"])
             refused.add_metric([*name, "unowned"], server.failure_counts["question_unowned"])
             restarts.add_metric(name, server.failure_counts["restart"])
+            hung.add_metric(name, server.failure_counts["hung_session"])
             failures.add_metric(name, server.failure_counts["start_failure"])
             for loss in get_args(Loss):
                 losses.add_metric([*name, loss], server.failure_counts[loss])
-        yield from (up, share, sessions, queued, parked, refused, restarts, failures, losses)
+        yield from (up, share, sessions, queued, parked, refused, restarts, hung, failures, losses)
+        text = "Lines of the log that stderr did not take."
+        yield CounterMetricFamily(f"{_PREFIX}_log_lines_dropped_total", text, STDERR.dropped)

@@ -4,6 +4,7 @@ import functools
 import random
 import re
 import time
+from collections import defaultdict
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -16,19 +17,21 @@ from bridge.core.interface import (
     CallPeer,
     Client,
     GenerationLabels,
+    Origin,
     Outcome,
     Run,
     Upstream,
     Wrapper,
 )
 from bridge.protocol.capabilities import ServerDescription
-from bridge.protocol.jsonrpc import Notification, ProtocolError, Reply
+from bridge.protocol.jsonrpc import INTERNAL_ERROR, Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, is_input_required
-from bridge.protocol.raw_json import as_object, read
+from bridge.protocol.raw_json import as_object, member, read
 from bridge.protocol.revisions import CLIENT_REVISION, KNOWN_REQUESTS, LEGACY
 from bridge.protocol.tasks import TaskState, is_task
 from bridge.telemetry.metrics import Metrics
 from bridge.telemetry.usage import Program, UsageStore
+from bridge.telemetry.waiting_calls import WaitingCalls
 
 if TYPE_CHECKING:
     from bridge.telemetry.tracing import Tracer
@@ -50,6 +53,7 @@ class Telemetry:
     def __init__(self) -> None:
         self.metrics = Metrics()
         self.tracer: Tracer | None = None
+        self.waiting_calls: defaultdict[str, WaitingCalls] = defaultdict(WaitingCalls)  # by server
         self._known_program = functools.lru_cache(maxsize=256)(_program)
         self.log = structlog.get_logger().bind()
 
@@ -65,6 +69,7 @@ class Recorder(Wrapper):
         self.server = server
         self.telemetry = telemetry
         self.usage = usage
+        self.waiting = telemetry.waiting_calls[server]
 
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
         method = "initialize" if client.era == "legacy" else "server/discover"
@@ -72,7 +77,17 @@ class Recorder(Wrapper):
             return await self.inner.describe(client, record)
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
-        return await self._record(self.inner.call, call, peer)
+        if call.resumes and call.origin:
+            self.waiting.between_rounds.pop(call.origin, None)
+        outcome = await self._record(self.inner.call, call, peer)
+        is_round = call.client.era == "legacy" and outcome.server.era == "modern"
+        if is_round and is_input_required(outcome.reply) and member(outcome.reply.body, "inputRequests"):
+            self.waiting.note_round(outcome.origin, call)
+        return outcome
+
+    def abandon(self, origin: Origin) -> None:
+        self.waiting.between_rounds.pop(origin, None)
+        self.inner.abandon(origin)
 
     async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
         return await self._record(self.inner.open_handle, call, peer)
@@ -115,6 +130,8 @@ class CallRecorder(CallPeer):
     async def ask(self, question: Question) -> Reply:
         if not self._open_questions:
             self._waited -= time.monotonic()
+            if self.call.client.era == "legacy":
+                self._recorder.waiting.note_question(self, self.call)
         self._open_questions += 1
         try:
             return await self._peer.ask(question)
@@ -126,6 +143,7 @@ class CallRecorder(CallPeer):
             self._open_questions -= count
             if not self._open_questions:
                 self._waited += time.monotonic()
+                self._recorder.waiting.in_call.pop(self, None)
 
     def notify(self, notification: Notification) -> None:
         self._peer.notify(notification)
@@ -166,12 +184,14 @@ class CallRecorder(CallPeer):
             line["client"] = program.name
         if side == "next":
             line["side"] = "next"
-        self._telemetry.log.info(
-            "call", **line, era=era, outcome=outcome, ms=round(seconds * 1000, 1), trace_id=self._trace_id
-        )
+        line["era"], line["outcome"] = era, outcome
+        ended = cause if isinstance(cause, ProtocolError) else self.outcome
+        code = ended.reply.code if ended else None
+        if code is not None or outcome == "internal":
+            line["code"] = INTERNAL_ERROR if code is None else code
+        self._telemetry.log.info("call", **line, ms=round(seconds * 1000, 1), trace_id=self._trace_id)
         if self._span:
-            ended = cause if isinstance(cause, ProtocolError) else self.outcome
-            self._span.end(server, outcome, failed, ended.reply.code if ended else None)
+            self._span.end(server, outcome, failed, code)
 
     def _ending(self, cause: BaseException | None) -> str:
         if isinstance(cause, BridgeError):

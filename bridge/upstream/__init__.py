@@ -4,6 +4,8 @@ pooled.py         `PooledUpstream`: leases a session for each call, and runs the
 context.py        what a generation's sessions share, and what has been learned of the server
 known_eras.py     the eras that the server speaks, and those that its tools need
 era_recovery.py   what follows when a call was made in the wrong era
+healing.py        replaces a session whose server has hung
+checks.py         asks a server whether it works, on behalf of its health
 findings.py       the file in which what has been learned is kept
 pool/             which session a call runs on
 opening/          how a session is opened

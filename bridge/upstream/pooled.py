@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
+from typing import Protocol
 
 import trio
 from msgspec import structs
@@ -34,8 +35,10 @@ from bridge.protocol.questions import LIST_ROOTS, Question
 from bridge.protocol.raw_json import canonical
 from bridge.protocol.revisions import ASKING, LISTS, SESSION_NOTIFICATIONS, Era
 from bridge.protocol.to_modern import is_failure
+from bridge.upstream.checks import ServerChecks
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.era_recovery import EraRecovery
+from bridge.upstream.healing import Healer
 from bridge.upstream.list_cache import ListCache
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose
@@ -45,8 +48,24 @@ from bridge.upstream.subscriptions import Subscriber
 from bridge.upstream.transports.base import SessionGone
 
 
+class HealthObserver(Protocol):
+    """Is told whatever calls show of their server's health."""
+
+    def on_reply(self, client: Client, does_work: bool) -> None:
+        """The server has replied to a call, with a result or an error."""
+
+    def on_failure(self, client: Client, does_work: bool, cause: BridgeError) -> None:
+        """A call that was placed on an upstream session has had no reply."""
+
+    def on_no_session(self) -> None:
+        """A call may have failed for want of an upstream session."""
+
+
 class PooledUpstream(Upstream):
     """The innermost upstream: it leases an upstream session for each call, and runs the call there."""
+
+    observer: HealthObserver  # its owner sets this before it runs
+    _healer: Healer
 
     def __init__(self, context: UpstreamContext) -> None:
         self._context = context
@@ -56,14 +75,18 @@ class PooledUpstream(Upstream):
         self._choice = self._pools.choice
         self._recovery = EraRecovery(context, self._choice, self._session_in)
         self._lists = ListCache(context, self._choice)
-        self._unreachable: BridgeError | None = None
+        self.checks = ServerChecks(context, self._pools)
         # What a legacy server told earlier clients, so that `initialize` alone starts no process.
         self._descriptions: BoundedDict[object, ServerDescription] = BoundedDict(limits.KNOWN_DESCRIPTIONS)
         self._describing: SingleFlight[ServerDescription] = SingleFlight()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until `stop` is called, and return when every session and connection has closed."""
-        await self._pools.run(task_status)
+        async with trio.open_nursery() as nursery:
+            self._healer = Healer(self._context, nursery)
+            await self._pools.run(task_status)
+            nursery.cancel_scope.cancel()
+        await self.checks.give_way()
         await self._context.connector.aclose()
 
     def stop(self, why: str) -> None:
@@ -97,20 +120,12 @@ class PooledUpstream(Upstream):
         return self._pools.stderr_tail
 
     @property
-    def trouble(self) -> BridgeError | None:
-        """Why the server is down, if the latest attempt to use it showed that it is."""
-        return self._pools.start_failure or self._unreachable
+    def start_failure(self) -> BridgeError | None:
+        """Why the latest upstream session could not be opened, if it could not."""
+        return self._pools.start_failure
 
-    async def retry(self, client: Client) -> None:
-        """Find out whether a server that was down is back, without making a client's call."""
-        session = await self._any_session(client, Purpose.CHECK_HEALTH)
-        try:
-            if self._unreachable:
-                await session.ping()
-                self._unreachable = None
-        finally:
-            if not session.has_served and not session.subscriptions.in_use:
-                session.retire()  # it would take a place from a real caller
+    def forget_start_failure(self) -> None:
+        self._pools.start_failure = None
 
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
         # With `forward_auth`, only the server knows whether a token is still good.
@@ -210,12 +225,21 @@ class PooledUpstream(Upstream):
         return canonical({"roots": answer.body["roots"]})
 
     async def _call(self, call: Call, peer: CallPeer | None, roots: bytes = b"") -> Outcome:
+        await self.checks.give_way()
+        try:
+            return await self._place_and_run(call, peer, roots)
+        except BridgeError:
+            self.observer.on_no_session()
+            raise
+
+    async def _place_and_run(self, call: Call, peer: CallPeer | None, roots: bytes) -> Outcome:
         """Run a call. It is sent again only if the server has refused it before running it."""
         first_refusal, changed_era, recovery = math.inf, False, self._recovery
         while True:
             key = self._key(call.client, roots, Purpose.CALL)
             async with self._pools.lease(key, call, peer, Purpose.CALL) as (session, lease):
                 try:
+                    await self._healer.hold_back(session)
                     outcome = await self._attempt(session, lease, call)
                     if changed_era or not await recovery.is_refusal(session, lease, call, outcome.reply):
                         break
@@ -229,6 +253,7 @@ class PooledUpstream(Upstream):
                         continue
                     may_change = session.key.modern and gone.http_status and not changed_era
                     if not (may_change and await recovery.refuses_all(session, lease, call, gone.reply)):
+                        self.observer.on_failure(call.client, lease.does_work, gone)
                         raise
                 changed_era = True
                 recovery.give_up_era(session)
@@ -245,10 +270,17 @@ class PooledUpstream(Upstream):
         async with self._lease(Call(client, "", {}), None, b"", purpose) as (session, _):
             return session
 
-    def _lease(
+    @asynccontextmanager
+    async def _lease(
         self, call: Call, peer: CallPeer | None, roots: bytes, purpose: Purpose
-    ) -> AbstractAsyncContextManager[tuple[UpstreamSession, Lease]]:
-        return self._pools.lease(self._key(call.client, roots, purpose), call, peer, purpose)
+    ) -> AsyncIterator[tuple[UpstreamSession, Lease]]:
+        await self.checks.give_way()
+        try:
+            async with self._pools.lease(self._key(call.client, roots, purpose), call, peer, purpose) as held:
+                yield held
+        except BridgeError:
+            self.observer.on_no_session()
+            raise
 
     def _key(self, client: Client, roots: bytes, purpose: Purpose) -> PoolKey:
         if not client.handle:
@@ -270,19 +302,29 @@ class PooledUpstream(Upstream):
                 else:
                     outcome = await session.run(lease, call)
                 if lease.pending:
-                    self._unreachable = None
+                    self._healer.note_reply(session)
+                    self.observer.on_reply(call.client, lease.does_work)
                 if call.method in LISTS:
                     session.note_page(outcome.reply)
                 return outcome
         except BridgeError as cause:
-            if cause.reason == "unreachable":
-                self._unreachable = cause
+            # If a session is closed or lost, or refuses a call itself, that says nothing of the server.
+            has_broken = lease.pending and not (session.connection.closed or isinstance(cause, SessionGone))
+            if has_broken or not (cause.reason == "interrupted" or isinstance(cause, SessionGone)):
+                self.observer.on_failure(call.client, lease.does_work, cause)
+            raise
+        except trio.Cancelled:
+            due = min(lease.clock.deadline, trio.current_time() + self._settings.call_timeout)
+            self._healer.note_cancel(session, due)
             raise
         finally:
             if lease.does_work and lease.pending and not (outcome and self._recovery.sign_in(call, outcome)):
                 self._choice.note_use(session, call, worked=bool(outcome and not is_failure(outcome.reply)))
         text = f"The server did not answer within call_timeout ({self._settings.call_timeout:g} s)."
-        raise self._settings.error("timeout", text, may_have_run=lease.pending is not None)
+        timeout = self._settings.error("timeout", text, may_have_run=lease.pending is not None)
+        self._healer.note_timeout(session)
+        self.observer.on_failure(call.client, lease.does_work, timeout)
+        raise timeout
 
 
 def _kind_of(client: Client) -> object:

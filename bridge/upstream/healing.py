@@ -1,0 +1,132 @@
+"""Replacing an upstream session whose server has hung.
+
+Theory of operation
+-------------------
+
+A Python server answers no ping while a synchronous tool runs, so silence alone proves nothing. A session is
+replaced only when a call has reached `call_timeout`, and a ping then goes unanswered too. Any reply to any
+request clears the suspicion, and time in which the bridge was not reading does not count.
+
+Most clients cancel long before `call_timeout`. Their call still reaches it if the server stays silent. But
+many servers never answer a cancelled call, so the server is pinged soon after the cancel, and only one that
+leaves that ping unanswered until the call's time is up gets the last ping.
+"""
+
+from contextlib import suppress
+
+import trio
+
+from bridge.core.concurrency import log_exceptions
+from bridge.core.errors import BridgeError
+from bridge.protocol.envelope import own_meta
+from bridge.protocol.raw_json import fields
+from bridge.upstream.context import UpstreamContext
+from bridge.upstream.session import UpstreamSession
+from bridge.upstream.transports.base import SessionGone
+
+PING_WAIT = 5  # seconds
+_HUNG = (
+    "The server had stopped answering: a call reached call_timeout, and a ping then went unanswered. "
+    "Its session was replaced."
+)
+
+
+async def answers_ping(session: UpstreamSession, seconds: float = PING_WAIT) -> bool:
+    """Whether the server replies in time, even with an error. Raises `BridgeError` if the transport fails.
+
+    The ping takes no lease, so it does not keep an idle session open.
+    """
+    connection, server = session.connection, session.description
+    deadline = trio.current_time() + seconds - connection.unread_for
+    if server.era == "modern":
+        pending = connection.start("server/discover", fields(_meta=own_meta(server.revision)))
+    else:
+        pending = connection.start("ping", {})
+    try:
+        while pending.outcome is None and trio.current_time() < deadline + connection.unread_for:
+            with trio.move_on_at(deadline + connection.unread_for):
+                await pending.settled.wait()
+    finally:
+        connection.forget(pending)
+    if isinstance(pending.outcome, BridgeError) and not pending.answered:
+        raise pending.outcome
+    return pending.answered
+
+
+class _Suspicion:
+    """The doubt about one session, from a call's timeout or cancel until it is cleared or proved."""
+
+    def __init__(self, due: float) -> None:
+        self.due = due  # when a call reaches `call_timeout`
+        self.scope = trio.CancelScope()  # cancelled by any reply
+        self.early = trio.CancelScope()  # around the wait for a cancelled call to reach `call_timeout`
+        self.decided = trio.Event()
+
+
+class Healer:
+    """Finds out whether the sessions on which calls go unanswered have hung, and replaces those that have."""
+
+    def __init__(self, context: UpstreamContext, nursery: trio.Nursery) -> None:
+        self._context = context
+        self._nursery = nursery
+        self._suspicions: dict[UpstreamSession, _Suspicion] = {}
+
+    def note_reply(self, session: UpstreamSession) -> None:
+        if suspicion := self._suspicions.pop(session, None):
+            suspicion.scope.cancel()
+
+    def note_cancel(self, session: UpstreamSession, due: float) -> None:
+        """A call has been given up without a reply. It would have reached `call_timeout` at `due`."""
+        if session not in self._suspicions:
+            self._suspicions[session] = suspicion = _Suspicion(due)
+            self._nursery.start_soon(self._decide, session, suspicion)
+
+    def note_timeout(self, session: UpstreamSession) -> None:
+        self.note_cancel(session, trio.current_time())
+        self._suspicions[session].early.cancel()
+
+    async def hold_back(self, session: UpstreamSession) -> None:
+        """Keep a call off a session while its last ping is out. Raises `SessionGone` if it is replaced.
+
+        The call has then certainly not run, and can go to the next session.
+        """
+        if (suspicion := self._suspicions.get(session)) and suspicion.early.cancel_called:
+            await suspicion.decided.wait()
+            if not session.is_open:
+                raise SessionGone(self._context.settings.name, _HUNG)
+
+    async def _decide(self, session: UpstreamSession, suspicion: _Suspicion) -> None:
+        with log_exceptions("checking a silent session"), suspicion.scope:
+            if await self._has_hung(session, suspicion) and not suspicion.scope.cancel_called:
+                self._replace(session)
+        if self._suspicions.get(session) is suspicion:
+            del self._suspicions[session]
+        suspicion.decided.set()
+
+    async def _has_hung(self, session: UpstreamSession, suspicion: _Suspicion) -> bool:
+        with suspicion.early:
+            await trio.sleep_until(min(suspicion.due, trio.current_time() + PING_WAIT))
+            is_silent = False
+            with suppress(BridgeError):
+                is_silent = not await answers_ping(session, suspicion.due - trio.current_time())
+            if not is_silent:
+                return False
+        suspicion.early.cancel()
+        try:
+            return not await answers_ping(session)
+        except BridgeError as cause:
+            # A process that has left its input unread for so long cannot even be sent a ping.
+            return cause.reason == "busy" and session.connection.transport.runs_server
+
+    def _replace(self, session: UpstreamSession) -> None:
+        if session.connection.closed:
+            return
+        context, transport = self._context, session.connection.transport
+        context.failure_counts["restart"] += 1
+        context.failure_counts["hung_session"] += 1
+        caller = session.key.caller.name or None
+        context.log.warning("replaced a session that had hung", caller=caller, stderr=transport.stderr_tail())
+        if transport.runs_server or (transport.has_session and session.description.era == "legacy"):
+            session.close(_HUNG, "hung")
+        else:
+            session.retire("hung")  # its requests stand alone, and others may be with a backend that works
