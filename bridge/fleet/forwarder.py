@@ -230,7 +230,7 @@ class Forwarder:
         return True
 
     async def _is_over_limit(self, response: h11.Response, connection: ReplicaConnection) -> bool:
-        """Whether a response is a bridge's refusal of a connection. That reads no header, and so adds none."""
+        """Whether a response is a bridge's refusal of a connection. That has no hop header."""
         body = b""
         with suppress(*FAILURES), trio.move_on_after(_SILENCE):
             while response.status_code == 503 and len(body) < _REFUSAL_BYTES:

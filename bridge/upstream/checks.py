@@ -154,7 +154,7 @@ class _NoLog(ServerLog):
 class _NoPool:
     """The observer of a session that takes no calls."""
 
-    def on_free(self) -> None:
+    def on_free(self, session: UpstreamSession) -> None:
         pass
 
     def on_retired(self, session: UpstreamSession) -> None:

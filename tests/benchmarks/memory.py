@@ -75,7 +75,8 @@ def results():
         for era, named in ("modern", False), ("modern", True), ("legacy", True):
             with bridge(over, **({"auth": TOKENS} if named else {})) as site:
                 wires = [wire_to(site, era, name if named else None) for name in CALLERS]
-                title = f"40 results of 30 MB from a {over}, for {'named' if named else 'anonymous'} {era} callers"
+                who = f"{'named' if named else 'anonymous'} {era} callers"
+                title = f"40 results of 30 MB from a {over}, for {who}"
                 assert at_once(title, wires, site, 30 * MB) < 900
 
 
@@ -127,9 +128,8 @@ def floods():
             flood = threads.submit(flooder.send, tool_call(flooder.client, "flood", **arguments))
             median, mean = median_ms(wire, 3)
             assert b"flooded" in flood.result()
-            print(
-                f"{kind} on {pipe}: another server's median call takes {median:.1f} ms (mean {mean:.1f}), not {usual:.1f}"
-            )
+            times = f"{median:.1f} ms (mean {mean:.1f}), not {usual:.1f}"
+            print(f"{kind} on {pipe}: another server's median call takes {times}")
             assert median < 5 * usual
 
 
