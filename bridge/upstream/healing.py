@@ -50,7 +50,7 @@ async def answers_ping(session: UpstreamSession, seconds: float = PING_WAIT) -> 
         connection.forget(pending)
     if isinstance(pending.outcome, BridgeError) and not pending.answered:
         raise pending.outcome
-    return pending.answered
+    return pending.outcome is not None
 
 
 class _Suspicion:
