@@ -213,9 +213,9 @@ class Memory:
         for region in self.regions.values():
             region.admit_waiting()
 
-    def trim(self) -> None:
+    def trim(self, counted_twice: int = 0) -> None:
         """Drop what is kept until it fits: first the copies, and only then results that nobody has had."""
-        room = self.unreserved
+        room = self.unreserved + counted_twice
         self.copies.shrink_to(min(room - self.uncollected.size, self.limit * _COPIES))
         for holder in self.uncollected.shrink_to(max(room, self.limit * _COPIES)):
             log = structlog.get_logger()
@@ -272,7 +272,7 @@ class Kept(Generic[V]):
         """A value `is_copy` if its client has been sent it already, or the server can give it again."""
         memory = self._memory
         (memory.copies if is_copy else memory.uncollected).put((self, key), value, holder, size, until)
-        memory.trim()
+        memory.trim(min(size, memory.responses.used))  # the value's own reservation has not ended yet
 
     def mark_as_copy(self, key: Hashable) -> None:
         """A value's client has now been sent it."""

@@ -67,9 +67,8 @@ class ListCache:
             age, terms = trio.current_time() - page.asked_at, page.terms
             void = not page.session.is_open or (terms.void is not None and terms.void.is_set())
             if page.version == version and age < terms.ttl and not void:
-                await Account(self._memory, self._context.settings.name, call.client.caller).wait_to_copy(
-                    page.size
-                )
+                account = Account(self._memory, self._context.settings.name, call.client.caller)
+                await account.wait_to_copy(page.size)
                 reply = page.session.from_cache(page.outcome.reply, terms.ttl - age)
                 return structs.replace(page.outcome, reply=reply, age=age)
         # Until the era is known, a legacy client may yet get its own upstream session, and so its own list.
@@ -92,10 +91,8 @@ class ListCache:
             size = sum(map(size_of, (outcome.reply.body, call.params, call.meta)))
             size += len(call.client.capabilities)
             if size <= limits.CACHED_LIST_BYTES:
-                page, holder = (
-                    _Page(outcome, session, terms, version, asked_at, size),
-                    f"lists {self._context.settings.name}",
-                )
+                page = _Page(outcome, session, terms, version, asked_at, size)
+                holder = f"lists {self._context.settings.name}"
                 self._pages.put(key, page, holder, size, asked_at + terms.ttl, is_copy=True)
         return outcome
 
