@@ -42,6 +42,7 @@ EVENTS = {
     "cancelled call answered",
     "cancelled call never answered",
     "session reused after a cancel",
+    "server pinged",
     # Turns
     *(f"{mode}, in turns" for mode in _MODES),
     "call runs while another waits",
@@ -58,6 +59,7 @@ EVENTS = {
     "crash",
     "reload with parked calls",
     "two generations at once",
+    "question ended for a single server's successor",
     # The bridge's errors
     "busy, not_run",
     "expired, unknown",

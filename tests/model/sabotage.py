@@ -6,6 +6,7 @@ from msgspec import structs
 
 from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS
+from bridge.http.exchange import Exchange
 from bridge.routing.follow_ups import FollowUps
 from bridge.routing.rollout import Rollout
 from bridge.upstream.connection import Connection
@@ -52,8 +53,19 @@ def answer_out_of_turn(monkeypatch):
 
 
 def answer_without_taking_the_turn(monkeypatch):
-    answer_out_of_turn(monkeypatch)
-    monkeypatch.setattr(Turns, "wake", lambda turns, lease: None)
+    real, answered = Turns.wake, set()
+
+    async def at_once(turns, lease):
+        answered.add(lease)
+
+    def unless_answered(turns, lease):
+        if lease in answered:
+            answered.remove(lease)
+        else:
+            real(turns, lease)
+
+    monkeypatch.setattr(Turns, "wait_to_answer", at_once)
+    monkeypatch.setattr(Turns, "wake", unless_answered)
 
 
 def overlook_withdrawals(monkeypatch):
@@ -101,6 +113,10 @@ def say_not_run_after_a_round(monkeypatch):
 
 def swallow_cancels(monkeypatch):
     monkeypatch.setattr(Connection, "cancel", lambda connection, pending: None)
+
+
+def keep_the_room_of_requests(monkeypatch):
+    monkeypatch.setattr(Exchange, "release", lambda exchange: None)
 
 
 def send_retries_to_the_current_side(monkeypatch):

@@ -1,8 +1,14 @@
 """The promises of a rollout: which side may take a new call, and which a retry."""
 
+import itertools
+
+import trio
+
 from tests.model.history import Promise
 
 _ANY_LOT = (0, 100)
+_HANDOVER = 15  # seconds that a removed side has to finish, once a new `single` side waits for it
+_INSTANT = 1e-6  # for the rounding in sums of seconds
 
 
 def _identity(call):
@@ -64,4 +70,16 @@ def may_be_gone(history, attempt):
     round = attempt.round
     if round is None or round.side in history.plan.sides:
         return False
-    return any(each.over_at is not None and not each.cancelled for each in round.retries)
+    is_done = any(each.over_at is not None and not each.cancelled for each in round.retries)
+    return is_done or is_out_of_time(history, round.side)
+
+
+def is_out_of_time(history, side):
+    """Whether a removed side has kept a `single` one from starting for as long as it may."""
+    has_begun = False
+    for before, plan in itertools.pairwise(history.plans):
+        has_begun |= side in before.sides
+        is_awaited = any(new.sessions == "single" and new not in before.sides for new in plan.sides)
+        if has_begun and is_awaited and side not in plan.sides:
+            return trio.current_time() + _INSTANT >= before.until + _HANDOVER
+    return False

@@ -101,6 +101,11 @@ def test_the_model_fails_if_a_cancel_never_reaches_the_server(monkeypatch):
     assert is_noticed(Promise.ANSWERED)
 
 
+def test_the_model_fails_if_a_request_keeps_its_room_in_memory(monkeypatch):
+    sabotage.keep_the_room_of_requests(monkeypatch)
+    assert is_noticed(Promise.BOUNDED)
+
+
 def test_the_model_fails_if_a_retry_goes_to_the_other_side_of_a_rollout(monkeypatch):
     sabotage.send_retries_to_the_current_side(monkeypatch)
     assert is_noticed(Promise.SIDE)

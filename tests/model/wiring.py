@@ -4,9 +4,11 @@ Clients reach it by HTTP requests, and it reaches servers by lines of JSON on a 
 """
 
 from contextlib import asynccontextmanager
+from unittest.mock import patch
 
 import trio
 
+from bridge.core import memory
 from bridge.core.interface import Caller
 from bridge.core.settings import RolloutSettings, ServerSettings
 from bridge.core.tokens import Sealer
@@ -27,15 +29,17 @@ async def run_bridge(plan, new_process):
     table = [TransportRow(dialect, lambda: pipes, lambda _: True) for dialect in ("modern", "legacy")]
     context = ProcessContext(None, Sealer([bytes(32)]), Reaper(), transports=table)
     server = Server(_settings_of(plan), context, Telemetry())
-    async with trio.open_nursery() as nursery:
-        await nursery.start(server.run)
-        yield Bridge(server, nursery)
-        nursery.cancel_scope.cancel()
+    # The model's messages are small. This makes each take room in memory, as a large one does.
+    with patch.object(memory, "SMALL_MESSAGE_BYTES", 0):
+        async with trio.open_nursery() as nursery:
+            await nursery.start(server.run)
+            yield Bridge(server, context.memory, nursery)
+            nursery.cancel_scope.cancel()
 
 
 class Bridge:
-    def __init__(self, server, nursery):
-        self._server, self._nursery = server, nursery
+    def __init__(self, server, memory, nursery):
+        self._server, self._memory, self._nursery = server, memory, nursery
 
     async def reload(self, plan):
         await self._server.apply(_settings_of(plan))
@@ -54,6 +58,8 @@ class Bridge:
             await endpoint.serve(await endpoint.classify(exchange, Caller(caller)))
         except HttpError as error:
             await exchange.refuse(error)
+        finally:
+            exchange.release()
 
     @property
     def parked_calls(self):
@@ -69,6 +75,7 @@ class Bridge:
             "parked calls": self.parked_calls,
             "running calls": server.fronts.work.count,
             "old generations": len(server.rollout.generations) - len(server.rollout.sides),
+            **{f"bytes of {name}": region.used for name, region in self._memory.regions.items()},
         }
 
     def count_tasks(self):

@@ -3,6 +3,7 @@
 import trio
 
 from tests.model.history import Promise
+from tests.model.sides import is_out_of_time
 from tests.model.wire import is_intact, mark_of
 
 SLACK = 0.2  # seconds between the end of a round and its client's reading of the response
@@ -49,9 +50,11 @@ class Judge:
         age = trio.current_time() - attempt.began + SLACK
         # A call that was never written may have been placed on any process.
         failed = any(each.failed for each in ([process] if process else self._history.processes))
+        sides = [process.side] if process else self._history.sides
+        replaced = "had 15 s" in error["message"] and any(is_out_of_time(self._history, x) for x in sides)
         usual = {
             "busy": age >= timeouts.queue and unsent,
-            "interrupted": failed and (process or unsent),
+            "interrupted": (failed or replaced) and (process or unsent),
             "server_exited": failed,
             "start_failed": failed and unsent,
             "timeout": age >= timeouts.call,

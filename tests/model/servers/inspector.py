@@ -4,7 +4,7 @@ import trio
 
 from tests.model.history import Promise
 from tests.model.servers.turns import TurnInspector
-from tests.model.sides import judge_first_side, judge_retry_side
+from tests.model.sides import is_out_of_time, judge_first_side, judge_retry_side
 from tests.model.wire import CAPABILITIES, MODERN, REQUEST, TOOLS, VERSION, is_intact, mark_of
 
 RECLAIM_AFTER = 60
@@ -254,6 +254,8 @@ class Inspector:
             self._require(not leased, Promise.LEASED, "a leased call's question was refused", mark)
         elif question.kind not in call.capabilities and self.owner is None:
             history.note("undeclared question refused", mark)
+        elif is_out_of_time(history, self._side):
+            history.note("question ended for a single server's successor", mark)
         elif call.session:
             self._stand_in_for_legacy_client(question, mark)
         else:

@@ -116,6 +116,9 @@ class Process:
                 self.offered = params["capabilities"]
                 about = {"capabilities": {"tools": {}, "prompts": {}}, "serverInfo": {"name": "model"}}
                 self.write(id=id, result={"protocolVersion": params["protocolVersion"], **about})
+            case "ping" if not modern:
+                self.history.note("server pinged", self.name)
+                self.write(id=id, result={})
             case "server/discover" if modern:
                 capabilities = {"tools": {"listChanged": True}, "prompts": {}}
                 about = {"supportedVersions": [MODERN], "capabilities": capabilities}
