@@ -4,12 +4,12 @@ Theory of operation
 -------------------
 
 A Python server answers no ping while a synchronous tool runs, so silence alone proves nothing. A session is
-replaced only when a call has reached `call_timeout`, and a ping then goes unanswered too. Any reply to any
-request clears the suspicion, and time in which the bridge was not reading does not count.
+replaced only when a call has reached `call_timeout`, and a ping then goes unanswered too. A reply to any
+call clears the suspicion, and time in which the bridge was not reading does not count.
 
-Most clients cancel long before `call_timeout`. Their call still reaches it if the server stays silent. But
-many servers never answer a cancelled call, so the server is pinged soon after the cancel, and only one that
-leaves that ping unanswered until the call's time is up gets the last ping.
+Most clients cancel long before `call_timeout`, so that no call may ever time out. Many healthy servers never
+answer a cancelled call, so the server is pinged soon after the cancel. If that ping goes unanswered for a
+whole `call_timeout`, whatever call holds the server up has had its time too, and the last ping follows.
 """
 
 from contextlib import suppress
@@ -56,10 +56,9 @@ async def answers_ping(session: UpstreamSession, seconds: float = PING_WAIT) -> 
 class _Suspicion:
     """The doubt about one session, from a call's timeout or cancel until it is cleared or proved."""
 
-    def __init__(self, due: float) -> None:
-        self.due = due  # when a call reaches `call_timeout`
+    def __init__(self) -> None:
         self.scope = trio.CancelScope()  # cancelled by any reply
-        self.early = trio.CancelScope()  # around the wait for a cancelled call to reach `call_timeout`
+        self.early = trio.CancelScope()  # cancelled once a call has reached `call_timeout`
         self.decided = trio.Event()
 
 
@@ -75,14 +74,14 @@ class Healer:
         if suspicion := self._suspicions.pop(session, None):
             suspicion.scope.cancel()
 
-    def note_cancel(self, session: UpstreamSession, due: float) -> None:
-        """A call has been given up without a reply. It would have reached `call_timeout` at `due`."""
+    def note_cancel(self, session: UpstreamSession) -> None:
+        """A call has been given up without a reply."""
         if session not in self._suspicions:
-            self._suspicions[session] = suspicion = _Suspicion(due)
+            self._suspicions[session] = suspicion = _Suspicion()
             self._nursery.start_soon(self._decide, session, suspicion)
 
     def note_timeout(self, session: UpstreamSession) -> None:
-        self.note_cancel(session, trio.current_time())
+        self.note_cancel(session)
         self._suspicions[session].early.cancel()
 
     async def hold_back(self, session: UpstreamSession) -> None:
@@ -105,10 +104,10 @@ class Healer:
 
     async def _has_hung(self, session: UpstreamSession, suspicion: _Suspicion) -> bool:
         with suspicion.early:
-            await trio.sleep_until(min(suspicion.due, trio.current_time() + PING_WAIT))
+            await trio.sleep(PING_WAIT)  # a busy server is cleared by a reply, and needs no ping
             is_silent = False
             with suppress(BridgeError):
-                is_silent = not await answers_ping(session, suspicion.due - trio.current_time())
+                is_silent = not await answers_ping(session, self._context.settings.call_timeout)
             if not is_silent:
                 return False
         suspicion.early.cancel()

@@ -314,8 +314,8 @@ class PooledUpstream(Upstream):
                 self.observer.on_failure(call.client, lease.does_work, cause)
             raise
         except trio.Cancelled:
-            due = min(lease.clock.deadline, trio.current_time() + self._settings.call_timeout)
-            self._healer.note_cancel(session, due)
+            if lease.running:
+                self._healer.note_cancel(session)
             raise
         finally:
             if lease.does_work and lease.pending and not (outcome and self._recovery.sign_in(call, outcome)):

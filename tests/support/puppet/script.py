@@ -117,6 +117,15 @@ class Run:
         self.session.receive = lambda line: None
         raise NoReply
 
+    async def block(self, seconds):
+        """Read nothing for a while, as a Python server does that runs a synchronous tool."""
+        unread, session = [], self.session
+        session.receive = unread.append
+        await self.runtime.sleep(seconds)
+        del session.receive
+        for line in unread:
+            session.receive(line)
+
     def set_script(self, method, *script):
         """Give this session another script for a method."""
         self.session.options = self.session.options | {
