@@ -52,7 +52,7 @@ class Application:
             elif not forwarded and self._daemon.policy.guard.check(exchange):
                 await exchange.finish(204)
             elif server := self._daemon.server_at(path):
-                await self._serve(exchange, server)
+                await self._serve(exchange, server, send)
             else:
                 raise self._not_found()
         except HttpError as error:
@@ -93,7 +93,7 @@ class Application:
         resource = self._daemon.resource(server, exchange.path, exchange.headers.get(b"host", b""))
         return await self._daemon.policy.authenticator.admit(exchange, server.fronts.settings, resource)
 
-    async def _serve(self, exchange: Exchange, server: Server) -> None:
+    async def _serve(self, exchange: Exchange, server: Server, send: Send) -> None:
         hop = None
         # A replica's word takes the place of the Host and Origin checks, which that replica has made.
         if (header := exchange.headers.get(forwarded_header.HEADER)) is not None:
@@ -106,15 +106,17 @@ class Application:
             with self.requests:
                 request = await server.endpoint.classify(exchange, admission.caller)
                 if not request.is_endless and request.kind is not RequestKind.SESSION_RESUME:
-                    return await self._route(request, server)
-            await self._serve_stream(request, server, admission)
+                    return await self._route(request, server, send)
+            await self._serve_stream(request, server, admission, send)
         finally:
             exchange.release()
 
-    def _route(self, request: ClassifiedRequest, server: Server) -> Awaitable[None]:
-        return self._router.serve(request, server) if self._router else server.endpoint.serve(request)
+    def _route(self, request: ClassifiedRequest, server: Server, send: Send) -> Awaitable[None]:
+        return self._router.serve(request, server, send) if self._router else server.endpoint.serve(request)
 
-    async def _serve_stream(self, request: ClassifiedRequest, server: Server, admission: Admission) -> None:
+    async def _serve_stream(
+        self, request: ClassifiedRequest, server: Server, admission: Admission, send: Send
+    ) -> None:
         exchange = request.exchange
         # A stream has no end of its own, so it ends when its caller's token expires. An HTTP+SSE stream does
         # not, since that would end its client session too, and its client can renew the token for each POST.
@@ -124,7 +126,7 @@ class Application:
             self._streams[scope] = exchange, server, admission
             self._end_if_forbidden(scope)  # a reload may have come while its body was arriving
             try:
-                await self._route(request, server)
+                await self._route(request, server, send)
             finally:
                 del self._streams[scope]
                 self._stream_budget.give_back(admission.caller)

@@ -1,4 +1,4 @@
-"""Passing one request to another replica, and its response back as it comes."""
+"""Passing one request to another replica, and reading its response."""
 
 import ssl
 from collections.abc import Iterable
@@ -12,9 +12,8 @@ import trio
 from bridge.core import limits
 from bridge.core.concurrency import SingleFlight
 from bridge.fleet import forwarded_header
-from bridge.front.legacy.streamable_http import SESSION_HEADER
+from bridge.fleet.relay import Read, Relay
 from bridge.http.connection import REUSE_WITHIN
-from bridge.http.exchange import Exchange
 from bridge.protocol.jsonrpc import HttpResponse
 from bridge.protocol.raw_json import as_object, member, read
 
@@ -29,7 +28,7 @@ _RECONNECT_AFTER = 0.05
 # Seconds for which a replica that closes every connection unanswered is taken to be full. After that it is
 # taken to be gone, since a port forwarder does the same for a replica that has died.
 _FULL_FOR = 15
-_REFUSAL_BYTES = 1024
+_SLICE = 2**18  # bytes of a large request that are copied and written at a time
 _CLOSED = (trio.BrokenResourceError, h11.RemoteProtocolError)
 _OWN_HEADERS = (b"connection", b"content-length", b"transfer-encoding", b"date", b"expect", b"upgrade", b"te")
 
@@ -70,8 +69,8 @@ class ReplicaConnection:
     ) -> None:
         length = (b"content-length", b"%d" % len(body))
         request = h11.Request(method=method, target=target, headers=[*headers, length])
-        events = request, h11.Data(body), h11.EndOfMessage()
-        await self._write(*events)
+        await self._write(request, h11.Data(body[:_SLICE]))
+        await self._write_rest(body, _SLICE)
 
     async def send_once_admitted(
         self, method: str, target: bytes, headers: Iterable[tuple[bytes, bytes]], body: bytes
@@ -89,8 +88,13 @@ class ReplicaConnection:
                     return event
         except _CLOSED:
             raise (Unreached if self.was_answered else _TurnedAway) from None
-        await self._write(h11.Data(body), h11.EndOfMessage())
+        await self._write_rest(body, 0)
         return None
+
+    async def _write_rest(self, body: bytes, sent: int) -> None:
+        for start in range(sent, len(body), _SLICE):
+            await self._write(h11.Data(body[start : start + _SLICE]))
+        self._parser.send(h11.EndOfMessage())  # which has no bytes, since the length was given
 
     async def _write(self, *events: h11.Event) -> None:
         with trio.fail_after(_WRITE_TIMEOUT):
@@ -147,7 +151,7 @@ class Forwarder:
         self._turned_away: dict[str, float] = {}  # since when each has closed every connection unanswered
         self._probes: SingleFlight[bool] = SingleFlight()
 
-    async def forward(self, exchange: Exchange, address: str, hop_header: bytes) -> None:
+    async def forward(self, relay: Relay, address: str, hop_header: bytes) -> None:
         """Relay a request to a replica, and its response. Raises `Unreached`, `AtCapacity` or `Broken`.
 
         Cancelling this closes the connection, which is how the owner learns that the client has gone.
@@ -156,12 +160,13 @@ class Forwarder:
             raise Unreached
         for is_last in False, True:  # a replica that has just died refuses the second connection
             with suppress(_TurnedAway):
-                return await self._forward_once(exchange, address, hop_header)
+                return await self._forward_once(relay, address, hop_header)
             await trio.sleep(0 if is_last else _RECONNECT_AFTER)
         since = self._turned_away.setdefault(address, trio.current_time())
         raise AtCapacity if trio.current_time() < since + _FULL_FOR else Unreached
 
-    async def _forward_once(self, exchange: Exchange, address: str, hop_header: bytes) -> None:
+    async def _forward_once(self, relay: Relay, address: str, hop_header: bytes) -> None:
+        exchange = relay.exchange
         connection = self._reuse(address) or await self._connect(address)
         target = quote(exchange.path).encode() + (b"?" + exchange.query if exchange.query else b"")
         headers = {b"host": b"replica"} | exchange.headers | {forwarded_header.HEADER: hop_header}
@@ -172,7 +177,7 @@ class Forwarder:
             event: h11.Event | None = await send(exchange.method, target, passed_on, exchange.body)
             while event is None or isinstance(event, h11.InformationalResponse):
                 event = await self._receive(connection, address)
-            await self._relay(exchange, event, connection, address)
+            await self._relay(relay, event, connection, address)
         except FAILURES as cause:
             if isinstance(cause, _CLOSED) and not (exchange.body or connection.was_answered):
                 raise _TurnedAway from None  # a GET or a DELETE, which may be repeated
@@ -229,42 +234,43 @@ class Forwarder:
         self._alive[address] = trio.current_time() + _SILENCE
         return True
 
-    async def _is_over_limit(self, response: h11.Response, connection: ReplicaConnection) -> bool:
-        """Whether a response is a bridge's refusal of a connection. That has no hop header."""
-        body = b""
-        with suppress(*FAILURES), trio.move_on_after(_SILENCE):
-            while response.status_code == 503 and len(body) < _REFUSAL_BYTES:
-                if not isinstance(event := await connection.receive(_SILENCE), h11.Data):
-                    break
-                body += event.data
-        data = member(member(as_object(body) or {}, "error"), "data")
-        return (read(data, "reason", str), read(data, "outcome", str)) == ("busy", "not_run")
+    async def _read(self, connection: ReplicaConnection, address: str) -> bytes:
+        event = await self._receive(connection, address)
+        return bytes(event.data) if isinstance(event, h11.Data) else b""
 
     async def _relay(
-        self, exchange: Exchange, response: h11.Event, connection: ReplicaConnection, address: str
+        self, relay: Relay, response: h11.Event, connection: ReplicaConnection, address: str
     ) -> None:
         if not isinstance(response, h11.Response):
             raise Broken
         headers = {name: value for name, value in response.headers if name not in _OWN_HEADERS}
+        read_body = partial(self._read, connection, address)
         if headers.pop(forwarded_header.HEADER, None) is None:
-            if await self._is_over_limit(response, connection):
-                raise AtCapacity
+            # A bridge refuses a connection without reading its request, and so without this header.
+            with suppress(*FAILURES, Broken), trio.move_on_after(_SILENCE):
+                if response.status_code == 503 and _reason_in(await _start_of(read_body)) == "busy":
+                    raise AtCapacity
             self._avoided[address] = trio.current_time() + _AVOID_NON_REPLICA_FOR
             raise Unreached
-        streaming, pending = headers.get(b"content-type") == b"text/event-stream", bytearray()
-        if streaming and SESSION_HEADER in headers:
-            exchange.extra_headers.append((SESSION_HEADER, headers[SESSION_HEADER]))
-        while isinstance(event := await self._receive(connection, address), h11.Data):
-            searched = max(len(pending) - 1, 0)
-            pending += event.data
-            # Only whole events are passed on, so that an error can follow if the stream breaks.
-            if streaming and (end := pending.rfind(b"\n\n", searched)) >= 0:
-                events = bytes(pending[: end + 2])
-                del pending[: end + 2]
-                await exchange.stream(events)
-        if streaming:
-            await exchange.stream(b"", more=False)
-        elif response.status_code == 503 and b'"reason":"draining"' in pending:
+        if headers.get(b"content-type") == b"text/event-stream":
+            return await relay.pass_events(headers, read_body)
+        body = await _start_of(read_body)
+        if response.status_code == 503 and _reason_in(body) == "draining":
             raise Unreached
-        else:
-            await exchange.relay(HttpResponse(response.status_code, tuple(headers.items()), bytes(pending)))
+        start = HttpResponse(response.status_code, tuple(headers.items()), body)
+        if len(body) <= limits.SMALL_MESSAGE_BYTES:
+            return await relay.exchange.relay(start)
+        return await relay.pass_body(start, dict(response.headers).get(b"content-length"), read_body)
+
+
+async def _start_of(read_body: Read) -> bytes:
+    """All of a small body, or else a little more than a small body may hold."""
+    body = b""
+    while len(body) <= limits.SMALL_MESSAGE_BYTES and (piece := await read_body()):
+        body += piece
+    return body
+
+
+def _reason_in(body: bytes) -> str | None:
+    """The reason of one of the bridge's own errors."""
+    return read(member(member(as_object(body) or {}, "error"), "data"), "reason", str)

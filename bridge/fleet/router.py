@@ -14,11 +14,12 @@ from bridge.core.tokens import Node
 from bridge.fleet import forwarded_header
 from bridge.fleet.forwarder import AtCapacity, Broken, Forwarder, Unreached
 from bridge.fleet.locks import DirectoryError, Lock, lock_for
+from bridge.fleet.relay import Relay
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
 from bridge.front.legacy.session_ids import LIFETIME, SessionId
 from bridge.front.legacy.session_store import SESSION_GONE
 from bridge.front.modern.listen import closing
-from bridge.http.exchange import RETRY_SOON, HttpError
+from bridge.http.exchange import RETRY_SOON, HttpError, Send
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Response
 from bridge.routing.server import Server
@@ -43,18 +44,19 @@ class Router:
         for scope in self.streams:
             scope.cancel()
 
-    async def serve(self, request: ClassifiedRequest, server: Server) -> None:
-        await _RoutedRequest(self, request, server).serve()
+    async def serve(self, request: ClassifiedRequest, server: Server, send: Send) -> None:
+        await _RoutedRequest(self, request, server, send).serve()
 
 
 class _RoutedRequest:
     """Tracks one request while the router decides which replica serves it."""
 
-    def __init__(self, router: Router, request: ClassifiedRequest, server: Server) -> None:
+    def __init__(self, router: Router, request: ClassifiedRequest, server: Server, send: Send) -> None:
         self._router = router
         self._directory = router.directory
         self._request = request
         self._exchange = request.exchange
+        self._relay = Relay(request.exchange, send)
         self._server = server
         self._context = server.fronts
         self._caller = request.caller
@@ -161,7 +163,7 @@ class _RoutedRequest:
                 router.streams.add(scope)
             try:
                 hop_header = forwarded_header.seal(context.sealer, exchange, self._caller)
-                await router.forwarder.forward(exchange, node.address, hop_header)
+                await router.forwarder.forward(self._relay, node.address, hop_header)
             except Unreached:
                 outcome = "unreached"
             except AtCapacity:
@@ -176,6 +178,8 @@ class _RoutedRequest:
             refusal = self._refusal(context.settings.error("busy", text, may_have_run=False))
             refusal.headers.append(RETRY_SOON)
             raise refusal
+        if outcome == "broken" and self._relay.is_mid_body:
+            return True  # the connection is closed, as the owner's own would have been
         repeatable = not request.requests and not exchange.streaming
         if outcome == "unreached" or (outcome == "broken" and repeatable):
             return False
@@ -190,6 +194,7 @@ class _RoutedRequest:
         lost = self._context.settings.error("interrupted", text, may_have_run=True).reply
         responses = [Response(each.id, closing(each.id) if gracefully else lost) for each in requests]
         if len(responses) == 1:
+            await self._relay.void_partial_event()
             await exchange.respond(200, responses[0])
         elif exchange.streaming or not responses:  # some of a batch may have been answered already
             await exchange.stream(b"", more=False)
