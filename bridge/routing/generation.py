@@ -149,5 +149,11 @@ class Generation:
         while self.is_needed and not self.stopped.is_set():  # noqa: ASYNC110 (follow-ups just expire)
             await trio.sleep(0.1)
 
+    async def finish_running(self) -> None:
+        """Wait until the server is working on no call, for at most `call_timeout`."""
+        with trio.move_on_after(self.settings.call_timeout):
+            while any(session.leases.active for session in self.upstream.sessions):  # noqa: ASYNC110 (rare)
+                await trio.sleep(0.1)
+
     def _is_held_up(self) -> bool:
         return any(old.is_needed and not old.stopped.is_set() for old in self.comes_after)

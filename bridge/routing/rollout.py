@@ -12,8 +12,8 @@ from bridge.routing.health import Health
 from bridge.routing.process_context import ProcessContext
 from bridge.telemetry.usage import UsageStore
 
-# Seconds for which an old generation may keep a `single` one from starting. It is half of the default
-# `queue_timeout`, so that the calls that wait meanwhile are served.
+# Seconds for which an old generation may keep a `single` one from starting, only to wait for its clients.
+# It is half of the default `queue_timeout`, so that the calls that wait meanwhile are served.
 _HANDOVER = 15
 
 
@@ -115,7 +115,9 @@ class Rollout:
             await old.finish()
         why = "The server was replaced."
         if old.time_to_finish.cancelled_caught:
-            why += f" Its old process had {_HANDOVER} s to finish, since a single server cannot run twice."
+            await old.finish_running()
+        if old.time_to_finish.cancelled_caught and old.is_needed:
+            why += f" A single server cannot run twice, so its clients had only {_HANDOVER} s to answer."
             old.context.log.warning("stopped an old process that was still needed", calls=old.work.count)
         old.upstream.close_sessions(lambda _: True)  # so that what they held counts as lost to the reload
         old.stop(why)

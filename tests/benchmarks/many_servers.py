@@ -18,14 +18,14 @@ RUNS = 7
 
 
 def measure(count):
-    servers = {
-        f"s{n}": {"url": "http://127.0.0.1:1/mcp"} if n % 2 else {"command": sys.executable}
-        for n in range(count)
-    }
     with (
         tempfile.TemporaryDirectory() as scratch,
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager,
+        socket.socket() as held,
     ):
+        held.bind(("127.0.0.1", 0))  # it refuses the health checks, and no other program can take its port
+        url = f"http://127.0.0.1:{held.getsockname()[1]}/mcp"
+        servers = {f"s{n}": {"url": url} if n % 2 else {"command": sys.executable} for n in range(count)}
         manager.bind(f"{scratch}/notify")
         manager.settimeout(30)
         config = {
