@@ -10,11 +10,16 @@ from bridge.front.modern.task_methods import ModernTaskMethods
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Id, Notification, ProtocolError, Reply, Request
 from bridge.protocol.notifications import Filter
-from bridge.protocol.raw_json import UNREADABLE, as_object, fields, member, raw, read, with_meta
+from bridge.protocol.raw_json import UNREADABLE, as_object, fields, member, raw, read, size_of, with_meta
 from bridge.protocol.revisions import SUBSCRIPTION_ID
 from bridge.protocol.tasks import missing_extension
 
 _ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+
+
+def _has_room(early: list[Notification]) -> bool:
+    size = sum(size_of(each.params) for each in early)
+    return len(early) < limits.EARLY_NOTIFICATIONS and size < limits.UNREAD_NOTIFICATION_BYTES
 
 
 class ListenStreams:
@@ -40,7 +45,7 @@ class ListenStreams:
             if early is None:
                 params = with_meta(change.params, member(change.params, "_meta") | tag)
                 outbox.put(Notification(change.method, params))
-            elif len(early) < limits.EARLY_NOTIFICATIONS:
+            elif _has_room(early):
                 early.append(change)
 
         wanted, task_ids = _filter(request), _task_ids(request, client)

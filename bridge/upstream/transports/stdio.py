@@ -20,7 +20,7 @@ from bridge.core.concurrency import Wakeup
 from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
-from bridge.protocol.framing import LineReader, Oversized
+from bridge.protocol.framing import EDGE, LineReader, Oversized
 from bridge.protocol.jsonrpc import Message, Request
 from bridge.upstream.child_environment import advice_on_variables, environment
 from bridge.upstream.server_log import LINE_BYTES
@@ -30,6 +30,13 @@ from bridge.upstream.transports.inflow import Inflow, Pace, pieces
 _GRACE = 2  # seconds after closing stdin, and again after SIGTERM, as the official clients give
 _LINES_PER_SECOND = 5000  # on each pipe: several times what calls can cause
 _STDERR_BYTES = 4 * LINE_BYTES  # more than is shown, so that secrets are redacted before the text is cut
+
+
+def _is_cut_short(last: bytes | Oversized) -> bool:
+    """Whether the server died while it wrote this message. Its death is then the error to report."""
+    if isinstance(last, Oversized):
+        return False
+    return jsonrpc.identify(last[:EDGE], last[-EDGE:]) is not None and not jsonrpc.from_server(last)
 
 
 class StdioTransport(Transport):
@@ -152,15 +159,14 @@ class StdioTransport(Transport):
     async def _read_stdout(self, stream: trio.abc.ReceiveStream) -> None:
         assert isinstance(stream, trio.lowlevel.FdStream)
         lines = LineReader(self._settings.max_message_bytes)
-        ended = False
         with self._stdout as inflow:
-            while not ended:
-                chunk = await net.read(stream.fileno())
+            while chunk := await net.read(stream.fileno()):
                 lines.limit = self._settings.max_message_bytes  # a reload may have changed it
-                ended, self._unanswered = not chunk, False
-                for piece, count in pieces(chunk or b"\n"):
+                self._unanswered = False
+                for piece, count in pieces(chunk):
                     self._take_lines(lines.feed(piece))
                     await inflow.wait(count, lines.held)
+            self._take_lines([last for last in lines.feed(b"\n") if not _is_cut_short(last)])
         self._stdout_ended.set()
         await self._report_end()
 

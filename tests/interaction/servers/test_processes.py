@@ -31,6 +31,17 @@ async def test_a_child_that_dies_on_a_cancel_hangs_nobody(rig, era):
     assert (await it.call()).report["answers"] == []
 
 
+@pytest.mark.parametrize("end", ["", "}}"])
+async def test_a_reply_that_death_cuts_short_is_an_exit_and_one_with_no_line_end_is_a_reply(rig, end):
+    def line(id, result):
+        return f'{{"jsonrpc": "2.0", "id": {id}, "result": {result}'
+
+    greeting = line("$ID", '{"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {}}}\n')
+    it = rig("--era", "legacy", newline="", on={"initialize": [["raw", greeting], ["hang"]]})
+    reply = await it.call(["raw", line("$ID", '{"content": []' + end)], ["exit"])
+    assert reply.result["content"] == [] if end else reply.why == ("server_exited", "unknown")
+
+
 async def test_a_child_that_never_answers_is_stopped_and_may_recover(rig, client_era):
     it = rig("--start-timeout", 1.5, on={"initialize": [["gate", "ready"]]})
     refused = await it.first_reply(client_era)
