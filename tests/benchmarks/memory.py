@@ -66,6 +66,7 @@ def at_once(title, wires, site, *arguments):
     with ThreadPoolExecutor(len(wires)) as threads:
         list(threads.map(lambda wire: fetch_big(wire, *arguments), wires))
     peak, seconds = peak_megabytes(site.daemon), time.monotonic() - began
+    time.sleep(1)
     print(f"{title}: all whole in {seconds:.1f} s; peak {peak:.0f} MB, then {megabytes(site.daemon):.0f} MB")
     return peak
 

@@ -1,6 +1,7 @@
 """A legacy stdio server that writes each call's number to a file, and asks it as a question if told to.
 
-It ignores cancels, so a call that pauses asks late.
+It ignores cancels, so a call that pauses asks late. A call can also deadlock it, have it flood its output,
+or ask for a large result.
 """
 
 import json
@@ -9,15 +10,23 @@ import sys
 import threading
 
 journal = os.open(sys.argv[1], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-asking = {}
+asking, writing = {}, threading.Lock()
+
+
+def write(pipe, data):
+    with writing:
+        pipe.buffer.write(data)
+        pipe.buffer.flush()
 
 
 def send(**message):
-    os.write(1, json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+    write(sys.stdout, json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
 
 
-def finish(id, number, answer):
-    send(id=id, result={"content": [{"type": "text", "text": f"{number}:{answer}"}]})
+def finish(id, number, answer, padding=0):
+    send(
+        id=id, result={"content": [{"type": "text", "text": f"{number}:{answer}"}], "padding": "x" * padding}
+    )
 
 
 def ask(id, number):
@@ -34,14 +43,21 @@ for line in sys.stdin:
             id=id,
             result={"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "soak"}},
         )
+    elif method == "ping":
+        send(id=id, result={})
     elif method == "tools/call":
         arguments = message["params"]["arguments"]
         os.write(journal, b"%d\n" % arguments["n"])
+        if arguments["kind"] == "deadlock":
+            threading.Event().wait()
+        elif arguments["kind"] == "flood":
+            for pipe in sys.stdout, sys.stderr:
+                write(pipe, b"y\n" * 25_000)
         if arguments["pause"]:
             threading.Timer(0.05, ask, [id, arguments["n"]]).start()
         elif arguments["ask"]:
             ask(id, arguments["n"])
         else:
-            finish(id, arguments["n"], "")
+            finish(id, arguments["n"], "", arguments["size"])
     elif method is None:
         finish(asking.pop(id), id, message.get("result", {}).get("content", {}).get("name", "cancel"))
