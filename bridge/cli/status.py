@@ -6,6 +6,7 @@ bridge does not answer.
 
 import argparse
 import json
+import sys
 import time
 
 import msgspec
@@ -41,14 +42,12 @@ def run(arguments: argparse.Namespace) -> int:
         first = 0 if len(found) + missing > 1 else 1  # a lone replica needs no column for its address
         rows = [[at, *_cells(server)][first:] for at, each in found.items() for server in each.servers]
         print(terminal.table(["REPLICA", *_HEADING][first:], rows))
-        troubles = [
-            terminal.plain(f"{server.name if first else f'{server.name} at {at}'}: {trouble}")
-            for at, each in found.items()
-            for server in each.servers
-            for trouble in server.troubles(time.time())
-        ]
-        if troubles:
-            print("", *troubles, sep="\n")
+        sys.stdout.flush()  # the causes follow the table, on stderr so that scripts can still parse that
+        for at, each in found.items():
+            for server in each.servers:
+                name = server.name if first else f"{server.name} at {at}"
+                for trouble in server.troubles(time.time()):
+                    terminal.progress(terminal.plain(f"{name}: {trouble}"))
     refused = {at: each.refused_reload for at, each in found.items() if each.refused_reload}
     for at, why in refused.items():
         terminal.progress(terminal.plain(f"mcp-bridge: {at} refused its latest reload: {why}"))

@@ -227,7 +227,7 @@ class HealthMonitor:
             self._streak.note_check(None)
         elif trio.current_time() > self._failed_at + MEMORY:
             # Only a call can tell, as when another replica holds a `single` server. So let one come.
-            upstream.forget_start_failure()
+            upstream.checks.forget_start_failure()
 
 
 def _summary(cause: BridgeError) -> str:

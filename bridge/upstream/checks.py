@@ -7,6 +7,7 @@ from contextlib import suppress
 import structlog
 import trio
 
+from bridge.core.concurrency import Backoff
 from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS, Client
 from bridge.protocol.capabilities import profile_of
@@ -45,6 +46,10 @@ class ServerChecks:
             scope, ended = self._in_the_way
             scope.cancel()
             await ended.wait()
+
+    def forget_start_failure(self) -> None:
+        """Let the next call start a session at once, without the pause that earlier failures left."""
+        self._pools.start_failure, self._pools._backoff = None, Backoff()
 
     async def gateway_complains(self) -> bool:
         """Whether a proxy or gateway, which takes connections in the server's stead, cannot reach it.
@@ -116,7 +121,7 @@ class ServerChecks:
             self._in_the_way = None
             ended.set()
         if works:
-            pools.start_failure = None
+            self.forget_start_failure()
         elif failure:
             reason = failure.reason if failure.reason in ("unreachable", "upstream_auth") else "start_failed"
             pools.start_failure = self._settings.error(

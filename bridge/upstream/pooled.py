@@ -124,9 +124,6 @@ class PooledUpstream(Upstream):
         """Why the latest upstream session could not be opened, if it could not."""
         return self._pools.start_failure
 
-    def forget_start_failure(self) -> None:
-        self._pools.start_failure = None
-
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
         # With `forward_auth`, only the server knows whether a token is still good.
         if not self._offers.has_own_session(client) or self._settings.forward_auth:

@@ -4,6 +4,7 @@ The admin listener only reports, so these tests read it to see what is known wit
 """
 
 import time
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -100,6 +101,21 @@ async def test_a_command_that_did_not_start_is_tried_quietly_until_it_is_repaire
     starts = len(puppet.pids)
     await advance(600)
     assert (len(puppet.pids), any(map(alive, puppet.pids)), puppet.runs) == (starts, False, 0)
+
+
+async def test_a_server_that_a_check_found_repaired_takes_a_call_without_a_pause(site, http_puppet):
+    puppet = site.add("a", {"queue_timeout": 3}, over="http")
+    puppet.http.close()
+    client = site.start().client("a")
+    for _ in range(8):  # the pause between calls' attempts grows to its longest
+        await advance(31)
+        assert (await client.call()).why == ("unreachable", "not_run")
+    puppet.http = http_puppet(puppet.home, {}, puppet.http.server_port)
+    await advance(1)
+    assert await route(site) == (200, {"status": "idle"})
+    began = time.time()
+    assert (await client.call()).report
+    assert time.time() - began < 1  # of the mock clock
 
 
 async def test_a_check_gives_way_to_a_call_so_that_a_single_server_never_runs_twice(site):
@@ -279,3 +295,18 @@ async def test_a_legacy_clients_waiting_call_counts_as_parked(site, era, over, e
             await client.tell("notifications/cancelled", requestId=request["id"])
         await advance(100 if ending == "answer_timeout" else 1)
         assert await counts() == (0, 0, 0)
+
+
+async def test_each_waiting_call_counts_until_its_client_session_ends(site, era, over):
+    site.add("a", era=era, over=over)
+    clients = [await site.start().legacy_client("a"), await site.legacy_client("a")]
+    async with AsyncExitStack() as stack:
+        for client in clients:
+            receive = await stack.enter_async_context(client.stream(client.call_request(elicit())))
+            await receive()
+        if era == "modern":  # a question that its client cannot be asked holds no call
+            await (await site.legacy_client("a", capabilities={})).call(elicit())
+        for left, client in zip([2, 1], clients, strict=True):
+            await site.until("a", parked=left, running=0)
+            await client.delete()
+        await site.until("a", parked=0, running=0)

@@ -11,6 +11,6 @@ async def test_a_failing_server_is_named_with_its_cause_and_for_how_long(site):
     done = await site.run("status", "--admin", site.admin)
     assert done.returncode == 1
     assert re.search(r"^a +failing", done.stdout, re.MULTILINE)
-    assert re.search(r"\na: failing for \d+ seconds?: Its calls keep failing\. .* status 3", done.stdout)
+    assert re.match(r"a: failing for \d+ seconds?: Its calls keep failing\. .* status 3", done.stderr)
     assert (await client.call()).report
     assert (await site.run("status", "--admin", site.admin)).returncode == 0
