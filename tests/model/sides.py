@@ -7,7 +7,7 @@ import trio
 from tests.model.history import Promise
 
 _ANY_LOT = (0, 100)
-_HANDOVER = 15  # seconds that a removed side has to finish, once a new `single` side waits for it
+_HANDOVER = 15  # seconds that a removed side has for its clients' answers, once a new `single` side waits for it
 _INSTANT = 1e-6  # for the rounding in sums of seconds
 
 
@@ -75,7 +75,7 @@ def may_be_gone(history, attempt):
 
 
 def is_out_of_time(history, side):
-    """Whether a removed side has kept a `single` one from starting for as long as it may."""
+    """Whether a removed side may stop waiting for its clients, so that a `single` one can start."""
     has_begun = False
     for before, plan in itertools.pairwise(history.plans):
         has_begun |= side in before.sides

@@ -1,7 +1,7 @@
 """The promises, under seeded interleavings of all that clients, servers and rollouts of both eras may do.
 
-MCP_BRIDGE_MODEL_SEEDS=2000 runs more seeds (about eight a second, so raise --timeout), and 1234:2000
-starts at that one. A failure prints the run's whole history.
+MCP_BRIDGE_MODEL_SEEDS=2000 runs more seeds, at a few a second, and 1234:2000 starts at that one. A failure
+prints the run's whole history.
 """
 
 import os
@@ -26,6 +26,7 @@ def events_of(seed):
     return history.events.keys()
 
 
+@pytest.mark.timeout(len(SEEDS) + SPARE_SEEDS)
 def test_the_promises_hold_however_events_interleave():
     missing = set(EVENTS)
     for seed in SEEDS:

@@ -51,7 +51,8 @@ class Judge:
         # A call that was never written may have been placed on any process.
         failed = any(each.failed for each in ([process] if process else self._history.processes))
         sides = [process.side] if process else self._history.sides
-        replaced = "had 15 s" in error["message"] and any(is_out_of_time(self._history, x) for x in sides)
+        is_late = any(is_out_of_time(self._history, side) for side in sides)
+        replaced = is_late and "was replaced" in error["message"]
         usual = {
             "busy": age >= timeouts.queue and unsent,
             "interrupted": (failed or replaced) and (process or unsent),
