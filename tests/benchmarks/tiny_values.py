@@ -90,6 +90,8 @@ class Trial:
             self._client.session = self._wire.response.headers["mcp-session-id"]
             self._wire.send({"jsonrpc": "2.0", "method": "notifications/initialized"})
         self._wire.send(self._client.request("tools/call", CALL))
+        with self._watching():  # the health routes are loaded at their first use
+            pass
         self._idle = megabytes(site.daemon)
 
     @property
