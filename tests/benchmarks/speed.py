@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import tomli_w
@@ -86,13 +87,14 @@ def compare(proxies, latency=True):
             runs[name][0].append(proxy.load(32, SECONDS))
             runs[name][1].extend([proxy.load(1, 1)] if latency else [])
     for name, (many, one) in runs.items():
-        rates, alone = (
-            [run.per_second for run in many],
-            f"{median_of(one).median_ms:.2f} ms alone, " if one else "",
-        )
-        spread = f"{statistics.median(rates):,.0f} calls/s ({min(rates):,.0f} to {max(rates):,.0f})"
-        cpu, memory = median_of(many).cpu_us, proxies[name].megabytes
-        print(f"  {name}: {spread}, {cpu:.0f} µs of CPU each, {alone}{memory:.0f} MB")
+        alone = f"{median_of(one).median_ms:.2f} ms alone, " if one else ""
+        spread = _with_range([run.per_second for run in many], "calls/s")
+        cpu = _with_range([run.cpu_us for run in many], "µs of CPU each")
+        print(f"  {name}: {spread}, {cpu}, {alone}{proxies[name].megabytes:.0f} MB")
+
+
+def _with_range(values, unit):
+    return f"{statistics.median(values):,.0f} {unit} ({min(values):,.0f} to {max(values):,.0f})"
 
 
 def rivals(bench):
@@ -184,7 +186,8 @@ def scale(bench):
         return proxy
 
     def between(label, counts, make):
-        compare({f"{count:,} {label}": make(count) for count in counts}, latency=False)
+        compare(proxies := {f"{count:,} {label}": make(count) for count in counts}, latency=False)
+        return proxies
 
     url = bench.start(lambda port: [*ECHO, port, "modern"]).root + "/mcp"
     between("servers", (5, 50), lambda n: bench.configured(n, 1))
@@ -192,7 +195,39 @@ def scale(bench):
     between("callers of one process", (10, 1000), lambda n: bench.configured(1, n, sessions="single"))
     between("callers of a modern URL", (10, 1000), lambda n: bench.configured(1, n, url=url))
     between("parked calls, a process each", (10, 100), lambda n: parking(n, max_sessions=n + 1))
-    between("parked calls on one process", (10, 1000), lambda n: parking(n, sessions="single", lease="turn"))
+    turns = partial(parking, sessions="single", lease="turn")
+    compare_eliciting(between("parked calls on one process", (10, 1000), turns))
+    arrive_together(bench.configured(1, 1000, url=url))
+
+
+def compare_eliciting(proxies, calls=320):
+    """The CPU time of a whole call that is asked a question, and answers it."""
+
+    def converse(client):
+        with closing(Wire(client)) as wire:
+            for _ in range(calls // 16):
+                request = tool_call(client, "ask")
+                assert "content" in wire.post(wire.retry(request, wire.post(request), accept()))["result"]
+
+    costs = {name: [] for name in proxies}
+    with ThreadPoolExecutor(16) as threads:
+        for name, proxy in [*proxies.items()] * ROUNDS:
+            before = sum(proxy.process.cpu_times()[:2])
+            list(threads.map(converse, proxy.clients * 16))
+            costs[name].append((sum(proxy.process.cpu_times()[:2]) - before) / calls * 1e6)
+    for name, each in costs.items():
+        print(f"  {name}: {_with_range(each, 'µs of CPU for an eliciting call')}")
+
+
+def arrive_together(proxy):
+    """Each caller makes its first call, and all are sent before any response is read."""
+    began = time.perf_counter()
+    with ExitStack() as stack:
+        wires = [stack.enter_context(closing(Wire(client))) for client in proxy.clients]
+        for connection in [wire.begin(tool_call(wire.client)) for wire in wires]:
+            assert b"marco" in (body := connection.getresponse().read()), body
+    took = time.perf_counter() - began
+    print(f"  {len(wires):,} new callers of a modern URL at once: all answered in {took:.1f} s")
 
 
 if __name__ == "__main__":
