@@ -128,14 +128,16 @@ def _why_shared(server: ServerSettings, auth: Auth) -> str | None:
         return 'sessions = "single"'
     if not server.isolate_callers:
         return "isolate_callers = false"
-    return None if auth.identifies and not auth.anonymous else "anonymous clients count as one caller"
+    names_all = server.forward_auth or (auth.identifies and not auth.anonymous)
+    return None if names_all else "anonymous clients count as one caller"
 
 
 def _warnings(server: ServerSettings, found: ProbeResult, auth: Auth) -> Iterator[str]:
     if server.lease == "turn" and server.era != "modern" and (why := _why_shared(server, auth)):
         yield (
-            f'It has lease = "turn" on sessions that people share ({why}). If a tool stops waiting for an '
-            "answer by a timeout of its own and then asks again, that question may reach another person."
+            f'It has lease = "turn" on sessions that people share ({why}). A question may reach another '
+            "person if a tool stops waiting for an answer by a timeout of its own and asks again, or asks "
+            "long after it was cancelled."
         )
     if found.stderr and (advice := advice_on_variables(server, found.stderr)):
         yield advice

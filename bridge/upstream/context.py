@@ -101,7 +101,7 @@ class UpstreamContext:
         self.takes_turns = False
         self.warn_once(
             'the server asked while no call was running, so it is back on lease = "call"',
-            'A call that waits for an answer must ask nothing more. Remove lease = "turn" for this server.',
+            'A waiting or cancelled call must ask nothing more. Remove lease = "turn" for this server.',
         )
 
     def warn_once(self, event: str, advice: str) -> None:

@@ -39,6 +39,5 @@ def test_each_user_of_a_python_server_gets_its_own_two_questions(serve, python_s
 def test_each_user_of_a_typescript_server_gets_its_own_two_questions(serve, typescript_server):
     daemon = serve(*TURNS, "--", *typescript_server)
     results = play(daemon, lambda _: tool("test_input_required_result_multi_round"))
-    assert [result.count(f'"{name}"') for name, result in zip(NAMES, results, strict=True)] == [2] * len(
-        NAMES
-    )
+    for name, result in zip(NAMES, results, strict=True):
+        assert result.count(f'"{name}"') == result.count("user-") == 2

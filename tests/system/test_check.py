@@ -105,6 +105,8 @@ def test_check_warns_of_turns_where_people_share_a_session(site, auth):
     site.add("mixed", {"lease": "turn", "isolate_callers": False})
     site.add("each", {"lease": "turn"})
     site.add("calls", {"sessions": "single"})
+    if not auth:
+        site.add("forwards", {"lease": "turn", "forward_auth": True}, over="http")
     site.config["auth"] = auth
     checked = run("check", "--offline", "--config", site.write())
     warned = [line.partition(":")[0] for line in checked.stdout.splitlines() if "another person" in line]

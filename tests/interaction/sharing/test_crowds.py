@@ -150,6 +150,19 @@ async def test_each_of_them_keeps_its_own_cookie_and_credentials(site, client_er
     assert sent(puppet, "authorization") == [f"Bearer t{n}" if forwards else None for n in range(4)] * 3
 
 
+async def test_no_cookie_or_token_crosses_between_callers_that_arrive_together(site):
+    puppet = site.add("a", {"max_sessions": 2, "forward_auth": True}, era="modern", over="http")
+    give_cookies(puppet)
+    site.start()
+    for _ in range(3):
+        await gather(*(site.client("a", f"t{n}").call(name=f"t{n}") for n in range(20)))
+    names, tokens, cookies = (sent(puppet, header) for header in ("mcp-name", "authorization", "cookie"))
+    assert tokens == [f"Bearer {name}" for name in names]
+    assert (len(cookies), all(cookies[20:])) == (60, True)
+    pairs = {(name, cookie) for name, cookie in zip(names, cookies, strict=True) if cookie}
+    assert len(pairs) == len({cookie for _, cookie in pairs}) == 20
+
+
 async def test_what_is_kept_for_them_is_bounded_and_refused_tokens_push_no_caller_out(site, monkeypatch):
     monkeypatch.setattr(sessionless, "SESSIONLESS_CALLERS", 3)
     puppet = site.add("a", {"forward_auth": True}, era="modern", over="http")

@@ -246,6 +246,17 @@ async def test_a_cancelled_calls_question_does_not_reach_a_call_that_waits(rig, 
     assert "back on lease" not in it.daemon.log
 
 
+async def test_a_cancelled_call_that_asks_after_the_pause_while_nothing_runs_ends_the_turns(rig):
+    it = rig(*SINGLE)
+    asked = await it.call(elicit())
+    await cancel_at_gate(it, elicit("for the one who left"))
+    await advance(12)
+    it.open("late")
+    await eventually(lambda: 'back on lease = \\"call\\"' in it.daemon.log)
+    assert it.answers == [UNCERTAIN]
+    assert (await it.answer(asked, accept())).report["answers"] == [accept()]
+
+
 async def test_more_cancels_than_a_session_remembers_still_pause_it(rig, monkeypatch):
     monkeypatch.setattr(limits, "CANCELLED_LEASES", 2)
     it = rig(*SINGLE)
