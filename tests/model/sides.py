@@ -7,9 +7,7 @@ import trio
 from tests.model.history import Promise
 
 _ANY_LOT = (0, 100)
-_HANDOVER = (
-    15  # seconds that a removed side has for its clients' answers, once a new `single` side waits for it
-)
+_HANDOVER = 15  # seconds for a removed side's clients to answer, once a new `single` side waits for it
 _INSTANT = 1e-6  # for the rounding in sums of seconds
 
 

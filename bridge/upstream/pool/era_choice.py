@@ -73,7 +73,9 @@ class EraChoice:
                 usual = "legacy"  # its own session has the only place
             elif has_legacy or has_modern:
                 usual = self._homes.get(key) or ("legacy" if has_legacy else usual)
-        return usual if self._is_usable(key, usual) else other_era(usual)
+        # An era that is only doubted is still better than one that is known to be refused.
+        stays = self._is_usable(key, usual) or not self._eras.is_possible(other_era(usual))
+        return usual if stays else other_era(usual)
 
     def home_of(self, client: Client) -> Era:
         key = self._context.offers.legacy_key(client)

@@ -67,6 +67,14 @@ async def test_a_caller_whose_calls_crash_the_server_delays_only_itself(site, er
     assert trio.current_time() - began < 1
 
 
+async def test_one_failed_initialize_sends_no_call_back_to_an_era_that_refuses_calls(rig):
+    it = rig("--era", "client", both="first", over="http", refuses_modern_calls="initialize is required")
+    intercept(it, lambda request: "mcp-method" not in request.headers, 503)
+    client = await it.legacy_client()
+    it.http.intercept = lambda _: False
+    assert (await client.call(["era"])).report["answers"] == ["legacy"]
+
+
 # A cancelled call on a sticky session
 
 
