@@ -82,8 +82,9 @@ def results():
 
 
 def capped():
+    """The bound is what the manual's rule leaves of the cap."""
     for size in 10, 30:
-        with bridge("URL", auth=TOKENS, max_memory_bytes=256 * MB) as site:
+        with bridge("URL", auth=TOKENS, max_memory_bytes=140 * MB) as site:
             resource.prlimit(site.daemon.process.pid, resource.RLIMIT_DATA, (400 * MB, 400 * MB))
             wires = [wire_to(site, caller=name) for name in CALLERS]
             assert at_once(f"40 results of {size} MB under a cap of 400 MB", wires, site, size * MB) < 400

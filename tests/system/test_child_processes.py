@@ -91,7 +91,7 @@ async def test_a_line_far_over_the_limit_is_never_held_in_memory(rig):
 
 
 async def test_notifications_for_a_server_that_is_not_reading_end_no_call(rig):
-    it = rig("--interactive", "false")
+    it = rig("--interactive", "false", "--max-memory-bytes", 2**30)  # so that the backlog fills first
     note = json.dumps({"jsonrpc": "2.0", "method": "vendor/note", "params": {"text": "x" * 25_000_000}})
     async with background(it.call(["gate", "bystander"])) as bystander:
         await it.reached("bystander")
