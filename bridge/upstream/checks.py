@@ -7,7 +7,6 @@ from contextlib import suppress
 import structlog
 import trio
 
-from bridge.core.concurrency import Backoff
 from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS, Client
 from bridge.protocol.capabilities import profile_of
@@ -48,8 +47,7 @@ class ServerChecks:
             await ended.wait()
 
     def forget_start_failure(self) -> None:
-        """Let the next call start a session at once, without the pause that earlier failures left."""
-        self._pools.start_failure, self._pools._backoff = None, Backoff()
+        self._pools.forget_start_failure()
 
     async def gateway_complains(self) -> bool:
         """Whether a proxy or gateway, which takes connections in the server's stead, cannot reach it.

@@ -160,10 +160,6 @@ class UpstreamSession(ABC):
         """Take what the server sends unasked. `via_request` is the request on whose stream it came."""
 
     @abstractmethod
-    async def ping(self) -> None:
-        """Make a harmless request. Raises `BridgeError` if the server cannot be reached."""
-
-    @abstractmethod
     def tell(self, client: Client, notification: Notification) -> None:
         """Send a client's notification."""
 

@@ -85,7 +85,7 @@ class _LegacySession(UpstreamSession):
     def _owner_of(self, request: Request, via_request: int | None) -> Lease | None:
         return self.leases.owner(request.params, via_request)
 
-    async def ping(self) -> None:
+    async def _ping(self) -> None:
         await self.connection.try_request("ping", {})
 
     def keep_alive(self) -> None:
@@ -101,7 +101,7 @@ class _LegacySession(UpstreamSession):
         while self._owes_ping and self.is_open:
             self._owes_ping = False
             with suppress(BridgeError), trio.move_on_after(_PING_WAIT):
-                await self.ping()
+                await self._ping()
             await trio.sleep(_PING_GAP)
         self._is_pinging = False
 
@@ -119,12 +119,12 @@ class _LegacySession(UpstreamSession):
         async with self._settling:
             if self._awaits_roots:
                 with trio.move_on_after(5):
-                    await self.ping()
+                    await self._ping()
                     with trio.move_on_after(0.5):
                         await self._questions.roots_asked.wait()
                     if self._questions.roots_asked.is_set():
                         await self._questions.roots_answered.wait()
-                        await self.ping()
+                        await self._ping()
                         await trio.sleep(0.1)
                 self._awaits_roots = False
 

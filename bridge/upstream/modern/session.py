@@ -128,9 +128,6 @@ class ModernSession(UpstreamSession):
             text = "The process that ran this task has ended. It was not run again."
             raise settings.error("interrupted", text, may_have_run=True).with_code(jsonrpc.INVALID_PARAMS)
 
-    async def ping(self) -> None:
-        await self.connection.try_request("server/discover", fields(_meta=self._own_meta))
-
     def tell(self, client: Client, notification: Notification) -> None:
         meta = member(notification.params, "_meta") | request_meta(self._context, self.description, client)
         self.connection.send(Notification(notification.method, with_meta(notification.params, meta)))

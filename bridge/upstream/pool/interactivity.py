@@ -58,6 +58,11 @@ class Trials:
         if call.key not in self._tried:
             self._running[call.key] = lease
 
+    def conclude_answered(self) -> None:
+        """Let go of the trials that have had their replies, which may be large."""
+        for key in [key for key, lease in self._running.items() if lease.is_over and not lease.running]:
+            self._conclude(key, tried=True)
+
     def _conclude(self, key: int, tried: bool) -> None:
         if self._running.pop(key).sent_at is not None and tried:
             self._tried[key] = None

@@ -40,7 +40,6 @@ class Purpose(Enum):
     CALL = auto()
     OPEN_HANDLE = auto()  # the only purpose for which a handle's upstream session is started
     SUBSCRIBE = auto()
-    CHECK_HEALTH = auto()
     OTHER = auto()
 
 

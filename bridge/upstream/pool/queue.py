@@ -212,6 +212,7 @@ class Pool:
     # What its sessions report
 
     def on_free(self, session: UpstreamSession) -> None:
+        self._trials.conclude_answered()
         if session in self._stalled:
             self._stalled.remove(session)
             bisect.insort(self._prompt, session, key=self._ages.__getitem__)

@@ -44,7 +44,7 @@ class Sessionless:
         if server is None or not self.covers(key) or not settings.isolate_callers:
             return None
         # A listener may cause no request, and with `forward_auth` only the server can judge its token.
-        if purpose is Purpose.CHECK_HEALTH or (purpose is Purpose.SUBSCRIBE and settings.forward_auth):
+        if purpose is Purpose.SUBSCRIBE and settings.forward_auth:
             return None
         if trio.current_time() >= self._asked_at + _BORROW_FOR:
             self._asked_at = trio.current_time()

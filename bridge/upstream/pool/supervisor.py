@@ -80,6 +80,10 @@ class PoolSupervisor:
             slot.close(why)
         self._queued.wake()
 
+    def forget_start_failure(self) -> None:
+        """Let the next call start a session at once, without the pause that earlier failures left."""
+        self.start_failure, self._backoff = None, Backoff()
+
     @property
     def _limit(self) -> int:
         return 1 if self._settings.sessions == "single" else self._settings.max_sessions
@@ -237,7 +241,7 @@ class PoolSupervisor:
         if borrowed is None:
             self._unproven.add(slot)
         pool.starting += 1
-        self._nursery.start_soon(self._run_slot, slot, waiter.lease.purpose, waiter.lease.client)
+        self._nursery.start_soon(self._run_slot, slot, waiter.lease.client)
 
     def _make_room(self, pool: Pool, wanted: int) -> None:
         if wanted > sum(slot.is_closed for slot in self._places) and reclaim(
@@ -281,13 +285,13 @@ class PoolSupervisor:
         if not pool.sessions and not pool.starting:
             pool.fail(list(pool.waiting), cause)
 
-    async def _run_slot(self, slot: Slot, purpose: Purpose, client: int | None) -> None:
+    async def _run_slot(self, slot: Slot, client: int | None) -> None:
         pool = slot.pool
         with log_exceptions("an upstream session"):
             async with trio.open_nursery() as nursery:
                 try:
                     if session := await self._open(slot, nursery):
-                        if (pool.key.handle or purpose is Purpose.CHECK_HEALTH) and not session.leases.live:
+                        if pool.key.handle and not session.leases.live:
                             session.retire()  # the only call that could use it has gone
                         await session.run_deadlines()
                         self._crashes.note_end(session, client)
