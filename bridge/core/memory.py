@@ -11,9 +11,9 @@ free. A running request is freed by its response, and a parked one by an answer.
 nothing further: they drain as their receivers read them.
 
 Within a region each *holder* has a share. A holder is a named caller, or else all the anonymous callers of
-one server. `Region.admits` is the rule. It looks only at what *other* messages hold, never at the size of the
-one that asks. So the message that grew last may always grow again, and some reader can always finish. It also
-follows that a region can exceed its limit, by one message.
+one server. Each server has a larger share, for all its callers. `Region.admits` is the rule. It looks only at
+what *other* messages hold, never at the size of the one that asks. So the message that grew last may always
+grow again, and some reader can always finish. It also follows that a share can be exceeded, by one message.
 
 What is only kept in case a client comes back for it uses the room that the regions leave, and gives way.
 """
@@ -49,6 +49,7 @@ class Region:
         self._fraction = fraction
         self._whole: Counter[str] = Counter()  # by holder, the bytes of messages that have arrived
         self._partial: Counter[str] = Counter()  # and of those that are arriving
+        self._by_server: Counter[str] = Counter()  # the bytes of both kinds
         self._arriving: dict[str, dict[Reservation, None]] = {}  # oldest first
 
     @property
@@ -64,8 +65,12 @@ class Region:
         holder, limit = asker.holder, self.limit
         whole = self._whole[holder] - (0 if asker.is_partial else asker.size)
         partial = self._partial[holder] - (asker.size if asker.is_partial else 0)
-        # Each holder leaves as much free as it holds. So there is always room for a newcomer.
-        if whole + partial >= limit / 2 or whole >= limit - (self.used - asker.size):
+        # A holder leaves as much free as it holds, so that a newcomer finds room. A server leaves a third as
+        # much as it holds, and a newcomer among its own callers may use half of that.
+        free, held = limit - (self.used - asker.size), whole + partial
+        is_newcomer = not held and asker.account.caller.name
+        at_server = self._by_server[asker.account.server] - asker.size
+        if held >= free or at_server >= free * (7 if is_newcomer else 3):
             return False
         # Many messages that each got a part of the share would be of no use to anybody.
         oldest = list(itertools.islice(self._arriving.get(holder, ()), _FINISHING))
@@ -75,6 +80,7 @@ class Region:
         holder, before = reservation.holder, reservation.size
         _add(self._partial if reservation.is_partial else self._whole, holder, -before)
         _add(self._partial if is_partial else self._whole, holder, size)
+        _add(self._by_server, reservation.account.server, size - before)
         has_arrived = before and reservation.is_partial and not (size and is_partial)
         if has_arrived:
             del self._arriving[holder][reservation]
@@ -109,11 +115,12 @@ class Reservation:
     It lasts until its `with` block ends or `release` is called, and for longer if others `hold` it.
     """
 
-    __slots__ = ("_users", "holder", "is_partial", "region", "size")
+    __slots__ = ("_users", "account", "holder", "is_partial", "region", "size")
 
-    def __init__(self, region: Region, holder: str) -> None:
+    def __init__(self, region: Region, account: "Account") -> None:
         self.region = region
-        self.holder = holder
+        self.holder = account.holder
+        self.account = account
         self.size = 0
         self.is_partial = False  # its message is still arriving
         self._users = 1
@@ -238,16 +245,16 @@ class Account:
         self.holder = f"caller {caller.name}" if caller.name else f"server {server}"
 
     def request(self) -> Reservation:
-        return Reservation(self.memory.requests, self.holder)
+        return Reservation(self.memory.requests, self)
 
     def parked(self) -> Reservation:
-        return Reservation(self.memory.parked, self.holder)
+        return Reservation(self.memory.parked, self)
 
     def answer(self) -> Reservation:
-        return Reservation(self.memory.answers, self.holder)
+        return Reservation(self.memory.answers, self)
 
     def response(self) -> Reservation:
-        return Reservation(self.memory.responses, self.holder)
+        return Reservation(self.memory.responses, self)
 
     def has_filled(self, region: Region) -> bool:
         """Whether this is a named caller that holds all its share. The anonymous one stands for many."""

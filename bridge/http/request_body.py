@@ -8,6 +8,7 @@ import trio
 from bridge.core.memory import Account, Reservation
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.jsonrpc import Body, Request, Response
+from bridge.protocol.raw_json import NULL
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 
@@ -64,7 +65,8 @@ class BodyReader:
 
     def settle(self, message: Body, size: int) -> None:
         """Say what the body has turned out to be. Raises `NoRoom` for a call that only seemed an answer."""
-        is_retry = self._may_be_retry and isinstance(message, Request) and "requestState" in message.params
+        state = message.params.get("requestState", NULL) if isinstance(message, Request) else NULL
+        is_retry = self._may_be_retry and state != NULL
         if self.reservation.region is self._account.memory.answers and not (
             is_retry or isinstance(message, Response)
         ):

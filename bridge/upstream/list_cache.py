@@ -62,13 +62,14 @@ class ListCache:
         return not self._choice.is_dedicated(call.client)
 
     async def serve(self, call: Call, fetch: Callable[[], Awaitable[Outcome]]) -> Outcome:
-        keys, version = self._keys(call), self._version(call)
+        keys = self._keys(call)
+        size = max((page.size for page in map(self._pages.get, keys) if page), default=0)
+        await Account(self._memory, self._context.settings.name, call.client.caller).wait_to_copy(size)
+        version = self._version(call)
         for page in filter(None, map(self._pages.get, keys)):
             age, terms = trio.current_time() - page.asked_at, page.terms
             void = not page.session.is_open or (terms.void is not None and terms.void.is_set())
             if page.version == version and age < terms.ttl and not void:
-                account = Account(self._memory, self._context.settings.name, call.client.caller)
-                await account.wait_to_copy(page.size)
                 reply = page.session.from_cache(page.outcome.reply, terms.ttl - age)
                 return structs.replace(page.outcome, reply=reply, age=age)
         # Until the era is known, a legacy client may yet get its own upstream session, and so its own list.

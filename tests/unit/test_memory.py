@@ -10,17 +10,18 @@ from bridge.protocol.framing import LineReader
 from bridge.upstream.transports.inflow import pieces
 
 LARGEST = 40  # chunks
+SERVERS, CALLERS = st.sampled_from("st"), st.sampled_from("abcdef")
 
 
 @given(
     st.integers(8, 400),
-    st.lists(st.tuples(st.sampled_from("abcdef"), st.integers(2, LARGEST)), min_size=1, max_size=40),
+    st.lists(st.tuples(SERVERS, CALLERS, st.integers(2, LARGEST)), min_size=1, max_size=40),
     st.randoms(use_true_random=True),
 )
 def test_in_any_order_of_reading_and_draining_all_messages_finish_within_the_bound(limit, messages, chance):
     memory = Memory(limit * CHUNK * 4)
     region = memory.requests
-    arriving = {Account(memory, "s", Caller(name)).request(): size * CHUNK for name, size in messages}
+    arriving = {Account(memory, at, Caller(name)).request(): size * CHUNK for at, name, size in messages}
     arrived = []
     while arriving:
         ready = [each for each in arriving if region.admits(each, is_partial=True)]
@@ -35,6 +36,10 @@ def test_in_any_order_of_reading_and_draining_all_messages_finish_within_the_bou
         assert region.used == sum(each.size for each in [*arriving, *arrived])
         assert region.used < (limit + LARGEST) * CHUNK
         assert region.held_by(reader.holder) < (limit / 2 + LARGEST) * CHUNK
+        at_server = sum(
+            each.size for each in [*arriving, *arrived] if each.account.server == reader.account.server
+        )
+        assert at_server < (limit * 7 / 8 + LARGEST) * CHUNK
     for each in arrived:
         each.release()
     assert memory.unreserved == memory.limit

@@ -14,7 +14,7 @@ from bridge.core import limits
 from bridge.core.errors import BridgeError
 from bridge.core.fetch import trusting
 from bridge.core.interface import ANONYMOUS
-from bridge.core.memory import Account
+from bridge.core.memory import Account, Reservation
 from bridge.core.proxies import UnusableProxy, proxy_for
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import Accumulator, Event, EventReader
@@ -65,6 +65,24 @@ def _take_each(events: list[Event], take: Callable[[Event], None]) -> None:
 def is_event_stream(response: httpx2.Response) -> bool:
     has_content = response.is_success and response.status_code != 204
     return has_content and media_type(response) == "text/event-stream"
+
+
+class _Upload:
+    """An encoded message, which is let go as soon as it has been sent. Its call may run for long after."""
+
+    def __init__(self, message: Message, room: Reservation) -> None:
+        self._unsent = [jsonrpc.dump(message)]
+        self.size = len(self._unsent[0])
+        self._room = room.set(self.size)
+
+    def __aiter__(self) -> "_Upload":
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._unsent:
+            return self._unsent.pop()
+        self._room.set(0)
+        raise StopAsyncIteration
 
 
 class HttpClient:
@@ -141,7 +159,7 @@ class HttpClient:
         self,
         method: str,
         headers: dict[str, str],
-        body: bytes | None = None,
+        message: Message | None = None,
         to: httpx2.URL | None = None,
         renews: bool = True,
     ) -> AsyncIterator[httpx2.Response]:
@@ -152,10 +170,11 @@ class HttpClient:
         link = self._idle.pop() if self._idle else self._new_link()
         response = None
         url = first_url = to or self.url
-        room = self._account.request().set(len(body or b""))  # for this copy of the request
+        room = self._account.request()
         has_run = False  # a 303 has shown that the POST ran, so nothing that follows is a refusal of it
         try:
             for redirects_left in range(_MAX_REDIRECTS, -1, -1):
+                body = _Upload(message, room) if message else None
                 request = await self._request(method, url, headers, body)
                 response = await link.handle_async_request(request)
                 response.request = request
@@ -167,7 +186,7 @@ class HttpClient:
                     self._grant.discard(request.headers["authorization"])  # revoked early; nothing was run
                 elif step := next_step(response):
                     if step[0] != method:
-                        has_run, body = True, None
+                        has_run, message = True, None
                     method, url = step
                 else:
                     break
@@ -202,11 +221,13 @@ class HttpClient:
                     await link.aclose()
 
     async def _request(
-        self, method: str, url: httpx2.URL, headers: dict[str, str], body: bytes | None
+        self, method: str, url: httpx2.URL, headers: dict[str, str], body: _Upload | None
     ) -> httpx2.Request:
         sent = self._headers | headers
         if body is None:
             sent.pop("content-type", None)
+        else:
+            sent["content-length"] = str(body.size)
         if self._grant:
             sent["authorization"] = await self._grant.header()
         request = httpx2.Request(method, url, headers=sent, content=body, extensions=_EXTENSIONS)
@@ -220,7 +241,7 @@ class HttpClient:
     def post(
         self, message: Message, headers: dict[str, str], to: httpx2.URL | None = None, renews: bool = True
     ) -> AbstractAsyncContextManager[httpx2.Response]:
-        return self.exchange("POST", _POST | headers, jsonrpc.dump(message), to, renews)
+        return self.exchange("POST", _POST | headers, message, to, renews)
 
     async def check(
         self, request: Request, headers: dict[str, str], to: httpx2.URL | None = None

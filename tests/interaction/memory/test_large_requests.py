@@ -16,7 +16,7 @@ from tests.support.clients.legacy import LegacyClient
 from tests.support.clients.modern import SAMPLE, SAMPLED, Client, Reply
 from tests.support.observe import memory_in_use
 from tests.support.site import bearer
-from tests.support.waiting import advance, eventually, gather, settle
+from tests.support.waiting import advance, background, eventually, gather, settle
 
 MB = 1_000_000
 BOUND = 32 * MB
@@ -328,6 +328,14 @@ async def test_the_room_comes_back_when_a_stream_closes_with_messages_queued(
     assert puppet.runs == 4
 
 
+async def test_a_request_that_a_url_has_taken_counts_once(site, era):
+    puppet = site.add("a", {"interactive": False}, over="http", era=era, json=True)
+    client = site.start().client("a")
+    async with background(client.post(client.call_request(["gate", "never"], meta={"pad": "x" * MB}))):
+        await puppet.reached("never")
+        assert MB < (await memory_in_use(site.daemon))["requests"] < 1.1 * MB
+
+
 # Answers
 
 ANSWER = SAMPLED | {"content": {"type": "text", "text": "x" * 70_000}}
@@ -335,8 +343,7 @@ ANSWER = SAMPLED | {"content": {"type": "text", "text": "x" * 70_000}}
 
 async def test_a_callers_own_large_calls_do_not_keep_out_their_answers(site, era):
     site.add("a", era=era, over="http")
-    # Two calls fill the share. A legacy server's requests stay open, and so each has a copy.
-    site.start(auth={"tokens": {"ada": "t"}}, max_memory_bytes=4_000_000 if era == "legacy" else 2_400_000)
+    site.start(auth={"tokens": {"ada": "t"}}, max_memory_bytes=2_400_000)  # two calls fill the share
     client = await site.legacy_client("a", "t")
     one, two, three = (client.call_request(SAMPLE, meta={"pad": "x" * 170_000}) for _ in range(3))
     async with client.stream(one) as first:

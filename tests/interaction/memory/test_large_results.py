@@ -122,7 +122,7 @@ async def test_the_result_of_a_process_that_exits_while_it_is_held_back_is_not_l
         assert len((await eventually(lambda: replies))[0].result["x"]) == 140_000
 
 
-async def test_a_server_that_stops_in_mid_message_holds_up_no_other_result(site):
+def add_server_that_stalls(site):
     async def half_a_response(request):
         if "stall" not in request.body:
             await serve(request)
@@ -133,12 +133,45 @@ async def test_a_server_that_stops_in_mid_message_holds_up_no_other_result(site)
 
     puppet = site.add("a", {"interactive": False}, over="http")
     serve, puppet.http.serve = puppet.http.serve, half_a_response
+
+
+async def test_a_server_that_stops_in_mid_message_holds_up_no_other_result(site):
+    add_server_that_stalls(site)
     client = site.start(max_memory_bytes=BOUND).client("a")
     async with background(gather(client.call(["stall"]), client.call(["stall"]))):
         await advance(1)
         assert all(is_whole(reply.text) for reply in await gather(*(client.call(BIG) for _ in range(6))))
     await advance(601)  # a cancelled call's response is read until call_timeout
     assert await memory_in_use(site.daemon) == {}
+
+
+@pytest.mark.parametrize("callers,bound", [("abab", BOUND), ("abcdefghij", 2 * BOUND)])
+async def test_a_server_that_stalls_for_many_callers_holds_up_no_other_server(site, callers, bound):
+    add_server_that_stalls(site)
+    site.add("b")
+    site.start(max_memory_bytes=bound, auth={"tokens": {name: name for name in [*callers, "z"]}})
+    async with AsyncExitStack() as stack:
+        for name in callers * 3:
+            await stack.enter_async_context(background(site.client("a", name).call(["stall"])))
+            await advance(0.1)
+        assert (await site.metrics())['memory_waiting{use="responses"}']
+        assert is_whole((await site.client("b", "z").call(BIG)).text)
+
+
+async def test_results_of_a_shared_session_that_one_caller_leaves_unread_hold_up_no_other_server(site):
+    puppet = site.add("a", {"interactive": False, "sessions": "single"})
+    site.add("b")
+    ada = site.start(max_memory_bytes=BOUND, auth=TOKENS).client("a", "ada")
+    reads = (read_slowly(ada, ada.call_request(["gate", "go"], BIG), 8) for _ in range(12))
+    async with background(gather(*reads)) as texts:
+        await puppet.reached("go", 12)
+        puppet.open("go")
+        await advance(1)
+        began = trio.current_time()
+        assert is_whole((await site.client("b", "bob").call(BIG)).text)
+        assert trio.current_time() - began < 1
+        await advance(60)
+    assert all(map(is_whole, texts[0]))
 
 
 async def test_a_result_that_waits_behind_unread_notifications_counts(rig):
