@@ -65,10 +65,16 @@ class Connection:
         self.closed: BridgeError | None = None
         self.takes_stray_errors: int | None = None  # the request that gets any error with a wrong id
         self.unread_for = 0.0  # seconds in all in which the bridge, not the server, held up every reply
+        self.received = 0  # lines or events, whether or not they could be read
         self._settings = settings
         self._tap = tap
         self._ids = itertools.count(1)
         self._pending: dict[int, PendingRequest] = {}
+
+    @property
+    def reading_time(self) -> float:
+        """A clock that stands still while the bridge is not reading what the server sends."""
+        return trio.current_time() - self.unread_for
 
     def send(self, message: Message, about: int | None = None, headers: Mapping[str, str] = {}) -> None:
         if self.closed is None:
@@ -134,6 +140,7 @@ class Connection:
     # What the transport reports, as to a `Receiver`
 
     def receive(self, data: bytes | Oversized, via_request: int | None = None) -> bool:
+        self.received += 1
         if isinstance(data, Oversized):
             return self._fail_unreadable(data, via_request, self._settings.too_large())
         messages = jsonrpc.from_server(data)

@@ -131,6 +131,8 @@ class QuestionRouter:
         if before is not None and not before.is_set():
             # Trio starts tasks in any order, and a user should see questions in the server's order.
             await before.wait()
+        if self.turns and entry.owner:
+            await self.turns.give_up_when_quiet(entry.owner)
         entry.asked.set()
         reply = None
         with log_exceptions("a question"), entry.scope:
@@ -155,7 +157,6 @@ class QuestionRouter:
         if self.turns is None:
             return await owner.ask(question)
         with owner.parked():
-            self.turns.give_up(owner)
             reply = await owner.ask(question)
             await self.turns.wait_to_answer(owner)
         return reply

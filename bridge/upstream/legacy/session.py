@@ -149,7 +149,8 @@ class SharedSession(_LegacySession):
         self._multiplexer = Multiplexer(opened, self.leases)
         self._askable = opened.context.offers.can_ask(opened.key)
         self._completions: dict[str, trio.Event] = {}  # URL elicitations that a call waits on, by id
-        self._turns = questions.turns = Turns(opened.context, self.leases, self._askable, self._on_free)
+        self._turns = Turns(opened.context, opened.connection, self.leases, self._askable, self._on_free)
+        questions.turns = self._turns
         questions.on_all_closed = self._on_free
         if self._settings.sessions == "pooled":
             questions.on_roots_given = self.retire  # or the next client would get this one's directories

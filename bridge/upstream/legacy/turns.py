@@ -7,8 +7,9 @@ The operator has asserted that a call which waits for an answer asks nothing mor
 call that may ask is running, a question is that call's, however many others wait.
 
 A call is RUNNING from when its pool places it. It is ASKING once a question of its has been read, and still
-owns any that were read along with that one. When the question goes to the client the call is WAITING, and
-the session is free for another.
+owns those that were sent along with that one. They may take many reads, or come in writes of their own, so it
+stays ASKING until the server has been quiet for a moment. Then its questions go to the client, it is WAITING,
+and the session is free for another.
 
 Whatever wakes the tool makes the call run again, so it must wait until no other call is running. The call is
 ANSWERED while an answer waits, whether the client's or the bridge's, and ENDING while its cancel does.
@@ -29,11 +30,23 @@ import trio
 
 from bridge.protocol.jsonrpc import Request
 from bridge.protocol.questions import ELICIT, SAMPLE
+from bridge.upstream.connection import Connection
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pool.lease import Lease, LeaseTable
 
 # A server may ask for roots on its own account, so that question does not show that any call waits.
 _MAKE_A_CALL_WAIT = (ELICIT, SAMPLE)
+
+# A call has sent all its questions when so many looks in a row find no new one, and nothing unread. Every
+# turn pays for these. Unlike one longer sleep, they also let the reader run when the event loop is behind.
+# The Python SDK leaves 1 to 5 ms between two questions, and more under load. So a session that has been seen
+# to leave such gaps gets three times its longest.
+_QUIET_LOOKS, _MOST_QUIET_LOOKS = 5, 15
+_LOOK_EVERY = 0.001  # seconds
+_LOOK_AT_LEAST_EVERY = 0.05
+# A server that is never quiet is waited for until either of these has been read.
+_MOST_SECONDS = 2
+_MOST_MESSAGES = 5000
 
 
 class TurnState(Enum):
@@ -63,18 +76,26 @@ class _Absence:
         self.state = TurnState.RUNNING
         self.due = math.inf  # when it runs again, even beside another call
         self.over = trio.Event()
+        self.quiet_looks = 0  # in a row, while it is ASKING
 
 
 class Turns:
     """Says which call on one shared session may run. Under `lease = "call"` no call gives up its turn."""
 
     def __init__(
-        self, context: UpstreamContext, leases: LeaseTable, askable: bool, on_free: Callable[[], None]
+        self,
+        context: UpstreamContext,
+        connection: Connection,
+        leases: LeaseTable,
+        askable: bool,
+        on_free: Callable[[], None],
     ) -> None:
         self._context = context
+        self._connection = connection
         self._leases = leases
         self._askable = askable
         self._on_free = on_free
+        self._looks_needed = _QUIET_LOOKS
         self._absences: dict[Lease, _Absence] = {}
         self._queues: dict[TurnState, OrderedDict[Lease, None]] = {
             TurnState.ANSWERED: OrderedDict(),
@@ -125,6 +146,25 @@ class Turns:
         """A question of this call has been read, and is about to go to its client."""
         if self.in_force and method in _MAKE_A_CALL_WAIT:
             self._advance(lease, "ask")
+            absence = self._absences[lease]
+            if absence.state is TurnState.ASKING:
+                self._looks_needed = min(max(self._looks_needed, 3 * absence.quiet_looks), _MOST_QUIET_LOOKS)
+                absence.quiet_looks = 0
+
+    async def give_up_when_quiet(self, lease: Lease) -> None:
+        """If the call is ASKING, wait for the questions that it sent together, and then give up its turn."""
+        if (absence := self._absences.get(lease)) is None:
+            return
+        connection, began = self._connection, trio.current_time()
+        ends_at, last_message = connection.reading_time + _MOST_SECONDS, connection.received + _MOST_MESSAGES
+        while absence.state is TurnState.ASKING:
+            is_overdue = connection.reading_time >= ends_at or connection.received >= last_message
+            if absence.quiet_looks >= self._looks_needed or is_overdue:
+                self.give_up(lease)
+                return
+            # The longer it has taken, the less often it looks: the bridge may not be reading at all.
+            await trio.sleep(min(max(_LOOK_EVERY, (trio.current_time() - began) / 50), _LOOK_AT_LEAST_EVERY))
+            absence.quiet_looks = 0 if connection.transport.has_unread() else absence.quiet_looks + 1
 
     def give_up(self, lease: Lease) -> None:
         """The call's question is going to its client."""

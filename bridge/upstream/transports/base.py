@@ -162,6 +162,13 @@ class Transport(ABC):
         """Whether the server is known to have read all that was sent, which shows that it has started."""
         return False
 
+    def has_unread(self) -> bool:
+        """Whether the server has sent something, or part of something, that the receiver has yet to get.
+
+        A request's own response does not count, since what comes there cannot be taken for another call's.
+        """
+        return False
+
     def stderr_tail(self) -> str:
         """The end of the server's stderr, which may explain a failure. It must not reach a client."""
         return ""

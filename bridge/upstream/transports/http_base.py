@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from typing import Self
 
 import httpx2
 import structlog
@@ -50,6 +51,34 @@ Check = Callable[[], Awaitable[tuple[int, bytes]]]  # makes a request, and gives
 Refused = tuple[httpx2.Response, bytes]  # a response that is not a success, and its body
 
 
+class _WatchedStream(httpx2.AsyncByteStream):
+    """Takes the place of an event stream's body, to tell whether its reader has passed on all that came."""
+
+    def __init__(self, response: httpx2.Response, reader: EventReader) -> None:
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        self._body, response.stream = response.stream, self
+        self._is_compressed = response.headers.get("content-encoding", "identity") != "identity"
+        self._reader = reader
+        self._is_midway = False  # in a chunk, or in a line
+
+    @property
+    def has_unread(self) -> bool:
+        return self._is_midway or self._reader.held > 0
+
+    def __aiter__(self) -> Self:
+        self._chunks, self._ends_line = aiter(self._body), True
+        return self
+
+    async def __anext__(self) -> bytes:
+        self._is_midway = not self._ends_line
+        chunk = await anext(self._chunks)
+        self._is_midway, self._ends_line = True, self._is_compressed or chunk.endswith((b"\n", b"\r"))
+        return chunk
+
+    async def aclose(self) -> None:
+        await self._body.aclose()
+
+
 class HttpTransport(Transport):
     """Runs each request in a task of its own, and queues the messages that get no reply."""
 
@@ -68,6 +97,7 @@ class HttpTransport(Transport):
         self._one_way_turns = trio.Semaphore(_ONE_WAY_AT_ONCE)
         self._delivered = Wakeup()
         self._expired = False
+        self._standing: _WatchedStream | None = None  # the stream whose messages name no request
 
     @classmethod
     def why_unusable(cls, settings: ServerSettings) -> str | None:
@@ -228,7 +258,21 @@ class HttpTransport(Transport):
         if is_opening:
             self._client.shared.takes_posts = True
         with trio.CancelScope() as scope:
+            await self._read_events(response, reader, take, id)
+
+    async def _read_events(
+        self, response: httpx2.Response, reader: EventReader, take: Callable[[Event], None], id: int | None
+    ) -> None:
+        if id is None:
+            self._standing = _WatchedStream(response, reader)
+        try:
             await self._client.read_events(response, reader, take, self._held_back(id))
+        finally:
+            if id is None:
+                self._standing = None
+
+    def has_unread(self) -> bool:
+        return self._standing is not None and self._standing.has_unread
 
     def _take_misnumbered_reply(self, data: bytes, id: int) -> None:
         """As the Python client does, take a reply on a request's own stream whatever its id.

@@ -60,7 +60,7 @@ class SseTransport(HttpTransport):
                     self._log_refusal(response)
                     raise refusal(self._settings, response, body)
                 reader = EventReader(self._settings.max_message_bytes)
-                await self._client.read_events(response, reader, take, self._held_back(None))
+                await self._read_events(response, reader, take, None)
         except BridgeError as cause:
             self._failure = cause
         decided.set()

@@ -39,6 +39,12 @@ def _is_cut_short(last: bytes | Oversized) -> bool:
     return jsonrpc.identify(last[:EDGE], last[-EDGE:]) is not None and not jsonrpc.from_server(last)
 
 
+def _holds_bytes(pipe: object) -> bool:
+    """Whether a pipe has bytes that its reader has not read. One that has been closed has none."""
+    descriptor = cast(trio.lowlevel.FdStream, pipe).fileno()
+    return descriptor >= 0 and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+
+
 class StdioTransport(Transport):
     """Starts a child process, and exchanges lines of JSON with it."""
 
@@ -61,6 +67,7 @@ class StdioTransport(Transport):
         )
         self._stderr_pace = Pace(_LINES_PER_SECOND)
         self._unanswered = False  # nothing has been read since the last write
+        self._is_midway = False  # some of what has been read from stdout has not been passed on
         self._has_spoken = False  # the server has sent a message
         self._is_stopping = self._takes_no_input = False
         self._group_has_ended = False
@@ -162,10 +169,11 @@ class StdioTransport(Transport):
         with self._stdout as inflow:
             while chunk := await net.read(stream.fileno()):
                 lines.limit = self._settings.max_message_bytes  # a reload may have changed it
-                self._unanswered = False
+                self._unanswered, self._is_midway = False, True
                 for piece, count in pieces(chunk):
                     self._take_lines(lines.feed(piece))
                     await inflow.wait(count, lines.held)
+                self._is_midway = not chunk.endswith(b"\n")
             self._take_lines([last for last in lines.feed(b"\n") if not _is_cut_short(last)])
         self._stdout_ended.set()
         await self._report_end()
@@ -279,8 +287,10 @@ class StdioTransport(Transport):
         self._count_backlog(-len(self._backlog.popleft()))
 
     def has_read_all(self) -> bool:
-        stdin = cast(trio.lowlevel.FdStream, self._process.stdin)
-        return not any(fcntl.ioctl(stdin.fileno(), termios.FIONREAD, bytes(4)))  # the count of unread bytes
+        return not _holds_bytes(self._process.stdin)
+
+    def has_unread(self) -> bool:
+        return self._is_midway or _holds_bytes(self._process.stdout)
 
     def stderr_tail(self) -> str:
         return self._settings.redact(self._stderr_tail.decode(errors="replace"))[-LINE_BYTES:].strip()

@@ -1,10 +1,13 @@
 """`lease = "turn"`: a call gives up its session while it waits for an answer."""
 
+import json
 from contextlib import AsyncExitStack
 
 import pytest
+import trio
 
 from bridge.core import limits
+from bridge.upstream.transports.stdio import StdioTransport
 from tests.support.clients.modern import LIST_ROOTS, META, ROOTS, SAMPLE, SAMPLED, Client, accept, elicit
 from tests.support.clients.tasks import WITH_TASKS, answers_in, offering, start, until
 from tests.support.real.daemon import alive
@@ -13,6 +16,11 @@ from tests.support.waiting import advance, background, eventually, gather, settl
 TURNS = ("--lease", "turn", "--interactive", "true")
 SINGLE = (*TURNS, "--sessions", "single")
 MODES = pytest.mark.parametrize("mode", ["pooled", "sticky", "single"])
+UNNAMED = pytest.mark.parametrize(
+    "where",
+    [{}, {"over": "http", "on_get": True}, {"over": "http", "sse": True}],
+    ids=["stdio", "GET stream", "HTTP+SSE"],
+)
 UNCERTAIN = {"code": -32603, "message": "No running call is certain to own this request."}
 CANCELLED = {"action": "cancel"}
 
@@ -77,6 +85,57 @@ async def test_open_questions_are_bounded_for_each_call_and_not_for_the_session(
     greedy = await it.call(["together", *[elicit()] * 65])
     done = await it.answer(greedy, *[accept()] * 64)
     assert done.report["answers"][-1]["message"] == "64 requests are already unanswered."
+
+
+async def ask_while_an_answer_waits(it, *script):
+    """Run a script that asks, and return its call's reply. The call that is answered must get no question."""
+    asked = await it.call(elicit(), ["sleep", 1])
+    async with background(it.call(["gate", "go"], *script, ["hang"])) as asking:
+        await it.reached("go")
+        async with background(it.answer(asked, accept())) as done:
+            await settle()
+            it.open("go")
+            await eventually(lambda: asking and done)
+    assert done[0].report["answers"] == [accept()]
+    return asking[0]
+
+
+@pytest.mark.parametrize(("count", "size"), [(2, 10), (20, 10), (3, 40_000)])
+async def test_questions_in_one_write_stay_with_their_call_however_many_reads_they_take(rig, count, size):
+    question = {"jsonrpc": "2.0", "method": "elicitation/create", "params": elicit("x" * size)[2]}
+    lines = "\n".join(json.dumps(question | {"id": f"q{n}"}) for n in range(count))
+    assert len((await ask_while_an_answer_waits(rig(*SINGLE), ["raw", lines])).questions) == count
+
+
+@UNNAMED
+@pytest.mark.parametrize("gaps", [[0], [0.004], [0.0045, 0.01]], ids=str)
+async def test_so_do_questions_in_writes_that_follow_each_other_closely(rig, where, gaps):
+    put = ["put", *elicit()[1:]]
+    script = [put, *(step for gap in gaps for step in (["sleep", gap], put))]
+    assert len((await ask_while_an_answer_waits(rig(*SINGLE, **where), *script)).questions) == len(gaps) + 1
+
+
+@UNNAMED
+async def test_so_does_a_question_behind_more_messages_than_the_bridge_reads_at_once(rig, where):
+    put, noise = ["put", *elicit()[1:]], ["repeat", 300, ["announce", "notifications/noise"]]
+    assert len((await ask_while_an_answer_waits(rig(*SINGLE, **where), put, noise, put)).questions) == 2
+
+
+@pytest.mark.parametrize("where", [{}, {"over": "http", "on_get": True}], ids=["stdio", "GET stream"])
+async def test_a_turn_is_given_up_within_milliseconds(rig, where):
+    it = rig(*SINGLE, **where)
+    await it.call()
+    began = trio.current_time()
+    assert all(reply.questions for reply in await gather(*(it.call(elicit()) for _ in range(20))))
+    assert (trio.current_time() - began) / 20 < 0.01
+
+
+async def test_a_server_that_is_never_quiet_holds_no_turn_for_long(rig, monkeypatch):
+    monkeypatch.setattr(StdioTransport, "has_unread", lambda _: True)
+    it = rig(*SINGLE)
+    async with background(gather(it.call(elicit()), it.call(elicit()))) as asked:
+        await advance(5)
+    assert all(reply.questions for reply in asked[0])
 
 
 async def test_an_answer_waits_for_the_running_call_and_goes_ahead_of_new_ones(rig):
