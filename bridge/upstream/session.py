@@ -59,6 +59,8 @@ _CANCEL_GRACE = 2
 STATEFUL_CANCEL_GRACE = 10
 # Seconds for which one that gets no reply counts against `max_concurrent_calls`. Many servers never reply.
 CANCELLED_CALL_COUNTS_FOR = 10
+# Further seconds while the server's output is unread. A wait for memory is reported only after a while.
+_UNREAD_GRACE = 1
 _LOST_GRACE = 2  # seconds for the requests on a lost session to be refused
 
 
@@ -326,6 +328,8 @@ class UpstreamSession(ABC):
         for lease in list(self.leases.cancelled.values()):
             if now < (due := lease.since + self._cancel_wait(lease)):
                 deadlines.append(due)
+            elif now < due + _UNREAD_GRACE and self.connection.transport.has_unread():
+                deadlines.append(now + _UNREAD_GRACE / 20)
             else:
                 self._on_cancel_overdue(lease)
         if self.state is SessionState.LOST:
@@ -434,10 +438,10 @@ class UpstreamSession(ABC):
     def on_held_back(self, seconds: float, via_request: int | None) -> None:
         # The wait is the bridge's doing, so it is no timeout. A parked call's clock stands still anyway.
         if via_request is None:
-            for each in self.leases.active:
-                each.clock.deadline += seconds
+            for each in itertools.chain(self.leases.active, self.leases.cancelled.values()):
+                each.discount(seconds)
         elif lease := self.leases.by_request(via_request):
-            lease.clock.deadline += seconds
+            lease.discount(seconds)
 
     def on_expired(self) -> None:
         if self._advance("lose", "forgotten"):

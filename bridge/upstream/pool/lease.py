@@ -130,6 +130,13 @@ class Lease:
         self.clock.deadline = trio.current_time() + self._time_left
         return self.clock
 
+    def discount(self, seconds: float) -> None:
+        """Leave the last `seconds` out of `call_timeout`, or out of the time since the call was cancelled."""
+        if self.state is LeaseState.CANCELLED:
+            self.since = min(self.since + seconds, trio.current_time())  # its question may be waiting unread
+        else:
+            self.clock.deadline += seconds
+
     def allow(self, task: TaskState) -> None:
         """Let the call run for its task's latest TTL, if that is more than it had left as the task began."""
         parked = self.state is LeaseState.PARKED

@@ -22,6 +22,7 @@ UNNAMED = pytest.mark.parametrize(
     ids=["stdio", "GET stream", "HTTP+SSE"],
 )
 UNCERTAIN = {"code": -32603, "message": "No running call is certain to own this request."}
+MB = 1_000_000
 CANCELLED = {"action": "cancel"}
 
 
@@ -303,6 +304,35 @@ async def test_a_cancelled_calls_question_does_not_reach_a_call_that_waits(rig, 
         await eventually(lambda: done)
     assert (it.answers, done[0].report["answers"]) == ([UNCERTAIN, accept()], [accept()])
     assert "back on lease" not in it.daemon.log
+
+
+@pytest.mark.parametrize("asks_after", [0, 9.9])
+@pytest.mark.parametrize(("lease", "mode"), [("turn", "single"), ("turn", "sticky"), ("call", "sticky")])
+async def test_nor_does_it_reach_the_next_call_if_there_was_no_memory_to_read_it(
+    site, lease, mode, asks_after
+):
+    puppet = site.add("a", {"lease": lease, "sessions": mode, "interactive": True})
+    site.add("b", {"interactive": False})
+    client, hog = site.start(max_memory_bytes=16 * MB).client("a"), site.client("b")
+    if lease == "turn":
+        await client.call(elicit())
+
+    async def fill_memory():
+        with trio.move_on_after(15):
+            async with hog.open(hog.call_request(["big", 7 * MB, False])) as response:
+                async for _ in response.aiter_raw():
+                    await trio.sleep(3)
+
+    async with background(fill_memory()):
+        await advance(1)
+        async with background(client.call(["gate", "late"], ["sleep", asks_after], elicit("x" * 150_000))):
+            await puppet.reached("late")
+        puppet.open("late")
+        async with background(client.call(["sleep", 10])) as following:
+            await advance(12)
+            assert (await site.metrics())['memory_waiting{use="responses"}'] == 1
+            await eventually(lambda: following)
+    assert (puppet.answers, following[0].report["answers"]) == ([UNCERTAIN], [])
 
 
 async def test_a_cancelled_call_that_asks_after_the_pause_while_nothing_runs_ends_the_turns(rig):
