@@ -66,6 +66,7 @@ class Connection:
         self.takes_stray_errors: int | None = None  # the request that gets any error with a wrong id
         self.unread_for = 0.0  # seconds in all in which the bridge, not the server, held up every reply
         self.received = 0  # lines or events, whether or not they could be read
+        self.replied_at = self.reading_time  # of the latest reply, even to a request that was given up
         self._settings = settings
         self._tap = tap
         self._ids = itertools.count(1)
@@ -148,6 +149,7 @@ class Connection:
             if self._tap:
                 self._tap(message, False)
             if isinstance(message, Response):
+                self.replied_at = self.reading_time
                 stray = message.id is None or (
                     message.reply.failed and (jsonrpc.as_number(message.id) or 0) < 1
                 )
@@ -168,6 +170,7 @@ class Connection:
         """Fail whichever side waits on a message that cannot be read."""
         match jsonrpc.identify(ends.head, ends.tail):
             case ("response", id):
+                self.replied_at = self.reading_time
                 self._settle(id, cause, answered=True)
             case ("request", id):
                 self.respond(id, cause.reply)

@@ -7,12 +7,14 @@ A Python server answers no ping while a synchronous tool runs, so silence alone 
 replaced only when a call has reached `call_timeout`, and a ping then goes unanswered too. A reply to any
 call clears the suspicion, and time in which the bridge was not reading does not count.
 
+A server that handles one request at a time comes to the ping only after the calls that were given up, and
+after the answer to any question that it has open. So the last ping is sent only when it has replied to
+nothing at all for `call_timeout`, and has been owed no answer for as long. Until then it is pinged again.
+
 Most clients cancel long before `call_timeout`, so that no call may ever time out. Many healthy servers never
 answer a cancelled call, so the server is pinged soon after the cancel. If that ping goes unanswered for a
 whole `call_timeout`, whatever call holds the server up has had its time too, and the last ping follows.
 """
-
-from contextlib import suppress
 
 import trio
 
@@ -25,6 +27,7 @@ from bridge.upstream.session import UpstreamSession
 from bridge.upstream.transports.base import SessionGone
 
 PING_WAIT = 5  # seconds
+_NO_TIME = 0.01  # seconds that are not worth a ping of their own
 _HUNG = (
     "The server had stopped answering: a call reached call_timeout, and a ping then went unanswered. "
     "Its session was replaced."
@@ -53,13 +56,23 @@ async def answers_ping(session: UpstreamSession, seconds: float = PING_WAIT) -> 
     return pending.outcome is not None
 
 
+async def _ignores_ping(session: UpstreamSession, seconds: float) -> bool:
+    try:
+        return not await answers_ping(session, seconds)
+    except BridgeError as cause:
+        if cause.reason != "busy" or not session.connection.transport.runs_server:
+            return False
+    await trio.sleep(seconds)  # a process that has left its input unread for so long cannot even be sent one
+    return True
+
+
 class _Suspicion:
     """The doubt about one session, from a call's timeout or cancel until it is cleared or proved."""
 
     def __init__(self) -> None:
         self.scope = trio.CancelScope()  # cancelled by any reply
         self.early = trio.CancelScope()  # cancelled once a call has reached `call_timeout`
-        self.decided = trio.Event()
+        self.judged = trio.Event()  # set when a ping's wait is over
 
 
 class Healer:
@@ -89,10 +102,16 @@ class Healer:
 
         The call has then certainly not run, and can go to the next session.
         """
-        if (suspicion := self._suspicions.get(session)) and suspicion.early.cancel_called:
-            await suspicion.decided.wait()
+        suspicion = self._suspicions.get(session)
+        if suspicion and suspicion.early.cancel_called and not self._patience(session):
+            await suspicion.judged.wait()
             if not session.is_open:
                 raise SessionGone(self._context.settings.name, _HUNG)
+
+    def _patience(self, session: UpstreamSession) -> float:
+        """The seconds until the server has been silent for `call_timeout`, or 0 if it has."""
+        left = self._context.settings.call_timeout - session.silent_for
+        return left if left > _NO_TIME else 0
 
     async def _decide(self, session: UpstreamSession, suspicion: _Suspicion) -> None:
         with log_exceptions("checking a silent session"), suspicion.scope:
@@ -100,22 +119,22 @@ class Healer:
                 self._replace(session)
         if self._suspicions.get(session) is suspicion:
             del self._suspicions[session]
-        suspicion.decided.set()
+        suspicion.judged.set()
 
     async def _has_hung(self, session: UpstreamSession, suspicion: _Suspicion) -> bool:
         with suspicion.early:
             await trio.sleep(PING_WAIT)  # a busy server is cleared by a reply, and needs no ping
-            is_silent = False
-            with suppress(BridgeError):
-                is_silent = not await answers_ping(session, self._context.settings.call_timeout)
-            if not is_silent:
+            if not await _ignores_ping(session, self._context.settings.call_timeout):
                 return False
         suspicion.early.cancel()
-        try:
-            return not await answers_ping(session)
-        except BridgeError as cause:
-            # A process that has left its input unread for so long cannot even be sent a ping.
-            return cause.reason == "busy" and session.connection.transport.runs_server
+        while True:
+            patience, pinged_at = self._patience(session), session.connection.reading_time
+            if not await _ignores_ping(session, patience or PING_WAIT):
+                return False
+            if not patience and session.silent_for >= session.connection.reading_time - pinged_at:
+                return True
+            suspicion.judged.set()
+            suspicion.judged = trio.Event()
 
     def _replace(self, session: UpstreamSession) -> None:
         if session.connection.closed:

@@ -246,6 +246,11 @@ class UpstreamSession(ABC):
         return self.leases.parked_since
 
     @property
+    def silent_for(self) -> float:
+        """For how many seconds the server has replied to nothing, while the bridge was not holding it up."""
+        return self.connection.reading_time - self.connection.replied_at
+
+    @property
     def _awaited_until(self) -> float:
         """Until when a client is expected back, so that the session must stay open however idle it is."""
         return self.kept_until

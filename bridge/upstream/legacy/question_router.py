@@ -56,12 +56,18 @@ class QuestionRouter:
         self._open: dict[Id, _OpenQuestion] = {}
         self._by_owner: dict[Lease | None, dict[Id, _OpenQuestion]] = {}
         self._latest_asked: trio.Event | None = None
+        self._closed_at = connection.reading_time
 
     def __len__(self) -> int:
         return len(self._open)
 
     def __contains__(self, id: Id) -> bool:
         return id in self._open
+
+    @property
+    def owes_nothing_for(self) -> float:
+        """For how many seconds of reading no question has been open."""
+        return 0 if self._open else self._connection.reading_time - self._closed_at
 
     def session_began(self, server: ServerDescription) -> None:
         self._server = server
@@ -170,7 +176,7 @@ class QuestionRouter:
 
     def _remove(self, id: Id) -> _OpenQuestion:
         """Forget a question that is over, for whatever reason. Its call is then running again."""
-        entry = self._open.pop(id)
+        entry, self._closed_at = self._open.pop(id), self._connection.reading_time
         del self._by_owner[entry.owner][id]
         if not self._by_owner[entry.owner]:
             del self._by_owner[entry.owner]

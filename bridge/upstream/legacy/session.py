@@ -85,6 +85,16 @@ class _LegacySession(UpstreamSession):
     def _owner_of(self, request: Request, via_request: int | None) -> Lease | None:
         return self.leases.owner(request.params, via_request)
 
+    @property
+    def silent_for(self) -> float:
+        """A server that handles one request at a time replies to nothing while it waits for an answer.
+
+        Where calls take turns, the operator has asserted that it is not such a server.
+        """
+        if self._questions.turns and self._questions.turns.in_force:
+            return super().silent_for
+        return min(super().silent_for, self._questions.owes_nothing_for)
+
     async def _ping(self) -> None:
         await self.connection.try_request("ping", {})
 

@@ -3,16 +3,30 @@
 from contextlib import AsyncExitStack
 
 import pytest
+import trio
 
 from tests.support.clients.modern import accept, elicit
 from tests.support.observe import state_losses
+from tests.support.puppet.sessions import Session
 from tests.support.real.daemon import alive
-from tests.support.waiting import advance, background, eventually
+from tests.support.waiting import advance, background, eventually, gather
 
 DEADLOCK = ["go_deaf"]
 TIMEOUT = {"call_timeout": 60}
 PINGS = {"legacy": "ping", "modern": "server/discover"}
 MB = 1_000_000
+
+
+@pytest.fixture
+def one_at_a_time(monkeypatch):
+    """Make the puppet a server that takes no request, not even a ping, until it has replied to the last."""
+    serve, locks = Session.serve, {}
+
+    async def in_order(session, request):
+        async with locks.setdefault(session, trio.StrictFIFOLock()):
+            await serve(session, request)
+
+    monkeypatch.setattr(Session, "serve", in_order)
 
 
 def replacements(site):
@@ -131,6 +145,56 @@ async def test_a_deadlock_is_found_though_every_client_gives_up_before_call_time
     assert alive(puppet.pids[0])
     await advance(10)
     assert (await client.call()).report["session"] == str(puppet.pids[1])
+
+
+@pytest.mark.usefixtures("one_at_a_time")
+@pytest.mark.parametrize("seconds", [3, 8])
+async def test_a_server_that_is_working_through_calls_which_timed_out_is_kept(site, era, seconds):
+    puppet = site.add("a", {"call_timeout": 10, "sessions": "single", "interactive": False}, era=era)
+    client = site.start().client("a")
+    await gather(*(client.call(["sleep", seconds], ["mark", "done"]) for _ in range(8)))
+    await advance(100)
+    assert (replacements(site), len(puppet.marks("done"))) == ([], 8)
+
+
+@pytest.mark.usefixtures("one_at_a_time")
+async def test_it_is_replaced_once_its_replies_stop(site):
+    site.add("a", {"call_timeout": 10, "sessions": "single", "interactive": False})
+    client = site.start().client("a")
+    async with background(gather(*(client.call(["sleep", 4]) for _ in range(5)))):
+        await advance(1)
+        await client.call(["gate", "never"])
+    await advance(23)
+    assert replacements(site) == []
+    await advance(2)
+    assert len(replacements(site)) == 1
+
+
+@pytest.mark.usefixtures("one_at_a_time")
+async def test_a_server_that_waits_for_an_answer_is_kept_though_a_list_times_out(site, client_era):
+    site.add("a", {"call_timeout": 30, "interactive": True})
+    client = await site.start().connect(client_era, "a")
+    async with client.asked_call(elicit(), ["sleep", 20]) as asked:
+        for _ in range(2):
+            async with background(client.send("resources/list")) as listed:
+                await advance(62)
+            assert listed[0].why == ("timeout", "unknown")
+        assert (await asked.answer(accept())).report["answers"] == [accept()]
+    assert replacements(site) == []
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+async def test_a_process_that_deadlocks_with_a_form_open_is_replaced_once_that_is_over(site, is_answered):
+    keys = {"answer_timeout": 200, "interactive": True, "sessions": "single"}
+    puppet = site.add("a", TIMEOUT | keys, on={"resources/list": [DEADLOCK]})
+    client = site.start().client("a")
+    asked = await client.call(elicit())
+    assert (await client.send("resources/list")).why == ("timeout", "unknown")
+    await advance(135)
+    assert alive(puppet.pids[0])
+    async with background(client.answer(asked, accept()) if is_answered else trio.sleep(0)):
+        await advance(75)
+    assert not alive(puppet.pids[0])
 
 
 async def test_time_in_which_the_bridge_does_not_read_is_not_held_against_the_server(site):
