@@ -167,6 +167,9 @@ class PooledUpstream(Upstream):
         self, client: Client, wanted: Filter, sink: Sink
     ) -> tuple[UpstreamSession, Subscriber]:
         session = await self._any_session(client, Purpose.SUBSCRIBE)
+        if session.may_misdescribe:
+            await self._describe(client)
+            session = await self._any_session(client, Purpose.SUBSCRIBE)
         subscriber = session.subscriber_for(wanted, sink)
         try:
             await session.subscriptions.add(subscriber)
@@ -237,6 +240,8 @@ class PooledUpstream(Upstream):
             async with self._pools.lease(key, call, peer, Purpose.CALL) as (session, lease):
                 try:
                     await self._healer.hold_back(session)
+                    if session.may_misdescribe:
+                        await self._describe_for_translation(call)
                     outcome = await self._attempt(session, lease, call)
                     if changed_era or not await recovery.is_refusal(session, lease, call, outcome.reply):
                         break
@@ -257,6 +262,14 @@ class PooledUpstream(Upstream):
                 self._pools.leave_refused_era()
         await recovery.learn(key, call, outcome)
         return outcome
+
+    async def _describe_for_translation(self, call: Call) -> None:
+        """A legacy client's call is translated by what the server offers, so have the caller's own offer."""
+        if call.client.era == "legacy" and call.method != "server/discover":
+            try:
+                await self._describe(call.client)
+            except BridgeError as cause:
+                raise cause.as_not_run() if cause.may_have_run else cause from None
 
     async def _session_in(self, key: PoolKey, call: Call, era: Era) -> UpstreamSession:
         nothing = Call(call.client, "", {})

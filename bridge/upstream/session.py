@@ -236,6 +236,11 @@ class UpstreamSession(ABC):
         return self.leases.working + cancelled < most
 
     @property
+    def may_misdescribe(self) -> bool:
+        """Whether the description is another caller's, whom the server may have offered something else."""
+        return False
+
+    @property
     def holds_state(self) -> bool:
         """Whether the server may have state here that a client would miss."""
         return self.last_worked is not None and self.connection.transport.has_session

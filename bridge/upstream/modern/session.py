@@ -44,12 +44,12 @@ class ModernSession(UpstreamSession):
     subscriptions: ModernSubscriptions
 
     def __init__(self, opened: Opened) -> None:
-        self._own_meta = meta = own_meta(opened.description.revision)
+        meta = own_meta(opened.description.revision)
         super().__init__(
             opened, ModernSubscriptions(opened.context.settings, opened.connection, opened.nursery, meta)
         )
         self._multiplexer = Multiplexer(opened, self.leases)
-        self._is_borrowed = opened.is_borrowed
+        self._opened = opened
         self._list_subscriber: Subscriber | None = None  # hears of changes, for the list cache
         self._lists_cacheable = True  # until the server's `ttlMs` shows otherwise
         self._lists_fresh_until = 0.0
@@ -64,7 +64,7 @@ class ModernSession(UpstreamSession):
             self._check_process(call)
         if call.method in SESSION_REQUESTS:
             return self._multiplexer.acknowledge(call)
-        if self._is_borrowed and call.method == "server/discover":
+        if self._opened.is_borrowed and call.method == "server/discover":
             outcome = await self._first_discover(lease, call)
         else:
             outcome = await ModernCall(self._context, self, lease, call).run()
@@ -86,8 +86,14 @@ class ModernSession(UpstreamSession):
         if outcome.reply.failed:
             raise SessionGone(self._settings.name, "The server refused server/discover.")
         own = from_discover(self.description.revision, outcome.reply.body, self._settings.name)
-        self.description, self._is_borrowed = self._context.with_settings(own), False
-        return outcome
+        self.description = self._context.with_settings(own)
+        self._opened = structs.replace(self._opened, description=self.description, is_borrowed=False)
+        self._multiplexer = Multiplexer(self._opened, self.leases)
+        return structs.replace(outcome, server=self.description)
+
+    @property
+    def may_misdescribe(self) -> bool:
+        return self._opened.is_borrowed and self._settings.forward_auth
 
     def _on_left_pool(self, loss: Loss | None) -> None:
         if self.state is not SessionState.CLOSED:

@@ -1,7 +1,8 @@
 """A modern URL keeps no sessions, so its callers need no handshake each, and no place in `max_sessions`.
 
 Each caller still has a `ModernSession`, which keeps its credentials and cookies apart from the others'. That
-opens without a request, with a description *borrowed* from the latest handshake.
+opens without a request, with a description *borrowed* from the latest handshake. Under `forward_auth`
+the server may offer each token something else, so the session gets its own before that could matter.
 """
 
 from collections import OrderedDict

@@ -171,6 +171,40 @@ async def test_no_cookie_or_token_crosses_between_callers_that_arrive_together(s
     assert len(pairs) == len({cookie for _, cookie in pairs}) == 20
 
 
+async def offer_a_second_caller_more(site):
+    """The second caller's session opens with the description that the first was given."""
+    puppet = site.add("a", {"forward_auth": True}, era="modern", over="http", capabilities={"tools": {}})
+    await site.start().client("a", "first").call()
+    puppet.options["capabilities"] = {"tools": {"listChanged": True}, "resources": {"subscribe": True}}
+    assert (await site.client("a", "second").call()).report
+    assert len(posts(puppet, "server/discover")) == 1
+    return puppet
+
+
+async def test_a_listener_gets_what_the_server_offers_its_own_token(site):
+    await offer_a_second_caller_more(site)
+    wanted = {"toolsListChanged": True, "resourceSubscriptions": ["file:///x"]}
+    async with site.client("a", "second").listen(**wanted) as receive:
+        assert (await receive())["params"]["notifications"] == wanted
+
+
+async def test_so_does_server_discover(site):
+    puppet = await offer_a_second_caller_more(site)
+    described = await site.client("a", "second").send("server/discover")
+    assert described.result["capabilities"] == puppet.options["capabilities"]
+
+
+@pytest.mark.parametrize("idle_for", [0, 3600], ids=["at once", "on a later upstream session"])
+async def test_so_does_a_legacy_client(site, idle_for):
+    puppet = await offer_a_second_caller_more(site)
+    client = await site.legacy_client("a", "second")
+    await advance(idle_for, at_once=True)
+    more, puppet.options["capabilities"] = puppet.options["capabilities"], {"tools": {}}
+    await site.client("a", "first").call()
+    puppet.options["capabilities"] = more
+    assert (await client.send("resources/subscribe", {"uri": "file:///x"})).result == {}
+
+
 async def test_what_is_kept_for_them_is_bounded_and_refused_tokens_push_no_caller_out(site, monkeypatch):
     monkeypatch.setattr(sessionless, "SESSIONLESS_CALLERS", 3)
     puppet = site.add("a", {"forward_auth": True}, era="modern", over="http")
