@@ -9,7 +9,7 @@ a server that is down, and an idle URL can die unseen. So one task makes checks:
 - A URL is connected to now and then, unless a call has just had a reply. Less often it is sent a request, in
   case a gateway stands in front of it.
 - A server in trouble is pinged, or a session is opened and closed, after pauses that double.
-- A command is started only while its latest start has failed.
+- A command is started only while its latest start has failed, and it has no open session to ping.
 
 Only the daemon begins the checks, since only it has anyone to tell.
 """

@@ -38,6 +38,20 @@ class ServerChecks:
         self._pools = pools
         # While its own session is one that a caller's might not be able to start beside
         self._in_the_way: tuple[trio.CancelScope, trio.Event] | None = None
+        self._outlived: BridgeError | None = None  # a failure to start, after which a session has replied
+
+    @property
+    def start_failure(self) -> BridgeError | None:
+        """Why the latest start failed, unless the server has since been seen to work without it.
+
+        A command that locks a file or a port fails every start beside its first, and yet serves every call.
+        """
+        failure = self._pools.start_failure
+        return None if failure is self._outlived else failure
+
+    def note_reply(self, session: UpstreamSession) -> None:
+        if session.is_open:
+            self._outlived = self._pools.start_failure
 
     async def give_way(self) -> None:
         """End a check that could hinder a caller's session, and wait until its process has gone."""
@@ -73,14 +87,16 @@ class ServerChecks:
         """True if the server answers, and False if that cannot be told now. Else raises `BridgeError`."""
         pools = self._pools
         session = next((slot.session for slot in pools.slots if slot.session and slot.session.is_open), None)
-        if session and not pools.start_failure:
+        if session and (self._context.connector.runs_server or not self.start_failure):
             with suppress(SessionGone):
                 return await self._ping(session)
         return self._may_open() and await self._open_and_close()
 
     async def _ping(self, session: UpstreamSession) -> bool:
         try:
-            return await answers_ping(session)
+            if answers := await answers_ping(session):
+                self.note_reply(session)
+            return answers
         except BridgeError as cause:
             if isinstance(cause, Rejected) or cause.reply.challenge:
                 return True  # it dislikes pings, or one caller's token

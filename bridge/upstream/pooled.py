@@ -121,8 +121,8 @@ class PooledUpstream(Upstream):
 
     @property
     def start_failure(self) -> BridgeError | None:
-        """Why the latest upstream session could not be opened, if it could not."""
-        return self._pools.start_failure
+        """Why the latest upstream session could not be opened, unless an open one has replied since."""
+        return self.checks.start_failure
 
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
         # With `forward_auth`, only the server knows whether a token is still good.
@@ -313,6 +313,7 @@ class PooledUpstream(Upstream):
                     outcome = await session.run(lease, call)
                 if lease.pending:
                     self._healer.note_reply(session)
+                    self.checks.note_reply(session)
                     self.observer.on_reply(call.client, lease.does_work)
                 if call.method in LISTS:
                     session.note_page(outcome.reply)

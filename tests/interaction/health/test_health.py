@@ -11,6 +11,7 @@ import pytest
 from tests.support.clients.modern import accept, elicit
 from tests.support.observe import fetch
 from tests.support.puppet.intercept import intercept
+from tests.support.puppet.sessions import Session
 from tests.support.real.daemon import alive
 from tests.support.waiting import advance, background, gather
 
@@ -101,6 +102,43 @@ async def test_a_command_that_did_not_start_is_tried_quietly_until_it_is_repaire
     starts = len(puppet.pids)
     await advance(600)
     assert (len(puppet.pids), any(map(alive, puppet.pids)), puppet.runs) == (starts, False, 0)
+
+
+@pytest.fixture
+def runs_once(site, monkeypatch):
+    """A pooled command that exits if its first process is still running."""
+    puppet, serve = site.add("a", {"interactive": True, "era": "legacy", "idle_timeout": 100}), Session.serve
+
+    async def serve_if_alone(session, request):
+        if session.runtime.pid != puppet.pids[0] and alive(puppet.pids[0]):
+            session.runtime.exit(3)
+        else:
+            await serve(session, request)
+
+    monkeypatch.setattr(Session, "serve", serve_if_alone)
+    return puppet
+
+
+async def test_a_command_that_cannot_run_twice_is_up_while_its_one_process_serves(site, runs_once):
+    client = site.start().client("a")
+    assert all(reply.report for reply in await gather(client.call(["sleep", 3]), client.call(["sleep", 3])))
+    starts = len(runs_once.pids)
+    assert starts > 1
+    for _ in range(20):
+        assert await route(site) == (200, {"status": "ok"})
+        await advance(30)
+        assert (await client.call()).report
+    await advance(101)
+    assert (await known(site), len(runs_once.pids)) == (("idle", None), starts)
+
+
+async def test_a_check_pings_that_process_and_starts_none_beside_it(site, runs_once):
+    site.start(auth=TOKENS)
+    await site.client("a", "ada").call()
+    assert (await site.client("a", "bob").call()).why == ("start_failed", "not_run")
+    assert await known(site) == ("down", "start_failed")
+    await advance(10)
+    assert (await known(site), len(runs_once.pids)) == (("ok", None), 2)
 
 
 async def test_a_server_that_a_check_found_repaired_takes_a_call_without_a_pause(site, http_puppet):
