@@ -8,8 +8,9 @@ replaced only when a call has reached `call_timeout`, and a ping then goes unans
 call clears the suspicion, and time in which the bridge was not reading does not count.
 
 A server that handles one request at a time comes to the ping only after the calls that were given up, and
-after the answer to any question that it has open. So the last ping is sent only when it has replied to
-nothing at all for `call_timeout`, and has been owed no answer for as long. Until then it is pinged again.
+after the answer to any question that it has open. So a ping's wait begins to count only when the server
+has replied to nothing for `call_timeout`, and has been owed no answer for as long. If it replies to anything
+else meanwhile, or is owed an answer, it is pinged again.
 
 Most clients cancel long before `call_timeout`, so that no call may ever time out. Many healthy servers never
 answer a cancelled call, so the server is pinged soon after the cancel. If that ping goes unanswered for a
@@ -27,7 +28,6 @@ from bridge.upstream.session import UpstreamSession
 from bridge.upstream.transports.base import SessionGone
 
 PING_WAIT = 5  # seconds
-_NO_TIME = 0.01  # seconds that are not worth a ping of their own
 _HUNG = (
     "The server had stopped answering: a call reached call_timeout, and a ping then went unanswered. "
     "Its session was replaced."
@@ -69,10 +69,15 @@ async def _ignores_ping(session: UpstreamSession, seconds: float) -> bool:
 class _Suspicion:
     """The doubt about one session, from a call's timeout or cancel until it is cleared or proved."""
 
-    def __init__(self) -> None:
+    def __init__(self, call_timeout: float) -> None:
+        self.call_timeout = call_timeout  # as it was at first, whatever a reload has made of it
         self.scope = trio.CancelScope()  # cancelled by any reply
         self.early = trio.CancelScope()  # cancelled once a call has reached `call_timeout`
         self.judged = trio.Event()  # set when a ping's wait is over
+
+    def patience(self, session: UpstreamSession) -> float:
+        """The seconds until the server has been silent for `call_timeout`, or 0 if it has."""
+        return max(self.call_timeout - session.silent_for, 0)
 
 
 class Healer:
@@ -90,7 +95,7 @@ class Healer:
     def note_cancel(self, session: UpstreamSession) -> None:
         """A call has been given up without a reply."""
         if session not in self._suspicions:
-            self._suspicions[session] = suspicion = _Suspicion()
+            self._suspicions[session] = suspicion = _Suspicion(self._context.settings.call_timeout)
             self._nursery.start_soon(self._decide, session, suspicion)
 
     def note_timeout(self, session: UpstreamSession) -> None:
@@ -98,20 +103,15 @@ class Healer:
         self._suspicions[session].early.cancel()
 
     async def hold_back(self, session: UpstreamSession) -> None:
-        """Keep a call off a session while its last ping is out. Raises `SessionGone` if it is replaced.
+        """Keep a call off a session whose verdict is near. Raises `SessionGone` if it is replaced.
 
         The call has then certainly not run, and can go to the next session.
         """
         suspicion = self._suspicions.get(session)
-        if suspicion and suspicion.early.cancel_called and not self._patience(session):
+        if suspicion and suspicion.early.cancel_called and suspicion.patience(session) <= PING_WAIT:
             await suspicion.judged.wait()
             if not session.is_open:
                 raise SessionGone(self._context.settings.name, _HUNG)
-
-    def _patience(self, session: UpstreamSession) -> float:
-        """The seconds until the server has been silent for `call_timeout`, or 0 if it has."""
-        left = self._context.settings.call_timeout - session.silent_for
-        return left if left > _NO_TIME else 0
 
     async def _decide(self, session: UpstreamSession, suspicion: _Suspicion) -> None:
         with log_exceptions("checking a silent session"), suspicion.scope:
@@ -124,14 +124,14 @@ class Healer:
     async def _has_hung(self, session: UpstreamSession, suspicion: _Suspicion) -> bool:
         with suspicion.early:
             await trio.sleep(PING_WAIT)  # a busy server is cleared by a reply, and needs no ping
-            if not await _ignores_ping(session, self._context.settings.call_timeout):
+            if not await _ignores_ping(session, suspicion.call_timeout):
                 return False
         suspicion.early.cancel()
         while True:
-            patience, pinged_at = self._patience(session), session.connection.reading_time
-            if not await _ignores_ping(session, patience or PING_WAIT):
+            pinged_at = session.connection.reading_time
+            if not await _ignores_ping(session, suspicion.patience(session) + PING_WAIT):
                 return False
-            if not patience and session.silent_for >= session.connection.reading_time - pinged_at:
+            if session.silent_for >= session.connection.reading_time - pinged_at:
                 return True
             suspicion.judged.set()
             suspicion.judged = trio.Event()

@@ -78,6 +78,13 @@ async def test_a_call_that_comes_during_the_ping_runs_once_on_the_new_process_an
     assert [run["params"]["name"] for run in puppet.received("tools/call")].count("next") == 1
 
 
+async def test_so_it_does_if_the_server_replied_to_something_just_after_the_fatal_call_began(site):
+    puppet = site.add("a", TIMEOUT | {"sessions": "single", "interactive": False})
+    client = site.start().client("a")
+    await gather(client.call(["sleep", 1]), client.call(["sleep", 2], DEADLOCK))
+    assert (await client.call()).report["session"] == str(puppet.pids[1])
+
+
 async def test_a_legacy_clients_call_does_not_go_on_without_its_sticky_state(site):
     puppet = site.add("a", TIMEOUT | {"sessions": "sticky"})
     client = await site.start().legacy_client("a")
