@@ -1,4 +1,4 @@
-"""Large results and floods: `python -m tests.benchmarks.memory [PART...]`. It takes about three minutes.
+"""Large results and floods: `python -m tests.benchmarks.memory [PART...]`. It takes about six minutes.
 
 It fails if a response is cut, or if the bridge passes a target in memory or in another server's delay.
 """
