@@ -1,9 +1,11 @@
 """The read-only routes of the admin listener, on Quart-Trio."""
 
 import time
+from pathlib import Path
 from typing import Protocol
 
 import msgspec
+from jinja2 import DictLoader
 from prometheus_client.exposition import choose_encoder
 from quart import Response, render_template, request
 from quart_trio import QuartTrio
@@ -18,6 +20,8 @@ from bridge.routing.registry import Registry
 from bridge.telemetry.metrics import Metrics
 from bridge.telemetry.usage import merged
 
+# Read on import, since an upgrade replaces the file while this version still runs.
+_PAGE = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 _HEADERS = {
     "content-security-policy": _POLICY,
@@ -39,7 +43,8 @@ class Observed(Protocol):
 
 
 def app_for(daemon: Observed) -> QuartTrio:
-    app = QuartTrio(__name__, static_folder=None, template_folder=".")
+    app = QuartTrio(__name__, static_folder=None, template_folder=None)
+    app.jinja_loader = DictLoader({"page.html": _PAGE})
     servers = daemon.servers.named
 
     def status() -> Status:
