@@ -6,6 +6,7 @@ serve.py, stdio.py, check.py, import_.py, diff/, status.py, report.py and demo/.
 main.py          chooses the subcommand
 options.py       settings as flags
 process.py       changes to the whole process
+preload.py       imports all that a daemon may need, before it serves
 probe.py         starts servers to see what they offer, for `check` and `diff`
 admin_client.py  reads running bridges, for `status` and `report`
 terminal.py      tables, and text that is safe to print

@@ -15,6 +15,7 @@ from functools import partial
 import trio
 
 from bridge.cli import options, process
+from bridge.cli.preload import preload
 from bridge.core.errors import ConfigError
 from bridge.core.settings import DEFAULT_LISTEN
 from bridge.daemon.lifecycle import Daemon
@@ -50,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.config:
         options.require_usable(settings)
     logs.configure(settings.log_level)
+    preload(settings)
     try:
         daemon = Daemon(settings, process.bind_listeners(settings))
     except ConfigError as error:

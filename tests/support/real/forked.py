@@ -10,7 +10,7 @@ from contextlib import suppress
 from subprocess import TimeoutExpired
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["bridge.cli.main", "bridge.upstream.transports.http_client"])
+_CONTEXT.set_forkserver_preload(["bridge.cli.main", "tests.support.real.preloaded"])
 _LOCK = threading.Lock()  # an exit status can be read only once, and starting a process reads them all
 
 
