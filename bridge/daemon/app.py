@@ -7,6 +7,7 @@ import importlib
 import math
 import time
 from collections.abc import Awaitable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -112,7 +113,8 @@ class Application:
             exchange.release()
 
     def _route(self, request: ClassifiedRequest, server: Server, send: Send) -> Awaitable[None]:
-        return self._router.serve(request, server, send) if self._router else server.endpoint.serve(request)
+        locally = partial(server.endpoint.serve, request)
+        return self._router.serve(request, server, send, locally) if self._router else locally()
 
     async def _serve_stream(
         self, request: ClassifiedRequest, server: Server, admission: Admission, send: Send

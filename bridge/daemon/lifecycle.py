@@ -1,5 +1,6 @@
 """The daemon's life: it serves, reloads, drains, and stops without leaving a child process behind."""
 
+import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -83,7 +84,7 @@ class Daemon:
 
     def _fleet_router(self, fleet: Fleet) -> "Router":
         # These are imported here, since a bridge without replicas needs none of them.
-        from bridge.fleet.forwarder import Forwarder
+        from bridge.fleet.forwarder import Forwarder, ReplicaConnection
         from bridge.fleet.locks import may_open
         from bridge.fleet.router import Router
 
@@ -93,7 +94,8 @@ class Daemon:
 
             directory = Directory(fleet.directory, fleet.ca_file, self._process.node, self._process.sealer)
             self._process = structs.replace(self._process, may_open=partial(may_open, directory.holds))
-        return Router(Forwarder(fleet.ca_file), directory, self.telemetry.metrics)
+        connect = partial(ReplicaConnection.open, tls=ssl.create_default_context(cafile=fleet.ca_file))
+        return Router(Forwarder(connect), directory, self.telemetry.metrics)
 
     @property
     def urls(self) -> list[str]:

@@ -7,6 +7,7 @@ request. Locks are in the *directory*, which is Valkey or Redis, and expire unle
 
 router.py            decides which replica serves a request
 forwarder.py         makes the hop
+attempt.py           answers the client if the hop fails
 relay.py             passes the owner's response on to the client
 forwarded_header.py  the header that vouches for a hop
 locks.py             what each lock covers, and what happens when it is lost

@@ -1,7 +1,7 @@
 """Passing one request to another replica, and reading its response."""
 
 import ssl
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from urllib.parse import quote, urlsplit
@@ -128,6 +128,10 @@ class Unreached(Exception):
     """The request was not sent, or the replica is stopping and did not run it."""
 
 
+class Declined(Unreached):
+    """The replica has answered that it will not run the request."""
+
+
 class AtCapacity(Exception):
     """The replica is at `max_connections`, and did not run the request."""
 
@@ -143,33 +147,35 @@ class Broken(Exception):
 class Forwarder:
     """Forwards requests over reused connections, and for a while avoids a replica that has failed."""
 
-    def __init__(self, ca_file: str | None) -> None:
-        self._tls = ssl.create_default_context(cafile=ca_file)
+    def __init__(self, connect: Callable[[str], Awaitable[ReplicaConnection]]) -> None:
+        """`connect` opens a connection to an address."""
+        self._open = connect
         self._idle: list[tuple[str, ReplicaConnection]] = []  # oldest first
         self._avoided: dict[str, float] = {}
         self._alive: dict[str, float] = {}  # until when each replica is taken to be alive
         self._turned_away: dict[str, float] = {}  # since when each has closed every connection unanswered
         self._probes: SingleFlight[bool] = SingleFlight()
 
-    async def forward(self, relay: Relay, address: str, hop_header: bytes) -> None:
-        """Relay a request to a replica, and its response. Raises `Unreached`, `AtCapacity` or `Broken`.
+    async def forward(self, relay: Relay, address: str, hop: dict[bytes, bytes]) -> None:
+        """Relay a request, with the headers in `hop` added, and then its response.
 
-        Cancelling this closes the connection, which is how the owner learns that the client has gone.
+        Raises `Unreached`, `AtCapacity` or `Broken`. Cancelling this closes the connection, which is how the
+        owner learns that the client has gone.
         """
         if trio.current_time() < self._avoided.get(address, 0):
             raise Unreached
         for is_last in False, True:  # a replica that has just died refuses the second connection
             with suppress(_TurnedAway):
-                return await self._forward_once(relay, address, hop_header)
+                return await self._forward_once(relay, address, hop)
             await trio.sleep(0 if is_last else _RECONNECT_AFTER)
         since = self._turned_away.setdefault(address, trio.current_time())
         raise AtCapacity if trio.current_time() < since + _FULL_FOR else Unreached
 
-    async def _forward_once(self, relay: Relay, address: str, hop_header: bytes) -> None:
+    async def _forward_once(self, relay: Relay, address: str, hop: dict[bytes, bytes]) -> None:
         exchange = relay.exchange
         connection = self._reuse(address) or await self._connect(address)
         target = quote(exchange.path).encode() + (b"?" + exchange.query if exchange.query else b"")
-        headers = {b"host": b"replica"} | exchange.headers | {forwarded_header.HEADER: hop_header}
+        headers = {b"host": b"replica"} | exchange.headers | hop
         passed_on = [(name, value) for name, value in headers.items() if name not in _OWN_HEADERS]
         try:
             is_new_call = exchange.body and not connection.was_answered
@@ -203,7 +209,7 @@ class Forwarder:
     async def _connect(self, address: str) -> ReplicaConnection:
         self._avoided = {each: until for each, until in self._avoided.items() if trio.current_time() < until}
         try:
-            return await ReplicaConnection.open(address, self._tls)
+            return await self._open(address)
         except FAILURES as cause:
             if isinstance(cause, trio.TooSlowError):
                 self._avoided[address] = trio.current_time() + _AVOID_FOR
@@ -224,7 +230,7 @@ class Forwarder:
 
     async def _is_alive(self, address: str) -> bool:
         try:
-            with closing(await ReplicaConnection.open(address, self._tls)) as connection, suppress(*_CLOSED):
+            with closing(await self._open(address)) as connection, suppress(*_CLOSED):
                 await connection.send("GET", b"/healthz", [(b"host", b"replica")], b"")
                 await connection.receive(_SILENCE)
         except _TurnedAway:
@@ -256,7 +262,7 @@ class Forwarder:
             return await relay.pass_events(headers, read_body)
         body = await _start_of(read_body)
         if response.status_code == 503 and _reason_in(body) == "draining":
-            raise Unreached
+            raise Declined
         start = HttpResponse(response.status_code, tuple(headers.items()), body)
         if len(body) <= limits.SMALL_MESSAGE_BYTES:
             return await relay.exchange.relay(start)

@@ -8,20 +8,16 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS
 from bridge.core.tokens import Node
 from bridge.fleet import forwarded_header
-from bridge.fleet.forwarder import AtCapacity, Broken, Forwarder, Unreached
+from bridge.fleet.attempt import Attempts
+from bridge.fleet.forwarder import Forwarder
 from bridge.fleet.locks import DirectoryError, Lock, lock_for
-from bridge.fleet.relay import Relay
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
 from bridge.front.legacy.session_ids import LIFETIME, SessionId
 from bridge.front.legacy.session_store import SESSION_GONE
-from bridge.front.modern.listen import closing
-from bridge.http.exchange import RETRY_SOON, HttpError, Send
-from bridge.protocol import jsonrpc
-from bridge.protocol.jsonrpc import Response
+from bridge.http.exchange import HttpError, Send
 from bridge.routing.server import Server
 from bridge.telemetry.metrics import Metrics
 
@@ -29,6 +25,8 @@ if TYPE_CHECKING:
     from bridge.fleet.directory import Directory
 
 _WAIT = 0.1  # seconds between looks at a lock whose holder is stopping or gone
+
+Serve = Callable[[], Awaitable[None]]
 
 
 class Router:
@@ -44,31 +42,33 @@ class Router:
         for scope in self.streams:
             scope.cancel()
 
-    async def serve(self, request: ClassifiedRequest, server: Server, send: Send) -> None:
-        await _RoutedRequest(self, request, server, send).serve()
+    async def serve(self, request: ClassifiedRequest, server: Server, send: Send, locally: Serve) -> None:
+        await _RoutedRequest(self, request, server, send, locally).serve()
 
 
 class _RoutedRequest:
     """Tracks one request while the router decides which replica serves it."""
 
-    def __init__(self, router: Router, request: ClassifiedRequest, server: Server, send: Send) -> None:
+    def __init__(
+        self, router: Router, request: ClassifiedRequest, server: Server, send: Send, locally: Serve
+    ) -> None:
         self._router = router
         self._directory = router.directory
         self._request = request
         self._exchange = request.exchange
-        self._relay = Relay(request.exchange, send)
+        self._attempts = Attempts(request, server.fronts.settings, send, "replica")
         self._server = server
         self._context = server.fronts
         self._caller = request.caller
-        self._locally: Callable[[], Awaitable[None]] = partial(server.endpoint.serve, request)
+        self._locally = locally
 
     async def serve(self) -> None:
         affinity, session, settings = self._request.affinity, self._request.session, self._context.settings
         modes = {side.settings.sessions for side in self._server.rollout.sides}
-        if (refusal := self._context.refusal) and not affinity.follows_up:
+        if (why := self._context.draining) and not affinity.follows_up:
             if self._request.is_endless and session and session.home.address == self._context.node.address:
                 return await self._locally()  # a call that is still running here may need this stream
-            raise self._refusal(refusal)
+            raise self._attempts.refusal("draining", why)
         if affinity.owner and await self._forward(affinity.owner):
             return None
         if affinity.owner and affinity.only_there:
@@ -105,9 +105,7 @@ class _RoutedRequest:
                     return None
         return await self._locally()
 
-    async def _unless_ended(
-        self, directory: "Directory", session: SessionId, serve: Callable[[], Awaitable[None]]
-    ) -> None:
+    async def _unless_ended(self, directory: "Directory", session: SessionId, serve: Serve) -> None:
         """Serve a request unless the directory says that its client session was deleted.
 
         Only its own caller could use a deleted id, so the request is served if the directory is down.
@@ -121,82 +119,49 @@ class _RoutedRequest:
 
     async def _by_lock(self, directory: "Directory", wanted: tuple[str, Lock]) -> None:
         """Serve a request at the replica that holds a lock. If the lock is free, take it."""
-        settings, sides = self._context.settings, self._server.rollout.sides
-        # The side is chosen only at the lock's holder, so the wait must be long enough for either.
-        deadline = trio.current_time() + max(side.settings.queue_timeout for side in sides)
+        deadline = trio.current_time() + self._context.settings.queue_timeout
         while True:
             try:
                 holder = await directory.acquire(*wanted, take=not self._context.draining)
             except DirectoryError as cause:
                 text = f"{cause} It alone knows where this server's session is."
-                raise self._refusal(settings.error("directory", text, may_have_run=False)) from None
+                raise self._attempts.refusal("directory", text) from None
             if isinstance(holder, Lock):
                 return await self._serve_under(holder)
             if holder and await self._forward(holder):
                 return None
             if self._exchange.forwarded or self._context.draining:
                 text = "This replica does not hold the session."
-                raise self._refusal(settings.error("draining", text, may_have_run=False))
+                raise self._attempts.refusal("draining", text)
             if trio.current_time() > deadline:
                 text = "The replica that holds the session is stopping, or cannot be reached."
-                raise self._refusal(settings.error("busy", text, may_have_run=False))
+                raise self._attempts.refusal("busy", text)
             await trio.sleep(_WAIT)
 
     async def _serve_under(self, lock: Lock) -> None:
         with lock.use(self._request.is_endless) as scope:
             await self._locally()
         if scope.cancelled_caught:
-            await self._end_response(gracefully=True)
-
-    def _refusal(self, cause: BridgeError) -> HttpError:
-        cause.id = self._request.requests[0].id if self._request.requests else None
-        return HttpError(503, cause)
+            await self._attempts.end_response(gracefully=True)
 
     async def _forward(self, node: Node) -> bool:
         """Try to forward a request, and return whether it has been answered. If not, nothing has run."""
         exchange, context, request, router = self._exchange, self._context, self._request, self._router
         if exchange.forwarded or node.address in ("", context.node.address):
             return False
-        outcome = "ok"
+
+        def count(outcome: str) -> None:
+            router.metrics.forwards.labels(self._server.name, outcome).inc()
+
+        headers = {forwarded_header.HEADER: forwarded_header.seal(context.sealer, exchange, self._caller)}
         with trio.CancelScope() as scope, nullcontext() if request.is_endless else context.work:
             if request.is_endless:
                 router.streams.add(scope)
             try:
-                hop_header = forwarded_header.seal(context.sealer, exchange, self._caller)
-                await router.forwarder.forward(self._relay, node.address, hop_header)
-            except Unreached:
-                outcome = "unreached"
-            except AtCapacity:
-                outcome = "busy"
-            except Broken:
-                outcome = "broken"
+                return (
+                    await self._attempts.forward(router.forwarder, node.address, headers, count) == "answered"
+                )
             finally:
                 router.streams.discard(scope)
-                router.metrics.forwards.labels(self._server.name, outcome).inc()
-        if outcome == "busy":  # it still has its state, so no other replica may serve in its place
-            text = "The replica that must serve this request is at max_connections. Try again shortly."
-            refusal = self._refusal(context.settings.error("busy", text, may_have_run=False))
-            refusal.headers.append(RETRY_SOON)
-            raise refusal
-        if outcome == "broken" and self._relay.is_mid_body:
-            return True  # the connection is closed, as the owner's own would have been
-        repeatable = not request.requests and not exchange.streaming
-        if outcome == "unreached" or (outcome == "broken" and repeatable):
-            return False
-        if outcome == "broken" or scope.cancelled_caught:
-            await self._end_response(gracefully=scope.cancelled_caught)
+        await self._attempts.end_response(gracefully=True)
         return True
-
-    async def _end_response(self, gracefully: bool) -> None:
-        """End a response that its owner left unfinished: a stream in good order, or else with errors."""
-        exchange, requests = self._exchange, self._request.requests
-        text = "The replica that had the call stopped answering. It was not run again."
-        lost = self._context.settings.error("interrupted", text, may_have_run=True).reply
-        responses = [Response(each.id, closing(each.id) if gracefully else lost) for each in requests]
-        if len(responses) == 1:
-            await self._relay.void_partial_event()
-            await exchange.respond(200, responses[0])
-        elif exchange.streaming or not responses:  # some of a batch may have been answered already
-            await exchange.stream(b"", more=False)
-        else:
-            await exchange.send_json(200, b"[%s]" % b",".join(map(jsonrpc.dump, responses)))
