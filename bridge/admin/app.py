@@ -1,5 +1,6 @@
 """The read-only routes of the admin listener, on Quart-Trio."""
 
+import os
 import time
 from pathlib import Path
 from typing import Protocol
@@ -14,7 +15,7 @@ from bridge import __version__
 from bridge.admin import humanize
 from bridge.admin.chart import chart_of
 from bridge.admin.report import Report, combined, report_of
-from bridge.admin.status import Status, status_of
+from bridge.admin.status import PredecessorStatus, ServerStatus, Status, including, status_of
 from bridge.core.settings import Settings
 from bridge.routing.registry import Registry
 from bridge.telemetry.metrics import Metrics
@@ -30,6 +31,16 @@ _HEADERS = {
 }
 
 
+class ObservedPredecessors(Protocol):
+    """What the admin routes read of the processes from before an upgrade."""
+
+    async def refresh(self) -> None: ...
+
+    def statuses(self) -> list[PredecessorStatus]: ...
+
+    def statuses_of(self, server: str) -> list[ServerStatus]: ...
+
+
 class Observed(Protocol):
     """What the admin routes read of the running daemon."""
 
@@ -41,6 +52,9 @@ class Observed(Protocol):
     @property
     def settings(self) -> Settings: ...
 
+    @property
+    def predecessors(self) -> ObservedPredecessors: ...
+
 
 def app_for(daemon: Observed) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None, template_folder=None)
@@ -48,12 +62,21 @@ def app_for(daemon: Observed) -> QuartTrio:
     servers = daemon.servers.named
 
     def status() -> Status:
-        each = [status_of(server) for server in servers.values()]
-        return Status(__version__, daemon.draining, each, daemon.refused_reload)
+        predecessors = daemon.predecessors
+        each = [
+            including(status_of(server), predecessors.statuses_of(name)) for name, server in servers.items()
+        ]
+        return Status(
+            __version__, daemon.draining, each, daemon.refused_reload, os.getpid(), predecessors.statuses()
+        )
 
     def report() -> Report:
         own = [report_of(server, daemon.settings) for server in servers.values()]
         return combined([Report([daemon.servers.node.run.hex()], time.time(), own)])
+
+    @app.before_request
+    async def hear_from_predecessors() -> None:
+        await daemon.predecessors.refresh()
 
     @app.get("/")
     async def page() -> str:
@@ -83,7 +106,7 @@ def app_for(daemon: Observed) -> QuartTrio:
     @app.get("/metrics")
     async def metrics() -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(daemon.metrics.registry), content_type=kind)
+        return Response(encode(daemon.metrics.carried), content_type=kind)
 
     @app.after_request
     async def add_security_headers(response: Response) -> Response:

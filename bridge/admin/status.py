@@ -1,7 +1,9 @@
 """What `/status` serves: each server's health, and what it holds at this moment."""
 
+from collections.abc import Sequence
+
 import trio
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bridge.admin import humanize
 from bridge.core import limits
@@ -10,6 +12,7 @@ from bridge.routing.server import Server
 from bridge.telemetry.waiting_calls import WaitingCall
 
 _BAD = ("down", "failing")
+_COUNTS = ("sessions", "running", "queued", "parked", "tasks")
 
 
 class Parked(Struct):
@@ -61,13 +64,54 @@ class ServerStatus(Struct):
         ]
 
 
+class PredecessorStatus(Struct):
+    """A process from before an upgrade, and what it still holds of all servers together."""
+
+    pid: int
+    version: str
+    since: float  # when it handed over, in seconds since the epoch
+    until: float  # when its `upgrade_timeout` passes
+    sessions: int
+    running: int
+    queued: int
+    parked: int
+    tasks: int
+
+    def summary(self, now: float) -> str:
+        held = (
+            ", ".join(f"{getattr(self, key)} {key}" for key in _COUNTS if getattr(self, key))
+            or "no call or session"
+        )
+        left = humanize.duration(max(self.until - now, 0))
+        return f"A predecessor (pid {self.pid}, {self.version}) still has {held}. It may stay for {left}."
+
+
 class Status(Struct):
-    """The status of one replica."""
+    """The status of one replica. Its servers' counts include what its predecessors hold."""
 
     version: str
     draining: bool
     servers: list[ServerStatus]
     refused_reload: str | None = None  # if the latest reload was refused, the reason
+    pid: int | None = None  # of the main process
+    predecessors: list[PredecessorStatus] = []
+
+
+def totals_of(servers: Sequence[ServerStatus]) -> dict[str, int]:
+    return {key: sum(getattr(server, key) for server in servers) for key in _COUNTS}
+
+
+def including(own: ServerStatus, elsewhere: Sequence[ServerStatus]) -> ServerStatus:
+    """A server's status, with what predecessors hold of it."""
+    parts = [own, *elsewhere]
+    totals, calls = totals_of(parts), [call for each in parts for call in each.parked_calls]
+    return structs.replace(
+        own,
+        health="ok" if own.health == "idle" and totals["sessions"] else own.health,
+        era=next(filter(None, (each.era for each in parts)), None),
+        parked_calls=sorted(calls, key=lambda call: -call.seconds)[: limits.LISTED_PARKED_CALLS],
+        **totals,
+    )
 
 
 def _parked(parked: WaitingCall) -> Parked:

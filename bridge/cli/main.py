@@ -9,7 +9,7 @@ import sys
 from typing import TextIO
 
 from bridge import __version__
-from bridge.cli import check, demo, diff, import_, report, serve, status, stdio, terminal
+from bridge.cli import check, demo, diff, import_, reload, report, serve, status, stdio, terminal, upgrade
 from bridge.config.decode import keys_of
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings, Settings
@@ -23,6 +23,8 @@ _COMMANDS = {
     "diff": diff,
     "status": status,
     "report": report,
+    "reload": reload,
+    "upgrade": upgrade,
     "demo": demo,
 }
 # What a shell reports for a command that SIGPIPE ended. The signal itself stays ignored, since it would also

@@ -6,7 +6,8 @@ examples:
   mcp-bridge serve --url http://127.0.0.1:9000/mcp --header "Authorization: Bearer $TOKEN"
   mcp-bridge serve --config bridge.toml
 
-SIGHUP reloads the file, SIGTERM lets the calls in flight finish, and Ctrl-C stops at once.
+SIGHUP reloads the file, SIGUSR2 upgrades in place, SIGTERM lets the calls in flight finish, and Ctrl-C
+stops at once.
 """
 
 import argparse
@@ -17,10 +18,13 @@ import trio
 from bridge.cli import options, process
 from bridge.cli.preload import preload
 from bridge.core.errors import ConfigError
-from bridge.core.settings import DEFAULT_LISTEN
+from bridge.core.json_lines import Disconnected
+from bridge.core.settings import DEFAULT_LISTEN, Settings
+from bridge.daemon import systemd
 from bridge.daemon.lifecycle import Daemon
-from bridge.daemon.signals import SIGNALS, Service
+from bridge.daemon.service import COMMAND_SIGNALS, SIGNALS, Service
 from bridge.telemetry import logs
+from bridge.upgrade.takeover import Takeover
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -41,25 +45,63 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help="allow a listener off loopback without authentication",
     )
     add("--drain-timeout", type=float, metavar="S", help="seconds for calls to finish after SIGTERM (30)")
+    add(
+        "--upgrade-timeout",
+        type=float,
+        metavar="S",
+        help="seconds for which the old process may stay after an upgrade (3600)",
+    )
+    add(
+        "--control-socket",
+        metavar="PATH",
+        help="where to take reload and upgrade (in $RUNTIME_DIRECTORY or --state-dir)",
+    )
     options.add_server_options(parser)
     options.add_process_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    takeover = Takeover.if_offered()
+    try:
+        _run(arguments, takeover)
+    except ConfigError as error:
+        if not takeover:
+            process.turn_away_waiting_clients()
+            raise
+        takeover.refuse(str(error))  # the old process logs it
+        return 2
+    except Disconnected:  # the old process has called off the upgrade, or has died
+        return 1
+    return 0
+
+
+def _run(arguments: argparse.Namespace, takeover: Takeover | None) -> None:
+    if takeover:
+        takeover.begin(detach=systemd.is_listening())
     load = partial(options.settings_from, arguments)
-    settings = load()
+    service = Service(_daemon(arguments, load(), takeover), load, takeover)
+    try:
+        trio.run(_serve, service)
+    except ExceptionGroup as group:
+        cause: BaseException = group
+        while isinstance(cause, ExceptionGroup) and len(cause.exceptions) == 1:
+            [cause] = cause.exceptions
+        raise (cause if isinstance(cause, ConfigError | Disconnected) else group) from None
+
+
+def _daemon(arguments: argparse.Namespace, settings: Settings, takeover: Takeover | None) -> Daemon:
     if not arguments.config:
         options.require_usable(settings)
     logs.configure(settings.log_level)
     preload(settings)
     try:
-        daemon = Daemon(settings, process.bind_listeners(settings))
+        if takeover:
+            return Daemon(settings, takeover.listeners(), offer=takeover.offer)
+        return Daemon(settings, process.bind_listeners(settings))
     except ConfigError as error:
         raise error.in_file(arguments.config) from None
-    trio.run(_serve, Service(daemon, load))
-    return 0
 
 
 async def _serve(service: Service) -> None:
-    with trio.open_signal_receiver(*SIGNALS) as signals:
+    with trio.open_signal_receiver(*{*SIGNALS, *COMMAND_SIGNALS}) as signals:
         await service.run(signals, on_ready=process.collect_less_often)

@@ -48,6 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
                 name = server.name if first else f"{server.name} at {at}"
                 for trouble in server.troubles(time.time()):
                     terminal.progress(terminal.plain(f"{name}: {trouble}"))
+            for predecessor in each.predecessors:
+                terminal.progress(
+                    terminal.plain(("" if first else f"{at}: ") + predecessor.summary(time.time()))
+                )
     refused = {at: each.refused_reload for at, each in found.items() if each.refused_reload}
     for at, why in refused.items():
         terminal.progress(terminal.plain(f"mcp-bridge: {at} refused its latest reload: {why}"))

@@ -24,7 +24,7 @@ from bridge.core.memory import Memory
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
-from bridge.daemon.signals import SIGNALS
+from bridge.daemon.service import SIGNALS
 from bridge.front.stdio import StdioFront
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.server import Server

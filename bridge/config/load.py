@@ -18,7 +18,7 @@ from bridge.core.errors import ConfigError
 from bridge.core.settings import RolloutSettings, ServerSettings, Settings, Share
 
 _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
-_PATHS = ("tls_cert", "tls_key", "state_dir", "secret_file", "cwd", "ca_file", "env_file")
+_PATHS = ("tls_cert", "tls_key", "state_dir", "control_socket", "secret_file", "cwd", "ca_file", "env_file")
 # `next` inherits its server's keys, except these, which say what the server is and how it is reached.
 _NOT_INHERITED = (
     "command",

@@ -1,5 +1,6 @@
 """Concurrency helpers that Trio lacks, or offers only at a cost that every call would pay."""
 
+import time
 from collections.abc import Awaitable, Callable, Hashable
 from types import TracebackType
 from typing import Generic, TypeVar
@@ -63,6 +64,30 @@ class WaitGroup:
     async def wait(self) -> None:
         while self.count:
             await self._emptied.park()
+
+
+class TimedWaitGroup(WaitGroup):
+    """A wait group that knows when its tasks entered, by `time.monotonic`. Its blocks may not be nested."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._entered: dict[Task, float] = {}  # oldest first
+
+    def __enter__(self) -> None:
+        self.count += 1
+        self._entered[trio.lowlevel.current_task()] = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        del self._entered[trio.lowlevel.current_task()]
+        super().__exit__()
+
+    @property
+    def oldest(self) -> float | None:
+        return next(iter(self._entered.values()), None)
+
+    @property
+    def newest(self) -> float | None:
+        return next(reversed(self._entered.values()), None)
 
 
 class CoarseTimers:

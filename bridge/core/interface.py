@@ -20,7 +20,9 @@ Sink = Callable[[Notification], None]
 # The features that the specification is retiring. Their use is counted, since a migration must end it.
 Feature = Literal["sampling", "roots", "logging", "experimental tasks", "HTTP+SSE"]
 # Why an upstream session ended while it held state that its client had not given up.
-Loss = Literal["reclaimed", "idle", "crash", "hung", "forgotten", "reload", "cancel", "retired", "stopped"]
+Loss = Literal[
+    "reclaimed", "idle", "crash", "hung", "forgotten", "reload", "cancel", "retired", "stopped", "upgrade"
+]
 STATE_LOST = (
     "The session with the server has ended, and what earlier calls left in it is gone. This call was not run."
 )

@@ -20,6 +20,8 @@ REFUSING_CONNECTIONS = 128  # connections past `max_connections` that get an err
 VERIFIED_JWTS = 4096
 DIRECTORY_LOCKS = 16_384
 IDLE_REPLICA_CONNECTIONS = 64
+PREDECESSORS = 16
+ANCESTORS = 1024  # earlier processes whose client sessions are still honoured
 FETCHED_DOCUMENT_BYTES = 1 * MIB
 
 # For a server

@@ -262,6 +262,8 @@ class Settings(Table, frozen=True, kw_only=True):
     max_memory_bytes: Annotated[int, Meta(ge=2**20)] = MAX_MEMORY_BYTES
     max_connections: Count = 10_000
     drain_timeout: SecondsOrZero = 30
+    upgrade_timeout: SecondsOrZero = 3600
+    control_socket: str | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     auth: Auth = Auth()
     fleet: Fleet | None = None

@@ -50,6 +50,10 @@ class Sealer:
     def use(self, keys: Sequence[bytes]) -> None:
         self._secrets = {(_FORMAT + hmac.digest(key, b"label", "sha256"))[:_LABELLED]: key for key in keys}
 
+    @property
+    def keys(self) -> list[bytes]:
+        return list(self._secrets.values())
+
     def seal(self, purpose: str, claims: msgspec.Struct) -> str:
         label, secret = next(iter(self._secrets.items()))
         header = label + secrets.token_bytes(_HEADER - _LABELLED)

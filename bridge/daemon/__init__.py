@@ -1,9 +1,12 @@
 """The long-running process, which joins the listeners to the configured servers.
 
-To *drain* is to take no new call, while those in flight finish.
+To *drain* is to let the calls in flight finish, before a stop.
 
 lifecycle.py  starts, reloads, drains and stops
-signals.py    what each signal does
+restart.py    how a lone bridge drains without refusing a call
+upgrader.py   joins an upgrade to the listeners and routes
+service.py    what each signal and command does
+control.py    the control socket, by which commands come
 systemd.py    inherited sockets, notifications and the watchdog
 app.py        the ASGI applications, which admit each request and hand it on
 health.py     the routes for health checks and OAuth metadata

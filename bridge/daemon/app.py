@@ -3,62 +3,101 @@
 MCP routes are bare ASGI, which takes half the time of a Quart route.
 """
 
-import importlib
 import math
 import time
-from collections.abc import Awaitable
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
 
 import trio
 
 from bridge.auth.authenticator import Admission
 from bridge.auth.resource_metadata import WELL_KNOWN
 from bridge.core import limits
-from bridge.core.concurrency import WaitGroup
+from bridge.core.concurrency import TimedWaitGroup
+from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
 from bridge.core.limits import Budget, OverBudget
 from bridge.daemon.context import DaemonContext
 from bridge.fleet import forwarded_header
+from bridge.fleet.router import Router, Serve
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
-from bridge.http.exchange import RETRY_SOON, App, Exchange, HttpError, Receive, Scope, Send
+from bridge.http.exchange import RETRY_SOON, Exchange, HttpError, Receive, Scope, Send
 from bridge.routing.server import Server
-
-if TYPE_CHECKING:
-    from bridge.fleet.router import Router
+from bridge.upgrade.router import UpgradeRouter, local_hop_of
 
 
 class Application:
-    """The ASGI applications of the main and admin listeners. They admit a request and hand it on."""
+    """The ASGI applications of the listeners and of the links. They admit a request and hand it on."""
 
-    def __init__(self, daemon: DaemonContext, router: "Router | None") -> None:
+    def __init__(self, daemon: DaemonContext, fleet: Router | None, upgrades: UpgradeRouter) -> None:
+        # Imported here, since other commands use this package too, and Quart takes a tenth of a second.
+        from bridge.admin import app as admin
+        from bridge.daemon import health
+
         self._daemon = daemon
-        self._router = router
+        self._fleet = fleet
+        self._upgrades = upgrades
         self._stream_budget = Budget()
-        self.requests = WaitGroup()  # counts the requests that end by themselves, which a drain waits for
-        self._apps: dict[str, App] = {}
-        self._streams: dict[trio.CancelScope, tuple[Exchange, Server, Admission]] = {}
+        self.requests = (
+            TimedWaitGroup()
+        )  # counts the requests that end by themselves, which a drain waits for
+        self._health = cache(partial(health.app_for, daemon))
+        self._admin = cache(partial(admin.app_for, daemon))
+        self._streams: dict[trio.CancelScope, tuple[ClassifiedRequest, Server, Admission]] = {}
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.requests.count or self._streams)
 
     async def main(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         exchange.path = path = self._daemon.route_of(exchange.path)
         exchange.public_path = self._daemon.policy.public_path
-        forwarded = forwarded_header.HEADER in exchange.headers
-        if forwarded:  # the forwarder looks for this, to know that it has reached a bridge
+        header = exchange.headers.get(forwarded_header.HEADER)
+        if header is not None:  # the forwarder looks for this, to know that it has reached a bridge
             exchange.extra_headers.append((forwarded_header.HEADER, b"1"))
         try:
             # Health checks come with any Host. Neither they nor the metadata reveal anything worth guarding.
             if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
-                await self._serve_quart("daemon.health", {**scope, "path": path}, receive, send)
-            elif not forwarded and self._daemon.policy.guard.check(exchange):
+                await _serve_quart(self._health(), {**scope, "path": path}, receive, send)
+            elif header is None and self._daemon.policy.guard.check(exchange):
                 await exchange.finish(204)
             elif server := self._daemon.server_at(path):
-                await self._serve(exchange, server, send)
+                admit = self._admit if header is None else partial(self._admit_forwarded, header)
+                await self._serve(exchange, server, await admit(exchange, server), send)
             else:
                 raise self._not_found()
         except HttpError as error:
-            self._daemon.metrics.refusals.labels(error.status).inc()
-            await exchange.refuse(error)
+            await self._refuse(exchange, error)
+
+    async def linked(self, from_successor: bool, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve a request that another process of this bridge has forwarded, having checked Host and Origin.
+
+        The main process decides who may come in. So a predecessor takes its word, and it takes no
+        predecessor's.
+        """
+        exchange = Exchange(scope, receive, send)
+        exchange.extra_headers.append((forwarded_header.HEADER, b"1"))
+        if (hop := local_hop_of(exchange)) is None:
+            return await exchange.finish(204)
+        exchange.peer, exchange.forwarded, exchange.public_path = hop.peer, hop.forwarded, hop.public_path
+        exchange.from_successor = from_successor
+        try:
+            if (server := self._daemon.servers.named.get(hop.server)) is None:
+                text = "This process does not have that server."
+                raise HttpError(503, BridgeError(hop.server, "draining", text, may_have_run=False))
+            if from_successor:
+                header = server.fronts.settings.forward_auth and exchange.headers.get(b"authorization")
+                admission = Admission(Caller(hop.caller, header.decode("latin-1") if header else None))
+            else:
+                admission = await self._admit(exchange, server)
+            await self._serve(exchange, server, admission, send)
+        except HttpError as error:
+            await self._refuse(exchange, error)
+
+    async def _refuse(self, exchange: Exchange, error: HttpError) -> None:
+        self._daemon.metrics.refusals.labels(error.status).inc()
+        await exchange.refuse(error)
 
     def _not_found(self) -> HttpError:
         servers = self._daemon.servers
@@ -77,32 +116,22 @@ class Application:
         except HttpError as error:
             await exchange.refuse(error)
         else:
-            await self._serve_quart("admin.app", scope, receive, send)
-
-    async def _serve_quart(self, module: str, scope: Scope, receive: Receive, send: Send) -> None:
-        """Serve a request with the Quart application of `module`, which is imported at its first use."""
-        if module not in self._apps:
-            # Importing Quart would double the time to start, so it waits until one of its routes is wanted.
-            pages = await trio.to_thread.run_sync(importlib.import_module, f"bridge.{module}")
-            self._apps.setdefault(module, pages.app_for(self._daemon))
-        # Quart fails on a Host that it cannot read, and needs none.
-        headers = [(b"host", b"localhost"), *(pair for pair in scope["headers"] if pair[0] != b"host")]
-        host = dict(scope["headers"]).get(b"host", b"")
-        await self._apps[module]({**scope, "headers": headers, "bridge.host": host}, receive, send)
+            await _serve_quart(self._admin(), scope, receive, send)
 
     async def _admit(self, exchange: Exchange, server: Server) -> Admission:
         resource = self._daemon.resource(server, exchange.path, exchange.headers.get(b"host", b""))
         return await self._daemon.policy.authenticator.admit(exchange, server.fronts.settings, resource)
 
-    async def _serve(self, exchange: Exchange, server: Server, send: Send) -> None:
-        hop = None
-        # A replica's word takes the place of the Host and Origin checks, which that replica has made.
-        if (header := exchange.headers.get(forwarded_header.HEADER)) is not None:
-            hop = forwarded_header.verify(server.fronts.sealer, header)
-            exchange.forwarded, exchange.peer = True, hop.peer
+    async def _admit_forwarded(self, header: bytes, exchange: Exchange, server: Server) -> Admission:
+        """A replica's word takes the place of the Host and Origin checks, which that replica has made."""
+        hop = forwarded_header.verify(server.fronts.sealer, header)
+        exchange.forwarded, exchange.peer = True, hop.peer
         admission = await self._admit(exchange, server)
-        if hop and hop.caller != admission.caller.name:
+        if hop.caller != admission.caller.name:
             raise HttpError(403, "The replicas disagree on who the caller is. Give them the same [auth].")
+        return admission
+
+    async def _serve(self, exchange: Exchange, server: Server, admission: Admission, send: Send) -> None:
         try:
             with self.requests:
                 request = await server.endpoint.classify(exchange, admission.caller)
@@ -113,8 +142,11 @@ class Application:
             exchange.release()
 
     def _route(self, request: ClassifiedRequest, server: Server, send: Send) -> Awaitable[None]:
-        locally = partial(server.endpoint.serve, request)
-        return self._router.serve(request, server, send, locally) if self._router else locally()
+        """Serve a request in the predecessor or at the replica that holds its state, or else here."""
+        onward: Serve = partial(self._upgrades.serve_here, request, server, send)
+        if self._fleet:
+            onward = partial(self._fleet.serve, request, server, send, onward)
+        return self._upgrades.route(request, server, send, onward)
 
     async def _serve_stream(
         self, request: ClassifiedRequest, server: Server, admission: Admission, send: Send
@@ -125,7 +157,7 @@ class Application:
         left = math.inf if request.kind is RequestKind.SSE_GET else admission.until - time.time()
         self._take_stream(server, admission.caller)
         with trio.move_on_after(max(left, 0)) as scope:
-            self._streams[scope] = exchange, server, admission
+            self._streams[scope] = request, server, admission
             self._end_if_forbidden(scope)  # a reload may have come while its body was arriving
             try:
                 await self._route(request, server, send)
@@ -148,12 +180,29 @@ class Application:
             cause = server.fronts.settings.error("busy", text, may_have_run=False)
             raise HttpError(503, cause, [RETRY_SOON]) from None
 
+    def end_streams(self, chosen: Callable[[ClassifiedRequest, Server], bool]) -> None:
+        for scope, (request, server, _) in self._streams.items():
+            if chosen(request, server):
+                scope.cancel()
+
     def end_forbidden_streams(self) -> None:
         """End the streams whose token, or whose caller's access, a reload has withdrawn."""
         for scope in self._streams:
             self._end_if_forbidden(scope)
 
     def _end_if_forbidden(self, stream: trio.CancelScope) -> None:
-        exchange, server, admission = self._streams[stream]
-        if not self._daemon.policy.authenticator.still_admits(exchange, server.fronts.settings, admission):
+        request, server, admission = self._streams[stream]
+        exchange, authenticator = request.exchange, self._daemon.policy.authenticator
+        if not (
+            exchange.from_successor or authenticator.still_admits(exchange, server.fronts.settings, admission)
+        ):
             stream.cancel()
+
+
+async def _serve_quart(
+    app: Callable[..., Awaitable[None]], scope: Scope, receive: Receive, send: Send
+) -> None:
+    # Quart fails on a Host that it cannot read, and needs none.
+    headers = [(b"host", b"localhost"), *(pair for pair in scope["headers"] if pair[0] != b"host")]
+    host = dict(scope["headers"]).get(b"host", b"")
+    await app({**scope, "headers": headers, "bridge.host": host}, receive, send)

@@ -8,12 +8,15 @@ from bridge.daemon.policy import Policy
 from bridge.routing.registry import Registry
 from bridge.routing.server import Server
 from bridge.telemetry.metrics import Metrics
+from bridge.upgrade.predecessors import Predecessors
 
 _LEAVES = ("mcp", "sse")  # the last part of a server's MCP routes
 
 
 class DaemonContext:
     """The state of a running daemon. Its life cycle changes this, and its routes read it."""
+
+    predecessors: Predecessors
 
     def __init__(self, servers: Registry, policy: Policy, metrics: Metrics) -> None:
         self.servers = servers

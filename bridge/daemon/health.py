@@ -9,6 +9,7 @@ from werkzeug.datastructures import Headers
 from bridge.auth.resource_metadata import WELL_KNOWN
 from bridge.core.errors import BridgeError
 from bridge.daemon.context import DaemonContext
+from bridge.upstream.transports.http_client import HttpClient
 
 
 def app_for(daemon: DaemonContext) -> QuartTrio:
@@ -46,8 +47,6 @@ def app_for(daemon: DaemonContext) -> QuartTrio:
         path = daemon.route_of(asked)
         server = daemon.server_at(path) if path else servers.by_prefix.get("")
         if server and server.fronts.settings.forward_auth:
-            from bridge.upstream.transports.http_client import HttpClient  # only a server at a URL needs it
-
             http_client = server.rollout.leading.connector.context.shared(HttpClient)
             # A lone server's URLs are the bridge's own. Each of several is asked about its own path.
             own_path = http_client.url.path.removesuffix("/") if path.startswith("/servers/") else asked

@@ -1,10 +1,11 @@
 """The daemon's life: it serves, reloads, drains, and stops without leaving a child process behind."""
 
+import os
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import BinaryIO
 
 import structlog
 import trio
@@ -12,30 +13,39 @@ from msgspec import structs
 
 from bridge import __version__
 from bridge.core.memory import Memory
-from bridge.core.settings import Fleet, Settings
+from bridge.core.settings import Fleet, ServerSettings, Settings
 from bridge.core.state_dir import load_secrets, lock_usage
+from bridge.core.succession import Succession
 from bridge.core.tokens import Node, Sealer
-from bridge.daemon.app import Application
+from bridge.daemon import restart
 from bridge.daemon.context import DaemonContext
+from bridge.daemon.control import remove_control_socket
 from bridge.daemon.policy import Policy
-from bridge.fleet.locks import DirectoryError
+from bridge.daemon.upgrader import Upgrader
+from bridge.fleet import locks
+from bridge.fleet.forwarder import Forwarder, ReplicaConnection
+from bridge.fleet.router import Router
 from bridge.http.acceptor import Acceptor, Tls
 from bridge.http.listeners import Listeners, base_url, host_of, is_local
+from bridge.routing.activity import Activity
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.registry import Registry
 from bridge.routing.server import LAST_RESPONSES
 from bridge.telemetry.memory_metrics import MemoryCollector
 from bridge.telemetry.metrics import SnapshotCollector
 from bridge.telemetry.recorder import Telemetry
+from bridge.upgrade.formats import HandoverOffer
+from bridge.upgrade.link import Handler
+from bridge.upgrade.successor import Successor
+from bridge.upgrade.takeover import Takeover
 from bridge.upstream.connection import Tap
+from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.transports import TRANSPORTS, TransportRow
 from bridge.upstream.transports.reaper import Reaper
 
-if TYPE_CHECKING:
-    from bridge.fleet.router import Router
-
 _STOPPING = "The bridge is shutting down."
-_FIXED_AT_START = ("listen", "admin_listen", "state_dir", "log_level", "fleet", "tracing")
+_FIXED_AT_START = ("listen", "admin_listen", "control_socket", "state_dir", "log_level", "fleet", "tracing")
+_DRAIN_TICK = 0.02  # seconds
 
 
 class Daemon:
@@ -47,7 +57,9 @@ class Daemon:
     # These exist while it serves.
     servers: Registry
     context: DaemonContext
-    application: Application
+    upgrader: Upgrader
+
+    _usage_lock: BinaryIO | None
 
     def __init__(
         self,
@@ -55,24 +67,36 @@ class Daemon:
         listeners: Listeners,
         tap: Tap | None = None,
         transports: Sequence[TransportRow] = TRANSPORTS,
+        offer: HandoverOffer | None = None,
     ) -> None:
-        """Raises `ConfigError`."""
-        self._first_settings = settings
-        self._listeners = listeners
-        sealer = Sealer(load_secrets(settings.secret_file, settings.state_dir))
-        self._first_policy = Policy(settings, self._listeners, sealer)
+        """A successor is given its predecessor's `offer`. Raises `ConfigError`."""
+        self._first_settings = first = (
+            structs.replace(settings, **structs.asdict(offer.fixed)) if offer else settings
+        )
+        self.listeners = listeners
+        is_secret_stored = first.secret_file or first.state_dir
+        sealer = Sealer(
+            offer.secrets
+            if offer and not is_secret_stored
+            else load_secrets(first.secret_file, first.state_dir)
+        )
+        self._first_policy = Policy(settings, self.listeners, sealer)
+        if offer:
+            self._usage_lock = None if offer.usage_lock is None else os.fdopen(offer.usage_lock, "wb")
+        else:
+            self._usage_lock = lock_usage(first.state_dir) if first.state_dir else None
         self._process = ProcessContext(
-            settings.state_dir,
+            first.state_dir,
             sealer,
             Reaper(),
             tap,
             Node(address=settings.fleet.advertise.removesuffix("/") if settings.fleet else ""),
             Memory(settings.max_memory_bytes),
             transports=transports,
+            keeps_usage=bool(self._usage_lock),
+            succession=Succession("undecided", offer.findings) if offer else Succession(),
+            may_open=self._may_open,
         )
-        self._usage_lock = lock_usage(settings.state_dir) if settings.state_dir else None
-        if self._usage_lock:
-            self._process = structs.replace(self._process, keeps_usage=True)
         self.telemetry = Telemetry()
         if settings.tracing:
             from bridge.telemetry.tracing import Tracer
@@ -82,20 +106,21 @@ class Daemon:
         self._acceptor = Acceptor(lambda: self.context.policy.max_connections, self._process.memory)
         self._log = structlog.get_logger()
 
-    def _fleet_router(self, fleet: Fleet) -> "Router":
-        # These are imported here, since a bridge without replicas needs none of them.
-        from bridge.fleet.forwarder import Forwarder, ReplicaConnection
-        from bridge.fleet.locks import may_open
-        from bridge.fleet.router import Router
-
+    def _fleet_router(self, fleet: Fleet) -> Router:
         directory = None
         if fleet.directory:
-            from bridge.fleet.directory import Directory
+            from bridge.fleet.directory import Directory  # it needs an extra
 
             directory = Directory(fleet.directory, fleet.ca_file, self._process.node, self._process.sealer)
-            self._process = structs.replace(self._process, may_open=partial(may_open, directory.holds))
         connect = partial(ReplicaConnection.open, tls=ssl.create_default_context(cafile=fleet.ca_file))
         return Router(Forwarder(connect), directory, self.telemetry.metrics)
+
+    def _may_open(self, settings: ServerSettings, pool: PoolKey) -> bool:
+        """Whether an upstream session is for this process to open, and not for a predecessor or replica."""
+        if settings.sessions == "single" and self.upgrader.predecessors.has_sessions_of(settings.name):
+            return False
+        directory = self._router and self._router.directory
+        return not directory or locks.may_open(directory.holds, settings, pool)
 
     @property
     def urls(self) -> list[str]:
@@ -103,92 +128,160 @@ class Daemon:
         return [url + route for url in self.context.policy.urls]
 
     @asynccontextmanager
-    async def serving(self) -> AsyncIterator[None]:
-        """Serve while inside. On the way out, interrupt what is running and stop every child."""
-        metrics = self.telemetry.metrics
+    async def serving(
+        self, takeover: Takeover | None = None, serve_command: Handler | None = None
+    ) -> AsyncIterator[None]:
+        """Serve while inside. On the way out, interrupt what is running and stop every child.
+
+        A successor first takes over, and raises `Disconnected` if it may not. `serve_command` then gets the
+        commands that its predecessors pass on.
+        """
+        metrics, directory = self.telemetry.metrics, self._router.directory if self._router else None
         try:
             async with trio.open_nursery() as nursery:
                 self.servers = Registry(self._process, self.telemetry, nursery)
                 self.context = DaemonContext(self.servers, self._first_policy, metrics)
-                self.application = Application(self.context, self._router)
-                directory = self._router.directory if self._router else None
+                self.upgrader = Upgrader(self.context, self._process, self._router, self._acceptor, nursery)
                 if directory:
                     await nursery.start(directory.run)
                 await self.servers.apply(self._first_settings.servers)
                 metrics.registry.register(SnapshotCollector(self.servers.snapshots))
                 metrics.registry.register(MemoryCollector(self._process.memory))
-                self._warn(self._first_settings)
+                need_restart = self._warn(self.context.settings)
+                if takeover and serve_command:
+                    await self.upgrader.take_over(takeover, serve_command, need_restart)
                 self._listen(nursery)
                 yield
-                self._log.info("stopping")
-                self._refuse_new_calls()
-                # The listeners close last, so that a refused connection means that the children are gone.
-                await self.servers.stop(_STOPPING)
-                if directory:
-                    with suppress(DirectoryError):
-                        await directory.release()
-                with trio.move_on_after(LAST_RESPONSES):
-                    await self._acceptor.close()
+                await self._stop()
                 nursery.cancel_scope.cancel()
         finally:
             self._process.reaper.close()
             if self._usage_lock:
                 self._usage_lock.close()
+            if self.listeners.control and self._process.succession.is_main:
+                remove_control_socket(self.listeners.control)
             if self.telemetry.tracer:
                 self.telemetry.tracer.close()
 
+    async def _stop(self) -> None:
+        self._log.info("stopping")
+        self._refuse_new_calls()
+        # The listeners close last, so that a refused connection means that the children are gone.
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.servers.stop, _STOPPING)
+            nursery.start_soon(self.upgrader.predecessors.stop)
+        for server in list(self.servers.named.values()):
+            await server.usage_store.save()  # again, for the predecessors' last counts
+        with suppress(locks.DirectoryError):
+            await self.upgrader.release_locks(lambda _: False)
+        if retirement := self.upgrader.retirement:
+            await retirement.say_goodbye()
+        with trio.move_on_after(LAST_RESPONSES):
+            await self._acceptor.close()
+            await self.upgrader.link_acceptor.close()
+
     def _listen(self, nursery: trio.Nursery) -> None:
-        application = self.application
+        application = self.upgrader.application
         nursery.start_soon(self._acceptor.timers.run)
-        for listener in self._listeners.admin:
+        for listener in self.listeners.admin:
             local = is_local(listener)
             tls: Tls = (lambda: None) if local else lambda: self.context.policy.tls
             nursery.start_soon(self._acceptor.serve, listener, partial(application.admin, local), tls)
             self._log.info("serving the admin pages", url=base_url(listener, tls=bool(tls())))
-        for listener, url in zip(self._listeners.main, self.urls, strict=True):
+        for listener, url in zip(self.listeners.main, self.urls, strict=True):
             tls = (lambda: self.context.policy.tls) if host_of(listener) else lambda: None
             nursery.start_soon(self._acceptor.serve, listener, application.main, tls)
-            self._log.info("serving", url=url, version=__version__, servers=list(self.servers.named))
+            self._log.info(
+                "serving", url=url, version=__version__, pid=os.getpid(), servers=list(self.servers.named)
+            )
 
-    async def reload(self, settings: Settings) -> None:
-        """Apply new settings, without interrupting a call. On `ConfigError`, nothing has changed."""
+    async def reload(self, settings: Settings) -> dict[str, list[str]]:
+        """Apply new settings without interrupting a call, and return the changes as a verdict names them.
+
+        On `ConfigError`, nothing has changed.
+        """
         stored = settings.secret_file or self._first_settings.state_dir
         secrets = load_secrets(settings.secret_file, self._first_settings.state_dir) if stored else None
-        policy = Policy(settings, self._listeners, self._process.sealer, self.context.policy)
+        policy = Policy(settings, self.listeners, self._process.sealer, self.context.policy)
         changes = await self.servers.apply(settings.servers)
         self.context.policy = policy
         self._process.memory.change_limit(settings.max_memory_bytes)
         if secrets:
             self._process.sealer.use(secrets)
-        self.application.end_forbidden_streams()
+        self.upgrader.application.end_forbidden_streams()
+        need_restart = self._warn(settings)
+        await self.upgrader.predecessors.refresh()  # which tells them of the change
+        self._log.info("reloaded", **changes)
+        return changes | {"need_restart": need_restart}
+
+    async def hand_over(self, on_done: Callable[[int], None]) -> Successor:
+        """Make a new process the main one, and give its pid to `on_done`. Raises `UpgradeRefused`."""
+        successor = await self.upgrader.hand_over(
+            self.listeners, self._usage_lock, self._first_settings, on_done
+        )
+        if self._usage_lock:
+            self._usage_lock.close()
+        if self.listeners.control:
+            self.listeners.control.socket.close()
+        return successor
+
+    def _warn(self, settings: Settings) -> list[str]:
+        """Log what the operator should know of settings, and return the keys that have not taken effect."""
         first = self._first_settings
         if keys := [key for key in _FIXED_AT_START if getattr(settings, key) != getattr(first, key)]:
             self._log.warning("these keys take effect only at a restart", keys=keys)
-        self._warn(settings)
-        self._log.info("reloaded", **changes)
-
-    def _warn(self, settings: Settings) -> None:
         for note in settings.notes:
             self._log.warning("read a client's file", note=note)
         names = [server.name for server in settings.servers if server.sessions in ("sticky", "single")]
         if names and self._router and not self._router.directory:
             self._log.warning("without fleet.directory, each replica has sessions of its own", servers=names)
+        return keys
 
     def _refuse_new_calls(self) -> None:
         self.context.draining = self._acceptor.closing = True
         if self._router:
             self._router.end_streams()
 
+    @property
+    def _serves_out(self) -> bool:
+        """Whether the next process will have these very sockets, and no replica can serve meanwhile."""
+        return not self._router and all(listener.inherited for listener in self.listeners.main)
+
+    @property
+    def longest_drain(self) -> float:
+        return self.context.settings.drain_timeout * (restart.LONGEST if self._serves_out else 1)
+
     async def drain(self) -> None:
-        """Take no new call, and wait for those in flight, for up to `drain_timeout`."""
-        self._refuse_new_calls()
+        """Let the calls in flight finish, each for up to `drain_timeout`."""
+        self.context.draining = self._acceptor.closing = True
         self._log.info("draining", calls=self.calls)
-        with trio.move_on_after(self.context.policy.settings.drain_timeout) as timeout:
-            await self.servers.drain(_STOPPING)
-            await self.application.requests.wait()
-        if timeout.cancelled_caught and self.calls:
+        seconds = self.context.settings.drain_timeout
+        if self._serves_out:
+            await restart.serve_out(seconds, self._activity, self._set_accepting)
+        else:
+            self._refuse_new_calls()
+            for server in self.servers.named.values():
+                server.drain(_STOPPING)
+            with trio.move_on_after(seconds):
+                while not (await self._activity()).is_idle:  # noqa: ASYNC110 (follow-ups just expire)
+                    await trio.sleep(_DRAIN_TICK)
+        if self.calls:
             self._log.warning("drain_timeout has passed", interrupted=self.calls)
+
+    async def _activity(self) -> Activity:
+        await self.upgrader.predecessors.refresh()
+        return self.upgrader.activity()
+
+    def _set_accepting(self, accepts: bool) -> None:
+        if accepts:
+            self._acceptor.resume()
+        else:
+            self._acceptor.pause(self.listeners.main)
+            self._acceptor.drop_unused(self.listeners.main)
 
     @property
     def calls(self) -> int:
-        return sum(server.fronts.work.count for server in self.servers.named.values())
+        """The calls in flight, with those of predecessors."""
+        elsewhere = [status for each in self.upgrader.predecessors.snapshots for status in each.status]
+        own = sum(server.fronts.work.count for server in self.servers.named.values())
+        return own + sum(each.running + each.queued + each.parked for each in elsewhere)

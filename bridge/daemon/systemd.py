@@ -28,6 +28,11 @@ def is_listening() -> bool:
     return bool(os.environ.get("NOTIFY_SOCKET"))
 
 
+def is_main_process() -> bool:
+    """Whether systemd started this very process, and so takes its end for the end of the service."""
+    return os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid())
+
+
 def notify(**state: object) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         # One line each, so that a status cannot pass for another variable.

@@ -217,9 +217,11 @@ class Directory:
             else:
                 self._lose(key)
 
-    async def release(self) -> None:
-        """Release every lock, so that the next holder need not wait."""
-        keys, self._locks = list(self._locks), {}
+    async def release(self, keep: Callable[[str], bool] = lambda _: False) -> None:
+        """Release every lock but those to `keep`, so that the next holder need not wait."""
+        keys = [key for key in self._locks if not keep(key)]
+        for key in keys:
+            del self._locks[key]
         if keys:
             await self._settle(keys, 0)
 

@@ -55,8 +55,8 @@ class Lock:
                 scope.cancel()
 
 
-def _key(server: str, caller: Caller | None) -> str:
-    return f"{server}:{'single' if caller is None else hashlib.sha256(caller.name.encode()).hexdigest()[:32]}"
+def lock_key(server: str, caller: str | None) -> str:
+    return f"{server}:{'single' if caller is None else hashlib.sha256(caller.encode()).hexdigest()[:32]}"
 
 
 def lock_for(server: Server, caller: Caller | None) -> tuple[str, Lock]:
@@ -71,7 +71,7 @@ def lock_for(server: Server, caller: Caller | None) -> tuple[str, Lock]:
         return any(map(is_covered, upstream.stats().sessions))
 
     give_up = partial(upstream.close_sessions, is_covered, "Another replica has taken over the session.")
-    return _key(server.name, caller), Lock(_LINGER, has_state, give_up)
+    return lock_key(server.name, caller.name if caller else None), Lock(_LINGER, has_state, give_up)
 
 
 def may_open(holds: Callable[[str], bool], settings: ServerSettings, pool: PoolKey) -> bool:
@@ -82,4 +82,4 @@ def may_open(holds: Callable[[str], bool], settings: ServerSettings, pool: PoolK
     """
     if settings.sessions not in ("sticky", "single") or pool.client_session:
         return True
-    return any(holds(_key(settings.name, caller)) for caller in (None, pool.caller))
+    return any(holds(lock_key(settings.name, caller)) for caller in (None, pool.caller.name))

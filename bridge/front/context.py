@@ -1,12 +1,11 @@
 """What all the fronts of one server share."""
 
 import math
-import secrets
 from collections.abc import Callable
 
 import trio
 
-from bridge.core.concurrency import CoarseTimers, WaitGroup
+from bridge.core.concurrency import CoarseTimers, TimedWaitGroup
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller, Client, Upstream
 from bridge.core.memory import Account, Memory
@@ -32,7 +31,7 @@ class FrontContext:
         self.sealer = sealer
         self.node = node
         self.nursery = nursery  # owns the calls, which may outlive their requests
-        self.work = WaitGroup()  # counts the running calls, which a drain waits for
+        self.work = TimedWaitGroup()  # counts the running calls, which a drain waits for
         self.memory = memory
         self.draining: str | None = None  # while the server takes no new call, the reason
         # Tells the usage counts that a legacy client is still connected, though it makes no call.
@@ -47,11 +46,11 @@ class FrontContext:
         return Account(self.memory, self.settings.name, caller)
 
     def new_id(self) -> str:
-        """Make an unguessable id, from which another replica can tell that this one issued it."""
-        return self.sealer.seal("id", self.node) if self.node.address else secrets.token_urlsafe(18)
+        """Make an unguessable id, from which another process can tell that this one issued it."""
+        return self.sealer.seal("id", self.node)
 
     def owner_of(self, id: object) -> Node | None:
-        """The replica that issued an id from `new_id`, or None if the id names none."""
+        """The process that issued an id from `new_id`, or None if the id names none."""
         return self.sealer.open("id", id, Node) if isinstance(id, str) else None
 
     @property

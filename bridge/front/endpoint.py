@@ -62,13 +62,14 @@ class RequestKind(Enum):
     SSE_POST = auto()
 
 
+_MODERN = (RequestKind.CALL, RequestKind.LISTEN, RequestKind.NOTIFICATION)
 _ENDLESS = (RequestKind.LISTEN, RequestKind.SESSION_GET, RequestKind.SSE_GET)
 
 
 class Affinity(Struct, frozen=True):
-    """Where a request belongs, for a bridge that has replicas."""
+    """Where a request belongs, for a bridge that has replicas or predecessors."""
 
-    owner: Node | None = None  # the replica that holds its state, as a verified token says
+    owner: Node | None = None  # the process that holds its state, as a verified token says
     only_there: bool = False  # no other replica could serve it, if its owner is gone
     follows_up: bool = False  # it starts nothing, so a draining replica still takes it
 
@@ -89,6 +90,10 @@ class ClassifiedRequest(Struct, frozen=True):
     def requests(self) -> list[Request]:
         """The JSON-RPC requests that its response must answer."""
         return [message for message in self.messages if isinstance(message, Request)]
+
+    @property
+    def is_modern(self) -> bool:
+        return self.kind in _MODERN
 
     @property
     def is_endless(self) -> bool:
@@ -114,6 +119,7 @@ class Endpoint:
         self._modern = modern
         self._legacy = legacy
         self._sse = legacy_sse
+        self.in_flight: dict[Exchange, ClassifiedRequest] = {}  # the requests that are being served here
 
     async def classify(self, exchange: Exchange, caller: Caller) -> ClassifiedRequest:
         """Read a request. Raises `HttpError` for one that no replica would serve.
@@ -210,32 +216,38 @@ class Endpoint:
     async def serve(self, request: ClassifiedRequest) -> None:
         """Serve a request in this process. Raises `HttpError`."""
         exchange, caller, body, session = request.exchange, request.caller, request.body, request.session
-        match request.kind:
-            case RequestKind.CALL | RequestKind.LISTEN if isinstance(body, Request):
-                if request.is_endless and not exchange.accepts_stream:
-                    text = "subscriptions/listen needs Accept: text/event-stream."
-                    raise HttpError(406, ProtocolError(jsonrpc.INVALID_REQUEST, text, id=body.id))
-                response = await self._modern.serve(body, caller, exchange.headers, exchange)
-                sending = exchange.respond(_status(response), Response(body.id, response.reply))
-                del response  # only the encoded copy is held while the client reads
-                await sending
-            case RequestKind.NOTIFICATION if isinstance(body, Notification):
-                try:
-                    await self._modern.accept(body, caller)
-                except ProtocolError as cause:
-                    raise HttpError(503, cause) from None
-                await exchange.finish(202)
-            case RequestKind.INITIALIZE if isinstance(body, Request):
-                await self._legacy.initialize(exchange, body, caller)
-            case RequestKind.SESSION_POST if session and body is not None:
-                await self._legacy.post(exchange, session, caller, body, request.messages, request.refusals)
-            case RequestKind.SESSION_GET | RequestKind.SESSION_RESUME if session:
-                await self._legacy.get(exchange, session, caller)
-            case RequestKind.SESSION_DELETE if session:
-                await self._legacy.delete(exchange, session, caller)
-            case RequestKind.SSE_GET:
-                await self._sse.stream(exchange, caller)
-            case RequestKind.SSE_POST if body is not None:
-                await self._sse.post(exchange, caller, body)
-            case _:
-                raise AssertionError(f"{request.kind} lacks what `classify` gives it")
+        self.in_flight[exchange] = request
+        try:
+            match request.kind:
+                case RequestKind.CALL | RequestKind.LISTEN if isinstance(body, Request):
+                    if request.is_endless and not exchange.accepts_stream:
+                        text = "subscriptions/listen needs Accept: text/event-stream."
+                        raise HttpError(406, ProtocolError(jsonrpc.INVALID_REQUEST, text, id=body.id))
+                    response = await self._modern.serve(body, caller, exchange.headers, exchange)
+                    sending = exchange.respond(_status(response), Response(body.id, response.reply))
+                    del response  # only the encoded copy is held while the client reads
+                    await sending
+                case RequestKind.NOTIFICATION if isinstance(body, Notification):
+                    try:
+                        await self._modern.accept(body, caller)
+                    except ProtocolError as cause:
+                        raise HttpError(503, cause) from None
+                    await exchange.finish(202)
+                case RequestKind.INITIALIZE if isinstance(body, Request):
+                    await self._legacy.initialize(exchange, body, caller)
+                case RequestKind.SESSION_POST if session and body is not None:
+                    await self._legacy.post(
+                        exchange, session, caller, body, request.messages, request.refusals
+                    )
+                case RequestKind.SESSION_GET | RequestKind.SESSION_RESUME if session:
+                    await self._legacy.get(exchange, session, caller)
+                case RequestKind.SESSION_DELETE if session:
+                    await self._legacy.delete(exchange, session, caller)
+                case RequestKind.SSE_GET:
+                    await self._sse.stream(exchange, caller)
+                case RequestKind.SSE_POST if body is not None:
+                    await self._sse.post(exchange, caller, body)
+                case _:
+                    raise AssertionError(f"{request.kind} lacks what `classify` gives it")
+        finally:
+            del self.in_flight[exchange]

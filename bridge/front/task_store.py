@@ -182,6 +182,9 @@ class TaskStore:
         self._numbered: dict[Task, tuple[int, Caller]] = {}
         self._memory = memory
         self._finished: Kept[Task] = Kept(memory)
+        self.awaited: dict[
+            Task, float
+        ] = {}  # those whose clients are yet to collect them, with when each began
 
     def __len__(self) -> int:
         return len(self._running)
@@ -207,6 +210,7 @@ class TaskStore:
         number = next(self._numbers)
         task = Task(self.seal(caller, TaskId(self._node, number)), scope, state, questions)
         self._running[number], self._numbered[task] = task, (number, caller)
+        self.awaited[task] = trio.current_time()
         return task
 
     async def end(self, task: Task, outcome: Reply) -> None:
@@ -220,6 +224,7 @@ class TaskStore:
         task.on_collected = partial(self._finished.mark_as_copy, number)
         with trio.move_on_after(2 * task.state.poll + _COLLECTION):
             await task.collected.wait()
+        del self.awaited[task]
 
     def find(self, claims: TaskId) -> Task:
         """The task that an id names. Raises `BridgeError` if it has expired or is another process's."""

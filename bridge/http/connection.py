@@ -203,6 +203,10 @@ class HttpConnection:
         self._active_at = trio.current_time()
 
     @property
+    def has_request(self) -> bool:
+        return bool(self._requests)
+
+    @property
     def in_use(self) -> bool:
         """Whether a request is being served, or may well be on its way."""
         return bool(self._requests) or trio.current_time() < self._active_at + REUSE_WITHIN * 2
@@ -219,7 +223,9 @@ class HttpConnection:
         parser = self.protocol.connection
         begun = parser.their_state is h11.SEND_BODY or parser.trailing_data[0]
         if self._socket and begun and parser.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            net.write_at_once(self._socket.fileno(), raw_refusal(408, "The request came too slowly."))
+            net.write_at_once(
+                self._socket.fileno(), raw_refusal(408, "timeout", "The request came too slowly.")
+            )
         self.drop()
 
     async def run(self) -> None:

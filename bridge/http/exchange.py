@@ -7,6 +7,7 @@ import structlog
 import trio
 
 from bridge.core import limits
+from bridge.core.errors import Reason
 from bridge.core.memory import Account, Reservation
 from bridge.core.settings import FrontSettings
 from bridge.http.request_body import BodyReader, NoRoom
@@ -43,9 +44,9 @@ class HttpError(Exception):
         self.headers = list(headers)
 
 
-def raw_refusal(status: int, text: str) -> bytes:
+def raw_refusal(status: int, reason: Reason, text: str) -> bytes:
     """A whole response as it goes on the wire, for a request that has not been read."""
-    data = {"reason": "busy" if status == 503 else "timeout", "outcome": "not_run"}
+    data = {"reason": reason, "outcome": "not_run"}
     body = jsonrpc.dump(Response(None, jsonrpc.error(jsonrpc.INTERNAL_ERROR, text, data)))
     headers = b"connection: close\r\ncontent-type: application/json\r\ncontent-length: %d\r\n" % len(body)
     return b"HTTP/1.1 %d \r\n%s\r\n%s" % (status, headers, body)
@@ -81,6 +82,7 @@ class Exchange:
         self.account: Account | None = None  # once its server and caller are known
         self._reader: BodyReader | None = None
         self.forwarded = False  # whether another replica sent it here
+        self.from_successor = False  # whether the process that has taken this one's listeners did
         self.body = b""  # empty until it has been read
         self._receive = receive
         self._send = send

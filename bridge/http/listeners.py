@@ -25,24 +25,31 @@ class Listener(NamedTuple):
         """A Trio listener on a duplicate of the socket, so that closing it leaves the socket listening."""
         return trio.SocketListener(trio.socket.from_stdlib_socket(self.socket.dup()))
 
-    def close(self) -> list[trio.SocketStream]:
+    def close(self, takes_waiting: bool = True) -> list[trio.SocketStream]:
         """Close the socket, and return the connections that were waiting, which closing would reset.
 
-        On an inherited socket they are left for the next process.
+        They are left for the next process on an inherited socket, or unless it `takes_waiting`.
         """
-        waiting: list[socket.socket] = []
-        self.socket.setblocking(False)
-        with self.socket, suppress(OSError):
-            while not self.inherited and len(waiting) < _BACKLOG:
-                waiting.append(self.socket.accept()[0])
+        with self.socket:
+            waiting = accept_waiting(self.socket) if takes_waiting and not self.inherited else []
         return [trio.SocketStream(trio.socket.from_stdlib_socket(each)) for each in waiting]
 
 
+def accept_waiting(sock: socket.socket) -> list[socket.socket]:
+    waiting: list[socket.socket] = []
+    sock.setblocking(False)
+    with suppress(OSError):
+        while len(waiting) < _BACKLOG:
+            waiting.append(sock.accept()[0])
+    return waiting
+
+
 class Listeners(NamedTuple):
-    """All the sockets of a daemon: those for MCP clients, and those for the admin pages."""
+    """All the sockets of a daemon: for MCP clients, for the admin pages, and for commands."""
 
     main: list[Listener]
     admin: list[Listener]
+    control: Listener | None = None
 
     @classmethod
     def bind(cls, settings: Settings, main: list[str], admin: list[str]) -> "Listeners":
@@ -57,7 +64,7 @@ class Listeners(NamedTuple):
 def _bind(key: str, address: str) -> Listener:
     try:
         if address.startswith("unix:"):
-            sock = _unix(Path(address.removeprefix("unix:")))
+            sock = bind_unix(Path(address.removeprefix("unix:")))
         elif address.startswith("fd://"):
             sock = socket.socket(fileno=int(address.removeprefix("fd://")))
             sock.set_inheritable(False)
@@ -82,7 +89,8 @@ def _tcp(address: str) -> socket.socket:
     return sock
 
 
-def _unix(path: Path) -> socket.socket:
+def bind_unix(path: Path) -> socket.socket:
+    """Raises `OSError`. The socket does not listen yet."""
     if path.exists() and stat.S_ISSOCK(path.stat().st_mode):
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(str(path)):

@@ -20,6 +20,7 @@ class FollowUps:
         self._settings = settings
         # Until when each is expected, by follow-up id, or by a client session's nonce and a task id.
         self._due: BoundedDict[Hashable, float] = BoundedDict(limits.FOLLOW_UPS)
+        self.newest = 0.0  # when the latest began to be expected, by Trio's clock
 
     @property
     def expected(self) -> bool:
@@ -38,6 +39,8 @@ class FollowUps:
         self._due.pop(key, None)
 
     def _expect(self, key: Hashable, seconds: float) -> None:
+        if key not in self._due:
+            self.newest = trio.current_time()
         self._due[key] = trio.current_time() + seconds
 
     def _expect_poll(self, key: Hashable, state: tasks.TaskState) -> None:

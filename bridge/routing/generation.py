@@ -71,8 +71,10 @@ class Generation:
         self.stopped = trio.Event()
         shared = TransportContext(settings, process.reaper, process.memory, process.descriptors)
         self.connector = Connector(shared, process.transports)
-        findings = FindingsFile(process.state_dir or process.findings_dir, settings)
-        self.context = UpstreamContext(settings, self.connector, findings, usage_store, process.tap)
+        self.findings = FindingsFile(
+            process.state_dir or process.findings_dir, settings, process.succession.findings
+        )
+        self.context = UpstreamContext(settings, self.connector, self.findings, usage_store, process.tap)
         if process.may_open:
             self.context.may_open = partial(process.may_open, settings)
         self.upstream = PooledUpstream(self.context)
@@ -143,6 +145,16 @@ class Generation:
     def is_needed(self) -> bool:
         """Whether a call is running, or a client is likely to come back for one."""
         return bool(self.work.count) or self.follow_ups.expected
+
+    @property
+    def awaits_clients(self) -> bool:
+        """Whether a client is likely to come back for a round or a task that would end with this generation.
+
+        Those of a modern server at a URL go on without the bridge.
+        """
+        return (
+            self.follow_ups.expected if self.connector.runs_server else bool(self.follow_ups.client_sessions)
+        )
 
     async def finish(self) -> None:
         """Wait until it is not needed, or has been stopped."""

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from bridge.core.limits import Descriptors
 from bridge.core.memory import Memory
 from bridge.core.settings import ServerSettings
+from bridge.core.succession import Succession
 from bridge.core.tokens import Node, Sealer
 from bridge.upstream.connection import Tap
 from bridge.upstream.pool.key import PoolKey
@@ -27,5 +28,7 @@ class ProcessContext(Struct, frozen=True):
     transports: Sequence[TransportRow] = TRANSPORTS
     findings_dir: str | None = None  # where what is learned of servers is kept, if there is no `state_dir`
     keeps_usage: bool = False  # this process is the one that writes the usage files in `state_dir`
-    # Where replicas must agree, this says whether this one may open an upstream session.
+    succession: Succession = field(default_factory=Succession)
+    # Whether this process may open an upstream session, where a replica or a predecessor may have the only
+    # one
     may_open: Callable[[ServerSettings, PoolKey], bool] | None = None

@@ -1,6 +1,6 @@
 """The servers that the daemon has now, and the change from one configuration to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import structlog
 import trio
@@ -23,6 +23,7 @@ class Registry:
         self.named: dict[str, Server] = {}  # includes removed servers, until their calls have ended
         self.by_prefix: dict[str, Server] = {}  # by the prefix of their routes; "" is for the only server
         self.node = process.node
+        self.is_held_elsewhere: Callable[[str], bool] = lambda _: False  # by a predecessor, given its name
         self._process = process
         self._telemetry = telemetry
         self._nursery = nursery
@@ -65,10 +66,15 @@ class Registry:
             await server.fronts.work.wait()
             for generation in list(server.rollout.generations):
                 await generation.finish()
+            while self.is_held_elsewhere(server.name):  # noqa: ASYNC110 (rare)
+                await trio.sleep(0.1)
         if not removal.cancel_called:
             del self.named[server.name], self._leaving[server.name]
             self.by_prefix = {prefix: each for prefix, each in self.by_prefix.items() if each is not server}
             await server.stop(_REMOVED)
+
+    def is_leaving(self, name: str) -> bool:
+        return name in self._leaving
 
     def snapshots(self) -> list[ServerSnapshot]:
         return [server.snapshot() for server in self.named.values()]
@@ -76,16 +82,6 @@ class Registry:
     def prefixes_of(self, server: Server) -> tuple[str, ...]:
         own = f"/servers/{server.name}"
         return (own, "") if self.by_prefix.get("") is server else (own,)
-
-    async def drain(self, why: str) -> None:
-        for server in self.named.values():
-            server.drain(why)
-        while busy := [server for server in self.named.values() if server.fronts.work.count]:
-            await busy[0].fronts.work.wait()
-        # A child process takes its rounds and tasks with it. Those of a server at a URL go on without us.
-        for generation in [each for server in self.named.values() for each in server.rollout.generations]:
-            if generation.connector.runs_server or generation.follow_ups.client_sessions:
-                await generation.finish()
 
     async def stop(self, why: str) -> None:
         async with trio.open_nursery() as nursery:

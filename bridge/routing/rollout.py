@@ -14,7 +14,7 @@ from bridge.telemetry.usage import UsageStore
 
 # Seconds for which an old generation may keep a `single` one from starting, only to wait for its clients.
 # It is half of the default `queue_timeout`, so that the calls that wait meanwhile are served.
-_HANDOVER = 15
+SINGLE_HANDOVER = 15
 
 
 class Rollout:
@@ -34,6 +34,10 @@ class Rollout:
     @property
     def sides(self) -> list[Generation]:
         return [self.current, self.next] if self.next else [self.current]
+
+    @property
+    def has_single(self) -> bool:
+        return any(side.settings.sessions == "single" for side in self.sides)
 
     @property
     def leading(self) -> Generation:
@@ -82,7 +86,7 @@ class Rollout:
             if new.settings.sessions == "single":  # such a server cannot run beside its old process
                 new.comes_after = leaving
                 for scope in [old.time_to_finish for old in leaving]:
-                    scope.deadline = min(scope.deadline, trio.current_time() + _HANDOVER)
+                    scope.deadline = min(scope.deadline, trio.current_time() + SINGLE_HANDOVER)
         self.current, self.next, self.share = sides[0], sides[1] if share else None, share
         for side in sides:
             side.side = "current" if side is self.current else "next"
@@ -117,7 +121,8 @@ class Rollout:
         if old.time_to_finish.cancelled_caught:
             await old.finish_running()
         if old.time_to_finish.cancelled_caught and old.is_needed:
-            why += f" A single server cannot run twice, so its clients had only {_HANDOVER} s to answer."
+            why += " A single server cannot run twice,"
+            why += f" so its clients had only {SINGLE_HANDOVER} s to answer."
             old.context.log.warning("stopped an old process that was still needed", calls=old.work.count)
         old.upstream.close_sessions(lambda _: True)  # so that what they held counts as lost to the reload
         old.stop(why)

@@ -1,5 +1,6 @@
 """One configured server: its fronts, which last as long as its name does, and the rollout behind them."""
 
+import time
 from functools import partial
 
 import trio
@@ -13,6 +14,7 @@ from bridge.front.legacy.session_ids import RevokedSessions, SessionIdSealer
 from bridge.front.legacy.sse import SseEndpoint
 from bridge.front.legacy.streamable_http import StreamableHttp
 from bridge.front.modern.handler import ModernFront
+from bridge.routing.activity import Activity
 from bridge.routing.caller_share import CallerShare
 from bridge.routing.dispatch import Dispatcher
 from bridge.routing.loss_notices import LossNotices
@@ -34,8 +36,8 @@ class Server:
     fronts: FrontContext
     modern: ModernFront
     endpoint: Endpoint
-    _sse: SseEndpoint
-    _legacy: StreamableHttp
+    sse: SseEndpoint
+    legacy: StreamableHttp
 
     def __init__(self, settings: ServerSettings, process: ProcessContext, telemetry: Telemetry) -> None:
         """Raises `ConfigError`."""
@@ -43,9 +45,11 @@ class Server:
         self._first_settings = settings
         self._process = process
         self._telemetry = telemetry
-        self._revoked = RevokedSessions(server_file(process.state_dir, settings.name, ".ended"))
+        self.revoked = RevokedSessions(
+            server_file(process.state_dir, settings.name, ".ended"), process.succession
+        )
         usage_file = server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
-        self.usage_store = UsageStore(usage_file)
+        self.usage_store = UsageStore(usage_file, process.succession)
         self.waiting_calls = telemetry.waiting_calls[settings.name]
         self._life = trio.CancelScope()
 
@@ -74,15 +78,15 @@ class Server:
                 fronts.note_presence = self._note_presence
                 fronts.idle_timeout_of = lambda client: self.rollout.side_of(client).settings.idle_timeout
                 self.modern = ModernFront(fronts)
-                self._legacy = StreamableHttp(fronts, SessionIdSealer(fronts, self._revoked))
-                self._sse = SseEndpoint(fronts, self.usage_store.count_use)
-                self.endpoint = Endpoint(fronts, self.modern, self._legacy, self._sse)
+                self.legacy = StreamableHttp(fronts, SessionIdSealer(fronts, self.revoked))
+                self.sse = SseEndpoint(fronts, self.usage_store.count_use)
+                self.endpoint = Endpoint(fronts, self.modern, self.legacy, self.sse)
                 task_status.started()
                 while True:
                     await trio.sleep(_SWEEP_INTERVAL)
                     self._process.memory.sweep()
-                    self._legacy.sweep()
-                    self._sse.sweep()
+                    self.legacy.sessions.sweep()
+                    self.sse.sweep()
                     await self.usage_store.save()
 
     def _note_presence(self, client: Client) -> None:
@@ -101,6 +105,16 @@ class Server:
             self.usage_store.failure_counts,
         )
 
+    def activity(self) -> Activity:
+        work, legacy = self.fronts.work, self.waiting_calls
+        waits = [call.parked_at for call in self.modern.parking.waiting]
+        waits += (each.since for each in [*legacy.in_call.values(), *legacy.between_rounds.values()])
+        waits += self.fronts.tasks.awaited.values()
+        is_running = work.count > len(waits)
+        waits += (each.follow_ups.newest for each in self.rollout.generations if each.awaits_clients)
+        newest_wait = time.monotonic() - (trio.current_time() - max(waits)) if waits else None
+        return Activity(work.oldest, work.newest, newest_wait, is_running)
+
     async def apply(self, settings: ServerSettings) -> bool:
         """Take new settings, and return whether any calls now go elsewhere."""
         self.fronts.settings, self.fronts.draining = settings.front, None
@@ -112,14 +126,17 @@ class Server:
         for side in self.rollout.sides:
             side.monitor.stop()
         self.modern.end_streams()
-        self._legacy.end_idle_streams()
-        self._sse.end_idle_streams()
+        self.legacy.sessions.end_idle_streams()
+        self.sse.end_idle_streams()
+
+    async def interrupt(self, why: str) -> None:
+        """Interrupt what is running, and wait until every child is gone. Results can still be collected."""
+        self.drain(why)
+        self.legacy.sessions.stop()
+        self.sse.stop()
+        await self.rollout.stop(why)
 
     async def stop(self, why: str) -> None:
-        """Interrupt what is running, and wait until every child is gone."""
-        self.drain(why)
-        self._legacy.stop()
-        self._sse.stop()
-        await self.rollout.stop(why)
+        await self.interrupt(why)
         await self.usage_store.save()
         self._life.relative_deadline = LAST_RESPONSES

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from bridge.core.interface import Failure, Loss
+from bridge.telemetry.carried_metrics import CarriedMetrics
 from bridge.telemetry.log_writer import STDERR
 
 _PREFIX = "mcp_bridge"
@@ -21,6 +22,7 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
+        self.carried = CarriedMetrics(self.registry)  # what a scrape is given
         ProcessCollector(namespace=_PREFIX, registry=self.registry)
         labels = ["server", "side", "method", "client_era", "outcome"]
         self._calls = self._counter("calls", "Calls that have ended.", labels)
@@ -41,6 +43,10 @@ class Metrics:
             "forwards", "Requests passed to another replica.", ["server", "outcome"]
         )
         self.reloads = self._counter("reloads", "Reloads of the configuration.", ["outcome"])
+        self.upgrades = self._counter("upgrades", "Upgrades in place.", ["outcome"])
+        self.predecessors = self._counter(
+            "predecessors", "Processes from before an upgrade that have ended.", ["outcome"]
+        )
 
     def _counter(self, name: str, text: str, labels: list[str]) -> Counter:
         return Counter(name, text, labels, _PREFIX, registry=self.registry)

@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from bridge.core import limits
 from bridge.core.interface import Failure, Feature
 from bridge.core.state_dir import write_file
+from bridge.core.succession import Succession
 from bridge.protocol.revisions import Era, era_of
 
 K = TypeVar("K")
@@ -143,7 +144,7 @@ class Counting:
 
 def _entry(table: dict[K, V], key: K, new: Callable[[], V], most: int, age: Callable[[K], float]) -> V:
     if key not in table:
-        if len(table) >= most:
+        while len(table) >= most:
             del table[min(table, key=age)]
         table[key] = new()
     return table[key]
@@ -181,14 +182,25 @@ def _is_known_format(usage: Usage) -> bool:
 class UsageStore:
     """Keeps one server's counts, and saves them to its usage file if it has one."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, succession: Succession | None = None) -> None:
+        self._succession = succession or Succession()
         self.failure_counts: Counter[Failure] = Counter()  # since the bridge started
         self._path = path
         self._log = structlog.get_logger().bind(path=str(path))
         self._saving = trio.Lock()
-        self._unsaved = True
-        self.usage = self._load() or Usage(time.time())
-        self._counting = Counting(self.usage)
+        self.replace(self._load() or Usage(time.time()))
+
+    def replace(self, usage: Usage) -> None:
+        self.usage, self._counting, self._unsaved = usage, Counting(usage), True
+
+    def take(self) -> Usage:
+        """Give up the counts so far, for another process to add to its own."""
+        taken = self.usage
+        self.replace(Usage(taken.since))
+        return taken
+
+    def add(self, usage: Usage) -> None:
+        self.replace(merged([self.usage, usage]))
 
     def _load(self) -> Usage | None:
         try:
@@ -226,7 +238,8 @@ class UsageStore:
 
     async def save(self) -> None:
         async with self._saving:
-            if self._path and (self._unsaved or time.time() > (self.usage.saved or 0) + _SAVE_ANYWAY):
+            is_due = self._unsaved or time.time() > (self.usage.saved or 0) + _SAVE_ANYWAY
+            if self._path and self._succession.is_main and is_due:
                 self._unsaved, self.usage.saved = False, time.time()
                 try:
                     await trio.to_thread.run_sync(write_file, self._path, msgspec.json.encode(self.usage))

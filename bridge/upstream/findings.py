@@ -1,6 +1,7 @@
 """What has been learned of a server, and the file in which that outlives the process."""
 
 import hashlib
+from collections.abc import Mapping
 
 import msgspec
 import structlog
@@ -34,8 +35,12 @@ class Findings(msgspec.Struct, omit_defaults=True):
 class FindingsFile:
     """Keeps a server's findings across restarts. If the file is lost, they are just learned again."""
 
-    def __init__(self, state_dir: str | None, server: ServerSettings) -> None:
+    def __init__(
+        self, state_dir: str | None, server: ServerSettings, inherited: Mapping[str, msgspec.Raw] = {}
+    ) -> None:
+        """`inherited` has a predecessor's findings by their `key`, for want of a file."""
         target = target_of(server).hex()
+        self.key = f"{server.name} {target}"
         self._log = structlog.get_logger().bind(server=server.name)
         self._path = server_file(state_dir, server.name, f".{target[:8]}.json")
         self.findings = Findings(1, target)
@@ -51,6 +56,8 @@ class FindingsFile:
             if (stored.version, stored.target) == (1, target):
                 self.findings = _completed(stored, server)
                 self._saved = msgspec.json.encode(self.findings)
+        elif self.key in inherited:
+            self.findings = msgspec.json.decode(inherited[self.key], type=Findings)
 
     def save(self) -> None:
         """Write the findings, if they have changed."""

@@ -70,7 +70,7 @@ class Bridge:
         server, stats = self._server, self._server.fronts.upstream.stats()
         return {
             "upstream sessions": len(stats.sessions),
-            "client sessions": len(server._legacy._sessions._entries),
+            "client sessions": len(server.legacy.sessions.entries),
             "queued calls": stats.queued,
             "parked calls": self.parked_calls,
             "running calls": server.fronts.work.count,

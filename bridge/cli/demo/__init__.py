@@ -22,7 +22,7 @@ from bridge.config.validate import daemon_settings
 from bridge.core.errors import ConfigError
 from bridge.core.settings import DEFAULT_LISTEN, ServerSettings
 from bridge.daemon.lifecycle import Daemon
-from bridge.daemon.signals import SIGNALS
+from bridge.daemon.service import SIGNALS
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import EventReader
 from bridge.protocol.jsonrpc import Message

@@ -369,12 +369,17 @@ class ClientSession:
     def on_upstream_closed(self, server: ServerDescription, held_state: bool) -> None:
         self._upstream_sessions -= 1
         if server.stateful and self.on_state_lost:
-            self.advance("lose")
-            self.subscription.stop()
-            self.standalone.close()
-            self.on_state_lost()
+            self.lose()
         elif server.stateful and held_state:
             self._has_unreported_loss = True
+
+    def lose(self) -> None:
+        """Make the client initialize again, since its state is gone. Its running calls may finish."""
+        assert self.on_state_lost
+        self.advance("lose")
+        self.subscription.stop()
+        self.standalone.close()
+        self.on_state_lost()
 
     def report_loss(self) -> None:
         if self._has_unreported_loss:

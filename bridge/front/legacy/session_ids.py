@@ -16,6 +16,7 @@ from bridge.core import limits
 from bridge.core.errors import ConfigError
 from bridge.core.interface import Caller
 from bridge.core.state_dir import write_file
+from bridge.core.succession import Succession
 from bridge.core.tokens import Node
 from bridge.front.context import FrontContext
 from bridge.protocol.capabilities import Profile, offer, profile_of
@@ -70,6 +71,7 @@ class SessionIdSealer:
         self._sealer = context.sealer
         self._revoked = revoked
         self._node = context.node
+        self._succession = revoked.succession
 
     def _binding(self, caller: Caller) -> bytes:
         return hashlib.sha256(canonical([self._server, caller.name])).digest()[:16]
@@ -88,8 +90,12 @@ class SessionIdSealer:
         return claims if time.time() < claims.issued + LIFETIME else None
 
     def has_ended(self, claims: SessionId) -> bool:
-        state_is_elsewhere = claims.stateful and claims.home != self._node
-        return state_is_elsewhere or self._revoked.covers(claims.nonce, claims.issued)
+        is_own = claims.home == self._node or claims.home.run in self._succession.ancestors
+        return (claims.stateful and not is_own) or self._revoked.covers(claims.nonce, claims.issued)
+
+    @property
+    def has_successor(self) -> bool:
+        return not self._succession.is_main
 
     def end(self, claims: SessionId) -> None:
         self._revoked.add(claims.nonce, claims.issued)
@@ -108,6 +114,13 @@ def _shortened(initialize_params: InitializeParams) -> InitializeParams:
     return InitializeParams(initialize_params.revision, capabilities, info)
 
 
+class Revocations(Struct):
+    """Ended client sessions, as one process hands them to another."""
+
+    floor: int = 0  # every id that was issued no later than this has ended
+    issued: dict[bytes, int] = {}  # when each of the others was issued, by its nonce
+
+
 class RevokedSessions:
     """The client sessions that have ended, whose ids must get 404 though they still verify.
 
@@ -116,11 +129,13 @@ class RevokedSessions:
     issued no later than TIME. A client that loses its id in this way just initializes again.
     """
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, succession: Succession) -> None:
+        self.succession = succession
         self._path = path
         self._issued: dict[bytes, int] = {}
         self._floor = 0
-        self._first_write = True  # the first write replaces the file, to drop the lines that have expired
+        self._is_file_stale = True  # so the next write replaces it, and drops the lines that have expired
+        self._untaken: dict[bytes, int] = {}  # those that were added while another process wrote the file
         if path is None:
             return
         try:
@@ -143,22 +158,47 @@ class RevokedSessions:
         return nonce in self._issued or issued <= self._floor
 
     def add(self, nonce: bytes, issued: int) -> None:
-        if self.covers(nonce, issued):
-            return
-        self._issued[nonce] = issued
-        compact = len(self._issued) > limits.REVOKED_CLIENT_SESSIONS
-        if compact:
-            self._floor = sorted(self._issued.values())[limits.REVOKED_CLIENT_SESSIONS // 2]
+        self.add_all(Revocations(issued={nonce: issued}))
+
+    def add_all(self, ended: Revocations) -> None:
+        new = {nonce: at for nonce, at in ended.issued.items() if not self.covers(nonce, at)}
+        floor = self._floor
+        self._issued |= new
+        self._floor = max(floor, ended.floor)
+        if len(self._issued) > limits.REVOKED_CLIENT_SESSIONS:
+            self._floor = sorted(self._issued.values())[-limits.REVOKED_CLIENT_SESSIONS // 2 - 1]
             self._issued = {nonce: at for nonce, at in self._issued.items() if at > self._floor}
+        self._is_file_stale |= self._floor != floor or not self.succession.is_main
+        if not self.succession.is_main:
+            self._untaken |= new
+        elif self._path and (new or self._floor != floor):
+            self._write(self._path, new)
+
+    def take(self, everything: bool) -> Revocations:
+        """The ended sessions that the file's writer has not been given yet, or else `everything`."""
+        taken, self._untaken = self._untaken, {}
+        return Revocations(self._floor, dict(self._issued) if everything else taken)
+
+    def put_back(self, taken: Revocations) -> None:
+        """Undo `take`, since the other process was not reached."""
+        self._untaken |= taken.issued
+
+    def save(self) -> None:
+        """Write those that ended during a handover that has failed."""
+        self._untaken = {}
+        if self._path and self._issued:
+            self._write(self._path, {})
+
+    def _write(self, path: Path, new: dict[bytes, int]) -> None:
         try:
-            if self._path and (compact or not self._path.exists() or self._first_write):
+            if self._is_file_stale or not path.exists():
                 lines = [_FILE_HEADER, f"- {self._floor}"]
                 lines += (f"{each.hex()} {at}" for each, at in self._issued.items())
-                write_file(self._path, "\n".join(lines).encode())
-                self._first_write = False
-            elif self._path:
-                with self._path.open("a") as file:
-                    file.write(f"\n{nonce.hex()} {issued}")
+                write_file(path, "\n".join(lines).encode())
+                self._is_file_stale = False
+            else:
+                with path.open("a") as file:
+                    file.writelines(f"\n{nonce.hex()} {at}" for nonce, at in new.items())
         except OSError as cause:
             structlog.get_logger().warning(
                 "could not write a state file", path=str(self._path), why=cause.strerror

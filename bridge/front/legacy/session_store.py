@@ -84,6 +84,10 @@ class ClientSessionStore:
     def find(self, claims: SessionId) -> SessionEntry | None:
         return self._entries.get(claims.nonce)
 
+    @property
+    def entries(self) -> list[SessionEntry]:
+        return list(self._entries.values())
+
     @contextmanager
     def use(self, claims: SessionId, caller: Caller, to_finish: bool = False) -> Iterator[SessionEntry]:
         """Keep a client session in memory while inside. Raises `HttpError` if it has ended.
@@ -120,24 +124,25 @@ class ClientSessionStore:
             if spare is None:
                 text = "Too many sessions are active."
                 raise HttpError(503, self._context.settings.error("busy", text, may_have_run=False))
-            self._drop(spare, "reclaimed")
+            self.drop(spare, "reclaimed")
         self._entries[claims.nonce] = entry = SessionEntry(claims, session)
         session.on_state_lost = partial(self._on_state_lost, entry)
         return entry
 
     def delete(self, entry: SessionEntry) -> None:
         self._ids.end(entry.claims)
-        self._drop(entry, None)
+        self.drop(entry, None)
 
     def _on_state_lost(self, entry: SessionEntry) -> None:
         """Revoke the id of a client session whose state is gone, so that its client learns of it.
 
         Its running calls end by themselves.
         """
-        if not (self._stopping and entry.claims.stateful):  # such an id ends with this process anyway
+        # Such an id ends with this process anyway, unless a successor goes on honouring it.
+        if not (self._stopping and entry.claims.stateful) or self._ids.has_successor:
             self._ids.end(entry.claims)
 
-    def _drop(self, entry: SessionEntry, loss: Loss | None) -> None:
+    def drop(self, entry: SessionEntry, loss: Loss | None) -> None:
         self._entries.pop(entry.claims.nonce, None)
         entry.session.dropped_for = loss
         entry.session.end()
@@ -153,7 +158,7 @@ class ClientSessionStore:
             idle_timeout = self._context.idle_timeout_of(entry.session.client)
             expires = max(entry.last_used + idle_timeout, entry.session.kept_until)
             if now > expires or not entry.worth_keeping:
-                self._drop(entry, "idle")
+                self.drop(entry, "idle")
 
     def end_idle_streams(self) -> None:
         """Close the standalone streams, except where a running call may need one for a question."""

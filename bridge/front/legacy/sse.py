@@ -21,6 +21,10 @@ class SseEndpoint:
         self._count_use = count_use
         self._channels: dict[str, ChannelSession] = {}
 
+    @property
+    def channels(self) -> list[ChannelSession]:
+        return list(self._channels.values())
+
     def sweep(self) -> None:
         for channel in self._channels.values():
             if channel.session:

@@ -32,22 +32,13 @@ class StreamableHttp:
 
     def __init__(self, context: FrontContext, ids: SessionIdSealer) -> None:
         self._context = context
-        self._sessions = ClientSessionStore(context, ids)
+        self.sessions = ClientSessionStore(context, ids)
         self._finished: Kept[EventStream] = Kept(context.memory)
-
-    def sweep(self) -> None:
-        self._sessions.sweep()
-
-    def end_idle_streams(self) -> None:
-        self._sessions.end_idle_streams()
-
-    def stop(self) -> None:
-        self._sessions.stop()
 
     async def initialize(self, exchange: Exchange, request: Request, caller: Caller) -> None:
         self._admit(request)
         try:
-            reply, token = await self._sessions.initialize(request, caller)
+            reply, token = await self.sessions.initialize(request, caller)
         except ProtocolError as cause:
             await exchange.respond(200, Response(request.id, cause.reply))
         else:
@@ -66,25 +57,31 @@ class StreamableHttp:
         version = exchange.headers.get(b"mcp-protocol-version")
         if version is not None and version.decode("latin-1") not in LEGACY:
             raise HttpError(400, f"In a session, MCP-Protocol-Version must be one of {', '.join(LEGACY)}.")
-        return self._sessions.verify(exchange.headers[SESSION_HEADER].decode("latin-1"), caller)
+        return self.sessions.verify(exchange.headers[SESSION_HEADER].decode("latin-1"), caller)
 
     def require_live(self, claims: SessionId, caller: Caller) -> None:
         """Raise `HttpError` if the client session has ended."""
-        with self._sessions.use(claims, caller):
+        with self.sessions.use(claims, caller):
             pass
 
     def is_running_here(self, exchange: Exchange, claims: SessionId, body: Body | None) -> bool:
         """Whether a request cancels a call, or resumes a stream, that is in this process."""
-        if (entry := self._sessions.find(claims)) is None:
+        if (entry := self.sessions.find(claims)) is None:
             return False
         session = entry.session
         if isinstance(body, Notification) and session.is_running(value_of(body.params.get("requestId"))):
             return True
         return (resumed := _resumed(exchange)) is not None and resumed[1] in entry.streams
 
+    def has_stream(self, exchange: Exchange, claims: SessionId) -> bool:
+        """Whether a GET resumes a stream that is in this process, be it finished or not."""
+        resumed = _resumed(exchange)
+        is_kept = resumed and self._finished.get((claims.nonce, resumed[1]))
+        return bool(is_kept) or self.is_running_here(exchange, claims, None)
+
     async def delete(self, exchange: Exchange, claims: SessionId, caller: Caller) -> None:
-        with self._sessions.use(claims, caller) as entry:
-            self._sessions.delete(entry)
+        with self.sessions.use(claims, caller) as entry:
+            self.sessions.delete(entry)
         await exchange.finish(200)
 
     async def post(
@@ -98,7 +95,7 @@ class StreamableHttp:
     ) -> None:
         """Give a POST's messages to its client session, and respond with JSON or an event stream."""
         to_finish = isinstance(body, Response | Notification)
-        with self._sessions.use(claims, caller, to_finish) as entry:
+        with self.sessions.use(claims, caller, to_finish) as entry:
             owed = len(refusals) + sum(isinstance(message, Request) for message in messages)
             if starts_calls(messages):
                 self._admit(body)
@@ -148,7 +145,7 @@ class StreamableHttp:
 
     async def get(self, exchange: Exchange, claims: SessionId, caller: Caller) -> None:
         """Resume the stream that `Last-Event-ID` names, or else deliver the standalone stream."""
-        with self._sessions.use(claims, caller) as entry:
+        with self.sessions.use(claims, caller) as entry:
             if not exchange.accepts_stream:
                 raise HttpError(406, "A GET needs Accept: text/event-stream.")
             session = entry.session

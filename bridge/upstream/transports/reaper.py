@@ -18,6 +18,10 @@ class Reaper:
         self._groups: set[int] = set()
         self._shell: subprocess.Popen[bytes] | None = None
 
+    @property
+    def groups(self) -> list[int]:
+        return list(self._groups)
+
     def watch(self, group: int) -> None:
         self._groups.add(group)
         self._update()

@@ -29,6 +29,7 @@ def _become_the_command(args, env, stdout, stderr):
             os.dup2(opened, number)
             os.close(opened)
     sys.argv = ["mcp-bridge", *args]
+    sys.orig_argv = [sys.executable, "-m", "bridge", *args]  # which an upgrade runs
     sys.exit(run())
 
 

@@ -1,0 +1,56 @@
+"""Giving a command to a running bridge, through its control socket."""
+
+import argparse
+import json
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from bridge.cli import terminal
+from bridge.core.json_lines import Disconnected
+from bridge.daemon.control import SHIPPED_PATH, Command, CommandVerdict, send_command
+
+_TIMEOUT = 180  # seconds, which is enough for an upgrade that must wait for another to fail
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    text = f"the bridge's control_socket, or `control` in its state_dir ({SHIPPED_PATH})"
+    parser.add_argument("--control-socket", default=SHIPPED_PATH, metavar="PATH", help=text)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(name: str, arguments: argparse.Namespace, summary: Callable[[CommandVerdict], str]) -> int:
+    """Give a command, print what became of it, and return the exit status."""
+    verdict = trio.run(_ask, arguments.control_socket, Command(name))
+    if isinstance(verdict, str):
+        printed, complaint = {"ok": False, "why": verdict}, verdict
+    else:
+        printed, complaint = msgspec.to_builtins(verdict), f"the {name} was refused: {verdict.why}"
+    if arguments.json:
+        print(json.dumps(printed, indent=2))
+    if isinstance(verdict, str) or not verdict.ok:
+        terminal.progress(terminal.plain(f"mcp-bridge: {complaint}"))
+        return 1
+    if not arguments.json:
+        print(terminal.plain(summary(verdict)), flush=True)
+    if verdict.need_restart:
+        keys = ", ".join(verdict.need_restart)
+        terminal.progress(terminal.plain(f"mcp-bridge: these keys take effect only at a restart: {keys}"))
+    return 0
+
+
+async def _ask(path: str, command: Command) -> CommandVerdict | str:
+    """The bridge's verdict, or else why there is none."""
+    try:
+        with trio.fail_after(_TIMEOUT):
+            return await send_command(command, await trio.open_unix_socket(path))
+    except PermissionError:
+        return f"{path} is open only to the bridge's own user, and to root."
+    except OSError as cause:
+        advice = "Is the bridge running, and is that its control socket? Name another with --control-socket."
+        return f"cannot reach {path}: {cause.strerror or cause}. {advice}"
+    except Disconnected:
+        return f"{path} closed without a verdict. See the bridge's log."
+    except trio.TooSlowError:
+        return f"{path} gave no verdict within {_TIMEOUT} s. See the bridge's log."

@@ -1,0 +1,52 @@
+"""Moves usage, ended client sessions and metrics from one process to another.
+
+Each count is in one process at a time. A predecessor gives up what it has counted, and takes it back if the
+main process did not acknowledge it. The main process adds it to its own, and alone writes the files.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bridge.routing.registry import Registry
+from bridge.telemetry.carried_metrics import CarriedMetrics, Series
+from bridge.upgrade.formats import Counts
+
+
+class Ledger:
+    """Gives up this process's counts, and adds those of others."""
+
+    def __init__(self, servers: Registry, metrics: CarriedMetrics) -> None:
+        self._servers = servers.named
+        self._metrics = metrics
+        self._given: dict[Series, float] | None = None  # the metrics as they were when last given up
+
+    @contextmanager
+    def giving(self) -> Iterator[Counts]:
+        """Give up the counts since the last time. If the block raises, they are this process's again."""
+        servers, given, now = dict(self._servers), self._given or {}, self._metrics.counts()
+        counts = Counts(
+            {name: server.usage_store.take() for name, server in servers.items()},
+            {name: server.revoked.take(everything=self._given is None) for name, server in servers.items()},
+            [
+                (series, value - given.get(series, 0))
+                for series, value in now.items()
+                if value > given.get(series, -1)
+            ],
+        )
+        try:
+            yield counts
+        except BaseException:
+            for name, server in servers.items():
+                server.usage_store.add(counts.usage[name])
+                server.revoked.put_back(counts.ended[name])
+            raise
+        self._given = given | now
+
+    def add(self, counts: Counts, replaces_files: bool = False) -> None:
+        """With `replaces_files`, the counts are a whole process's, and include what its files held."""
+        self._metrics.add(counts.metrics)
+        for name, server in self._servers.items():
+            if usage := counts.usage.get(name):
+                (server.usage_store.replace if replaces_files else server.usage_store.add)(usage)
+            if ended := counts.ended.get(name):
+                server.revoked.add_all(ended)
