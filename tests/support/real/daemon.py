@@ -51,18 +51,17 @@ def alive(pid):
 class Daemon:
     """`mcp-bridge serve ARGS` on a free loopback port; `url` is its MCP endpoint."""
 
-    def __init__(self, log_path, *args, env=None, listen="127.0.0.1:0", fork=False, **popen):
+    def __init__(self, log_path, *args, env=None, listen="127.0.0.1:0", fork=False, command=COMMAND, **popen):
         self._log_path = log_path
         args = ["serve", *(["--listen", listen] if listen else []), *map(str, args)]
-        fork = fork and can_fork(env) and not popen
+        fork = fork and can_fork(env) and not popen and command is COMMAND
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {})
         with log_path.open("wb") as log:
             if fork:
                 self.process = Forked(args, env, os.devnull, str(log_path))
             else:
-                self.process = subprocess.Popen(
-                    [*COMMAND, *args], stdin=subprocess.DEVNULL, stderr=log, env=env, **popen
-                )
+                popen = {"stdin": subprocess.DEVNULL} | popen
+                self.process = subprocess.Popen([*command, *args], stderr=log, env=env, **popen)
         wait_for(lambda: self.events("serving") or self.process.poll() is not None, "the start-up line")
         assert self.process.poll() is None, self.log
         self.url = self.events("serving")[0]["url"]
