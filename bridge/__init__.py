@@ -25,4 +25,4 @@ token        Sealed state that a client carries: a `requestState`, or the id of 
 middleware   A function that wraps an upstream and returns one.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -78,10 +78,14 @@ class PredecessorStatus(Struct):
     tasks: int
 
     def summary(self, now: float) -> str:
-        held = (
-            ", ".join(f"{getattr(self, key)} {key}" for key in _COUNTS if getattr(self, key))
-            or "no call or session"
-        )
+        counts = {
+            "session": self.sessions,
+            "running call": self.running,
+            "queued call": self.queued,
+            "parked call": self.parked,
+            "task": self.tasks,
+        }
+        held = ", ".join(humanize.plural(n, noun) for noun, n in counts.items() if n) or "no call or session"
         left = humanize.duration(max(self.until - now, 0))
         return f"A predecessor (pid {self.pid}, {self.version}) still has {held}. It may stay for {left}."
 

@@ -10,6 +10,7 @@ import trio
 from bridge.cli import terminal
 from bridge.core.json_lines import Disconnected
 from bridge.daemon.control import SHIPPED_PATH, Command, CommandVerdict, send_command
+from bridge.telemetry import logs
 
 _TIMEOUT = 180  # seconds, which is enough for an upgrade that must wait for another to fail
 
@@ -33,10 +34,12 @@ def run(name: str, arguments: argparse.Namespace, summary: Callable[[CommandVerd
         terminal.progress(terminal.plain(f"mcp-bridge: {complaint}"))
         return 1
     if not arguments.json:
-        print(terminal.plain(summary(verdict)), flush=True)
+        # As a unit's ExecReload, an unmarked line would be logged as an error.
+        print(logs.with_priority(terminal.plain(summary(verdict)), "info", 1), flush=True)
     if verdict.need_restart:
         keys = ", ".join(verdict.need_restart)
-        terminal.progress(terminal.plain(f"mcp-bridge: these keys take effect only at a restart: {keys}"))
+        warning = terminal.plain(f"mcp-bridge: these keys take effect only at a restart: {keys}")
+        terminal.progress(logs.with_priority(warning, "warning", 2))
     return 0
 
 

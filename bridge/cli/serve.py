@@ -11,6 +11,7 @@ stops at once.
 """
 
 import argparse
+import signal
 from functools import partial
 
 import trio
@@ -103,5 +104,9 @@ def _daemon(arguments: argparse.Namespace, settings: Settings, takeover: Takeove
 
 
 async def _serve(service: Service) -> None:
-    with trio.open_signal_receiver(*{*SIGNALS, *COMMAND_SIGNALS}) as signals:
+    numbers = {*SIGNALS, *COMMAND_SIGNALS}
+    for number in numbers:
+        # The receiver puts this back at its end, so that a signal cannot spoil an exit that has begun.
+        signal.signal(number, signal.SIG_IGN)
+    with trio.open_signal_receiver(*numbers) as signals:
         await service.run(signals, on_ready=process.collect_less_often)

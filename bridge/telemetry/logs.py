@@ -35,6 +35,11 @@ def _is_journal(descriptor: int) -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
 
 
+def with_priority(line: str, level: str, descriptor: int) -> str:
+    """Mark a line that is not a log event with its level, if it is bound for the journal."""
+    return f"<{_PRIORITIES[level]}>{line}" if _is_journal(descriptor) else line
+
+
 def configure(level: str = "info") -> None:
     STDERR.attach()
     processors: list[Processor] = [structlog.processors.add_log_level]
