@@ -1,6 +1,8 @@
 import functools
 import inspect
 import itertools
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -10,6 +12,7 @@ from tests.support.puppet.sockets import HttpPuppet
 from tests.support.real.daemon import Daemon
 from tests.support.real.fleet import Fleet
 from tests.support.real.issuer import Issuer
+from tests.support.real.upgrades import Operator
 from tests.support.rig import Rig
 from tests.support.site import Site
 from tests.support.waiting import time_limit
@@ -100,6 +103,13 @@ def site(serve, http_puppet, tmp_path):
     (directory := tmp_path / "site").mkdir()
     yield (site := Site(serve, directory, http_puppet))
     site.close()
+
+
+@pytest.fixture
+def operator(site):
+    with tempfile.TemporaryDirectory() as directory:  # a socket's path must be short
+        yield (operator := Operator(Path(directory)))
+        operator.close()
 
 
 @pytest.fixture

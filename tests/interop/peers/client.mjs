@@ -121,6 +121,7 @@ async function play(user) {
     "resources/read": (params) => client.readResource(params),
     listen: ({ uri }) => sdk.listen(client, uri).then(() => ({})),
     hear: ({ about }) => until(() => about.every((each) => changes.has(each))).then(() => ({ heard: [...changes] })),
+    wait: ({ marker }) => until(() => existsSync(marker)).then(() => ({ found: true })),
     async task(params) {
       const statuses = [];
       const { result, error } = await sdk.runTask(client, params, (status) => statuses.push(status), asked);

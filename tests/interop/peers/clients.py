@@ -12,6 +12,7 @@ Besides requests, a user's calls can be these steps:
 - `listen` for changes to the list of tools and to the resource `uri`;
 - `hear` until there was a change to everything in `about`, which holds URIs or "tools";
 - `cancel` a call of a tool `after` so many progress reports, and stay until the file `marker` exists;
+- `wait` until the file `marker` exists, which holds up everyone's answers;
 - `task`, in TypeScript only: call a tool by the SDK's own API for tasks, which must make one. It gives the
   `statuses` that the client saw, and the `result` or `error`. A modern user declares the extension only
   if it has such a step;
@@ -146,6 +147,9 @@ async def _play(target, user, report, asked):
             await eventually(lambda: len(report["progress"].get(name, [])) >= after)
         return {"cancelled": await eventually(Path(marker).exists)}
 
+    async def wait(marker):
+        return {"found": await eventually(Path(marker).exists)}
+
     changes = set()
     client = Client(
         transport(target),
@@ -166,6 +170,7 @@ async def _play(target, user, report, asked):
         "listen": listen,
         "hear": hear,
         "cancel": cancel,
+        "wait": wait,
     }
     async with client, AsyncExitStack() as stack:
         for step, params in user.calls:

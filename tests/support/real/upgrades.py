@@ -1,13 +1,10 @@
-"""Tests of a bridge that hands over to a successor, with real processes."""
+"""Upgrades real bridges through their control sockets, and can sabotage their successors."""
 
 import json
 import os
 import signal
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 
-import pytest
 import trio
 
 from tests.support.real.daemon import alive, run, wait_for
@@ -72,10 +69,3 @@ class Operator:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGINT)
             wait_for(lambda pid=pid: not alive(pid), "a bridge to stop")
-
-
-@pytest.fixture
-def operator(site):
-    with tempfile.TemporaryDirectory() as directory:  # a socket's path must be short
-        yield (operator := Operator(Path(directory)))
-        operator.close()
