@@ -50,6 +50,26 @@ def test_the_template_is_confined_as_the_plain_service_is():
     assert plain[plain.index("LoadCredential") :] == template[template.index("LoadCredential") :]
 
 
+@pytest.mark.parametrize("name", ["mcp-bridge.service", "mcp-bridge@.service"])
+def test_the_reload_command_loads_no_code_from_the_servers_home(name, tmp_path):
+    """It runs as root, with a home and working directory that the servers can write to."""
+    unit = (UNITS / name).read_text()
+    [command] = re.findall(r"^ExecReload=\+(.*)", unit, re.MULTILINE)
+    [directory] = re.findall(r"^RuntimeDirectory=(.*)", unit, re.MULTILINE)
+    (tmp_path / "bridge.py").write_text("open('loaded', 'w')")
+    done = subprocess.run(
+        command.replace("/opt/mcp-bridge", sys.prefix).replace("%t", "run").split(),
+        cwd=tmp_path,
+        env={"HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert not (tmp_path / "loaded").exists()
+    assert done.returncode == 1
+    assert f"run/{directory}/control" in done.stderr
+
+
 def test_the_sample_configuration_is_valid_with_and_without_its_comments(tmp_path):
     for name in "alice", "tickets":
         (tmp_path / f"secrets_{name}").write_text(name)
