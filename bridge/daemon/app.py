@@ -23,7 +23,7 @@ from bridge.fleet.router import Router, Serve
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
 from bridge.http.exchange import RETRY_SOON, Exchange, HttpError, Receive, Scope, Send
 from bridge.routing.server import Server
-from bridge.upgrade.router import UpgradeRouter, local_hop_of
+from bridge.upgrade.router import UpgradeRouter, local_hop_of, redirect_to_main
 
 
 class Application:
@@ -56,6 +56,7 @@ class Application:
         header = exchange.headers.get(forwarded_header.HEADER)
         if header is not None:  # the forwarder looks for this, to know that it has reached a bridge
             exchange.extra_headers.append((forwarded_header.HEADER, b"1"))
+        admission = None
         try:
             # Health checks come with any Host. Neither they nor the metadata reveal anything worth guarding.
             if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
@@ -64,14 +65,18 @@ class Application:
                 await exchange.finish(204)
             elif server := self._daemon.server_at(path):
                 admit = self._admit if header is None else partial(self._admit_forwarded, header)
-                await self._serve(exchange, server, await admit(exchange, server), send)
+                admission = await admit(exchange, server)
+                await self._serve(exchange, server, admission, send)
             else:
                 raise self._not_found()
         except HttpError as error:
-            await self._refuse(exchange, error)
+            if self._upgrades.retirement and not admission:  # the main process's configuration may let it in
+                await redirect_to_main(exchange)
+            else:
+                await self._refuse(exchange, error)
 
     async def linked(self, from_successor: bool, scope: Scope, receive: Receive, send: Send) -> None:
-        """Serve a request that another process of this bridge has forwarded, having checked Host and Origin.
+        """Serve a request that another process of this bridge has forwarded.
 
         The main process decides who may come in. So a predecessor takes its word, and it takes no
         predecessor's.
@@ -90,6 +95,9 @@ class Application:
                 header = server.fronts.settings.forward_auth and exchange.headers.get(b"authorization")
                 admission = Admission(Caller(hop.caller, header.decode("latin-1") if header else None))
             else:
+                if not hop.forwarded:
+                    self._daemon.policy.guard.check(exchange)
+                    del exchange.extra_headers[1:]  # the predecessor adds those for CORS
                 admission = await self._admit(exchange, server)
             await self._serve(exchange, server, admission, send)
         except HttpError as error:

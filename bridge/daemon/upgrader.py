@@ -11,7 +11,7 @@ import trio
 
 from bridge import __version__
 from bridge.core import limits
-from bridge.core.settings import Settings
+from bridge.core.settings import Settings, Share
 from bridge.daemon.app import Application
 from bridge.daemon.context import DaemonContext
 from bridge.fleet.router import Router
@@ -29,6 +29,7 @@ from bridge.upgrade.formats import (
     HandoverOffer,
     Notice,
     PredecessorRecord,
+    ServerNotice,
 )
 from bridge.upgrade.ledger import Ledger
 from bridge.upgrade.link import Handler, ProcessLink, Topic
@@ -56,8 +57,7 @@ class Upgrader:
         self._fleet = fleet
         self._acceptor = acceptor
         self._nursery = nursery
-        # The links' connections are kept apart, since they go on being used when those of clients are
-        # closing.
+        # The links' connections are kept apart, since they stay in use while those of clients are closing.
         self.link_acceptor = Acceptor(lambda: context.policy.max_connections, process.memory)
         self._ledger = Ledger(context.servers, context.metrics.carried)
         self.predecessors = Predecessors(
@@ -68,6 +68,7 @@ class Upgrader:
         self.router = UpgradeRouter(process.succession, self.predecessors)
         self.application = Application(context, fleet, self.router)
         self._handed_links: list[ProcessLink] = []
+        self._main_listeners: list[Listener] = []  # once they have been handed over
         nursery.start_soon(self.link_acceptor.timers.run)
 
     @property
@@ -79,13 +80,15 @@ class Upgrader:
         return lambda stream: self.link_acceptor.serve_connection(stream, app)
 
     def _notice(self) -> Notice:
-        servers = self._context.servers
-        identities = {
-            name: [] if servers.is_leaving(name) else [side.identity for side in server.rollout.sides]
-            for name, server in servers.named.items()
-        }
-        singles = [name for name, server in servers.named.items() if server.rollout.has_single]
-        return Notice(self._process.sealer.keys, self._context.settings.upgrade_timeout, identities, singles)
+        def notice_of(server: Server) -> ServerNotice:
+            if self._context.servers.is_leaving(server.name):
+                return ServerNotice([])
+            rollout, share = server.rollout, server.rollout.share or Share()
+            identities = [side.identity for side in rollout.sides]
+            return ServerNotice(identities, rollout.has_single, share.percent, share.callers)
+
+        servers = {name: notice_of(server) for name, server in self._context.servers.named.items()}
+        return Notice(self._process.sealer.keys, self._context.settings.upgrade_timeout, servers)
 
     # As the successor
 
@@ -192,6 +195,7 @@ class Upgrader:
         succession.become("predecessor")
         # These stay open, since a request that this process is forwarding over one may have to probe it.
         self._handed_links = self.predecessors.hand_over()
+        self._main_listeners = listeners.main
         self._acceptor.closing = True
         self._acceptor.close_listeners()
         self._acceptor.drop_unused(listeners.admin, even_if_recent=True)
@@ -217,8 +221,11 @@ class Upgrader:
         return self.application.has_requests
 
     @property
-    def has_client_connections(self) -> bool:
-        return self._acceptor.has_connections
+    def quiet_for(self) -> float | None:
+        return self._acceptor.quiet_for
+
+    def drop_idle_connections(self) -> None:
+        self._acceptor.drop_unused(self._main_listeners, even_if_recent=True)
 
     def activity(self) -> Activity:
         """What is in flight in this process, and in the predecessors that it looks after."""

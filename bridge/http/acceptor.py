@@ -31,8 +31,9 @@ class Acceptor:
         self._paused: dict[Listener, trio.Event] = {}  # each event is set when the pause is over
 
     @property
-    def has_connections(self) -> bool:
-        return bool(self._connections)
+    def quiet_for(self) -> float | None:
+        """Seconds since any open connection was used; None if there is none."""
+        return min((each.quiet_for for each in self._connections), default=None)
 
     async def serve(self, listener: Listener, app: App, tls: Tls) -> None:
         """Serve a listener's connections with `app`, until it is closed and they have ended."""

@@ -207,13 +207,17 @@ class HttpConnection:
         return bool(self._requests)
 
     @property
+    def quiet_for(self) -> float:
+        return 0 if self._requests else trio.current_time() - self._active_at
+
+    @property
     def in_use(self) -> bool:
         """Whether a request is being served, or may well be on its way."""
-        return bool(self._requests) or trio.current_time() < self._active_at + REUSE_WITHIN * 2
+        return self.quiet_for < REUSE_WITHIN * 2
 
     @property
     def is_idle(self) -> bool:
-        return not self._requests and trio.current_time() > self._active_at + 1
+        return self.quiet_for > 1
 
     def drop(self) -> None:
         self._life.cancel()

@@ -1,5 +1,7 @@
 """Tells a client that the upstream session which ran its last call has ended, and taken its state with it."""
 
+import hashlib
+
 from msgspec import structs
 
 from bridge.core import limits
@@ -18,10 +20,26 @@ from bridge.core.interface import (
 )
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.questions import is_input_required
-from bridge.protocol.raw_json import fields, member, with_meta
+from bridge.protocol.raw_json import encode, fields, member, with_meta
 from bridge.protocol.revisions import is_logged
 
 _META_KEY = "mcp-bridge/stateLost"
+
+
+class LatestStates(BoundedDict[bytes, HeldState]):
+    """Where each client's latest call may have left state, by a digest that is the same in every process."""
+
+    def __init__(self) -> None:
+        super().__init__(limits.LIVE_CLIENT_SESSIONS)
+
+    @property
+    def losses(self) -> dict[bytes, Loss]:
+        """Those that their clients have not been told of."""
+        return {key: state.loss for key, state in self.items() if state.loss}
+
+    def add_losses(self, losses: dict[bytes, Loss]) -> None:
+        for key, loss in losses.items():
+            self[key] = HeldState(loss)
 
 
 class LossNotices(Wrapper):
@@ -31,9 +49,9 @@ class LossNotices(Wrapper):
     keep its state is stopped before it gets here, by a 404 or an error.
     """
 
-    def __init__(self, inner: Upstream) -> None:
+    def __init__(self, inner: Upstream, latest: LatestStates) -> None:
         super().__init__(inner)
-        self._latest: BoundedDict[int, HeldState] = BoundedDict(limits.LIVE_CLIENT_SESSIONS)  # by client
+        self._latest = latest
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         try:
@@ -54,11 +72,13 @@ class LossNotices(Wrapper):
         return outcome
 
 
-def _key(client: Client) -> int:
+def _key(client: Client) -> bytes:
     """Tells clients apart. A modern one has no id, so this goes by what it says of itself."""
     if client.client_session:
-        return hash(client.client_session.nonce)
-    return hash((client.caller, client.profile, bytes(client.info or b"")))
+        return client.client_session.nonce
+    profile = client.profile
+    traits = sorted(profile.abilities), profile.extensions, profile.roots, profile.tasks
+    return hashlib.sha256(encode([client.caller, traits, bytes(client.info or b"")])).digest()[:16]
 
 
 def _with_notice(call: Call, peer: CallPeer, outcome: Outcome, loss: Loss) -> Outcome:

@@ -17,7 +17,7 @@ from bridge.front.modern.handler import ModernFront
 from bridge.routing.activity import Activity
 from bridge.routing.caller_share import CallerShare
 from bridge.routing.dispatch import Dispatcher
-from bridge.routing.loss_notices import LossNotices
+from bridge.routing.loss_notices import LatestStates, LossNotices
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.rollout import Rollout
 from bridge.telemetry.metrics import ServerSnapshot
@@ -50,13 +50,15 @@ class Server:
         )
         usage_file = server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
         self.usage_store = UsageStore(usage_file, process.succession)
+        self.latest_states = LatestStates()
         self.waiting_calls = telemetry.waiting_calls[settings.name]
         self._life = trio.CancelScope()
 
     def middleware(self) -> list[Middleware]:
         """What every call passes through between its front and the rollout, outermost first."""
         recorder = partial(Recorder, server=self.name, telemetry=self._telemetry, usage=self.usage_store)
-        return [recorder, partial(CallerShare, server=self.name, memory=self._process.memory), LossNotices]
+        share = partial(CallerShare, server=self.name, memory=self._process.memory)
+        return [recorder, share, partial(LossNotices, latest=self.latest_states)]
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until cancelled, or until a little after `stop`."""

@@ -20,5 +20,5 @@ hold.py          keeps that, and lets go of the rest
 retirement.py    a predecessor's life, from the handover to its exit
 predecessors.py  the main process's view of its predecessors
 router.py        decides which process serves a request
-ledger.py        moves counts and ended sessions between processes, so that none is lost or doubled
+ledger.py        moves counts and notes about clients between processes, so that none is lost or doubled
 """

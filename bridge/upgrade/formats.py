@@ -17,10 +17,12 @@ After that, over their link, the predecessor sends an `Update` every second, and
 
 from typing import Literal
 
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 
 from bridge.admin.status import ServerStatus
+from bridge.core.interface import Loss
 from bridge.front.legacy.session_ids import Revocations
+from bridge.front.legacy.session_store import ClientSettings
 from bridge.routing.activity import Activity
 from bridge.telemetry.carried_metrics import Samples
 from bridge.telemetry.usage import Usage
@@ -75,11 +77,13 @@ class Progress(Struct):
 
 
 class Counts(Struct):
-    """What a process has counted since it last passed its counts on. Usage and sessions are by server."""
+    """What a process has counted or noted since it last passed that on. All but metrics are by server."""
 
     usage: dict[str, Usage]
     ended: dict[str, Revocations]
     metrics: Samples
+    losses: dict[str, dict[bytes, Loss]]  # of state, which clients are yet to be told of
+    settings: dict[str, dict[bytes, ClientSettings]]  # of the client sessions that it has let go of
 
 
 class Snapshot(Struct):
@@ -118,13 +122,21 @@ class Update(Struct):
     counts: Counts
 
 
+class ServerNotice(Struct):
+    """How the main process runs one server."""
+
+    identities: list[bytes]  # of the current side and of any next one; none while the server is being removed
+    is_single: bool = False
+    percent: float = 0  # with `callers`, the next side's share
+    callers: tuple[str, ...] = ()
+
+
 class Notice(Struct):
     """What a predecessor needs of the main process's configuration. It also acknowledges an update."""
 
     secrets: list[bytes]
     upgrade_timeout: float
-    identities: dict[str, list[bytes]] = field(default_factory=dict)  # of the sides of each server
-    singles: list[str] = []  # the servers that must not run twice
+    servers: dict[str, ServerNotice]
 
 
 class LocalHop(Struct):

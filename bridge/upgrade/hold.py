@@ -8,7 +8,7 @@ whatever is idle and has no state. When nothing is left, it stops the server. On
 have ended does it say that it has no sessions, which is what a `single` server's next process waits for.
 
 A hold can also *give up*, as at `upgrade_timeout`. Then it takes no new call, whatever state that would need.
-Calls that wait for their clients get the time that is given, and running ones `drain_timeout` more.
+Calls that wait for their clients get some time, and running ones some more.
 """
 
 import math
@@ -18,9 +18,13 @@ import trio
 from msgspec import structs
 
 from bridge.core.interface import Loss
+from bridge.core.settings import RolloutSettings
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
+from bridge.protocol.jsonrpc import Notification
+from bridge.routing.generation import Generation
 from bridge.routing.rollout import SINGLE_HANDOVER
 from bridge.routing.server import Server
+from bridge.upgrade.formats import ServerNotice
 from bridge.upgrade.holdings import Holdings
 from bridge.upgrade.survey import EVERYTHING, Survey
 
@@ -38,47 +42,60 @@ class Hold:
         self._has_given_up = False
         self._loss: Loss = "retired"
         self._why = "The bridge was upgraded."
-        self._patience = trio.CancelScope()
+        # The deadlines for calls that wait for their clients, and for those that run
+        self._waits_until = self._runs_until = math.inf
         self.holdings = Survey(server, keeps_state=True).holdings(EVERYTHING)
 
     def admits(self, request: ClassifiedRequest) -> bool:
         session, server = request.session, self.server
         if session and request.kind is RequestKind.SESSION_RESUME:
             return server.legacy.has_stream(request.exchange, session)
+        is_finishing = (
+            session and session.nonce in self.holdings.finishing and not self.holdings.has_caller(request)
+        )
+        if session and is_finishing and _is_for_whichever_has_calls(request):
+            if request.kind is RequestKind.SESSION_DELETE and (entry := server.legacy.sessions.find(session)):
+                server.legacy.sessions.drop(entry, None)
+            return False
         return self.holdings.covers(request, server.fronts.node.run)
 
-    def give_up(self, loss: Loss, why: str, seconds: float) -> None:
-        """Take no new call, and in `seconds` stop waiting for clients."""
-        self._patience.deadline = min(self._patience.deadline, trio.current_time() + seconds)
+    def give_up(self, loss: Loss, why: str, waiting: float, running: float) -> None:
+        """Take no new call. Wait for clients for `waiting` seconds, and for the server `running` more."""
+        self._waits_until = min(self._waits_until, trio.current_time() + waiting)
+        self._runs_until = min(self._runs_until, trio.current_time() + waiting + running)
         if not self._has_given_up and not self._is_stopping:
             self._has_given_up, self._loss, self._why = True, loss, why
             self.server.fronts.draining = why
-            for entry in self.server.legacy.sessions.entries:
+            store = self.server.legacy.sessions
+            for entry in store.entries:
                 if entry.claims.stateful and entry.session.has_upstream:
                     entry.session.lose()
+                elif settings := entry.settings:
+                    store.moving[entry.claims.nonce] = settings
             self._review()
 
-    async def follow(self, identities: list[bytes] | None, is_single: bool) -> None:
-        """Do as a reload would, given the identities that the server's sides now have in the main process."""
+    async def follow(self, notice: ServerNotice | None) -> None:
+        """Come as near to what a reload would do as is possible without starting a generation."""
         rollout = self.server.rollout
-        kept = [side for side in rollout.sides if side.identity in (identities or ())]
-        if identities is None:  # no request can reach its calls any more
-            self.give_up("reload", "The server has been removed from the bridge.", 0)
-        elif not kept:
-            self.give_up("reload", "The server was replaced.", SINGLE_HANDOVER if is_single else math.inf)
-        elif kept != rollout.sides and not self._is_stopping:
-            await rollout.apply(structs.replace(kept[0].settings, next=None))
+        call_timeout = max(side.settings.call_timeout for side in rollout.sides)
+        if notice is None:  # no request can reach its calls any more
+            self.give_up("reload", "The server has been removed from the bridge.", 0, call_timeout)
+        elif not (sides := _sides_to_keep(rollout.sides, notice)):
+            waiting = SINGLE_HANDOVER if notice.is_single else math.inf
+            self.give_up("reload", "The server was replaced.", waiting, call_timeout)
+        elif not self._is_stopping:
+            share = None
+            if len(sides) == 2:
+                following = structs.replace(sides[1].settings, next=None)
+                share = RolloutSettings(percent=notice.percent, callers=notice.callers, server=following)
+            if (sides, share) != (rollout.sides, rollout.share):
+                await rollout.apply(structs.replace(sides[0].settings, next=share))
 
-    async def run(self, drain_timeout: float) -> None:
+    async def run(self) -> None:
         for side in self.server.rollout.sides:
             side.monitor.stop()
-        with self._patience:
-            while self._review():  # noqa: ASYNC110 (it watches too many things to be woken by each)
-                await trio.sleep(TICK)
-        if self._patience.cancelled_caught:
-            with trio.move_on_after(drain_timeout):
-                while self._review() and self.server.activity().is_running:  # noqa: ASYNC110
-                    await trio.sleep(TICK)
+        while self._review() and self._has_time:  # noqa: ASYNC110 (too many things could wake it)
+            await trio.sleep(TICK)
         self._publish(Holdings(self.holdings.has_sessions, self.holdings.is_single))
         if not self._is_stopping:
             for generation in self.server.rollout.generations:
@@ -89,6 +106,11 @@ class Hold:
             await generation.stopped.wait()
         self.has_ended = True
         self._publish(Holdings())
+
+    @property
+    def _has_time(self) -> bool:
+        now = trio.current_time()
+        return now < self._waits_until or (now < self._runs_until and self.server.activity().is_running)
 
     @property
     def _is_stopping(self) -> bool:
@@ -117,3 +139,29 @@ class Hold:
             if not session.subscriptions.in_use:  # subscribers' streams end first, or they would open another
                 session.close(self._why, self._loss)
         return survey.is_needed
+
+
+def _is_for_whichever_has_calls(request: ClassifiedRequest) -> bool:
+    """Whether a request must go on to the other processes in which its client session may have calls.
+
+    That is a cancel of a call that is not here, and a DELETE, which in the end the main process answers.
+    """
+    is_cancel = isinstance(request.body, Notification) and request.body.method == "notifications/cancelled"
+    return request.kind is RequestKind.SESSION_DELETE or (is_cancel and not request.affinity.owner)
+
+
+def _sides_to_keep(own: list[Generation], notice: ServerNotice) -> list[Generation]:
+    """A predecessor's generations that the main process has too, the current one first.
+
+    A next side is not kept without its current one, or it would get every call, unless it is meant to.
+    """
+    spare = list(own)
+
+    def take(identity: bytes) -> Generation | None:
+        if found := next((each for each in spare if each.identity == identity), None):
+            spare.remove(found)
+        return found
+
+    sides = list(map(take, notice.identities))
+    leading = sides[-1:] if notice.percent == 100 else sides[:1]
+    return [each for each in sides if each] if all(leading) else []

@@ -41,5 +41,8 @@ class Holdings(Struct, frozen=True):
                 return True
             if session.stateful:
                 return False  # it shares no upstream session
+        return self.has_caller(request)
+
+    def has_caller(self, request: ClassifiedRequest) -> bool:
         callers = self.modern_callers if request.is_modern else self.legacy_callers
         return callers == "all" or request.caller.name in callers

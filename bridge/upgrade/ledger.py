@@ -1,4 +1,4 @@
-"""Moves usage, ended client sessions and metrics from one process to another.
+"""Moves counts, and notes about clients, from one process to another.
 
 Each count is in one process at a time. A predecessor gives up what it has counted, and takes it back if the
 main process did not acknowledge it. The main process adds it to its own, and alone writes the files.
@@ -6,10 +6,16 @@ main process did not acknowledge it. The main process adds it to its own, and al
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+from bridge.core.interface import Loss
+from bridge.front.legacy.session_store import ClientSettings
 from bridge.routing.registry import Registry
 from bridge.telemetry.carried_metrics import CarriedMetrics, Series
 from bridge.upgrade.formats import Counts
+
+T = TypeVar("T")
+Notes = dict[str, dict[bytes, T]]  # by server, and then by client
 
 
 class Ledger:
@@ -19,11 +25,15 @@ class Ledger:
         self._servers = servers.named
         self._metrics = metrics
         self._given: dict[Series, float] | None = None  # the metrics as they were when last given up
+        self._losses: Notes[Loss] = {}  # these two likewise
+        self._settings: Notes[ClientSettings] = {}
 
     @contextmanager
     def giving(self) -> Iterator[Counts]:
         """Give up the counts since the last time. If the block raises, they are this process's again."""
         servers, given, now = dict(self._servers), self._given or {}, self._metrics.counts()
+        losses = {name: server.latest_states.losses for name, server in servers.items()}
+        settings = {name: dict(server.legacy.sessions.moving) for name, server in servers.items()}
         counts = Counts(
             {name: server.usage_store.take() for name, server in servers.items()},
             {name: server.revoked.take(everything=self._given is None) for name, server in servers.items()},
@@ -32,6 +42,8 @@ class Ledger:
                 for series, value in now.items()
                 if value > given.get(series, -1)
             ],
+            _news(losses, self._losses),
+            _news(settings, self._settings),
         )
         try:
             yield counts
@@ -40,7 +52,7 @@ class Ledger:
                 server.usage_store.add(counts.usage[name])
                 server.revoked.put_back(counts.ended[name])
             raise
-        self._given = given | now
+        self._given, self._losses, self._settings = given | now, losses, settings
 
     def add(self, counts: Counts, replaces_files: bool = False) -> None:
         """With `replaces_files`, the counts are a whole process's, and include what its files held."""
@@ -50,3 +62,12 @@ class Ledger:
                 (server.usage_store.replace if replaces_files else server.usage_store.add)(usage)
             if ended := counts.ended.get(name):
                 server.revoked.add_all(ended)
+            server.latest_states.add_losses(counts.losses.get(name, {}))
+            server.legacy.sessions.add_moving(counts.settings.get(name, {}))
+
+
+def _news(now: Notes[T], earlier: Notes[T]) -> Notes[T]:
+    return {
+        name: {key: note for key, note in notes.items() if earlier.get(name, {}).get(key) != note}
+        for name, notes in now.items()
+    }

@@ -16,6 +16,7 @@ import trio
 from bridge.core.concurrency import log_exceptions
 
 Handler = Callable[[trio.SocketStream], Awaitable[None]]
+_CONNECT_TIMEOUT = 5  # seconds; a link fills up if the other process has stopped running
 
 
 class Topic(Enum):
@@ -44,14 +45,15 @@ class ProcessLink:
         self._socket.close()
 
     async def connect(self, topic: Topic) -> trio.SocketStream:
-        """Raises `OSError` if the other process has gone."""
+        """Raises `OSError` if the other process has gone, or takes no connections."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs.fileno()]).tobytes()
             try:
-                async with self._sending:
-                    await self._socket.sendmsg([topic.value], [rights])
-            except trio.ClosedResourceError:
+                with trio.fail_after(_CONNECT_TIMEOUT):
+                    async with self._sending:
+                        await self._socket.sendmsg([topic.value], [rights])
+            except (trio.ClosedResourceError, trio.TooSlowError):
                 raise BrokenPipeError from None
             return stream_of(socket.socket(fileno=ours.detach()))
 

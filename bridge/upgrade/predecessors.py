@@ -24,7 +24,8 @@ from bridge.upgrade.link import Handler, ProcessLink, Topic
 # In seconds
 _REFRESH_TIMEOUT = 1
 _STOP_TIMEOUT = 10  # for one to stop its children
-_FROZEN_AFTER = 30  # without an update
+_SILENT_AFTER = 5  # without an update, it is not asked for one
+_FROZEN_AFTER = 30  # likewise, it may be killed
 _ORPHANS_TIMEOUT = 2  # for the reaper of one that died to kill its children
 
 _NOTHING = Holdings()
@@ -121,9 +122,8 @@ class Predecessors:
     async def _take_update(self, predecessor: Predecessor, stream: trio.SocketStream) -> None:
         with JsonLines(stream) as lines, suppress(Disconnected):
             update = await lines.receive(Update)
-            if (
-                self._succession.is_main
-            ):  # or else it is sent again, to whichever process that turns out to be
+            # If it is not taken, it is sent again, to whichever process turns out to be the main one.
+            if self._succession.is_main:
                 self._ledger.add(update.counts)
                 predecessor.record.snapshot, predecessor.heard_at = update.snapshot, trio.current_time()
                 await lines.send(self._notice())
@@ -162,7 +162,8 @@ class Predecessors:
         with trio.move_on_after(_REFRESH_TIMEOUT):
             async with trio.open_nursery() as nursery:
                 for predecessor in self.living.values():
-                    nursery.start_soon(ask, predecessor)
+                    if trio.current_time() < predecessor.heard_at + _SILENT_AFTER:
+                        nursery.start_soon(ask, predecessor)
 
     def statuses(self) -> list[PredecessorStatus]:
         records, timeout = [each.record for each in self.living.values()], self._notice().upgrade_timeout

@@ -41,7 +41,10 @@ class RetiringProcess(Protocol):
     def has_requests(self) -> bool: ...
 
     @property
-    def has_client_connections(self) -> bool: ...
+    def quiet_for(self) -> float | None:
+        """Seconds since any open connection of a client was used; None if there is none."""
+
+    def drop_idle_connections(self) -> None: ...
 
     def activity(self) -> Activity: ...
 
@@ -67,13 +70,14 @@ class Retirement:
         self.since = time.time()
         self.holds = {name: Hold(server, self._on_change) for name, server in servers.named.items()}
         self.is_orphan = trio.Event()  # the main process has gone
+        self.is_over = False  # if so, it passes no more requests on, since it could not see them through
         self._process = process
         self._metrics = metrics
         self._ledger = ledger
         self._daemon = daemon
         self._ending: Ending = "finished"
         self._has_stopped = False
-        self._upgrade_timeout = 0.0
+        self._upgrade_timeout = self._drain_timeout = 0.0
         self._news = Wakeup()
         self._updating = trio.Lock()
         self._log = structlog.get_logger()
@@ -95,7 +99,9 @@ class Retirement:
     def _give_up(self, ending: Ending, why: str, seconds: float) -> None:
         self._ending = ending if self._ending == "finished" else self._ending
         for hold in self.holds.values():
-            hold.give_up("upgrade" if ending == "timeout" else "stopped", why, seconds)
+            # Whatever starts the bridge again knows nothing of an orphan's `single` servers.
+            running = 0 if self.is_orphan.is_set() and hold.holdings.is_single else self._drain_timeout
+            hold.give_up("upgrade" if ending == "timeout" else "stopped", why, seconds, running)
 
     def _on_change(self) -> None:
         self._end_streams()
@@ -123,17 +129,20 @@ class Retirement:
     ) -> None:
         """Return when this process is to stop. Its link goes on being served in `nursery`."""
         self._upgrade_timeout = upgrade_timeout  # until the main process gives its own
+        self._drain_timeout = drain_timeout
         nursery.start_soon(self._serve_link, serve_http, nursery)
         nursery.start_soon(self._send_updates)
         self._end_streams()
         for hold in self.holds.values():
-            nursery.start_soon(hold.run, drain_timeout)
+            nursery.start_soon(hold.run)
         while (holds_any := self._holds_any()) or self._has_idle_connections():
             if holds_any and self._ending == "finished" and time.time() > self.since + self._upgrade_timeout:
                 self._log.warning("upgrade_timeout has passed", **totals_of(self.snapshot().status))
                 self._give_up("timeout", _TIMED_OUT, 0)
             await trio.sleep(TICK)
             self._end_streams()
+        self.is_over = True
+        self._daemon.drop_idle_connections()
         self._end_streams()
         with trio.move_on_after(drain_timeout):
             while self._daemon.activity().is_running:  # noqa: ASYNC110 (such as a call that it only forwards)
@@ -149,8 +158,10 @@ class Retirement:
         )
 
     def _has_idle_connections(self) -> bool:
-        is_recent = time.time() < self.since + min(_IDLE_CONNECTIONS, self._upgrade_timeout)
-        return self._ending == "finished" and is_recent and self._daemon.has_client_connections
+        age, quiet_for = time.time() - self.since, self._daemon.quiet_for
+        if quiet_for is None or self._ending != "finished" or age > self._upgrade_timeout:
+            return False
+        return min(age, quiet_for) < _IDLE_CONNECTIONS
 
     async def _serve_link(self, serve_http: Handler, nursery: trio.Nursery) -> None:
         async def update_now(_: trio.SocketStream) -> None:
@@ -192,7 +203,7 @@ class Retirement:
             self._process.sealer.use(notice.secrets)
             self._upgrade_timeout = notice.upgrade_timeout
             for name, hold in self.holds.items():
-                await hold.follow(notice.identities.get(name), name in notice.singles)
+                await hold.follow(notice.servers.get(name))
         return True
 
     def _needs_lock(self, key: str) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Awaitable
+from urllib.parse import quote
 
 import msgspec
 import trio
@@ -27,6 +28,15 @@ def local_hop_of(exchange: Exchange) -> LocalHop | None:
     """Read the header of a request that came over a link. A probe has none."""
     header = exchange.headers.pop(_HEADER, None)
     return msgspec.json.decode(base64.b64decode(header), type=LocalHop) if header else None
+
+
+async def redirect_to_main(exchange: Exchange) -> None:
+    """Have a predecessor's client send its request again. This closes its connection, like any response."""
+    same_url = b"./" + quote(exchange.path.rpartition("/")[2]).encode()
+    exchange.extra_headers.append(
+        (b"location", same_url + (b"?" + exchange.query if exchange.query else b""))
+    )
+    await exchange.finish(307)
 
 
 class UpgradeRouter:
@@ -71,6 +81,8 @@ class UpgradeRouter:
                 delivery = await self._forward(predecessor.link, request, server, attempts)
                 if delivery == "answered":
                     return None
+                if delivery == "declined" and not request.affinity.follows_up:
+                    await self._predecessors.refresh()  # for what it has noted of the client
                 # If it has died, its children and its client sessions are being seen to.
                 must_wait |= delivery == "unreached"
             if not self._succession.is_main:
@@ -99,7 +111,12 @@ class UpgradeRouter:
     ) -> None:
         exchange, session, hold = request.exchange, request.session, retirement.holds[server.name]
         if not exchange.from_successor:  # it came on a connection that was open at the handover
-            if await self._forward(retirement.link, request, server, attempts) != "answered":
+            if request.kind is RequestKind.SSE_GET:  # its client session would end with this process
+                await redirect_to_main(exchange)
+            elif (
+                retirement.is_over
+                or await self._forward(retirement.link, request, server, attempts) != "answered"
+            ):
                 raise attempts.refusal("draining", "The bridge is shutting down.")
         elif hold.admits(request):
             await onward()

@@ -113,8 +113,9 @@ class Survey:
 def _has_state(entry: SessionEntry, dedicated: set[bytes]) -> bool:
     """Whether a client session has anything that another process could not rebuild from its id."""
     session = entry.session
-    has_settings = session.log_level is not None or bool(session.subscription.uris)
-    return not session.ended and (has_settings or session.nonce in dedicated)
+    return not session.ended and bool(
+        entry.settings or session.nonce in dedicated or session.needs_standalone
+    )
 
 
 def _is_sessionless(generation: Generation) -> bool:

@@ -120,6 +120,11 @@ class ClientSession:
         return any(running == id for running, _ in self._running.values())
 
     @property
+    def needs_standalone(self) -> bool:
+        """Whether a running call has no stream of its own for its questions."""
+        return any(not stream.takes_messages for _, stream in self._running.values())
+
+    @property
     def has_upstream(self) -> bool:
         return bool(self._upstream_sessions)
 

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from functools import partial
 
 import trio
+from msgspec import Struct
 
 from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.interface import Caller, Loss
 from bridge.front.context import FrontContext
 from bridge.front.legacy.event_stream import EventStream
@@ -18,6 +20,13 @@ from bridge.protocol.jsonrpc import Reply, Request
 
 SESSION_GONE = "This session has ended, or never existed. Send initialize for a new one."
 _LISTEN_AFTER_GET = 60  # seconds for which changes are still collected for a client that may reconnect
+
+
+class ClientSettings(Struct, frozen=True):
+    """What a client has asked of its session, which another process can do just as well."""
+
+    log_level: str | None
+    uris: frozenset[str]  # the resources that it has subscribed to
 
 
 class SessionEntry:
@@ -35,6 +44,12 @@ class SessionEntry:
         return bool(self.users) or self.session.working
 
     @property
+    def settings(self) -> ClientSettings | None:
+        level, uris = self.session.log_level, self.session.subscription.uris
+        is_set = (level is not None or uris) and not self.session.ended
+        return ClientSettings(level, frozenset(uris)) if is_set else None
+
+    @property
     def worth_keeping(self) -> bool:
         """Whether the client session holds anything that could not be rebuilt from its id."""
         session = self.session
@@ -44,7 +59,7 @@ class SessionEntry:
             or upstream
             or bool(session.tasks.ids)
             or session.subscription.running
-            or session.log_level is not None
+            or self.settings is not None
         )
 
 
@@ -56,6 +71,8 @@ class ClientSessionStore:
         self._ids = ids
         self._entries: dict[bytes, SessionEntry] = {}  # least recently used first
         self._stopping = False
+        # By nonce, the settings of client sessions that are moving from one process to another
+        self.moving: BoundedDict[bytes, ClientSettings] = BoundedDict(limits.LIVE_CLIENT_SESSIONS)
 
     async def initialize(self, request: Request, caller: Caller) -> tuple[Reply, str]:
         """Begin a client session, and return the result and its id. Raises `ProtocolError`."""
@@ -105,6 +122,8 @@ class ClientSessionStore:
             entry.session.advance("hear")
         if entry is None or (entry.session.ended and not to_finish):
             raise HttpError(404, SESSION_GONE)
+        if self.moving and not self._ids.has_successor:
+            self._take_settings(entry)
         self._context.note_presence(entry.session.client)
         entry.users += 1
         entry.session.absent_since = None
@@ -117,6 +136,20 @@ class ClientSessionStore:
                 entry.session.absent_since = entry.last_used
             if not entry.worth_keeping:
                 self._entries.pop(entry.claims.nonce, None)
+
+    def _take_settings(self, entry: SessionEntry) -> None:
+        if settings := self.moving.pop(entry.claims.nonce, None):
+            session = entry.session
+            session.log_level = session.log_level or settings.log_level
+            if settings.uris:
+                session.subscription.uris |= settings.uris
+                self._context.nursery.start_soon(session.subscription.renew, session.client)
+
+    def add_moving(self, settings: dict[bytes, ClientSettings]) -> None:
+        """Take the settings of client sessions that another process has let go of."""
+        self.moving.update(settings)
+        for nonce in settings.keys() & self._entries.keys():
+            self._take_settings(self._entries[nonce])
 
     def _add(self, claims: SessionId, session: ClientSession) -> SessionEntry:
         if len(self._entries) >= limits.LIVE_CLIENT_SESSIONS:

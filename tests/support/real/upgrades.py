@@ -60,6 +60,11 @@ class Operator:
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)["pid"]
 
+    async def reload(self, site):
+        site.write()
+        done = await self.command("reload")
+        assert done.returncode == 0, done.stderr
+
     async def gone(self, *pids):
         await eventually(lambda: not any(map(alive, pids)))
 

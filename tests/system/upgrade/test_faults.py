@@ -3,6 +3,7 @@
 import os
 import signal
 
+import httpx2
 import psutil
 import pytest
 import trio
@@ -11,7 +12,7 @@ from tests.support.clients.modern import accept, elicit
 from tests.support.clients.tasks import WITH_TASKS, offering, start
 from tests.support.observe import fetch
 from tests.support.real.daemon import alive, wait_for
-from tests.support.waiting import background, eventually
+from tests.support.waiting import background, eventually, gather
 
 
 def at(step, action):
@@ -250,3 +251,27 @@ async def test_a_frozen_predecessor_does_not_hold_up_other_calls_or_the_status(s
         site.daemon.process.send_signal(signal.SIGCONT)
     assert (await client.answer(asked, accept())).report
     assert await site.exited() == 0
+
+
+async def test_an_orphan_does_not_keep_a_single_server_for_a_running_call(site, operator):
+    """Whatever starts the bridge again would start that server beside it."""
+    puppet = site.add("a", {"sessions": "single"})
+    client = operator.start(site, drain_timeout=600).client("a")
+    async with background(client.call(["gate", "never"])) as replies:
+        await puppet.reached("never")
+        os.kill(await operator.upgrade(), signal.SIGKILL)
+        await operator.gone(*puppet.pids)
+        assert (await eventually(lambda: replies))[0].why == ("interrupted", "unknown")
+
+
+async def test_a_frozen_predecessor_whose_link_is_full_leaves_no_request_unanswered(site, operator):
+    site.add("a", {"queue_timeout": 1})
+    asked = await (client := operator.start(site).client("a")).call(elicit())
+    await operator.upgrade()
+    site.daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        async with httpx2.AsyncClient(trust_env=False, timeout=60, limits=httpx2.Limits()) as http:
+            await gather(*[http.get(f"{site.admin}/status") for _ in range(400)])
+        assert (await client.answer(asked, accept())).why in [("busy", "not_run"), ("interrupted", "unknown")]
+    finally:
+        site.daemon.process.send_signal(signal.SIGCONT)

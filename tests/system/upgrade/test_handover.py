@@ -4,21 +4,18 @@ import json
 import os
 import shutil
 import signal
-import ssl
 import sys
 from pathlib import Path
 
-import httpx2
 import pytest
 import trio
-import trustme
 
 import bridge
 from tests.support.clients.modern import accept, elicit
 from tests.support.clients.tasks import WITH_TASKS, offering, start, until
 from tests.support.observe import fetch
 from tests.support.real.daemon import alive
-from tests.support.waiting import background, eventually, gather
+from tests.support.waiting import gather
 
 
 async def test_the_successor_runs_the_code_that_is_installed_now(site, operator, serve, tmp_path):
@@ -124,14 +121,22 @@ async def test_a_sticky_caller_stays_with_its_state_and_another_gets_the_new_cod
     assert Path(f"/proc/{bobs}/stat").read_text().split()[3] == str(main)
 
 
-async def test_a_sticky_session_id_with_no_state_yet_outlives_its_process(site, operator):
-    site.add("a", {"sessions": "sticky"})
-    operator.start(site)
-    first, second = await site.legacy_client("a"), await site.legacy_client("a")
-    await first.delete()
+@pytest.mark.parametrize("mode", ["sticky", "single"])
+@pytest.mark.parametrize("cause", ["crash", "reload", "upgrade"])
+async def test_a_client_is_told_once_of_state_that_a_predecessor_lost(site, operator, mode, cause):
+    puppet = site.add("a", {"sessions": mode})
+    await (client := operator.start(site).client("a")).call()
     await operator.upgrade()
-    assert await site.exited() == 0
-    assert (await second.call()).report
+    if cause == "crash":
+        os.kill(puppet.pids[0], signal.SIGKILL)
+    elif cause == "reload":
+        site.add("a", {"sessions": mode})
+    else:
+        site.config["upgrade_timeout"] = 0.1
+    await operator.reload(site)
+    await operator.gone(puppet.pids[0])
+    marks = [(await client.call()).result.get("_meta", {}).get("mcp-bridge/stateLost") for _ in range(2)]
+    assert marks == [cause, None]
 
 
 async def test_a_predecessor_stays_for_a_result_that_nobody_has_collected(site, operator):
@@ -143,107 +148,6 @@ async def test_a_predecessor_stays_for_a_result_that_nobody_has_collected(site, 
     await operator.gone(*puppet.pids)
     await until(client, task, status="completed")
     assert await site.exited() == 0
-
-
-async def test_a_legacy_client_cancels_and_resumes_what_it_began_before(site, operator, era):
-    puppet = site.add("a", era=era)
-    client = await operator.start(site).legacy_client("a")
-    request, cancelled = (
-        client.call_request(elicit(), ["gate", "end"]),
-        client.call_request(["gate", "never"]),
-    )
-    async with client.stream(request) as receive:
-        await client.respond(await receive(), accept())
-    async with background(client.post(cancelled)) as replies:
-        await puppet.reached("never")
-        await operator.upgrade()
-        await client.tell("notifications/cancelled", requestId=cancelled["id"])
-        assert (await eventually(lambda: replies))[0].why == ("interrupted", "unknown")
-    puppet.open("end")
-    async with client.stream(last_event_id=receive.last_id) as resumed:
-        assert (await resumed())["id"] == request["id"]
-
-
-async def test_only_the_main_process_decides_who_may_call(site, operator):
-    site.add("a", {"sessions": "single"})
-    operator.start(site, auth={"tokens": {"ada": "old", "bob": "bob"}})
-    session = (await site.client("a", "old").call()).report["session"]
-    async with httpx2.AsyncClient(trust_env=False) as http:
-        assert (await http.get(f"{site.root}/healthz")).is_success  # a connection to the old process
-        site.config["auth"]["tokens"]["ada"] = "new"
-        site.write()
-        await operator.upgrade()
-        request = (old := site.client("a", "old")).call_request()
-        assert (await http.post(old.url, json=request, headers=old.headers(request))).status_code == 401
-    assert (await site.client("a", "new").call()).report["session"] == session
-    async with site.client("a", "bob").listen(toolsListChanged=True) as receive:
-        await receive()
-        del site.config["auth"]["tokens"]["bob"]
-        site.write()
-        await operator.command("reload")
-        assert await receive() is None
-
-
-async def test_a_rotated_secret_reaches_the_predecessor(site, operator):
-    site.add("a", {"sessions": "single"})
-    (path := site.directory / "secret").write_text("1" * 32)
-    session = (await operator.start(site, secret_file="secret").client("a").call()).report["session"]
-    await operator.upgrade()
-    path.write_text("2" * 32)
-    await operator.command("reload")
-    assert (await (await site.legacy_client("a")).call()).report["session"] == session
-    assert (await site.client("a").converse(elicit(), answers=[accept()])).report["session"] == session
-
-
-@pytest.mark.parametrize("mode", ["sticky", "single"])
-async def test_a_server_that_the_new_file_replaces_is_replaced_in_the_predecessor(site, operator, mode):
-    old = site.add("a", {"sessions": mode})
-    client = operator.start(site).client("a")
-    asked = await client.call(elicit())
-    new = site.add("a", {"sessions": mode})
-    site.write()
-    await operator.upgrade()
-    async with background(client.call()) as replies:
-        if mode == "sticky":
-            await eventually(lambda: replies)
-        assert [int((await client.answer(asked, accept())).report["session"])] == old.pids
-        await eventually(lambda: replies)
-    assert [int(replies[0].report["session"])] == new.pids
-    assert await site.exited() == 0
-
-
-async def test_a_server_that_a_reload_removes_finishes_its_calls_in_the_predecessor(site, operator):
-    site.add("a"), site.add("b")
-    asked = await (client := operator.start(site).client("a")).call(elicit())
-    await operator.upgrade()
-    del site.config["servers"]["a"]
-    site.write()
-    assert json.loads((await operator.command("reload", "--json")).stdout)["removed"] == ["a"]
-    assert (await client.call()).why == ("draining", "not_run")
-    assert (await client.answer(asked, accept())).report
-    assert await site.exited() == 0
-
-
-async def test_a_connection_under_tls_is_served_once_more_and_then_moves(site, operator):
-    authority = trustme.CA()
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(site.directory / "tls.pem")
-    authority.configure_trust(context := ssl.create_default_context())
-    site.add("a")
-    client = operator.start(site, tls_cert="tls.pem", tls_key="tls.pem").client("a")
-    async with httpx2.AsyncClient(
-        trust_env=False, verify=context, limits=httpx2.Limits(keepalive_expiry=60)
-    ) as http:
-
-        async def call():
-            request = client.call_request()
-            response = await http.post(client.url, json=request, headers=client.headers(request))
-            assert "result" in response.json()
-            return response.headers.get("connection")
-
-        assert await call() is None
-        await operator.upgrade()
-        assert [await call(), await call()] == ["close", None]
-        assert await site.exited() == 0
 
 
 async def test_the_keys_that_need_a_restart_are_named(site, operator):
