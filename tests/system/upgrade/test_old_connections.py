@@ -99,9 +99,10 @@ async def test_the_new_file_decides_which_origins_may_call(site, operator, http,
 
 
 async def test_a_new_http_sse_session_does_not_depend_on_the_predecessor(site, operator, http):
+    site.add("b")
     client = await held(site, operator, http)
     await operator.upgrade()
-    async with http.stream("GET", f"{site.root}/servers/a/sse?x=1") as response:
+    async with http.stream("GET", f"{site.root}/servers/b/sse?x=1") as response:
         assert (response.status_code, response.url.query) == (200, b"x=1")
         await client.call(["exit"])
         assert await site.exited() == 0
