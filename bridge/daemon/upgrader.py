@@ -68,7 +68,6 @@ class Upgrader:
         self.router = UpgradeRouter(process.succession, self.predecessors)
         self.application = Application(context, fleet, self.router)
         self._handed_links: list[ProcessLink] = []
-        self._main_listeners: list[Listener] = []  # once they have been handed over
         nursery.start_soon(self.link_acceptor.timers.run)
 
     @property
@@ -175,7 +174,13 @@ class Upgrader:
         succession.become("undecided")
         try:
             retirement = Retirement(
-                link, self._process, context.servers, context.metrics.carried, self._ledger, self
+                link,
+                context.settings,
+                self._process,
+                context.servers,
+                context.metrics.carried,
+                self._ledger,
+                self,
             )
             records = [each.record for each in self.predecessors.living.values()]
             records.append(
@@ -195,18 +200,17 @@ class Upgrader:
         succession.become("predecessor")
         # These stay open, since a request that this process is forwarding over one may have to probe it.
         self._handed_links = self.predecessors.hand_over()
-        self._main_listeners = listeners.main
         self._acceptor.closing = True
         self._acceptor.close_listeners()
         self._acceptor.drop_unused(listeners.admin, even_if_recent=True)
 
     async def retire(self) -> None:
         """Return when this process, which has handed over, is to stop."""
-        settings, retirement = self._context.settings, self.retirement
+        retirement = self.retirement
         assert retirement
         self._nursery.start_soon(self._close_links_if_orphaned, retirement)
         serve_http = self._serve_http(from_successor=True)
-        await retirement.run(settings.upgrade_timeout, settings.drain_timeout, serve_http, self._nursery)
+        await retirement.run(serve_http, self._nursery)
 
     async def _close_links_if_orphaned(self, retirement: Retirement) -> None:
         """An older predecessor learns that the main process has gone only when no process has its link."""
@@ -225,7 +229,7 @@ class Upgrader:
         return self._acceptor.quiet_for
 
     def drop_idle_connections(self) -> None:
-        self._acceptor.drop_unused(self._main_listeners, even_if_recent=True)
+        self._acceptor.drop_unused(even_if_recent=True)
 
     def activity(self) -> Activity:
         """What is in flight in this process, and in the predecessors that it looks after."""

@@ -81,12 +81,13 @@ class Acceptor:
         for serving in self._serving.values():
             serving.cancel()
 
-    def drop_unused(self, listeners: Collection[Listener], even_if_recent: bool = False) -> None:
-        """Close the connections of some listeners that have no request, and are not likely to get one."""
+    def drop_unused(
+        self, listeners: Collection[Listener] | None = None, even_if_recent: bool = False
+    ) -> None:
+        """Close the connections, of some listeners or all, that neither have a request nor expect one."""
         for connection, listener in self._connections.items():
-            if listener in listeners and not (
-                connection.has_request if even_if_recent else connection.in_use
-            ):
+            is_used = connection.has_request if even_if_recent else connection.in_use
+            if not is_used and (listeners is None or listener in listeners):
                 connection.drop()
 
     def _drop_an_idle_one(self) -> bool:

@@ -50,14 +50,25 @@ class Hold:
         session, server = request.session, self.server
         if session and request.kind is RequestKind.SESSION_RESUME:
             return server.legacy.has_stream(request.exchange, session)
-        is_finishing = (
-            session and session.nonce in self.holdings.finishing and not self.holdings.has_caller(request)
-        )
-        if session and is_finishing and _is_for_whichever_has_calls(request):
-            if request.kind is RequestKind.SESSION_DELETE and (entry := server.legacy.sessions.find(session)):
-                server.legacy.sessions.drop(entry, None)
+        return not self._is_for_others_too(request) and self.holdings.covers(request, server.fronts.node.run)
+
+    def note_declined(self, request: ClassifiedRequest) -> None:
+        """Do this process's part of a request that it does not admit: a DELETE cancels the calls here."""
+        store, session = self.server.legacy.sessions, request.session
+        is_delete = request.kind is RequestKind.SESSION_DELETE and self._is_for_others_too(request)
+        if session and is_delete and (entry := store.find(session)):
+            store.drop(entry, None)
+
+    def _is_for_others_too(self, request: ClassifiedRequest) -> bool:
+        """Whether a request must go on to the other processes in which its client session may have calls.
+
+        That is a cancel of a call that is not here, and a DELETE, which in the end the main process answers.
+        """
+        session, body = request.session, request.body
+        if not session or session.nonce not in self.holdings.finishing or self.holdings.has_caller(request):
             return False
-        return self.holdings.covers(request, server.fronts.node.run)
+        is_cancel = isinstance(body, Notification) and body.method == "notifications/cancelled"
+        return request.kind is RequestKind.SESSION_DELETE or (is_cancel and not request.affinity.owner)
 
     def give_up(self, loss: Loss, why: str, waiting: float, running: float) -> None:
         """Take no new call. Wait for clients for `waiting` seconds, and for the server `running` more."""
@@ -70,8 +81,8 @@ class Hold:
             for entry in store.entries:
                 if entry.claims.stateful and entry.session.has_upstream:
                     entry.session.lose()
-                elif settings := entry.settings:
-                    store.moving[entry.claims.nonce] = settings
+                elif entry.has_settings:
+                    store.moving[entry.claims.nonce] = entry.settings
             self._review()
 
     async def follow(self, notice: ServerNotice | None) -> None:
@@ -139,15 +150,6 @@ class Hold:
             if not session.subscriptions.in_use:  # subscribers' streams end first, or they would open another
                 session.close(self._why, self._loss)
         return survey.is_needed
-
-
-def _is_for_whichever_has_calls(request: ClassifiedRequest) -> bool:
-    """Whether a request must go on to the other processes in which its client session may have calls.
-
-    That is a cancel of a call that is not here, and a DELETE, which in the end the main process answers.
-    """
-    is_cancel = isinstance(request.body, Notification) and request.body.method == "notifications/cancelled"
-    return request.kind is RequestKind.SESSION_DELETE or (is_cancel and not request.affinity.owner)
 
 
 def _sides_to_keep(own: list[Generation], notice: ServerNotice) -> list[Generation]:

@@ -11,6 +11,7 @@ import trio
 from bridge.admin.status import status_of, totals_of
 from bridge.core.concurrency import Wakeup
 from bridge.core.json_lines import Disconnected, JsonLines
+from bridge.core.settings import Settings
 from bridge.fleet.locks import DirectoryError, lock_key
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
 from bridge.routing.activity import Activity
@@ -59,6 +60,7 @@ class Retirement:
     def __init__(
         self,
         link: ProcessLink,
+        settings: Settings,
         process: ProcessContext,
         servers: Registry,
         metrics: CarriedMetrics,
@@ -77,7 +79,8 @@ class Retirement:
         self._daemon = daemon
         self._ending: Ending = "finished"
         self._has_stopped = False
-        self._upgrade_timeout = self._drain_timeout = 0.0
+        self._upgrade_timeout = settings.upgrade_timeout  # until the main process gives its own
+        self._drain_timeout = settings.drain_timeout
         self._news = Wakeup()
         self._updating = trio.Lock()
         self._log = structlog.get_logger()
@@ -124,12 +127,8 @@ class Retirement:
 
         self._daemon.end_streams(is_misplaced)
 
-    async def run(
-        self, upgrade_timeout: float, drain_timeout: float, serve_http: Handler, nursery: trio.Nursery
-    ) -> None:
+    async def run(self, serve_http: Handler, nursery: trio.Nursery) -> None:
         """Return when this process is to stop. Its link goes on being served in `nursery`."""
-        self._upgrade_timeout = upgrade_timeout  # until the main process gives its own
-        self._drain_timeout = drain_timeout
         nursery.start_soon(self._serve_link, serve_http, nursery)
         nursery.start_soon(self._send_updates)
         self._end_streams()
@@ -144,7 +143,7 @@ class Retirement:
         self.is_over = True
         self._daemon.drop_idle_connections()
         self._end_streams()
-        with trio.move_on_after(drain_timeout):
+        with trio.move_on_after(self._drain_timeout):
             while self._daemon.activity().is_running:  # noqa: ASYNC110 (such as a call that it only forwards)
                 await trio.sleep(TICK)
 

@@ -120,9 +120,10 @@ class UpgradeRouter:
                 raise attempts.refusal("draining", "The bridge is shutting down.")
         elif hold.admits(request):
             await onward()
-        elif session and server.revoked.covers(session.nonce, session.issued):
-            raise HttpError(404, SESSION_GONE)  # the main process may not know of that yet
         else:
+            hold.note_declined(request)
+            if session and server.revoked.covers(session.nonce, session.issued):
+                raise HttpError(404, SESSION_GONE)  # the main process may not know of that yet
             await exchange.refuse(attempts.refusal("draining", "This process does not hold that."))
 
     async def _forward(

@@ -113,8 +113,8 @@ class Survey:
 def _has_state(entry: SessionEntry, dedicated: set[bytes]) -> bool:
     """Whether a client session has anything that another process could not rebuild from its id."""
     session = entry.session
-    return not session.ended and bool(
-        entry.settings or session.nonce in dedicated or session.needs_standalone
+    return not session.ended and (
+        entry.has_settings or session.nonce in dedicated or session.needs_standalone
     )
 
 

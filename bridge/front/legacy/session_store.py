@@ -44,10 +44,13 @@ class SessionEntry:
         return bool(self.users) or self.session.working
 
     @property
-    def settings(self) -> ClientSettings | None:
-        level, uris = self.session.log_level, self.session.subscription.uris
-        is_set = (level is not None or uris) and not self.session.ended
-        return ClientSettings(level, frozenset(uris)) if is_set else None
+    def has_settings(self) -> bool:
+        session = self.session
+        return not session.ended and (session.log_level is not None or bool(session.subscription.uris))
+
+    @property
+    def settings(self) -> ClientSettings:
+        return ClientSettings(self.session.log_level, frozenset(self.session.subscription.uris))
 
     @property
     def worth_keeping(self) -> bool:
@@ -59,7 +62,7 @@ class SessionEntry:
             or upstream
             or bool(session.tasks.ids)
             or session.subscription.running
-            or self.settings is not None
+            or self.has_settings
         )
 
 
