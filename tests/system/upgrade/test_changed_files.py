@@ -27,7 +27,7 @@ async def test_a_rotated_secret_reaches_the_predecessor(site, operator):
     session = (await operator.start(site, secret_file="secret").client("a").call()).report["session"]
     await operator.upgrade()
     path.write_text("2" * 32)
-    await operator.command("reload")
+    await operator.reload(site)
     assert (await (await site.legacy_client("a")).call()).report["session"] == session
     assert (await site.client("a").converse(elicit(), answers=[accept()])).report["session"] == session
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import contextmanager
 
 import httpx2
 import psutil
@@ -28,6 +29,15 @@ Takeover.{step} = fail
 
 KILL, FREEZE = "os.kill(os.getpid(), 9)", "os.kill(os.getpid(), 19)"
 STEPS = ["begin", "listeners", "commit", "confirm"]
+
+
+@contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 class Bystanders:
@@ -217,8 +227,7 @@ async def test_at_upgrade_timeout_what_is_left_ends_as_at_a_restart(site, operat
         await single.reached("end")
         await operator.upgrade()
         site.config["upgrade_timeout"] = 0.1
-        site.write()
-        assert (await operator.command("reload")).returncode == 0
+        await operator.reload(site)
         [event] = await eventually(lambda: site.daemon.events("upgrade_timeout has passed"))
         assert (event["running"], event["parked"], event["sessions"]) == (1, 1, 3)
         async with background(site.client("single").call()) as waiting:
@@ -242,13 +251,9 @@ async def test_a_frozen_predecessor_does_not_hold_up_other_calls_or_the_status(s
     operator.start(site)
     asked = await (client := site.client("a")).call(elicit())
     await operator.upgrade()
-    site.daemon.process.send_signal(signal.SIGSTOP)
-    try:
-        with trio.fail_after(20):
-            assert (await client.call()).report
-            assert (await site.status("a"))["parked"] == 1
-    finally:
-        site.daemon.process.send_signal(signal.SIGCONT)
+    with frozen(site.daemon.process), trio.fail_after(20):
+        assert (await client.call()).report
+        assert (await site.status("a"))["parked"] == 1
     assert (await client.answer(asked, accept())).report
     assert await site.exited() == 0
 
@@ -268,10 +273,7 @@ async def test_a_frozen_predecessor_whose_link_is_full_leaves_no_request_unanswe
     site.add("a", {"queue_timeout": 1})
     asked = await (client := operator.start(site).client("a")).call(elicit())
     await operator.upgrade()
-    site.daemon.process.send_signal(signal.SIGSTOP)
-    try:
+    with frozen(site.daemon.process):
         async with httpx2.AsyncClient(trust_env=False, timeout=60, limits=httpx2.Limits()) as http:
             await gather(*[http.get(f"{site.admin}/status") for _ in range(400)])
         assert (await client.answer(asked, accept())).why in [("busy", "not_run"), ("interrupted", "unknown")]
-    finally:
-        site.daemon.process.send_signal(signal.SIGCONT)

@@ -134,7 +134,7 @@ async def test_a_client_is_told_once_of_state_that_a_predecessor_lost(site, oper
     else:
         site.config["upgrade_timeout"] = 0.1
     await operator.reload(site)
-    await operator.gone(puppet.pids[0])
+    assert await site.exited() == 0  # so only the main process can tell
     marks = [(await client.call()).result.get("_meta", {}).get("mcp-bridge/stateLost") for _ in range(2)]
     assert marks == [cause, None]
 

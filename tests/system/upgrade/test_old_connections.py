@@ -47,8 +47,7 @@ async def test_only_the_main_process_decides_who_may_call(site, operator):
     async with site.client("a", "bob").listen(toolsListChanged=True) as receive:
         await receive()
         del site.config["auth"]["tokens"]["bob"]
-        site.write()
-        await operator.command("reload")
+        await operator.reload(site)
         assert await receive() is None
 
 
