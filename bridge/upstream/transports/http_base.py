@@ -41,6 +41,8 @@ from bridge.upstream.transports.http_refusal import (
 )
 
 _ONE_WAY_TIMEOUT = 30
+# Seconds for a call's result after its answer seemed to fail. Some servers take an answer and yet refuse it.
+_RESULT_WAIT = 2
 # One-way messages are notifications and answers, which get no reply.
 _ONE_WAY_AT_ONCE = 64
 _OVERHEAD = 16 * 2**10  # bytes that a waiting one is charged on top of its own size
@@ -237,6 +239,7 @@ class HttpTransport(Transport):
             self._one_way_room.set(self._one_way_bytes)
             self._delivered.wake()
         if about is not None:
+            await trio.sleep(_RESULT_WAIT)
             self._receiver.fail(about, cause)
 
     async def _read_stream(self, response: httpx2.Response, reader: EventReader, id: int | None) -> None:

@@ -176,6 +176,23 @@ async def test_every_request_in_a_burst_from_the_server_is_answered(rig, client_
     assert (await client.call(["together", *[["ask", "ping", {}]] * 300])).report["answers"] == [{}] * 300
 
 
+@pytest.mark.parametrize("is_taken", [True, False])
+async def test_a_refused_answer_fails_its_call_only_if_no_result_follows(rig, client_era, is_taken):
+    it = rig(over="http")
+
+    def is_answer(request):
+        if is_taken and "result" in request.message:
+            it.http.sessions[request.headers["mcp-session-id"]].receive(request.body)
+        return "result" in request.message
+
+    intercept(it, is_answer, 500)
+    done = await (await it.connect(client_era)).converse(elicit(), ["sleep", 0.5], answers=[accept()])
+    if is_taken:
+        assert done.report["answers"] == [accept()]
+    else:
+        assert done.why == ("upstream_error", "unknown")
+
+
 async def test_a_tools_own_error_with_a_4xx_status_is_its_outcome_whatever_it_says(rig, era, client_era):
     it = rig(over="http", era=era)
     errors = [
