@@ -25,6 +25,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def own_authorization() -> dict[str, str]:
+    """The header with the user's token for a bridge, if the environment has one."""
+    headers = {"authorization": f"Bearer {os.environ[_TOKEN].strip()}"} if os.environ.get(_TOKEN) else {}
+    validate.headers(_TOKEN, headers)
+    return headers
+
+
 def read_all(arguments: argparse.Namespace, path: str, kind: type[T]) -> tuple[dict[str, T], int]:
     """Fetch `path` from each `--admin` address, and return the answers and the number of failures.
 
@@ -34,8 +41,7 @@ def read_all(arguments: argparse.Namespace, path: str, kind: type[T]) -> tuple[d
     from bridge.core.fetch import FetchError, fetch_json, trusting
 
     addresses = list(dict.fromkeys(arguments.admin or [_DEFAULT]))
-    headers = {"authorization": f"Bearer {os.environ[_TOKEN].strip()}"} if os.environ.get(_TOKEN) else {}
-    validate.headers(_TOKEN, headers)
+    headers = own_authorization()
     validate.ca_file("--ca-file", arguments.ca_file)
     found: dict[str, T] = {}
 

@@ -9,12 +9,14 @@ The exit status is 0 if all is well, 1 if a server failed, and 2 if the configur
 
 import argparse
 import json
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct, structs
 
 from bridge.cli import options, terminal
 from bridge.cli.probe import ProbeResult, probe_all, probe_both_eras
+from bridge.cli.sign_in.own import with_own_sign_in
 from bridge.config.validate import caller_lists
 from bridge.core.errors import ConfigError
 from bridge.core.net import seems_local
@@ -25,6 +27,7 @@ from bridge.protocol import handles
 from bridge.protocol.headers import annotated
 from bridge.protocol.raw_json import Fields, read
 from bridge.protocol.strictness import tool_faults
+from bridge.routing.process_context import ProcessContext
 from bridge.routing.registry import why_unusable
 from bridge.upstream.child_environment import advice_on_variables
 
@@ -43,6 +46,7 @@ class _Row(Struct):
     stderr: str
     both: bool  # it speaks both eras
     warnings: list[str]
+    wants_sign_in: bool
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.offline:
         results = {name: ProbeResult(failure=why_unusable(server)) for name, server in servers.items()}
     else:
-        results = probe_all(servers, ["tools/list"], probe_both_eras)
+        results = probe_all(servers, ["tools/list"], _probe if arguments.config else _probe_as_user)
     rows = [_row(name, servers[name], found, settings.auth) for name, found in results.items()]
     ok = all(row.ok for row in rows)
     if arguments.json:
@@ -83,6 +87,26 @@ def run(arguments: argparse.Namespace) -> int:
             for warning in row.warnings:
                 print(terminal.plain(f"{row.name}: {warning}"))
     return 0 if ok else 1
+
+
+async def _probe(server: ServerSettings, process: ProcessContext, methods: Iterable[str]) -> ProbeResult:
+    """A server that fails without a caller's own key is tried again, as the first caller that has one."""
+    found = await probe_both_eras(server, process, methods)
+    name = next((name for name, own in server.per_caller.items() if own.env or own.headers), None)
+    if found.failure and not found.wants_sign_in and name:
+        as_caller = structs.replace(
+            server, env=server.env_for(name), headers=server.headers_for(name), per_caller={}
+        )
+        found = await probe_both_eras(as_caller, process, methods)
+        found.needs_own_key = not found.failure
+    return found
+
+
+async def _probe_as_user(
+    server: ServerSettings, process: ProcessContext, methods: Iterable[str]
+) -> ProbeResult:
+    """As `stdio` would reach the server, but without a browser."""
+    return await probe_both_eras(with_own_sign_in(server), process, methods)
 
 
 def _check_as_at_start(settings: Settings) -> None:
@@ -139,6 +163,10 @@ def _warnings(server: ServerSettings, found: ProbeResult, auth: Auth) -> Iterato
             "person if a tool stops waiting for an answer by a timeout of its own and asks again, or asks "
             "long after it was cancelled."
         )
+    if found.is_signed_in and not found.failure and not server.sign_in:
+        yield "It was shown your own sign-in, as stdio would show it. Under serve it needs sign_in."
+    if found.needs_own_key and not (server.allow and all(map(server.has_own_credentials, server.allow))):
+        yield "It works only for the callers in per_caller. Keep the others out with allow."
     if found.stderr and (advice := advice_on_variables(server, found.stderr)):
         yield advice
     if found.both and server.era == "auto" and server.sessions != "single":
@@ -155,6 +183,9 @@ def _row(name: str, server: ServerSettings, found: ProbeResult, auth: Auth) -> _
     if tools is not None:
         found.failure = _settings_conflict(server, found.lists["tools/list"], era == "legacy")
     problem = "It answers, and wants a client's own token." if found.wants_token else found.failure
+    if found.wants_sign_in:
+        problem = f"{problem} {_how_to_sign_in(name, server)}"
+        found.failure = None if server.sign_in else problem
     return _Row(
         name,
         not found.failure,
@@ -167,7 +198,17 @@ def _row(name: str, server: ServerSettings, found: ProbeResult, auth: Auth) -> _
         found.stderr,
         found.both,
         list(_warnings(server, found, auth)),
+        found.wants_sign_in,
     )
+
+
+def _how_to_sign_in(name: str, server: ServerSettings) -> str:
+    if server.sign_in == "caller":
+        return "Each caller runs mcp-bridge login --bridge URL, with its URL at the running bridge."
+    if server.sign_in == "shared":
+        return f"While the bridge runs, run: mcp-bridge login --server {name}"
+    own = shlex.join(["mcp-bridge", "login", "--url", (server.url or "").partition("?")[0]])
+    return f'For serve, set sign_in = "caller" or "shared". For stdio, run: {server.redact(own)}'
 
 
 def _table(rows: list[_Row]) -> str:

@@ -23,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(name: str, arguments: argparse.Namespace, summary: Callable[[CommandVerdict], str]) -> int:
     """Give a command, print what became of it, and return the exit status."""
-    verdict = trio.run(_ask, arguments.control_socket, Command(name))
+    verdict = trio.run(ask, arguments.control_socket, Command(name))
     if isinstance(verdict, str):
         printed, complaint = {"ok": False, "why": verdict}, verdict
     else:
@@ -43,7 +43,7 @@ def run(name: str, arguments: argparse.Namespace, summary: Callable[[CommandVerd
     return 0
 
 
-async def _ask(path: str, command: Command) -> CommandVerdict | str:
+async def ask(path: str, command: Command) -> CommandVerdict | str:
     """The bridge's verdict, or else why there is none."""
     try:
         with trio.fail_after(_TIMEOUT):

@@ -1,6 +1,7 @@
 """Turn a client's JSON file of servers into the bridge's TOML, on stdout. Variables stay variables.
 
 What is not carried over is named on stderr, with the entries that point that client at the bridge.
+Each URL without an Authorization header is asked, with no headers, whether it wants a sign-in.
 
 example:
   mcp-bridge import ~/.cursor/mcp.json > bridge.toml
@@ -10,10 +11,12 @@ import argparse
 import json
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tomli_w
+import trio
 
 from bridge.cli import terminal
 from bridge.config.client_files import CLIENT_KEYS, ClientFile
@@ -21,6 +24,9 @@ from bridge.config.decode import decode
 from bridge.config.load import read_text
 from bridge.core.errors import ConfigError
 from bridge.core.settings import DEFAULT_LISTEN, ServerSettings
+from bridge.oauth.errors import OAuthError
+
+_ASKING_TIME = 5  # seconds for all the servers together
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +36,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="of Claude, VS Code, Cursor, Windsurf, Gemini CLI, Cline or Roo",
     )
+    parser.add_argument("--offline", action="store_true", help="reach no server")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -51,11 +58,31 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"{arguments.file}: {error}") from None
     sys.stdout.buffer.write(text)
     sys.stdout.flush()
+    if not arguments.offline:
+        trio.run(_note_sign_ins, source)
     entries = {source.names[name]: _entry(source, name) for name in source.tables}
     terminal.progress(
         f"\nTo point the client at the bridge, give it:\n{json.dumps({source.top: entries}, indent=2)}"
     )
     return 0
+
+
+async def _note_sign_ins(source: ClientFile) -> None:
+    """Name the servers that want a sign-in. Whose account that should be is for the operator to choose."""
+    from bridge.cli.sign_in.detection import issuer_of  # it needs an HTTP client
+
+    async def ask(name: str, url: str) -> None:
+        with suppress(OAuthError):  # `check` explains a server that fails
+            if await issuer_of(ServerSettings(url=url)):
+                advice = 'Add sign_in = "caller" for each caller\'s own account, or "shared" for one in all.'
+                terminal.progress(f"servers.{name}: it wants a sign-in. {advice}")
+
+    with trio.move_on_after(_ASKING_TIME):
+        async with trio.open_nursery() as nursery:
+            for name, table in source.tables.items():
+                has_token = "authorization" in map(str.lower, table.get("headers", ()))
+                if "url" in table and "${" not in table["url"] and not has_token:
+                    nursery.start_soon(ask, name, table["url"])
 
 
 def _entry(source: ClientFile, name: str) -> dict[str, Any]:

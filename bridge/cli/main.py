@@ -10,6 +10,7 @@ from typing import TextIO
 
 from bridge import __version__
 from bridge.cli import check, demo, diff, import_, reload, report, serve, status, stdio, terminal, upgrade
+from bridge.cli.sign_in import login, logout
 from bridge.config.decode import keys_of
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings, Settings
@@ -20,6 +21,8 @@ _COMMANDS = {
     "stdio": stdio,
     "check": check,
     "import": import_,
+    "login": login,
+    "logout": logout,
     "diff": diff,
     "status": status,
     "report": report,

@@ -27,6 +27,16 @@ _TIMES = {
     "list_ttl": "for which clients may cache a list",
 }
 _BOOLEANS = {"true": True, "false": False}
+_CLIENT_SECRET = "MCP_BRIDGE_CLIENT_SECRET"
+# The flag for each key of `sign_in_client` that has one
+CLIENT_FLAGS = {
+    "client_id": "--client-id",
+    "client_secret": "--client-secret",
+    "metadata_url": "--client-metadata-url",
+    "issuer": "--issuer",
+    "redirect_uri": "--redirect-uri",
+    "scopes": "--scope",
+}
 
 
 # Neither of these two parsers repeats the text that it refuses, which may be a secret.
@@ -44,17 +54,31 @@ def _variable(text: str) -> tuple[str, str]:
     return name, value if found else os.environ[name]
 
 
-def add_server_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the server").add_argument
-    add("--url", help="the server's URL, in place of a command")
-    add(
-        "--header",
-        dest="headers",
-        action="append",
-        type=_header,
-        metavar="'K: V'",
-        help="a header to send to --url, such as its credentials; repeatable",
+def add_header_option(parser: "argparse._ActionsContainer") -> None:
+    text = "a header to send to the URL, such as its credentials; repeatable"
+    parser.add_argument(
+        "--header", dest="headers", action="append", type=_header, metavar="'K: V'", help=text
     )
+
+
+def add_client_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("signing in to --url, if its issuer needs more than the defaults")
+
+    def add(key: str, metavar: str, text: str, action: str = "store") -> None:
+        group.add_argument(CLIENT_FLAGS[key], dest=key, metavar=metavar, help=text, action=action)
+
+    add("client_id", "ID", "a client that you have registered with the issuer")
+    add("client_secret", "SECRET", f"its secret, which is safer in ${_CLIENT_SECRET}")
+    add("metadata_url", "URL", "a client metadata document that you host")
+    add("issuer", "URL", "the only issuer to accept")
+    add("redirect_uri", "URL", "the client's registered redirect (http://127.0.0.1:ANY/callback)")
+    add("scopes", "SCOPE", "a scope to ask for, in place of the server's; repeatable", "append")
+
+
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    add = (group := parser.add_argument_group("the server")).add_argument
+    add("--url", help="the server's URL, in place of a command")
+    add_header_option(group)
     add(
         "--era",
         choices=("auto", "client", "legacy", "modern"),
@@ -83,6 +107,12 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         "over a protected server's public URL",
     )
     add("--cwd", metavar="DIR", help="the command's working directory")
+    add(
+        "--sign-in",
+        choices=("shared",),
+        help="have serve use the account that `login --server default` gives",
+    )
+    add_client_options(parser)
 
     add = parser.add_argument_group("sessions").add_argument
     add(
@@ -145,6 +175,10 @@ def settings_from(arguments: argparse.Namespace, local: bool = False) -> Setting
     flags = {key: value for key, value in vars(arguments).items() if value is not None}
     overrides = {key: flags[key] for key in keys_of(Settings).keys() & flags.keys()}
     server = {key: flags[key] for key in keys_of(ServerSettings).keys() & flags.keys()}
+    if client := {key: flags[key] for key in CLIENT_FLAGS.keys() & flags.keys()}:
+        if "client_id" in client and os.environ.get(_CLIENT_SECRET):
+            client.setdefault("client_secret", os.environ[_CLIENT_SECRET])
+        server |= {"sign_in_client": client, "sign_in": "shared"}
     if arguments.server_command:
         server["command"], *server["args"] = arguments.server_command
     if "config" not in flags:

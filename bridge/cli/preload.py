@@ -3,6 +3,8 @@
 `pip install --upgrade` replaces the files under a running daemon, which would then mix two versions if it
 imported anything. So a module that needs a file of the package also reads it on import. The standard library
 does not change, and may be imported at any time.
+
+Authlib is the exception. Few bridges need it, so it is imported, whole, with the first settings that do.
 """
 
 import gc
@@ -10,6 +12,7 @@ import importlib
 import pkgutil
 
 import bridge
+from bridge.core.errors import ConfigError
 from bridge.core.settings import Settings
 
 # What is imported inside a function, by the bridge or by a library. tests/system/upgrade/test_late_imports.py
@@ -22,6 +25,20 @@ _LIBRARIES = (
     "jinja2.debug",  # to report an error in a template
     "json5",
 )
+
+
+def with_libraries(settings: Settings) -> Settings:
+    """Import the library that only some settings need, before they apply. Raises `ConfigError`."""
+    if settings.uses_oauth:
+        from bridge.oauth.messages import load_library
+
+        try:
+            load_library()
+        except ImportError as cause:
+            raise ConfigError(
+                f"cannot load {cause.name}. If the installation has changed, upgrade first."
+            ) from None
+    return settings
 
 
 def preload(settings: Settings) -> None:

@@ -5,11 +5,14 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 import trio
 from msgspec import Struct, structs
 
+from bridge.cli.sign_in.own import own_sign_ins, with_own_sign_in
 from bridge.cli.terminal import progress
+from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS, SILENT, Call, Client
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
+from bridge.oauth.errors import OAuthError
 from bridge.protocol.capabilities import ServerDescription, profile_of
 from bridge.protocol.envelope import BRIDGE_INFO
 from bridge.protocol.jsonrpc import METHOD_NOT_FOUND, ProtocolError
@@ -43,6 +46,9 @@ class ProbeResult(Struct):
     lists: dict[str, list[Fields]] = {}  # by method
     failure: str | None = None
     wants_token: bool = False  # it answered, but only a client's own token would get further
+    wants_sign_in: bool = False  # it answered, and only a user's sign-in would get further
+    is_signed_in: bool = False  # it was shown the user's own sign-in
+    needs_own_key: bool = False  # it worked only with a caller's own `env` or `headers`
     stderr: str = ""
 
 
@@ -53,7 +59,9 @@ async def probe(settings: ServerSettings, process: ProcessContext, methods: Iter
     found = ProbeResult(failure=why_unusable(settings))
     if found.failure:
         return found
-    generation = Generation(settings, process, UsageStore(None))
+    generation, is_refused = Generation(settings, process, UsageStore(None)), False
+    account = generation.accounts and generation.accounts.of(ANONYMOUS)
+    found.is_signed_in = bool(account and account.tokens)
     async with trio.open_nursery() as nursery:
         await nursery.start(generation.run)
         try:
@@ -61,9 +69,31 @@ async def probe(settings: ServerSettings, process: ProcessContext, methods: Iter
         except ProtocolError as cause:
             found.wants_token = cause.reply.challenge is not None
             found.failure = None if found.wants_token else settings.redact(str(cause))
+            is_refused = isinstance(cause, BridgeError) and cause.reason in (
+                "upstream_auth",
+                "sign_in_required",
+            )
+            if account and account.refusal:  # its advice to sign in is right only if the server offers that
+                found.failure = account.refusal
             found.stderr = generation.upstream.stderr_tail
         generation.stop("The probe is over.")
+    if is_refused and with_own_sign_in(settings).sign_in:
+        await _look_for_sign_in(settings, found)
     return found
+
+
+async def _look_for_sign_in(settings: ServerSettings, found: ProbeResult) -> None:
+    """Tell a server that wants a sign-in from one that wants a key, and from one whose metadata is wrong."""
+    from bridge.cli.sign_in.detection import issuer_of  # it needs an HTTP client
+
+    try:
+        issuer = await issuer_of(settings)
+    except OAuthError as cause:
+        found.failure = settings.redact(f"It wants credentials, and a sign-in would fail. {cause}")
+    else:
+        found.wants_sign_in = issuer is not None
+        if issuer:
+            found.failure = settings.redact(f"It wants a sign-in, at {issuer}.")
 
 
 async def probe_both_eras(
@@ -118,7 +148,8 @@ def probe_all(
     """Probe several servers, a few at a time, and report the progress on stderr."""
     logs.configure("critical")
     # It has no state directory, so that it neither uses nor changes what a running daemon has learned.
-    process = ProcessContext(None, Sealer(load_secrets(None, None)), Reaper())
+    # A server with `sign_in` is shown the user's own, from `login --url`, if there is one.
+    process = ProcessContext(None, Sealer(load_secrets(None, None)), Reaper(), sign_ins=own_sign_ins(None))
     found: dict[str, ProbeResult] = {}
     starting: list[str] = []
 

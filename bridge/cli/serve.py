@@ -12,12 +12,11 @@ stops at once.
 
 import argparse
 import signal
-from functools import partial
 
 import trio
 
 from bridge.cli import options, process
-from bridge.cli.preload import preload
+from bridge.cli.preload import preload, with_libraries
 from bridge.core.errors import ConfigError
 from bridge.core.json_lines import Disconnected
 from bridge.core.settings import DEFAULT_LISTEN, Settings
@@ -79,7 +78,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace, takeover: Takeover | None) -> None:
     if takeover:
         takeover.begin(detach=systemd.is_listening())
-    load = partial(options.settings_from, arguments)
+
+    def load() -> Settings:
+        return with_libraries(options.settings_from(arguments))
+
     service = Service(_daemon(arguments, load(), takeover), load, takeover)
     try:
         trio.run(_serve, service)

@@ -2,7 +2,7 @@
 
 Put this in front of the server's command in the client's configuration, or give it a URL, such as that
 of a running `mcp-bridge serve`. Here --sessions defaults to sticky and --roots to client, and the command
-inherits the whole environment.
+inherits the whole environment. If a URL wants a sign-in, the browser opens once.
 
 examples:
   mcp-bridge stdio -- npx -y @modelcontextprotocol/server-memory
@@ -18,8 +18,10 @@ from pathlib import Path
 import trio
 
 from bridge.cli import options
+from bridge.cli.sign_in.own import own_sign_ins, state_home, with_own_sign_in
 from bridge.config.validate_server import with_variables
 from bridge.core.errors import ConfigError
+from bridge.core.interface import ANONYMOUS, Upstream
 from bridge.core.memory import Memory
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import load_secrets
@@ -51,41 +53,55 @@ def run(arguments: argparse.Namespace) -> int:
     if server.command:
         # The client chose this environment for the server, and there is no other server to hide it from.
         server = with_variables(server, withheld_variables(server))
+    server = with_own_sign_in(server)
     logs.configure(settings.log_level)
     sealer, reaper = Sealer(load_secrets(settings.secret_file, settings.state_dir)), Reaper()
     memory = Memory(settings.max_memory_bytes)
     process = ProcessContext(
-        settings.state_dir, sealer, reaper, memory=memory, findings_dir=_findings_dir(server)
+        settings.state_dir,
+        sealer,
+        reaper,
+        memory=memory,
+        sign_ins=own_sign_ins(settings.state_dir),
+        findings_dir=_findings_dir(server),
     )
     try:
-        trio.run(_serve, Server(server, process, Telemetry()), os.dup(0), os.dup(1))
+        trio.run(_serve, server, process, os.dup(0), os.dup(1))
     finally:
         reaper.close()
     return 0
 
 
 def _findings_dir(server: ServerSettings) -> str | None:
-    """A place under the user's state directory, as the XDG Base Directory Specification finds it.
+    """A place under the user's state directory.
 
     A client launches the bridge afresh each time, so without this every launch would probe the server again.
     """
-    state_home = Path(os.environ.get("XDG_STATE_HOME", ""))
-    if not state_home.is_absolute():
-        home = os.environ.get("HOME", os.path.expanduser("~"))  # noqa: PTH111 (which never raises)
-        if not (Path(home).is_absolute() and os.path.isdir(home)):  # noqa: PTH112 (which never raises)
-            return None
-        state_home = Path(home, ".local", "state")
-    if server.command is None:
-        return str(state_home / "mcp-bridge")
+    if (home := state_home()) is None or server.command is None:
+        return str(home) if home else None
     # One command, such as `python server.py` or `npm start`, is another server in each project.
     try:
         project = Path(server.cwd or "").resolve()
     except OSError:  # the working directory has been deleted
         return None
-    return str(state_home / "mcp-bridge/projects" / hashlib.sha256(bytes(project)).hexdigest()[:16])
+    return str(home / "projects" / hashlib.sha256(bytes(project)).hexdigest()[:16])
 
 
-async def _serve(server: Server, input_fd: int, output_fd: int) -> None:
+def _server(settings: ServerSettings, process: ProcessContext, nursery: trio.Nursery) -> Server:
+    if not settings.sign_in:
+        return Server(settings, process, Telemetry())
+    from bridge.cli.sign_in.on_demand import SignInOnDemand  # it needs an HTTP client
+
+    def sign_in_on_demand(inner: Upstream) -> Upstream:
+        accounts = server.rollout.current.accounts
+        assert accounts
+        return SignInOnDemand(inner, accounts.of(ANONYMOUS), nursery)
+
+    server = Server(settings, process, Telemetry(), [sign_in_on_demand])
+    return server
+
+
+async def _serve(settings: ServerSettings, process: ProcessContext, input_fd: int, output_fd: int) -> None:
     async def stop_at_signal(signals: AsyncIterator[int]) -> None:
         await anext(signals)
         front.stop()
@@ -97,7 +113,7 @@ async def _serve(server: Server, input_fd: int, output_fd: int) -> None:
             trio.lowlevel.FdStream(output_fd) as stdout,
             trio.open_nursery() as nursery,
         ):
-            await nursery.start(server.run)
+            await nursery.start((server := _server(settings, process, nursery)).run)
             front = StdioFront(server.fronts, server.modern)
             nursery.start_soon(stop_at_signal, signals)
             await front.run(stdin, stdout)

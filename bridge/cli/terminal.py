@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from bridge.admin.humanize import plain as plain
+from bridge.telemetry.log_writer import STDERR
 
 _STDERR_LINES = 12
 
@@ -17,6 +18,11 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def failure(name: str, why: str, stderr: str) -> str:
     tail = (f"  | {plain(line)}" for line in stderr.splitlines()[-_STDERR_LINES:])
     return "\n".join([f"\n{name}: {plain(why)}", *tail])
+
+
+def notice(text: str) -> None:
+    """Say something on stderr without waiting, since the client that launched the bridge may not read it."""
+    STDERR.msg(text)
 
 
 def progress(text: str) -> None:

@@ -22,7 +22,10 @@ _ADVICE = {
         "It restricts the server's tools, and the bridge offers them ALL. Keep it in the client.",
     ),
     **dict.fromkeys(("sandbox", "sandboxEnabled"), "It confines the server, and the bridge does NOT."),
-    **dict.fromkeys(("oauth", "auth"), "The bridge signs in no user. Give it headers or oauth of its own."),
+    **dict.fromkeys(
+        ("oauth", "auth"),
+        'It wants a sign-in. Set sign_in = "caller" or "shared", and any client in sign_in_client.',
+    ),
     "timeout": "Clients differ on its unit. Set call_timeout, in seconds, if 600 will not do.",
     "mcp": "If it allows or excludes servers, the bridge does NOT.",
     "projects": "Servers that are listed under it are left out.",

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import inspect
 
 from bridge.core.errors import ConfigError
-from bridge.core.settings import Auth, ServerSettings, Settings, Share, Table
+from bridge.core.settings import Auth, CallerSettings, ServerSettings, Settings, Share, Table
 
 T = TypeVar("T", bound=Table)
 
@@ -38,17 +38,25 @@ def decode(values: object, kind: type[T]) -> T:
     for name, value in values.items():
         if name not in fields:
             raise ConfigError(f"there is no such key here. {_advice(name, kind)}", key=(name,))
-        try:
-            decoded[name] = _decode_value(value, fields[name].type)
-        except ConfigError as error:
-            raise error.under(name) from None
+        decoded[name] = _decode_under(name, value, fields[name].type)
     for name, field in fields.items():
         if field.required and name not in decoded:
             raise ConfigError(f"add this key, with {_described(inspect.type_info(field.type))}.", key=(name,))
     return kind(**decoded)
 
 
+def _decode_under(name: str, value: object, kind: Any) -> object:
+    try:
+        return _decode_value(value, kind)
+    except ConfigError as error:
+        raise error.under(name) from None
+
+
 def _decode_value(value: object, kind: Any) -> object:
+    if kind == dict[str, CallerSettings]:
+        if not isinstance(value, dict):
+            raise ConfigError('this must be a table of callers, like { alice = { env = { KEY = "..." } } }.')
+        return {name: _decode_under(name, entry, CallerSettings) for name, entry in value.items()}
     for option in getattr(kind, "__args__", [kind]):
         if isinstance(option, type) and issubclass(option, Table):
             return decode(value, option)

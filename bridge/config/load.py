@@ -30,6 +30,9 @@ _NOT_INHERITED = (
     "headers",
     "ca_file",
     "oauth",
+    "sign_in",
+    "sign_in_client",
+    "per_caller",
     "era",
     "revision",
     "transport",
@@ -154,8 +157,10 @@ def _side(name: str, table: dict[str, Any], directory: Path) -> ServerSettings:
     values = _located(variables.expand(table), directory)
     if isinstance(env_file := values.get("env_file"), str) and isinstance(values.get("env", {}), dict):
         values["env"] = _read_env_file(Path(env_file)) | values.get("env", {})
-    if isinstance(env := values.get("env"), dict):
-        values["env"] = {key: _as_text(value) for key, value in env.items()}
+    callers = values.get("per_caller")
+    for holder in values, *(callers.values() if isinstance(callers, dict) else ()):
+        if isinstance(holder, dict) and isinstance(env := holder.get("env"), dict):
+            holder["env"] = {key: _as_text(value) for key, value in env.items()}
     if isinstance(args := values.get("args"), list):
         values["args"] = [_as_text(arg) for arg in args]
     if isinstance(roots := values.get("roots"), list):

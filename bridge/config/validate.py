@@ -127,6 +127,8 @@ def caller_lists(settings: Settings) -> dict[Key, tuple[str, ...]]:
     lists: dict[Key, tuple[str, ...] | None] = {("admin_allow",): settings.admin_allow}
     for server in settings.servers:
         lists["servers", server.name, "allow"] = server.allow
+        for where, side in zip([(), ("next",)], server.sides, strict=False):
+            lists[("servers", server.name, *where, "per_caller")] = tuple(side.per_caller) or None
         if server.next and server.next.callers:
             lists["servers", server.name, "next", "callers"] = server.next.callers
     return {key: callers for key, callers in lists.items() if callers is not None}
@@ -138,6 +140,14 @@ def _check_access(settings: Settings) -> None:
         if server.forward_auth and auth.identifies:
             text = "the server then authenticates, so [auth] cannot stand beside it. Remove one of them."
             raise ConfigError(text, key=("servers", server.name, "forward_auth"))
+        for where, side in zip([(), ("next",)], server.sides, strict=False):
+            sign_in = ("servers", server.name, *where, "sign_in")
+            if side.sign_in and settings.fleet:
+                text = "replicas do not share sign-ins, so this cannot stand beside [fleet]. Remove one."
+                raise ConfigError(text, key=sign_in)
+            if side.sign_in == "caller" and not auth.identifies:
+                text = 'no caller has a name. Add tokens, jwt or header under [auth], or use "shared".'
+                raise ConfigError(text, key=sign_in)
     if not auth.identifies and (key := next(iter(caller_lists(settings)), None)):
         raise ConfigError("no caller has a name. Add tokens, jwt or header under [auth].", key=key)
 

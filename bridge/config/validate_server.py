@@ -9,13 +9,14 @@ from msgspec import structs
 
 from bridge.config import validate
 from bridge.config.decode import decode
+from bridge.config.validate_credentials import check_credentials
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings
 from bridge.protocol.headers import is_header_name
 from bridge.protocol.revisions import LEGACY
 
 _COMMAND_KEYS = ("args", "env_file", "env", "cwd")
-_URL_KEYS = ("headers", "ca_file", "oauth", "forward_auth")
+_URL_KEYS = ("headers", "ca_file", "oauth", "forward_auth", "sign_in", "sign_in_client")
 _URL_MAX_SESSIONS = 256
 _AS_LONG_AS_THE_CLIENT = 365 * 86400  # seconds. With no bridge, a server is not stopped for being idle
 _OWN_HEADERS = ("content-length", "transfer-encoding", "mcp-session-id", "mcp-protocol-version")
@@ -54,11 +55,12 @@ def server_settings(
     _check_revision(server)
     _check_roots(server)
     _check_additions(server)
+    _check_callers(server)
     if server.url is None:
         _check_command(server)
     else:
         _check_remote(server, server.url)
-        _check_credentials(server)
+    check_credentials(server)
     return structs.replace(server, name=name, secrets=_secrets(server, secrets))
 
 
@@ -76,7 +78,11 @@ def _is_text(value: str) -> bool:
 
 def _secrets(server: ServerSettings, filled_in: Iterable[str]) -> tuple[str, ...]:
     found = [value for name, value in (server.env | server.headers).items() if _SECRET_NAME.search(name)]
-    found += [*filled_in, server.oauth.client_secret if server.oauth else ""]
+    found += [value for own in server.per_caller.values() for value in (own.env | own.headers).values()]
+    found += [
+        *filled_in,
+        *(each.client_secret or "" for each in (server.oauth, server.sign_in_client) if each),
+    ]
     # Each word counts too: a key of many lines is logged line by line, and a server may leave out "Bearer".
     parts = {part for secret in found for part in (secret, *secret.split())}
     return tuple(sorted((part for part in parts if len(part) >= _MIN_SECRET), key=lambda p: (-len(p), p)))
@@ -122,12 +128,35 @@ def missing_root(server: ServerSettings) -> str | None:
 def _check_command(server: ServerSettings) -> None:
     if not server.command:
         raise ConfigError("name the program to run.", key="command")
-    if any(not name or "=" in name for name in server.env):
+    for key, values in ("command", [server.command]), ("args", server.args), ("cwd", [server.cwd or ""]):
+        _check_no_nul(key, values)
+    _check_env(server.env)
+
+
+def _check_env(env: dict[str, str]) -> None:
+    if any(not name or "=" in name for name in env):
         raise ConfigError("a variable's name cannot be empty or hold =.", key="env")
-    texts = {"command": [server.command], "args": server.args, "cwd": [server.cwd or ""]}
-    for key, values in (texts | {"env": [*server.env, *server.env.values()]}).items():
-        if any("\0" in value for value in values):
-            raise ConfigError("remove the NUL character, which no process can be given.", key=key)
+    _check_no_nul("env", [*env, *env.values()])
+
+
+def _check_no_nul(key: str, values: Iterable[str]) -> None:
+    if any("\0" in value for value in values):
+        raise ConfigError("remove the NUL character, which no process can be given.", key=key)
+
+
+def _check_callers(server: ServerSettings) -> None:
+    for name, own in server.per_caller.items():
+        try:
+            if not name:
+                raise ConfigError("name the caller. Anonymous callers have the server's own settings.")
+            if own.env and server.url is not None:
+                raise ConfigError("this is only for a server given by command.", key="env")
+            if own.headers and server.url is None:
+                raise ConfigError("this is only for a server given by url.", key="headers")
+            _check_env(own.env)
+            validate.headers("headers", own.headers, _OWN_HEADERS)
+        except ConfigError as error:
+            raise error.under("per_caller", name) from None
 
 
 def _check_remote(server: ServerSettings, url: str) -> None:
@@ -136,23 +165,3 @@ def _check_remote(server: ServerSettings, url: str) -> None:
     validate.url("url", re.sub(r"^unix:[^:]+:(?=/)", "http://localhost", url), ", or unix:SOCKET:/PATH")
     validate.headers("headers", server.headers, _OWN_HEADERS)
     validate.ca_file("ca_file", server.ca_file)
-
-
-def _check_credentials(server: ServerSettings) -> None:
-    ways = {"oauth": server.oauth, "forward_auth": server.forward_auth}
-    ways["headers.Authorization"] = "authorization" in map(str.lower, server.headers)
-    if len(given := [key for key, value in ways.items() if value]) > 1:
-        raise ConfigError(f"this and {given[1]} both set Authorization. Keep one.", key=given[0])
-    if server.oauth:
-        validate.safe_url("oauth.token_url", server.oauth.token_url)
-        validate.scopes("oauth.scopes", server.oauth.scopes)
-        own = {"grant_type", "client_id", "client_secret"} | ({"scope"} if server.oauth.scopes else set())
-        own |= {"resource"} if server.oauth.resource is not None else set()
-        if taken := sorted(own & server.oauth.params.keys()):
-            text = "the bridge sets this parameter itself. Remove it."
-            raise ConfigError(text, key=("oauth", "params", taken[0]))
-    if server.forward_auth and (server.sessions == "single" or not server.isolate_callers):
-        text = 'callers cannot share sessions. Remove "single" or isolate_callers.'
-        raise ConfigError(text, key="forward_auth")
-    if server.forward_auth and server.allow is not None:
-        raise ConfigError("with forward_auth the server decides who may call. Remove this.", key="allow")

@@ -18,6 +18,7 @@ Reason = Literal[
     "invalid_answer",
     "invalid_state",
     "server_exited",
+    "sign_in_required",
     "start_failed",
     "timeout",
     "too_large",
@@ -30,6 +31,8 @@ Reason = Literal[
 ]
 Key = tuple[str, ...]  # the path of a key in the configuration file
 
+# The bridge got no further than the server's door. The message of such an error says what to change.
+NOT_LET_IN = ("unreachable", "upstream_auth", "sign_in_required")
 _CLIENT_FAULTS = ("invalid_state", "invalid_answer", "expired")
 
 
@@ -58,15 +61,23 @@ class BridgeError(ProtocolError):
         self.server = server
         self.reason = reason
         self.may_have_run = may_have_run
+        # It is about one caller's credentials, so it says nothing of the server and holds back no other.
+        self.is_about_caller = challenge is not None or reason == "sign_in_required"
 
     def as_not_run(self) -> "BridgeError":
         """The same failure, for a call that certainly has not run."""
-        challenge = self.reply.challenge
-        return BridgeError(self.server, self.reason, str(self), may_have_run=False, challenge=challenge)
+        return self._copy(False, self.reply.challenge)
 
     def as_maybe_run(self) -> "BridgeError":
         """The same failure, without the HTTP challenge that would tell a client to send the call again."""
-        return BridgeError(self.server, self.reason, str(self), may_have_run=True)
+        return self._copy(True, None)
+
+    def _copy(self, may_have_run: bool, challenge: HttpResponse | None) -> "BridgeError":
+        copy = BridgeError(
+            self.server, self.reason, str(self), may_have_run=may_have_run, challenge=challenge
+        )
+        copy.is_about_caller = self.is_about_caller
+        return copy
 
     def with_code(self, code: int) -> "BridgeError":
         self.code, self.reply = code, Reply(self.reply.body | fields(code=code), True)

@@ -2,7 +2,7 @@
 
 import functools
 import ssl
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx2
 import msgspec
@@ -21,13 +21,57 @@ _system_trust = functools.cache(httpx2.create_ssl_context)  # each context takes
 class FetchError(Exception):
     """A fetch failed. The message completes a sentence about the service, and quotes nothing that it sent."""
 
-    def __init__(self, message: str, body: bytes = b"") -> None:
-        super().__init__(message)
-        self.body = body
+
+class Fetched(NamedTuple):
+    """A whole response."""
+
+    status: int
+    headers: httpx2.Headers
+    body: bytes
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
 
 
 def trusting(ca_file: str | None) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=ca_file) if ca_file else _system_trust()
+
+
+async def fetch(
+    method: str,
+    url: str,
+    tls: ssl.SSLContext,
+    socket: str | None = None,
+    limit: int = limits.FETCHED_DOCUMENT_BYTES,
+    seconds: float = _TIMEOUT,
+    **options: Any,
+) -> Fetched:
+    """The response, whatever its status. With a `limit` of 0, its body is left unread."""
+    body = b""
+    try:
+        proxy = None if socket else proxy_for(url)
+        link = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy.url if proxy else None, uds=socket)
+        with trio.fail_after(seconds):
+            async with (
+                httpx2.AsyncClient(transport=link, trust_env=False, timeout=None) as client,
+                client.stream(method, url, **options) as response,
+            ):
+                if limit:
+                    async for chunk in response.aiter_bytes():
+                        if len(body := body + chunk) > limit:
+                            raise FetchError(f"sent over {limit} bytes")
+    except UnusableProxy as cause:
+        raise FetchError(f"could not be reached ({str(cause).removesuffix('.')})") from None
+    except (
+        httpx2.RequestError,
+        httpx2.InvalidURL,
+        socksio.SOCKSError,
+        ssl.SSLError,
+        trio.TooSlowError,
+    ) as cause:
+        raise FetchError(f"could not be reached ({type(cause).__name__})") from None
+    return Fetched(response.status_code, response.headers, body)
 
 
 async def fetch_json(
@@ -39,31 +83,10 @@ async def fetch_json(
     limit: int = limits.FETCHED_DOCUMENT_BYTES,
     **options: Any,
 ) -> T:
-    body = b""
-    try:
-        proxy = None if socket else proxy_for(url)
-        link = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy.url if proxy else None, uds=socket)
-        with trio.fail_after(_TIMEOUT):
-            async with (
-                httpx2.AsyncClient(transport=link, trust_env=False, timeout=None) as client,
-                client.stream(method, url, **options) as response,
-            ):
-                async for chunk in response.aiter_bytes():
-                    if len(body := body + chunk) > limit:
-                        raise FetchError(f"sent over {limit} bytes")
-    except UnusableProxy as cause:
-        raise FetchError(f"could not be reached ({str(cause).removesuffix('.')})") from None
-    except (
-        httpx2.RequestError,
-        httpx2.InvalidURL,
-        socksio.SOCKSError,
-        ssl.SSLError,
-        trio.TooSlowError,
-    ) as cause:
-        raise FetchError(f"could not be reached ({type(cause).__name__})") from None
+    response = await fetch(method, url, tls, socket, limit, **options)
     if not response.is_success:
-        raise FetchError(f"answered HTTP {response.status_code}", body)
+        raise FetchError(f"answered HTTP {response.status}")
     try:
-        return msgspec.json.decode(body, type=kind, strict=False)
+        return msgspec.json.decode(response.body, type=kind, strict=False)
     except (ValueError, RecursionError):
         raise FetchError("sent something other than the JSON expected") from None

@@ -49,6 +49,14 @@ def is_loopback(host: str) -> bool:
         return host.lower().removesuffix(".") == "localhost"
 
 
+def is_loopback_redirect(url: str) -> bool:
+    """Whether `url` is one at which a command can listen for its user's browser (RFC 8252, 7.3)."""
+    found = re.fullmatch(
+        r"http://(127\.0\.0\.1|localhost|\[::1\]):([0-9]{1,5})(/[\w.~/-]{0,200})?", url, re.ASCII
+    )
+    return bool(found and 0 < int(found[2]) < 2**16)
+
+
 def host_and_port(address: str) -> tuple[str, int] | None:
     try:
         parts = urlsplit(f"//127.0.0.1:{address}" if address.isdecimal() else f"//{address}")

@@ -34,13 +34,37 @@ class Table(Struct, frozen=True):
 class ClientCredentials(Table, frozen=True, kw_only=True):
     """A server's `oauth` table, with which the bridge gets its own access token."""
 
-    token_url: str
+    token_url: str | None = None  # None: that of the issuer which the server names
     client_id: str
     client_secret: str
     scopes: tuple[str, ...] = ()
     resource: str | None = None
     auth_method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
     params: dict[str, str] = {}
+    issuer: str | None = None
+
+
+class SignInClient(Table, frozen=True, kw_only=True):
+    """A server's `sign_in_client` table: who the bridge is to the issuer, and what it asks for."""
+
+    client_id: str | None = None
+    client_secret: str | None = None
+    auth_method: Literal["client_secret_basic", "client_secret_post"] | None = None
+    metadata_url: str | None = None
+    issuer: str | None = None
+    redirect_uri: str | None = None
+    scopes: tuple[str, ...] | None = None
+    params: dict[str, str] = {}
+
+
+class CallerSettings(Table, frozen=True, kw_only=True):
+    """An entry of a server's `per_caller` table: what one caller has on top of the server's own."""
+
+    env: dict[str, str] = {}
+    headers: dict[str, str] = {}
+
+
+_NOTHING_MORE = CallerSettings()
 
 
 class HandleNames(Table, frozen=True, kw_only=True):
@@ -87,6 +111,11 @@ class FrontSettings(_Named, frozen=True, kw_only=True):
     max_message_bytes: int
     handles: Names | None  # None unless `sessions = "handles"`
     has_command: bool  # on either side
+    keyed_callers: frozenset[str]  # those with `env` or `headers` of their own, on either side
+
+    def isolates(self, caller_name: str) -> bool:
+        """Whether a caller's upstream sessions are kept from all others."""
+        return self.isolate_callers or caller_name in self.keyed_callers
 
     def purpose(self, kind: str, caller_name: str) -> str:
         """The purpose that binds a token to this server and one caller.
@@ -140,6 +169,9 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
     list_ttl: SecondsOrZero = 30
     max_message_bytes: Count = MAX_MESSAGE_BYTES
     header_params: dict[str, dict[str, str]] = {}
+    sign_in: Literal["shared", "caller"] | None = None
+    sign_in_client: SignInClient | None = None
+    per_caller: dict[str, CallerSettings] = {}
     allow: tuple[str, ...] | None = None
     next: "RolloutSettings | None" = None
     secrets: tuple[str, ...] = ()  # not a key: the values above that must not be shown, longest first
@@ -154,12 +186,15 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
             name=self.name,
             allow=self.allow,
             forward_auth=self.forward_auth,
-            isolate_callers=self.isolate_callers,
+            isolate_callers=self.isolate_callers or any(side.sign_in == "caller" for side in self.sides),
             queue_timeout=max(side.queue_timeout for side in self.sides),
             answer_timeout=self.answer_timeout,
             max_message_bytes=self.max_message_bytes,
             handles=self.handle_names.as_tuple() if self.sessions == "handles" else None,
             has_command=any(side.command for side in self.sides),
+            keyed_callers=frozenset(
+                name for side in self.sides for name in side.per_caller if side.has_own_credentials(name)
+            ),
         )
 
     @property
@@ -171,6 +206,23 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
     def keeps_state(self) -> bool:
         """Whether an upstream session holds state that its client would miss."""
         return self.sessions in ("sticky", "handles")
+
+    def env_for(self, caller_name: str) -> dict[str, str]:
+        return self.env | self.per_caller.get(caller_name, _NOTHING_MORE).env
+
+    def headers_for(self, caller_name: str) -> dict[str, str]:
+        """A caller's `headers`, with their names in lower case."""
+        own = self.per_caller.get(caller_name, _NOTHING_MORE).headers
+        return {name.lower(): value for headers in (self.headers, own) for name, value in headers.items()}
+
+    def has_own_credentials(self, caller_name: str) -> bool:
+        """Whether the server sees a caller as someone else than it sees the others."""
+        own = self.per_caller.get(caller_name, _NOTHING_MORE)
+        return self.sign_in == "caller" or bool(own.env or own.headers)
+
+    def isolates(self, caller_name: str) -> bool:
+        """Whether a caller's upstream sessions are kept from all others."""
+        return self.sessions != "single" and (self.isolate_callers or self.has_own_credentials(caller_name))
 
     def redact(self, text: str) -> str:
         for secret in self.secrets:
@@ -269,3 +321,7 @@ class Settings(Table, frozen=True, kw_only=True):
     fleet: Fleet | None = None
     tracing: Tracing | None = None
     notes: tuple[str, ...] = ()  # not a key: what was not carried over from a client's file
+
+    @property
+    def uses_oauth(self) -> bool:
+        return any(side.sign_in or side.oauth for server in self.servers for side in server.sides)

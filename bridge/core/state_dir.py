@@ -19,7 +19,7 @@ _MIN_SECRET = 32
 def write_file(path: Path, data: bytes, *, replace: bool = True) -> None:
     """Write a file whole or not at all, readable by its owner only."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
         with draft.open("wb") as file:
             draft.chmod(0o600)
@@ -30,6 +30,9 @@ def write_file(path: Path, data: bytes, *, replace: bool = True) -> None:
             draft.replace(path)
         else:
             path.hardlink_to(draft)
+    with suppress(OSError), ExitStack() as stack:  # or a power cut could bring the old file back
+        stack.callback(os.close, directory := os.open(path.parent, os.O_RDONLY))
+        os.fsync(directory)
 
 
 def lock_usage(state_dir: str) -> BinaryIO | None:

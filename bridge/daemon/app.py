@@ -17,11 +17,13 @@ from bridge.core.concurrency import TimedWaitGroup
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
 from bridge.core.limits import Budget, OverBudget
+from bridge.daemon import sign_in
 from bridge.daemon.context import DaemonContext
 from bridge.fleet import forwarded_header
 from bridge.fleet.router import Router, Serve
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
 from bridge.http.exchange import RETRY_SOON, Exchange, HttpError, Receive, Scope, Send
+from bridge.oauth import steps
 from bridge.routing.server import Server
 from bridge.upgrade.router import UpgradeRouter, local_hop_of, redirect_to_main
 
@@ -67,6 +69,8 @@ class Application:
                 admit = self._admit if header is None else partial(self._admit_forwarded, header)
                 admission = await admit(exchange, server)
                 await self._serve(exchange, server, admission, send)
+            elif header is None and (server := self._daemon.server_at(path, (steps.ROUTE,))):
+                await self._serve_sign_in(exchange, server)
             else:
                 raise self._not_found()
         except HttpError as error:
@@ -102,6 +106,14 @@ class Application:
             await self._serve(exchange, server, admission, send)
         except HttpError as error:
             await self._refuse(exchange, error)
+
+    async def _serve_sign_in(self, exchange: Exchange, server: Server) -> None:
+        if self._upgrades.retirement:
+            await redirect_to_main(exchange)
+            return
+        exchange.path = exchange.path.removesuffix("/").removesuffix(steps.ROUTE) + "mcp"  # a JWT's audience
+        with self.requests:
+            await sign_in.serve_caller(exchange, server, (await self._admit(exchange, server)).caller)
 
     async def _refuse(self, exchange: Exchange, error: HttpError) -> None:
         self._daemon.metrics.refusals.labels(error.status).inc()

@@ -5,6 +5,7 @@ from urllib.parse import unquote
 from bridge.auth.resource_metadata import Resource
 from bridge.core.settings import Settings
 from bridge.daemon.policy import Policy
+from bridge.oauth import steps
 from bridge.routing.registry import Registry
 from bridge.routing.server import Server
 from bridge.telemetry.metrics import Metrics
@@ -34,14 +35,14 @@ class DaemonContext:
         if not self.policy.public_path:
             return path
         prefix, _, leaf = path.removesuffix("/").rpartition("/")
-        if prefix in self.servers.by_prefix and leaf in (*_LEAVES, "healthz"):
+        if prefix in self.servers.by_prefix and leaf in (*_LEAVES, "healthz", steps.ROUTE):
             return path  # even if it begins like the public path, as it does under /servers
         public = unquote(self.policy.public_path)
         return path.removeprefix(public) if f"{path}/".startswith(f"{public}/") else path
 
-    def server_at(self, path: str) -> Server | None:
+    def server_at(self, path: str, leaves: tuple[str, ...] = _LEAVES) -> Server | None:
         prefix, _, leaf = path.removesuffix("/").rpartition("/")
-        return self.servers.by_prefix.get(prefix) if leaf in _LEAVES else None
+        return self.servers.by_prefix.get(prefix) if leaf in leaves else None
 
     def resource(self, server: Server, path: str, host: bytes) -> Resource:
         return Resource(self.policy.roots, self.servers.prefixes_of(server), path.removesuffix("/"), host)

@@ -14,13 +14,14 @@ from pathlib import Path
 
 import structlog
 import trio
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from bridge.core.concurrency import log_exceptions
 from bridge.core.errors import ConfigError
 from bridge.core.json_lines import Disconnected, JsonLines
 from bridge.core.settings import Settings
 from bridge.http.listeners import Listener, bind_unix
+from bridge.oauth.steps import SignInStep, StepResult
 
 SHIPPED_PATH = "/run/mcp-bridge/control"
 VERSION = 1
@@ -34,6 +35,9 @@ class Command(Struct):
 
     command: str
     version: int = VERSION
+    # For "sign-in"
+    server: str = ""
+    sign_in: SignInStep | None = None
 
 
 class CommandVerdict(Struct):
@@ -48,6 +52,7 @@ class CommandVerdict(Struct):
     changed: list[str] = []
     removed: list[str] = []
     need_restart: list[str] = []  # the keys whose new values have not taken effect
+    sign_in: StepResult | UnsetType = UNSET
 
 
 Execute = Callable[[Command], Awaitable[CommandVerdict]]

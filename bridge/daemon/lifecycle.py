@@ -5,6 +5,7 @@ import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO
 
 import structlog
@@ -12,12 +13,13 @@ import trio
 from msgspec import structs
 
 from bridge import __version__
+from bridge.core.interface import Caller
 from bridge.core.memory import Memory
 from bridge.core.settings import Fleet, ServerSettings, Settings
 from bridge.core.state_dir import load_secrets, lock_usage
 from bridge.core.succession import Succession
 from bridge.core.tokens import Node, Sealer
-from bridge.daemon import restart
+from bridge.daemon import restart, sign_in
 from bridge.daemon.context import DaemonContext
 from bridge.daemon.control import remove_control_socket
 from bridge.daemon.policy import Policy
@@ -27,6 +29,7 @@ from bridge.fleet.forwarder import Forwarder, ReplicaConnection
 from bridge.fleet.router import Router
 from bridge.http.acceptor import Acceptor, Tls
 from bridge.http.listeners import Listeners, base_url, host_of, is_local
+from bridge.oauth.context import SignInContext, store_in
 from bridge.routing.activity import Activity
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.registry import Registry
@@ -74,6 +77,9 @@ class Daemon:
             structs.replace(settings, **structs.asdict(offer.fixed)) if offer else settings
         )
         self.listeners = listeners
+        self._control_path = listeners.control and str(
+            Path(listeners.control.socket.getsockname()).absolute()
+        )
         is_secret_stored = first.secret_file or first.state_dir
         sealer = Sealer(
             offer.secrets
@@ -92,11 +98,13 @@ class Daemon:
             tap,
             Node(address=settings.fleet.advertise.removesuffix("/") if settings.fleet else ""),
             Memory(settings.max_memory_bytes),
+            sign_ins=SignInContext(store_in(first.state_dir), self._advise_sign_in, is_daemon=True),
             transports=transports,
             keeps_usage=bool(self._usage_lock),
             succession=Succession("undecided", offer.findings) if offer else Succession(),
             may_open=self._may_open,
         )
+        self._former_secrets = offer.secrets if offer else []
         self.telemetry = Telemetry()
         if settings.tracing:
             from bridge.telemetry.tracing import Tracer
@@ -114,6 +122,16 @@ class Daemon:
             directory = Directory(fleet.directory, fleet.ca_file, self._process.node, self._process.sealer)
         connect = partial(ReplicaConnection.open, tls=ssl.create_default_context(cafile=fleet.ca_file))
         return Router(Forwarder(connect), directory, self.telemetry.metrics)
+
+    def _advise_sign_in(self, settings: ServerSettings, caller: Caller) -> str:
+        return sign_in.advice(self.context, self._control_path, settings, caller)
+
+    async def _seal_sign_ins(
+        self, settings: Settings, secrets: Sequence[bytes], former: Sequence[bytes] = ()
+    ) -> None:
+        store = self._process.sign_ins.store
+        if settings.uses_oauth or store.has_keys:
+            await store.seal_with(secrets, former)
 
     def _may_open(self, settings: ServerSettings, pool: PoolKey) -> bool:
         """Whether an upstream session is for this process to open, and not for a predecessor or replica."""
@@ -144,6 +162,9 @@ class Daemon:
                 self.upgrader = Upgrader(self.context, self._process, self._router, self._acceptor, nursery)
                 if directory:
                     await nursery.start(directory.run)
+                await self._seal_sign_ins(
+                    self._first_settings, self._process.sealer.keys, self._former_secrets
+                )
                 await self.servers.apply(self._first_settings.servers)
                 metrics.registry.register(SnapshotCollector(self.servers.snapshots))
                 metrics.registry.register(MemoryCollector(self._process.memory))
@@ -203,6 +224,7 @@ class Daemon:
         stored = settings.secret_file or self._first_settings.state_dir
         secrets = load_secrets(settings.secret_file, self._first_settings.state_dir) if stored else None
         policy = Policy(settings, self.listeners, self._process.sealer, self.context.policy)
+        await self._seal_sign_ins(settings, secrets or self._process.sealer.keys)
         changes = await self.servers.apply(settings.servers)
         self.context.policy = policy
         self._process.memory.change_limit(settings.max_memory_bytes)
@@ -235,6 +257,10 @@ class Daemon:
         names = [server.name for server in settings.servers if server.sessions in ("sticky", "single")]
         if names and self._router and not self._router.directory:
             self._log.warning("without fleet.directory, each replica has sessions of its own", servers=names)
+        if (names := [server.name for server in settings.servers if server.sign_in]) and not first.state_dir:
+            self._log.warning(
+                "without a state_dir, sign-ins last only as long as this process", servers=names
+            )
         return keys
 
     def _refuse_new_calls(self) -> None:

@@ -43,6 +43,11 @@ class Policy:
             self.roots = tuple(alias for url in self.urls for alias in _aliases(url))
         self.guard = OriginGuard([*settings.allowed_hosts, *hosts], settings.allowed_origins, own_origins)
 
+    @property
+    def callers_url(self) -> str:
+        """The root at which callers are told to reach the bridge."""
+        return self.roots[0] if self.settings.public_url else self.urls[0]
+
 
 def _aliases(url: str) -> list[str]:
     """The spellings of one of the bridge's URLs: on loopback, also with `localhost`."""

@@ -16,9 +16,11 @@ from bridge.core.concurrency import log_exceptions
 from bridge.core.errors import ConfigError
 from bridge.core.json_lines import Disconnected
 from bridge.core.settings import Settings
-from bridge.daemon import control, systemd
+from bridge.daemon import control, sign_in, systemd
 from bridge.daemon.control import Command, CommandVerdict
 from bridge.daemon.lifecycle import Daemon
+from bridge.oauth.errors import OAuthError
+from bridge.oauth.steps import SignInStep
 from bridge.upgrade.link import Topic
 from bridge.upgrade.retirement import Retirement
 from bridge.upgrade.successor import UpgradeRefused
@@ -99,6 +101,8 @@ class Service:
     # Commands
 
     async def _execute(self, command: Command) -> CommandVerdict:
+        if command.sign_in and command.version == control.VERSION:  # it need not wait for other commands
+            return await self._sign_in(command.server, command.sign_in)
         action = {"reload": self._reload, "upgrade": self._upgrade}.get(command.command)
         if action is None or command.version != control.VERSION:
             return _refusal(f"The running bridge, of release {__version__}, does not know this command.")
@@ -112,6 +116,13 @@ class Service:
             if self._is_stopping or self._retirement:
                 return _refusal(_STOPPING)
             return await action()
+
+    async def _sign_in(self, server: str, step: SignInStep) -> CommandVerdict:
+        try:
+            result = await sign_in.for_operator(self._daemon.context, server, step)
+        except OAuthError as cause:
+            return _refusal(str(cause))
+        return CommandVerdict(True, os.getpid(), __version__, sign_in=result)
 
     def _begin_health_checks(self) -> None:
         for server in self._daemon.servers.named.values():

@@ -80,7 +80,7 @@ class _RoutedRequest:
         if self._directory and "sticky" in modes and not (session and session.stateful):
             # This applies to a legacy client too, since it shares its caller's process if the server is
             # modern.
-            caller = self._caller if settings.isolate_callers else ANONYMOUS
+            caller = self._caller if settings.isolates(self._caller.name) else ANONYMOUS
             return await self._by_lock(self._directory, lock_for(self._server, caller))
         return await (self._by_client_session(session) if session else self._locally())
 

@@ -50,8 +50,8 @@ class FailureStreak:
                 del self._served[next(iter(self._served))]
 
     def note_failure(self, client: Client, does_work: bool, cause: BridgeError) -> None:
-        # A challenge is about one caller's token. One crash fails all its calls with the same error.
-        if cause.reason not in _IN_TRANSPORT or cause.reply.challenge or cause is self.cause:
+        # One crash fails all its calls with the same error.
+        if cause.reason not in _IN_TRANSPORT or cause.is_about_caller or cause is self.cause:
             return
         self.cause, self._failed_at, self._is_checked = cause, trio.current_time(), False
         self._count += 1

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 import trio
@@ -24,20 +24,26 @@ from bridge.upstream.pooled import PooledUpstream
 from bridge.upstream.transports import Connector
 from bridge.upstream.transports.base import TransportContext
 
+if TYPE_CHECKING:
+    from bridge.upstream.transports.http_credentials import UserAccounts
+
 # The settings that a reload applies to a running server. The rest say how it is reached or shared.
 _IN_PLACE = (
     *("start_timeout", "queue_timeout", "call_timeout", "answer_timeout", "idle_timeout", "list_ttl"),
     *("max_sessions", "max_concurrent_calls", "max_message_bytes", "handle_names", "header_params"),
-    *("allow", "next", "env_file", "secrets"),
+    *("allow", "per_caller", "next", "env_file", "secrets"),
 )
+# Keys that format 1 began without count only when they are set, so that stored digests stay good.
+_ADDED = ("revision", "max_concurrent_calls", "sign_in", "sign_in_client", "per_caller")
+_ADDED_TO_OAUTH = ("params", "issuer")
 
 
 def _stored_form(settings: ServerSettings) -> object:
     values = msgspec.to_builtins(structs.replace(settings, allow=None, next=None))
-    # Keys that format 1 began without count only when they are set, so that stored digests stay good.
-    for table, key in (values, "revision"), (values, "max_concurrent_calls"), (values["oauth"], "params"):
-        if table and not table[key]:
-            del table[key]
+    for table, keys in (values, _ADDED), (values["oauth"], _ADDED_TO_OAUTH):
+        for key in keys:
+            if table and not table[key]:
+                del table[key]
     if values["lease"] == "call":
         del values["lease"]
     return values
@@ -55,6 +61,12 @@ def identity_of(settings: ServerSettings) -> bytes:
     return hashlib.sha256(canonical(_stored_form(fixed))).digest()
 
 
+def _accounts_in(context: TransportContext) -> "UserAccounts":
+    from bridge.upstream.transports.http_credentials import UserAccounts  # only a server at a URL needs it
+
+    return context.shared(UserAccounts)
+
+
 class Generation:
     """Owns the upstream for one server, and knows when no call needs it any more.
 
@@ -69,7 +81,10 @@ class Generation:
         self.work = WaitGroup()
         self.comes_after: list[Generation] = []  # generations that must stop before this one gets work
         self.stopped = trio.Event()
-        shared = TransportContext(settings, process.reaper, process.memory, process.descriptors)
+        shared = TransportContext(
+            settings, process.reaper, process.memory, process.descriptors, process.sign_ins
+        )
+        self.accounts = _accounts_in(shared) if settings.sign_in else None
         self.connector = Connector(shared, process.transports)
         self.findings = FindingsFile(
             process.state_dir or process.findings_dir, settings, process.succession.findings
@@ -89,11 +104,14 @@ class Generation:
             settings.header_params,
             settings.handle_names,
         )
+        before, after = old.per_caller, settings.per_caller
+        rekeyed = {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
         for key in _IN_PLACE:
             structs.force_setattr(self.settings, key, getattr(settings, key))
         self.digest = digest_of(settings)
         self.origin = structs.replace(self.origin, settings=self.digest[:3])
         self.upstream.drop_lists()
+        self.upstream.forget_credentials(rekeyed)
         for session in self.upstream.sessions:
             session.on_settings_changed(tools_differ)
 

@@ -9,6 +9,7 @@ from bridge.core.memory import Memory
 from bridge.core.settings import ServerSettings
 from bridge.core.succession import Succession
 from bridge.core.tokens import Node, Sealer
+from bridge.oauth.context import SignInContext
 from bridge.upstream.connection import Tap
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.transports import TRANSPORTS, TransportRow
@@ -25,6 +26,7 @@ class ProcessContext(Struct, frozen=True):
     node: Node = field(default_factory=Node)
     memory: Memory = field(default_factory=Memory)
     descriptors: Descriptors = field(default_factory=Descriptors)
+    sign_ins: SignInContext = field(default_factory=SignInContext)
     transports: Sequence[TransportRow] = TRANSPORTS
     findings_dir: str | None = None  # where what is learned of servers is kept, if there is no `state_dir`
     keeps_usage: bool = False  # this process is the one that writes the usage files in `state_dir`

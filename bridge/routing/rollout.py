@@ -5,7 +5,7 @@ import random
 
 import trio
 
-from bridge.core.interface import Client, Origin, SessionInfo
+from bridge.core.interface import Caller, Client, Origin, SessionInfo
 from bridge.core.settings import RolloutSettings, ServerSettings
 from bridge.routing.generation import Generation, digest_of, identity_of
 from bridge.routing.health import Health
@@ -142,11 +142,19 @@ class Rollout:
         name, or else of its client session. An anonymous modern client has neither, and goes by `lot`, a
         number from 0 to 1. Without one, each call draws its own.
         """
+        if self.next is None:
+            return self.current
+        session = client.client_session
+        return self.side_of_caller(client.caller, session.nonce if session else None, lot)
+
+    def side_of_caller(
+        self, caller: Caller, session: bytes | None = None, lot: float | None = None
+    ) -> Generation:
         if self.next is None or self.share is None:
             return self.current
-        if client.caller.name in self.share.callers:
+        if caller.name in self.share.callers:
             return self.next
-        if who := client.caller.name.encode() or (client.client_session and client.client_session.nonce):
+        if who := caller.name.encode() or session:
             digest = hashlib.sha256(self.current.settings.name.encode() + b" " + who).digest()
             lot = int.from_bytes(digest[:4]) / 2**32
         if lot is None:
@@ -154,8 +162,13 @@ class Rollout:
         return self.next if 100 * lot < self.share.percent else self.current
 
     async def for_new_work(self, client: Client, lot: float | None = None) -> Generation:
-        """The client's side, once any generation that it may not run beside has stopped."""
+        """The client's side, once any generation that it may not run beside has stopped.
+
+        Raises `BridgeError`, also if that side needs a sign-in which the client's caller lacks.
+        """
         side = self.side_of(client, lot)
+        if side.accounts:
+            side.accounts.of(client.caller).check_signed_in()
         if not side.comes_after:
             return side
         with trio.move_on_after(side.settings.queue_timeout):

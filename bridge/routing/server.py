@@ -1,6 +1,7 @@
 """One configured server: its fronts, which last as long as its name does, and the rollout behind them."""
 
 import time
+from collections.abc import Sequence
 from functools import partial
 
 import trio
@@ -39,8 +40,15 @@ class Server:
     sse: SseEndpoint
     legacy: StreamableHttp
 
-    def __init__(self, settings: ServerSettings, process: ProcessContext, telemetry: Telemetry) -> None:
-        """Raises `ConfigError`."""
+    def __init__(
+        self,
+        settings: ServerSettings,
+        process: ProcessContext,
+        telemetry: Telemetry,
+        innermost: Sequence[Middleware] = (),
+    ) -> None:
+        """`innermost` is middleware that only one command wants. Raises `ConfigError`."""
+        self._innermost = innermost
         self.name = settings.name
         self._first_settings = settings
         self._process = process
@@ -58,7 +66,7 @@ class Server:
         """What every call passes through between its front and the rollout, outermost first."""
         recorder = partial(Recorder, server=self.name, telemetry=self._telemetry, usage=self.usage_store)
         share = partial(CallerShare, server=self.name, memory=self._process.memory)
-        return [recorder, share, partial(LossNotices, latest=self.latest_states)]
+        return [recorder, share, partial(LossNotices, latest=self.latest_states), *self._innermost]
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Serve until cancelled, or until a little after `stop`."""

@@ -84,7 +84,9 @@ class Survey:
         owners |= {self._owner(each.caller) for each in self._requests if shares or each.is_modern}
         owners |= {self._owner(each.call.client.caller) for each in self._server.modern.parking.waiting}
         owners |= self._legacy_owners if shares else set()
-        if self._rollout.has_single or (owners and not self._server.fronts.settings.isolate_callers):
+        if self._rollout.has_single or (
+            ANONYMOUS in owners and not self._server.fronts.settings.isolate_callers
+        ):
             return "all"
         return frozenset(each.name for each in owners)
 
@@ -92,7 +94,7 @@ class Survey:
         """The caller in whose name the upstream sessions that `caller` uses are opened."""
         return (
             caller
-            if self._server.fronts.settings.isolate_callers and not self._rollout.has_single
+            if self._server.fronts.settings.isolates(caller.name) and not self._rollout.has_single
             else ANONYMOUS
         )
 

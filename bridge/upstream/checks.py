@@ -7,7 +7,7 @@ from contextlib import suppress
 import structlog
 import trio
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import NOT_LET_IN, BridgeError
 from bridge.core.interface import ANONYMOUS, Client
 from bridge.protocol.capabilities import profile_of
 from bridge.protocol.jsonrpc import Notification, Reply
@@ -98,7 +98,7 @@ class ServerChecks:
                 self.note_reply(session)
             return answers
         except BridgeError as cause:
-            if isinstance(cause, Rejected) or cause.reply.challenge:
+            if isinstance(cause, Rejected) or cause.is_about_caller:
                 return True  # it dislikes pings, or one caller's token
             if cause.reason == "busy" or (session.connection.closed and not isinstance(cause, SessionGone)):
                 return False
@@ -128,8 +128,8 @@ class ServerChecks:
                         session.close("The check is over.")
                         works = True
                     except BridgeError as cause:
-                        # Under `forward_auth` a check has no token, and to be asked for one is an answer.
-                        works, failure = bool(cause.reply.challenge), cause
+                        # A check has no caller's token, and to be asked for one is an answer.
+                        works, failure = cause.is_about_caller, cause
                     nursery.cancel_scope.cancel()
         finally:
             self._in_the_way = None
@@ -137,7 +137,7 @@ class ServerChecks:
         if works:
             self.forget_start_failure()
         elif failure:
-            reason = failure.reason if failure.reason in ("unreachable", "upstream_auth") else "start_failed"
+            reason = failure.reason if failure.reason in NOT_LET_IN else "start_failed"
             pools.start_failure = self._settings.error(
                 reason, self._settings.redact(str(failure)), may_have_run=False
             )

@@ -9,11 +9,11 @@ _OWN_PREFIX = "MCP_BRIDGE_"  # of the variables that are meant for the bridge, s
 _NAMED = 5  # variables at most, in one piece of advice
 
 
-def environment(settings: ServerSettings) -> dict[str, str]:
+def environment(settings: ServerSettings, caller_name: str = "") -> dict[str, str]:
     inherited = {
         key: value for key, value in os.environ.items() if key in INHERITED_VARIABLES or key[:3] == "LC_"
     }
-    return inherited | settings.env
+    return inherited | settings.env_for(caller_name)
 
 
 def withheld_variables(settings: ServerSettings) -> dict[str, str]:

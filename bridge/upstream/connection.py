@@ -7,7 +7,7 @@ from typing import Protocol
 import structlog
 import trio
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import NOT_LET_IN, BridgeError
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import EDGE, Oversized
@@ -120,7 +120,7 @@ class Connection:
         try:
             reply = await self.request(method, params)
         except BridgeError as cause:
-            if isinstance(cause, SessionGone) or cause.reason in ("unreachable", "upstream_auth"):
+            if isinstance(cause, SessionGone) or cause.reason in NOT_LET_IN:
                 raise
             return None
         return None if reply.failed else reply

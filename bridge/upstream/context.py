@@ -72,7 +72,8 @@ class UpstreamContext:
         if era == "legacy":
             return self.offers.legacy_key(client), None
         capabilities = canonical(self.offers.declared_to_modern(client))
-        return (capabilities, client.caller), capabilities
+        private = capabilities, client.caller
+        return private, private if self.settings.has_own_credentials(client.caller.name) else capabilities
 
     def with_settings(self, server: ServerDescription) -> ServerDescription:
         """Add to a server's own description what a front must know of this generation's settings."""

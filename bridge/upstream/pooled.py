@@ -1,7 +1,7 @@
 """The upstream of one server of either era. It places each call on an upstream session, and runs it there."""
 
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Protocol
@@ -16,6 +16,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import (
     SILENT,
     Call,
+    Caller,
     CallPeer,
     Client,
     Origin,
@@ -47,6 +48,8 @@ from bridge.upstream.session import UpstreamSession
 from bridge.upstream.subscriptions import Subscriber
 from bridge.upstream.transports.base import SessionGone
 
+_Kind = tuple[Caller, str, int]
+
 
 class HealthObserver(Protocol):
     """Is told whatever calls show of their server's health."""
@@ -77,7 +80,7 @@ class PooledUpstream(Upstream):
         self._lists = ListCache(context, self._choice)
         self.checks = ServerChecks(context, self._pools)
         # What a legacy server told earlier clients, so that `initialize` alone starts no process.
-        self._descriptions: BoundedDict[object, ServerDescription] = BoundedDict(limits.KNOWN_DESCRIPTIONS)
+        self._descriptions: BoundedDict[_Kind, ServerDescription] = BoundedDict(limits.KNOWN_DESCRIPTIONS)
         self._describing: SingleFlight[ServerDescription] = SingleFlight()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -113,6 +116,12 @@ class PooledUpstream(Upstream):
 
     def drop_lists(self) -> None:
         self._lists.drop()
+
+    def forget_credentials(self, callers: Collection[str]) -> None:
+        """These callers have other credentials now, so give up what the old ones opened or learned."""
+        self._pools.forget_credentials(callers)
+        for kind in [kind for kind in self._descriptions if kind[0].name in callers]:
+            del self._descriptions[kind]
 
     @property
     def stderr_tail(self) -> str:
@@ -338,6 +347,6 @@ class PooledUpstream(Upstream):
         raise timeout
 
 
-def _kind_of(client: Client) -> object:
+def _kind_of(client: Client) -> _Kind:
     """The traits of a client that may change the way a server describes itself."""
     return client.caller, client.revision.name, hash(client.profile)

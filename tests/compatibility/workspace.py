@@ -10,6 +10,7 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, aclosing, asynccontextmanager
@@ -43,12 +44,15 @@ class Workspace(ExitStack):
         self._command = [scripts / "mcp-bridge"] if scripts else [sys.executable, "-m", "bridge"]
         (server := self.path / "recorded-server").write_text(f'#!/bin/sh\nexec {shlex.join(_SERVER)} "$@"\n')
         server.chmod(0o755)
+        # `import` asks each URL whether it wants a sign-in. This proxy refuses, so nothing gets out.
+        (nowhere := self.enter_context(socket.socket())).bind(("127.0.0.1", 0))
         inherited = {name: value for name, value in os.environ.items() if name not in _READ_BY_THE_BRIDGE}
         self.env = inherited | {
             "PATH": f"{self.path}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": "" if scripts else str(HERE.parents[1]),
             "PYTHONDONTWRITEBYTECODE": "",
             "NO_COLOR": "1",
+            "https_proxy": f"http://127.0.0.1:{nowhere.getsockname()[1]}",
             "DIRECTORY": f"unix://{self.path}/directory.sock",
         }
 

@@ -14,18 +14,40 @@ from tests.support.real import cache
 
 PEERS = Path(__file__).parent / "peers"
 LEGACY, MODERN = "2025-11-25", "2026-07-28"
-# The required ones that need no OAuth.
+_SIGN_INS = [
+    *("metadata-default", "metadata-var1", "metadata-var2", "metadata-var3", "basic-cimd"),
+    *("scope-from-www-authenticate", "scope-from-scopes-supported", "scope-omitted-when-undefined"),
+    *("scope-step-up", "scope-retry-limit", "token-endpoint-auth-basic", "token-endpoint-auth-post"),
+    *("token-endpoint-auth-none", "pre-registration"),
+]
+_NEW_SIGN_INS = [
+    *("resource-mismatch", "offline-access-scope", "offline-access-not-supported"),
+    *("authorization-server-migration", "iss-supported", "iss-not-advertised", "iss-supported-missing"),
+    *("iss-wrong-issuer", "iss-unexpected", "iss-normalized", "metadata-issuer-mismatch"),
+]
 CLIENT_SCENARIOS = {
-    LEGACY: ["initialize", "tools_call", "elicitation-sep1034-client-defaults", "sse-retry"],
-    MODERN: [
-        "tools_call",
-        "request-metadata",
-        "sep-2322-client-request-state",
-        "http-standard-headers",
-        "http-custom-headers",
-        "http-invalid-tool-headers",
-        "json-schema-ref-no-deref",
+    LEGACY: [
+        *("initialize", "tools_call", "elicitation-sep1034-client-defaults", "sse-retry"),
+        *(f"auth/{name}" for name in _SIGN_INS),
     ],
+    MODERN: [
+        *("tools_call", "request-metadata"),
+        *(f"auth/{name}" for name in _SIGN_INS + _NEW_SIGN_INS),
+        *("sep-2322-client-request-state", "http-standard-headers", "http-custom-headers"),
+        *("http-invalid-tool-headers", "json-schema-ref-no-deref"),
+    ],
+}
+# Servers that are their own issuer, with and without metadata
+OF_2025_03_26 = ["auth/2025-03-26-oauth-metadata-backcompat", "auth/2025-03-26-oauth-endpoint-fallback"]
+# The scenarios in which a client must give up, with what its user is then told
+REFUSALS = {
+    "auth/scope-retry-limit": "refused the signed-in account",
+    "auth/resource-mismatch": "metadata is for another resource",
+    "auth/iss-supported-missing": "has no iss",
+    "auth/iss-wrong-issuer": "has the wrong iss",
+    "auth/iss-unexpected": "has the wrong iss",
+    "auth/iss-normalized": "has the wrong iss",
+    "auth/metadata-issuer-mismatch": "names another",
 }
 # These two checks are of messages that a modern client never sends.
 SKIPS = {
@@ -99,22 +121,27 @@ def test_behind_the_bridge_a_legacy_server_passes_36_of_the_37_modern_scenarios(
 
 
 @pytest.mark.parametrize("revision", CLIENT_SCENARIOS)
-def test_only_the_client_scenarios_of_oauth_are_left_out(revision):
-    required = required_scenarios(revision, "client")
-
-    assert [each for each in required if not each.startswith("auth/")] == CLIENT_SCENARIOS[revision]
+def test_no_required_client_scenario_is_left_out(revision):
+    assert required_scenarios(revision, "client") == CLIENT_SCENARIOS[revision]
 
 
 @pytest.mark.parametrize(
     ("revision", "scenario"),
-    [(revision, scenario) for revision, scenarios in CLIENT_SCENARIOS.items() for scenario in scenarios],
+    [
+        (revision, scenario)
+        for revision, scenarios in (CLIENT_SCENARIOS | {"2025-03-26": OF_2025_03_26}).items()
+        for scenario in scenarios
+    ],
 )
 def test_as_a_client_the_bridge_passes(conformance, tmp_path, revision, scenario):
     driver = shlex.join([sys.executable, str(PEERS / "conformance_driver.py")])
     options = ["--scenario", scenario, "--spec-version", revision, "--output-dir", tmp_path]
     log = conformance.run("client", "--command", driver, *options).stderr
 
-    assert "Client exited with code" not in log
+    [said] = [path.read_text() for path in tmp_path.glob(f"{scenario}-*/stderr.txt")]
+    assert ("Client exited with code" in log) == (scenario in REFUSALS)
+    assert REFUSALS.get(scenario, "") in said.partition(" failed: ")[2]
+    assert "Traceback" not in said
     # The lateness of a reconnection measures the machine's load. One that comes too early still fails.
     findings = [each for each in findings_of(tmp_path, scenario) if " late (" not in (each[2] or "")]
     assert [

@@ -30,7 +30,7 @@ ENTRIES = {
 
 def imported(path):
     """The servers, the notes, and the entries for the client."""
-    done = run("import", path, env={"REMOTE_TOKEN": "hush", "LC_ALL": "C"})
+    done = run("import", "--offline", path, env={"REMOTE_TOKEN": "hush", "LC_ALL": "C"})
     assert done.returncode == 0, done.stderr
     assert "hush" not in done.stdout + done.stderr
     notes, _, entries = done.stderr.partition("\nTo point the client at the bridge, give it:\n")
@@ -102,7 +102,7 @@ def test_what_only_looks_like_a_placeholder_or_a_command_line_is_left_alone(tmp_
         spaced=spaced,
         files={"command": "a", "args": ["${workspaceFolder}"]},
     )
-    done = run("import", path, env={"HOME": str(tmp_path)})
+    done = run("import", "--offline", path, env={"HOME": str(tmp_path)})
     assert tomllib.loads(done.stdout)["servers"] == {
         "remote": remote | {"args": ["Authorization:$${AUTH}"]},
         "spaced": {"command": "${HOME}/Application Support/server"},
@@ -140,7 +140,7 @@ def test_a_placeholder_stays_a_variable_and_is_never_sent_unfilled(tmp_path):
 )
 def test_a_file_that_cannot_be_used_says_why(tmp_path, text, says):
     (path := tmp_path / "mcp.json").write_text(text)
-    for done in run("import", path), run("check", "--config", path):
+    for done in run("import", "--offline", path), run("check", "--config", path):
         assert (done.returncode, done.stdout) == (2, "")
         assert f"{path}: " in done.stderr
         assert says in done.stderr

@@ -80,7 +80,7 @@ class ModernSession(UpstreamSession):
         try:
             outcome = await ModernCall(self._context, self, lease, call).run()
         except BridgeError as cause:
-            if cause.reply.challenge or not cause.http_status:
+            if cause.is_about_caller or not cause.http_status:
                 raise
             raise SessionGone(self._settings.name, str(cause), cause) from None
         if outcome.reply.failed:
@@ -128,7 +128,7 @@ class ModernSession(UpstreamSession):
         Where callers share a process, a new one may give an old task's id to another caller's task.
         """
         settings = self._settings
-        shared = settings.sessions == "single" or not settings.isolate_callers
+        shared = not settings.isolates(call.client.caller.name)
         replaced = call.origin is not None and call.origin.session != self.nonce
         if shared and replaced and self.connection.transport.runs_server:
             text = "The process that ran this task has ended. It was not run again."

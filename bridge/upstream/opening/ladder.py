@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import NOT_LET_IN, BridgeError
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.capabilities import plainer
@@ -120,7 +120,7 @@ class Ladder:
         if self._is_out_of_reach(last):
             return True
         if last.attempt.dialect != "modern":
-            return last.cause.reply.challenge is not None  # the client must sign in
+            return last.cause.is_about_caller  # no other request would be let in
         # The specification forbids falling back after a modern error. A legacy client would not have probed.
         is_modern_error = last.reply is not None and last.reply.code in _ONLY_FROM_MODERN_SERVERS
         return self.client_era == "modern" and (is_modern_error or _lists_only_unknown(last))
@@ -150,7 +150,7 @@ class Ladder:
         """The error for a server on which every attempt has failed."""
         failure = min(self.failures, key=self._telling)
         cause = failure.cause
-        if self._is_out_of_reach(failure) or cause.reason in ("upstream_auth", "unreachable"):
+        if self._is_out_of_reach(failure) or cause.reason in NOT_LET_IN:
             return cause  # its own text says what to change
         text = " ".join(filter(None, [_sentence(str(cause)), self.tried, self._advice(failure)]))
         kind = InitializeRefused if failure.reply and failure.dislikes_offer else BridgeError

@@ -65,7 +65,7 @@ class Offers:
 
     def legacy_key(self, client: Client, upfront_roots: bytes = b"") -> PoolKey:
         """The key of the pool that serves `client`, if the server is legacy."""
-        caller = client.caller if self._settings.isolate_callers and not self._single else ANONYMOUS
+        caller = client.caller if self._settings.isolates(client.caller.name) else ANONYMOUS
         if client.client_session is not None and not self._single:
             return PoolKey(caller, Profile(roots=self.configured_roots), client.client_session.nonce)
         abilities = self.relayed if self._single else client.profile.abilities & self.relayed

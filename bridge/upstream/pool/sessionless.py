@@ -44,6 +44,8 @@ class Sessionless:
         # A session that callers share keeps only the cookies that its handshake is given.
         if server is None or not self.covers(key) or not settings.isolate_callers:
             return None
+        if settings.has_own_credentials(key.caller.name):  # the server may offer this caller something else
+            return None
         # A listener may cause no request, and with `forward_auth` only the server can judge its token.
         if purpose is Purpose.SUBSCRIBE and settings.forward_auth:
             return None

@@ -2,14 +2,14 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
 import trio
 
 from bridge.core import limits
 from bridge.core.concurrency import Backoff, Wakeup, log_exceptions
-from bridge.core.errors import BridgeError
+from bridge.core.errors import NOT_LET_IN, BridgeError
 from bridge.core.interface import Call, Caller, CallPeer, Client
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.raw_json import as_object, read
@@ -55,6 +55,8 @@ class PoolSupervisor:
         self._unproven: set[Slot] = set()  # those that are starting, or have failed and not yet ended
         self.handles: dict[bytes, PoolKey] = {}  # the key of each open handle's session
         self._backoff = Backoff()  # after a failure to start, which holds for all
+        # A command may fail to start for one caller's own `env`, which holds back only that caller.
+        self._own_failures: dict[str, tuple[BridgeError, Backoff]] = {}
         self._crashes = Crashes()
         self._none_to_spare = False  # `reclaim` has just found nothing, even for a caller with no session
         self._queues: dict[Pool, None] = {}  # the pools in which calls wait
@@ -83,6 +85,26 @@ class PoolSupervisor:
     def forget_start_failure(self) -> None:
         """Let the next call start a session at once, without the pause that earlier failures left."""
         self.start_failure, self._backoff = None, Backoff()
+
+    def forget_credentials(self, callers: Collection[str]) -> None:
+        """Retire these callers' sessions, and let their next calls start others at once."""
+        for name in callers:
+            self._own_failures.pop(name, None)
+        for slot in self.slots:
+            if slot.pool.key.caller.name in callers:
+                slot.is_outdated = True
+                slot.retire()
+
+    def _has_own_command(self, pool: Pool) -> bool:
+        return self._context.connector.runs_server and self._settings.has_own_credentials(
+            pool.key.caller.name
+        )
+
+    def _failure_for(self, pool: Pool) -> tuple[BridgeError | None, Backoff]:
+        """Why the latest start failed that was like those of `pool`, and the pause after it."""
+        if self._has_own_command(pool):
+            return self._own_failures.get(pool.key.caller.name) or (None, Backoff())
+        return self.start_failure, self._backoff
 
     @property
     def _limit(self) -> int:
@@ -178,9 +200,10 @@ class PoolSupervisor:
             self._take_over_start(pool)
         pool.review_if_interactive()
         wanted = pool.sessions_wanted()
-        if self._backoff.remaining:
-            if self.start_failure and self._backoff.remaining > _WAIT_OUT_BACKOFF:
-                self._give_up(pool, self.start_failure)
+        failure, backoff = self._failure_for(pool)
+        if backoff.remaining:
+            if failure and backoff.remaining > _WAIT_OUT_BACKOFF:
+                self._give_up(pool, failure)
         elif wanted > 0 and not self._context.may_open(pool.key):
             text = "This replica does not hold the session's lock."
             self._give_up(pool, self._settings.error("directory", text, may_have_run=False))
@@ -334,24 +357,32 @@ class PoolSupervisor:
         if slot.handshake.is_aborted and not slot.pool.waiting:
             return
         for_one_client = self._context.eras.has_opened or slot.handshake.client_session
-        if failure.reply.challenge or (isinstance(failure, InitializeRefused) and for_one_client):
+        if failure.is_about_caller or (isinstance(failure, InitializeRefused) and for_one_client):
             # One client's token or `initialize` says nothing of the server, and must hold back no other.
             slot.pool.fail(list(slot.pool.waiting), failure)
         elif not self.stopped:
             self._context.failure_counts["start_failure"] += 1
             self.stderr_tail = slot.handshake.stderr_tail()
-            reason = failure.reason if failure.reason in ("unreachable", "upstream_auth") else "start_failed"
+            reason = failure.reason if failure.reason in NOT_LET_IN else "start_failed"
             text = self._settings.redact(str(failure))
-            self.start_failure = self._settings.error(reason, text, may_have_run=False)
+            failure = self._settings.error(reason, text, may_have_run=False)
+            _, backoff = self._failure_for(slot.pool)
+            whose = {"caller": slot.pool.key.caller.name} if self._has_own_command(slot.pool) else {}
+            if whose:
+                self._own_failures[whose["caller"]] = failure, backoff
+            else:
+                self.start_failure = failure
             self._context.log.error(
                 "the server failed to start",
                 why=text,
                 stderr=self.stderr_tail,
-                next_attempt_after=self._backoff.fail(),
+                next_attempt_after=backoff.fail(),
+                **whose,
             )
             # Pools that queued behind this start would each wait out a start of their own.
             for queued in self._queues:
-                self._give_up(queued, self.start_failure)
+                if self._failure_for(queued)[0] is failure:
+                    self._give_up(queued, failure)
 
     def _admit(self, slot: Slot, session: UpstreamSession) -> None:
         """Put a new session in its pool, which is not the one that wanted it if the era was misjudged."""
@@ -361,6 +392,7 @@ class PoolSupervisor:
             if self.start_failure:
                 self._backoff.reset()
             self.start_failure = None
+            self._own_failures.pop(session.key.caller.name, None)
         self._by_nonce[session.nonce] = session
         if self._sessionless.covers(session.key):
             self._places.pop(slot, None)
@@ -378,7 +410,7 @@ class PoolSupervisor:
             wanting.restart_waits()
             self._requeue(wanting)
         self.leave_refused_era()
-        if is_spare and not session.leases.live:
+        if slot.is_outdated or (is_spare and not session.leases.live):
             session.retire()
         if not is_borrowed:
             revision = session.description.revision.name

@@ -14,7 +14,7 @@ http_cookies.py        one upstream session's cookies
 http_refusal.py        the error for an HTTP response that holds no reply
 http_session_check.py  whether a legacy server has forgotten a session
 tcp_keep_alive.py      notices a connection that is dropped in silence
-oauth.py               the client-credentials grant
+http_credentials.py    the token that each caller's requests carry
 
 To add a transport, subclass `base.Transport` in a file of its own, and give it a row in `TRANSPORTS`.
 """

@@ -11,6 +11,7 @@ from bridge.core.interface import Caller
 from bridge.core.limits import SMALL_MESSAGE_BYTES, Descriptors
 from bridge.core.memory import Account, Memory
 from bridge.core.settings import ServerSettings
+from bridge.oauth.context import SignInContext
 from bridge.protocol.framing import Oversized
 from bridge.protocol.jsonrpc import Message, Response
 from bridge.upstream.server_log import ServerLog
@@ -35,6 +36,7 @@ class SessionGone(BridgeError):
         """`like` gives its reason and challenge, for the client to see if the call is not sent again."""
         reason, challenge = (like.reason, like.reply.challenge) if like else ("interrupted", None)
         super().__init__(server, reason, message, may_have_run=False, challenge=challenge)
+        self.is_about_caller = bool(like and like.is_about_caller)
 
 
 def has_room(message: Message, backlog: int, limit: int, memory: Memory) -> bool:
@@ -87,9 +89,15 @@ class TransportContext:
     """What all the transports of one generation share."""
 
     def __init__(
-        self, settings: ServerSettings, reaper: Reaper, memory: Memory, descriptors: Descriptors
+        self,
+        settings: ServerSettings,
+        reaper: Reaper,
+        memory: Memory,
+        descriptors: Descriptors,
+        sign_ins: SignInContext,
     ) -> None:
         self.settings = settings
+        self.sign_ins = sign_ins
         self.reaper = reaper
         self.memory = memory
         self.descriptors = descriptors

@@ -36,7 +36,6 @@ from bridge.upstream.transports.http_refusal import (
     FROM_GATEWAY,
     challenge_of,
     quotable,
-    refusal,
     retry_after,
 )
 
@@ -92,7 +91,7 @@ class HttpTransport(Transport):
         self._client = context.shared(HttpClient).for_session(self._account)
         self._descriptors = context.descriptors
         self._one_way_room = self._account.request()
-        self._is_shared = self._settings.sessions == "single" or not self._settings.isolate_callers
+        self._is_shared = not self._settings.isolates(caller.name)
         self._requests: dict[int, trio.CancelScope] = {}
         self._call_ids = range(0)  # of all the requests since the handshake
         self._one_way_bytes = 0
@@ -103,7 +102,7 @@ class HttpTransport(Transport):
 
     @classmethod
     def why_unusable(cls, settings: ServerSettings) -> str | None:
-        return proxy_mistake(settings.url or "", settings.oauth.token_url if settings.oauth else "")
+        return proxy_mistake(settings.url or "", (settings.oauth and settings.oauth.token_url) or "")
 
     @classmethod
     async def is_reachable(cls, context: TransportContext) -> bool:
@@ -205,7 +204,7 @@ class HttpTransport(Transport):
         """
         refused = await self._post_one_way(initialized)
         if refused and refused[0].status_code in (401, 429, *FROM_GATEWAY):
-            raise refusal(self._settings, *refused)
+            raise self._client.refusal(*refused)
 
     def abandon(self, id: int) -> None:
         if scope := self._requests.get(id):
@@ -230,7 +229,7 @@ class HttpTransport(Transport):
             with trio.move_on_after(_ONE_WAY_TIMEOUT):
                 async with self._one_way_turns:
                     if refused := await self._post_one_way(message):
-                        raise refusal(self._settings, *refused)
+                        raise self._client.refusal(*refused)
                 return
         except BridgeError as failure:
             cause = failure.as_maybe_run()
@@ -298,7 +297,7 @@ class HttpTransport(Transport):
             if reply := _reply_in_refusal(request, response.status_code, body):
                 self._receiver.receive(jsonrpc.dump(Response(id, reply)), id)
         if self._receiver.awaits(id):
-            raise refusal(self._settings, response, body)
+            raise self._client.refusal(response, body)
 
     def _log_refusal(self, response: httpx2.Response) -> None:
         """Log a delay or a scope that the server asks for. Its body may quote arguments, and is left out."""

@@ -16,16 +16,26 @@ from bridge.core.fetch import trusting
 from bridge.core.interface import ANONYMOUS
 from bridge.core.memory import Account, Reservation
 from bridge.core.proxies import UnusableProxy, proxy_for
+from bridge.oauth.account import UserAccount
+from bridge.oauth.client_credentials import ClientCredentialsGrant
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import Accumulator, Event, EventReader
 from bridge.protocol.jsonrpc import HttpResponse, Message, Request
 from bridge.upstream.transports import tcp_keep_alive
 from bridge.upstream.transports.base import TransportContext
 from bridge.upstream.transports.http_cookies import SessionCookies
+from bridge.upstream.transports.http_credentials import TokenSource, UserAccounts
 from bridge.upstream.transports.http_redirects import is_respelling, next_step
-from bridge.upstream.transports.http_refusal import media_type, refusal, relayed, shown
+from bridge.upstream.transports.http_refusal import (
+    ABOUT_CREDENTIALS,
+    challenge_of,
+    details_of,
+    media_type,
+    refusal,
+    relayed,
+    shown,
+)
 from bridge.upstream.transports.inflow import Inflow, Pace, pieces
-from bridge.upstream.transports.oauth import ClientCredentialsGrant
 
 SESSION_ID = "mcp-session-id"
 CHECK_TIMEOUT = 10  # seconds for the requests that find out what a refusal means
@@ -113,7 +123,7 @@ class HttpClient:
         self.takes_posts = False  # whether the URL has answered a POST as a Streamable HTTP server would
         self.shared = self  # in a session's copy, the original
         self.cookies = SessionCookies(keeps_new=False)  # the original serves all callers
-        self._headers = _DEFAULT_HEADERS | {name.lower(): value for name, value in settings.headers.items()}
+        self._headers = _DEFAULT_HEADERS | settings.headers_for(ANONYMOUS.name)
         self._idle: list[httpx2.AsyncHTTPTransport] = []
         try:
             self._tls = trusting(settings.ca_file)
@@ -124,15 +134,39 @@ class HttpClient:
             self._proxy = proxy_for(address)
         except UnusableProxy as cause:
             raise settings.error("start_failed", str(cause), may_have_run=False) from None
-        self._grant = settings.oauth and ClientCredentialsGrant(settings, settings.oauth, self._tls)
+        self._tokens: TokenSource | None = None
+        if settings.oauth:
+            self._tokens = ClientCredentialsGrant(settings, settings.oauth, self._tls, context.sign_ins.store)
+        self._accounts = context.shared(UserAccounts) if settings.sign_in else None
 
     def for_session(self, account: Account) -> "HttpClient":
-        """A copy for one upstream session, with its caller's own credentials if it has any to pass on."""
-        client = self.without_cookies()
+        """A copy for one upstream session, with its caller's own credentials if it has any."""
+        client, caller = self.without_cookies(), account.caller
         client._account, client._pace = account, Pace(_LINES_PER_SECOND)
-        if account.caller.authorization is not None:
-            client._headers = self._headers | {"authorization": account.caller.authorization}
+        if caller.name in self._settings.per_caller:
+            client._headers = _DEFAULT_HEADERS | self._settings.headers_for(caller.name)
+        if caller.authorization is not None:
+            client._headers = client._headers | {"authorization": caller.authorization}
+        if self._accounts:
+            client._tokens = self._accounts.of(caller)
         return client
+
+    def refusal(self, response: httpx2.Response, body: bytes = b"") -> BridgeError:
+        """The error for a response that holds no reply."""
+        settings = self._settings
+        error = refusal(settings, response, body)
+        if response.status_code not in ABOUT_CREDENTIALS:
+            return error
+        if isinstance(self._tokens, UserAccount):
+            sent, details = (
+                response.request.headers.get("authorization"),
+                details_of(settings, response, body),
+            )
+            error = self._tokens.explain(error, sent, challenge_of(response), details)
+        # Where callers bring their own keys, one with a wrong key or with none says nothing of the server.
+        has_no_key = settings.per_caller and not (settings.headers or self._tokens)
+        error.is_about_caller |= bool(has_no_key) or settings.has_own_credentials(self._account.caller.name)
+        return error
 
     def without_cookies(self) -> "HttpClient":
         """A copy that the server has yet to give a cookie."""
@@ -165,7 +199,7 @@ class HttpClient:
     ) -> AsyncIterator[httpx2.Response]:
         """Send a request, and yield its response unread. Failures are raised as `BridgeError`.
 
-        With `renews`, a 401 to the bridge's own token gets one more try, with a new token.
+        With `renews`, a 401 to a token that the bridge can renew gets one more try, with a new token.
         """
         link = self._idle.pop() if self._idle else self._new_link()
         response = None
@@ -181,9 +215,10 @@ class HttpClient:
                 self.cookies.take_from(response)
                 if not redirects_left:
                     break
-                if self._grant and response.status_code == 401 and renews:
-                    renews = False
-                    self._grant.discard(request.headers["authorization"])  # revoked early; nothing was run
+                if self._tokens and await self._tokens.on_response(
+                    request.headers.get("authorization"), response.status_code, challenge_of(response), renews
+                ):
+                    renews = False  # the token had expired or was revoked, and nothing was run
                 elif step := next_step(response):
                     if step[0] != method:
                         has_run, message = True, None
@@ -193,7 +228,7 @@ class HttpClient:
                 await response.aclose()
             assert response
             if has_run and not response.is_success:
-                raise refusal(self._settings, response).as_maybe_run()
+                raise self.refusal(response).as_maybe_run()
             moved = to is None and url is not first_url and method == "POST"
             if moved and not response.has_redirect_location and is_respelling(first_url, url):
                 self.url = self.shared.url = url
@@ -228,8 +263,8 @@ class HttpClient:
             sent.pop("content-type", None)
         else:
             sent["content-length"] = str(body.size)
-        if self._grant:
-            sent["authorization"] = await self._grant.header()
+        if self._tokens and (authorization := await self._tokens.header()):
+            sent["authorization"] = authorization
         request = httpx2.Request(method, url, headers=sent, content=body, extensions=_EXTENSIONS)
         self.cookies.add_to(request)
         return request

@@ -3,11 +3,14 @@
 import re
 import time
 from email.utils import mktime_tz, parsedate_tz
+from urllib.parse import urlsplit
 
 import httpx2
 
 from bridge.core.errors import BridgeError
+from bridge.core.net import is_loopback
 from bridge.core.settings import ServerSettings
+from bridge.oauth.challenge import Challenge, challenge_in
 from bridge.protocol.jsonrpc import HttpResponse
 from bridge.protocol.raw_json import as_object, member, read
 from bridge.upstream.transports.base import Rejected
@@ -17,13 +20,12 @@ ABOUT_CREDENTIALS = (401, 403)
 FROM_GATEWAY = (502, 503, 504)
 
 _RELAYED = (b"www-authenticate", b"content-type", b"cache-control", b"retry-after")
-_PARAMETER = re.compile(r'([\w-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,"]+))')
 _REASON_KEYS = ("error_description", "message", "detail", "error", "title")  # the most telling first
 _PUBLIC_HEADERS = (
     *("host", "user-agent", "accept", "accept-encoding", "cache-control", "content-type", "content-length"),
     *("mcp-method", "mcp-name", "mcp-protocol-version"),
 )
-_READ = 4096  # bytes of a header or a body. A longer one is a page or a dump, and not a reason
+_READ = 4096  # bytes of a body. A longer one is a page or a dump, and not a reason
 _SHOWN = 300  # characters
 _MIN_SECRET = 8  # anything shorter would be found in ordinary words
 
@@ -60,10 +62,8 @@ def retry_after(response: httpx2.Response) -> int | None:
         return None
 
 
-def challenge_of(response: httpx2.Response) -> dict[str, str]:
-    """The parameters of `WWW-Authenticate`, such as `error` and `scope` (RFC 6750, 3)."""
-    found = _PARAMETER.findall(response.headers.get("www-authenticate", "")[:_READ])
-    return {name.lower(): re.sub(r"\\(.)", r"\1", quoted) or bare for name, quoted, bare in found}
+def challenge_of(response: httpx2.Response) -> Challenge:
+    return challenge_in(response.headers)
 
 
 def refusal(settings: ServerSettings, response: httpx2.Response, body: bytes = b"") -> BridgeError:
@@ -89,7 +89,7 @@ def _error_for(settings: ServerSettings, response: httpx2.Response, body: bytes)
     if status == 407:
         text = "The proxy wants credentials (HTTP 407). Put them in its URL, as USER:PASSWORD@HOST."
         return settings.error("unreachable", text, may_have_run=False)
-    details = _details(settings, response, body)
+    details = details_of(settings, response, body)
     if status in ABOUT_CREDENTIALS:
         text = _about_credentials(settings, status) + details
         challenge = relayed(response, body) if settings.forward_auth else None
@@ -105,13 +105,18 @@ def _error_for(settings: ServerSettings, response: httpx2.Response, body: bytes)
 def _about_credentials(settings: ServerSettings, status: int) -> str:
     if settings.forward_auth:
         return f"The server refused the client's credentials (HTTP {status})."
-    if settings.oauth or settings.headers:
-        key = "oauth" if settings.oauth else "headers"
+    if settings.oauth or settings.headers or settings.per_caller:
+        key = "oauth" if settings.oauth else "per_caller" if settings.per_caller else "headers"
         return f"The server refused the bridge's credentials (HTTP {status}). Check its {key} setting."
-    return f"The server wants credentials (HTTP {status}). Set its headers or oauth."
+    text = f"The server wants credentials (HTTP {status}). Set its headers or oauth."
+    if settings.sign_in or status != 401:
+        return text
+    url = urlsplit(settings.url or "")
+    can_sign_in = url.scheme == "https" or is_loopback(url.hostname or "")
+    return text + (" If it signs users in, set sign_in." if can_sign_in else " A sign-in would need HTTPS.")
 
 
-def _details(settings: ServerSettings, response: httpx2.Response, body: bytes) -> str:
+def details_of(settings: ServerSettings, response: httpx2.Response, body: bytes) -> str:
     """Sentences on the delay, the scope and the reason that a response gives."""
     challenge, text = challenge_of(response), ""
     if (seconds := retry_after(response)) is not None:

@@ -11,6 +11,7 @@ import trio
 from bridge.core.concurrency import Backoff
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller
+from bridge.oauth.challenge import lacks_scope
 from bridge.protocol.era_detection import refuses_legacy_session
 from bridge.protocol.framing import EventReader
 from bridge.protocol.jsonrpc import Message, Request
@@ -22,7 +23,6 @@ from bridge.upstream.transports.http_refusal import (
     challenge_of,
     is_page,
     media_type,
-    refusal,
     retry_after,
 )
 from bridge.upstream.transports.http_session_check import Loss, SessionCheck
@@ -219,7 +219,7 @@ class LegacyHttpTransport(HttpTransport):
             # If a session that has served nothing is refused so, the credentials are the likelier cause.
             blames_credentials = response.status_code in ABOUT_CREDENTIALS and not self._has_served
             gone = self._lose_session(
-                response.status_code, refusal(self._settings, response, body) if blames_credentials else None
+                response.status_code, self._client.refusal(response, body) if blames_credentials else None
             )
             if loss.refused(request, body):
                 raise gone
@@ -238,7 +238,7 @@ class LegacyHttpTransport(HttpTransport):
         )
         if is_lost or await self._unusual_loss(response):
             raise self._lose_session(
-                response.status_code, refusal(self._settings, response, body) if status == 401 else None
+                response.status_code, self._client.refusal(response, body) if status == 401 else None
             )
 
     def _refuses(self, status: int, body: bytes) -> bool:
@@ -248,9 +248,7 @@ class LegacyHttpTransport(HttpTransport):
         status = response.status_code
         if status < 400 or not (self.has_session and self._has_begun):
             return None
-        says_why = (
-            "retry-after" in response.headers or challenge_of(response).get("error") == "insufficient_scope"
-        )
+        says_why = "retry-after" in response.headers or lacks_scope(challenge_of(response))
         return None if says_why or status in (408, 413, 429) else await self._check.loss(status)
 
 

@@ -11,7 +11,7 @@ from bridge.protocol.jsonrpc import Message, Notification, Request
 from bridge.protocol.raw_json import fields
 from bridge.upstream.transports.http_base import HttpTransport
 from bridge.upstream.transports.http_client import is_event_stream
-from bridge.upstream.transports.http_refusal import FROM_GATEWAY, refusal
+from bridge.upstream.transports.http_refusal import FROM_GATEWAY
 
 
 class ModernHttpTransport(HttpTransport):
@@ -38,7 +38,7 @@ class ModernHttpTransport(HttpTransport):
         if may_be_refusal and await self._is_refused(request, response.status_code, body):
             if self._settings.finds_era:
                 raise self._lose_session(response.status_code)
-            raise refusal(self._settings, response, body)
+            raise self._client.refusal(response, body)
         self._take_body(request, id, response, body)
 
     async def _is_refused(self, request: Request, status: int, body: bytes) -> bool:

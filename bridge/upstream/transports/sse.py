@@ -14,7 +14,7 @@ from bridge.upstream.transports.base import Rejected
 from bridge.upstream.transports.http_base import HttpTransport, Refused
 from bridge.upstream.transports.http_client import STREAM, is_event_stream
 from bridge.upstream.transports.http_redirects import resolved, stays_in_origin
-from bridge.upstream.transports.http_refusal import refusal, shown
+from bridge.upstream.transports.http_refusal import shown
 from bridge.upstream.transports.http_session_check import ping
 
 _ENDPOINT_WAIT = 5  # seconds, at a URL that seems to speak Streamable HTTP, whose stream names no endpoint
@@ -58,7 +58,7 @@ class SseTransport(HttpTransport):
                 if not is_event_stream(response):
                     body = b"" if response.is_success else await self._client.read_body(response)
                     self._log_refusal(response)
-                    raise refusal(self._settings, response, body)
+                    raise self._client.refusal(response, body)
                 reader = EventReader(self._settings.max_message_bytes)
                 await self._read_events(response, reader, take, None)
         except BridgeError as cause:

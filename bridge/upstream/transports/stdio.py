@@ -142,7 +142,7 @@ class StdioTransport(Transport):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=environment(self._settings),
+            env=environment(self._settings, self._caller.name),
             cwd=self._settings.cwd,
             start_new_session=True,
         )

@@ -7,8 +7,10 @@ scenario does not, so that what the suite checks is the bridge's own work.
 import itertools
 import json
 import os
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 MODERN = "2026-07-28"
 CAPABILITIES = {"elicitation": {}, "sampling": {}, "roots": {}}
@@ -75,7 +77,19 @@ def use_everything():
         request("prompts/get", name=prompt["name"])
 
 
-command = [sys.executable, "-m", "bridge", "stdio", "--url", sys.argv[1]]
+def client_flags():
+    """What a user would have been told of the client to sign in with."""
+    if "client_id" in context:
+        os.environ["MCP_BRIDGE_CLIENT_SECRET"] = context["client_secret"]
+        return ["--client-id", context["client_id"]]
+    if os.environ["MCP_CONFORMANCE_SCENARIO"] == "auth/basic-cimd":  # it compares this, and never fetches it
+        return ["--client-metadata-url", "https://conformance-test.local/client-metadata.json"]
+    return []
+
+
+browser = [sys.executable, "-I", "-S", str(Path(__file__).with_name("consenting_browser.py")), "%s"]
+os.environ["BROWSER"] = shlex.join(browser)
+command = [sys.executable, "-m", "bridge", "stdio", "--url", sys.argv[1], *client_flags()]
 with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8") as bridge:
     use_everything()
 sys.exit(bridge.returncode)

@@ -1,0 +1,104 @@
+"""The authorization-code flow with PKCE, in its two halves. Between them the user is in the browser."""
+
+import hmac
+import secrets
+import time
+from collections.abc import Iterable
+from urllib.parse import parse_qs
+
+from msgspec import structs
+
+from bridge.core.settings import SignInClient
+from bridge.oauth import messages
+from bridge.oauth.challenge import scope_union
+from bridge.oauth.discovery import Discovery
+from bridge.oauth.errors import OAuthError, SignInIncomplete, quoted
+from bridge.oauth.fetcher import OAuthFetcher
+from bridge.oauth.records import PendingSignIn, SignIn
+from bridge.oauth.registration import client_for
+from bridge.oauth.steps import SIGN_IN_TIMEOUT
+
+_OFFLINE = "offline_access"
+# Seconds. A response that is given up on may have held the only copy of a rotated refresh token.
+_TOKEN_TIMEOUT = 30
+
+
+async def begin(
+    fetcher: OAuthFetcher,
+    found: Discovery,
+    configured: SignInClient,
+    redirect_uri: str,
+    earlier: SignIn | None,
+) -> tuple[PendingSignIn, str]:
+    """Return what must be kept, and the URL for the browser."""
+    metadata = found.metadata
+    if not metadata.authorization_endpoint:
+        raise OAuthError("The issuer signs in no users: it has no authorization endpoint.")
+    if "S256" not in (metadata.code_challenge_methods_supported or ()):
+        raise OAuthError("The issuer does not offer PKCE with S256, without which MCP forbids a sign-in.")
+    endpoint = await fetcher.check(metadata.authorization_endpoint, "The issuer's authorization endpoint")
+    await fetcher.check(metadata.token_endpoint, "The issuer's token endpoint")
+    scopes = _scopes(found, configured, earlier if earlier and earlier.issuer == metadata.issuer else None)
+    client = await client_for(fetcher, found, configured, redirect_uri, scopes)
+    endpoints = metadata.token_endpoint, metadata.revocation_endpoint
+    pending = PendingSignIn(
+        SignIn(secrets.token_hex(8), metadata.issuer, *endpoints, found.resource, client, scopes),
+        state=secrets.token_urlsafe(32),
+        verifier=secrets.token_urlsafe(48),
+        redirect_uri=redirect_uri,
+        needs_iss=bool(metadata.authorization_response_iss_parameter_supported),
+        until=time.time() + SIGN_IN_TIMEOUT,
+    )
+    prompt = {"prompt": "consent"} if _OFFLINE in scopes else {}  # OpenID Connect Core, 11
+    params = {name: value for name, value in (prompt | configured.params).items() if value}
+    return pending, messages.authorization_url(str(endpoint), pending, params)
+
+
+def _scopes(found: Discovery, configured: SignInClient, earlier: SignIn | None) -> tuple[str, ...]:
+    """A step-up keeps the earlier scopes, or one tool's scope would cost another tool its own."""
+    kept = (*earlier.scopes, *earlier.wanted_scopes) if earlier else ()
+    if configured.scopes is not None:
+        return scope_union(configured.scopes, kept)
+    scopes = scope_union(kept, found.scopes)
+    offers_offline = scopes and _OFFLINE in (found.metadata.scopes_supported or ())
+    return scope_union(scopes, [_OFFLINE]) if offers_offline else scopes
+
+
+def answered_by(response: str, begun: Iterable[PendingSignIn]) -> PendingSignIn:
+    """The sign-in to which the browser's query belongs."""
+    states = parse_qs(response).get("state", [])
+    for pending in begun if len(states) == 1 else ():
+        if hmac.compare_digest(pending.state.encode(), states[0].encode(errors="replace")):
+            return pending
+    raise SignInIncomplete("The response has the wrong state: it belongs to no sign-in that you have begun.")
+
+
+async def finish(fetcher: OAuthFetcher, pending: PendingSignIn, response: str) -> SignIn:
+    sign_in, values = pending.sign_in, parse_qs(response, keep_blank_values=True)
+    # This comes first, since even the error of another issuer must not be shown (RFC 9207, 2.4).
+    if (pending.needs_iss or "iss" in values) and values.get("iss") != [sign_in.issuer]:
+        fault = "the wrong iss" if "iss" in values else "no iss"
+        raise SignInIncomplete(f"The response has {fault}, so it may not be from {quoted(sign_in.issuer)}.")
+    code, *other_codes = values.get("code", [""])
+    if "error" in values:
+        said = ": ".join(values["error"][:1] + values.get("error_description", [])[:1])
+        verdict = "was denied" if values["error"] == ["access_denied"] else "failed"
+        raise SignInIncomplete(f"The sign-in {verdict}: {quoted(said.replace(code or chr(0), ''))}.")
+    if not code or other_codes:
+        raise SignInIncomplete("The response has no single code.")
+    form = {
+        "code": code,
+        "code_verifier": pending.verifier,
+        "redirect_uri": pending.redirect_uri,
+        "resource": sign_in.resource,
+    }
+    post = poster(fetcher, sign_in.token_endpoint)
+    return structs.replace(
+        sign_in, tokens=await messages.request_tokens(post, sign_in.client, "authorization_code", form)
+    )
+
+
+def poster(fetcher: OAuthFetcher, endpoint: str, name: str = "token endpoint") -> messages.Post:
+    return lambda headers, body: fetcher.request(
+        "POST", endpoint, f"The issuer's {name}", headers, content=body, seconds=_TOKEN_TIMEOUT
+    )

@@ -1,0 +1,24 @@
+"""Why a sign-in or a token could not be had."""
+
+_SHOWN = 200  # characters
+
+
+class OAuthError(Exception):
+    """A step failed. The message is whole sentences, and holds no token, code or secret."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code  # the issuer's `error`, such as `invalid_grant`
+
+
+class NoSignInOffered(OAuthError):
+    """The server shows no sign of OAuth. It may want a key in a header, or nothing."""
+
+
+class SignInIncomplete(OAuthError):
+    """The user's part went wrong, as with a denied consent, so another attempt may succeed."""
+
+
+def quoted(text: str) -> str:
+    """Another party's words, as one short line in quotation marks."""
+    return '"' + " ".join("".join(c if c.isprintable() else " " for c in text[:_SHOWN]).split()) + '"'
