@@ -69,7 +69,7 @@ def _decode_value(value: object, kind: Any) -> object:
 
 def _advice(name: str, kind: type[Table]) -> str:
     homes = [home for table, home in _HOMES.items() if name in keys_of(table)]
-    if homes:
+    if homes and f"{name}s" not in keys_of(kind):
         return f"Put it {homes[0]}."
     [nearest] = difflib.get_close_matches(name.lower(), [*keys_of(kind), *_BESIDE.get(kind, ())], 1, 0)
     return f"The nearest is {nearest}."

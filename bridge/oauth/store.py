@@ -88,6 +88,20 @@ class SignInStore:
             data = msgspec.json.encode(_RecordFile(1, sealed=self._sealer.seal(key, record)))
         elif record:
             data = msgspec.json.encode(_RecordFile(1, Raw(msgspec.json.encode(record))))
+        return await self._put(key, data)
+
+    async def retry_writes(self) -> None:
+        """Try again to store what is only in memory, since a restart would lose it."""
+        for key in list(self._unsaved) if self.directory else ():
+            with suppress(OAuthError):
+                async with self.lock(key, wait=1):
+                    before, data = self._unsaved.get(key, (None, b""))
+                    if before != self._on_disk(key):
+                        self._unsaved.pop(key, None)
+                    elif not await self._put(key, data):
+                        return
+
+    async def _put(self, key: str, data: bytes) -> bool:
         is_saved = (self._has_saved_key or not data) and await self._save(self._path(key), data)
         self._unsaved[key] = on_disk, _ = self._on_disk(key), data
         if on_disk == data:

@@ -97,7 +97,11 @@ class Server:
                     self._process.memory.sweep()
                     self.legacy.sessions.sweep()
                     self.sse.sweep()
-                    await self.usage_store.save()
+                    await self._save()
+
+    async def _save(self) -> None:
+        await self.usage_store.save()
+        await self._process.sign_ins.store.retry_writes()
 
     def _note_presence(self, client: Client) -> None:
         program = self._telemetry.program_of(bytes(client.info or b""), client.revision.name)
@@ -148,5 +152,5 @@ class Server:
 
     async def stop(self, why: str) -> None:
         await self.interrupt(why)
-        await self.usage_store.save()
+        await self._save()
         self._life.relative_deadline = LAST_RESPONSES

@@ -95,16 +95,25 @@ class PoolSupervisor:
                 slot.is_outdated = True
                 slot.retire()
 
-    def _has_own_command(self, pool: Pool) -> bool:
-        return self._context.connector.runs_server and self._settings.has_own_credentials(
-            pool.key.caller.name
+    def _keyed_as(self, pool: Pool) -> str | None:
+        """Whose `env` may be why a command does not start for `pool`. "" is for all who have none.
+
+        None if only the server can be why.
+        """
+        settings, name = self._settings, pool.key.caller.name
+        if not (settings.per_caller and self._context.connector.runs_server):
+            return None
+        if settings.has_own_credentials(name):
+            return name
+        return (
+            "" if any(own.env.keys() - settings.env.keys() for own in settings.per_caller.values()) else None
         )
 
     def _failure_for(self, pool: Pool) -> tuple[BridgeError | None, Backoff]:
         """Why the latest start failed that was like those of `pool`, and the pause after it."""
-        if self._has_own_command(pool):
-            return self._own_failures.get(pool.key.caller.name) or (None, Backoff())
-        return self.start_failure, self._backoff
+        if (name := self._keyed_as(pool)) is None:
+            return self.start_failure, self._backoff
+        return self._own_failures.get(name) or (None, Backoff())
 
     @property
     def _limit(self) -> int:
@@ -367,17 +376,16 @@ class PoolSupervisor:
             text = self._settings.redact(str(failure))
             failure = self._settings.error(reason, text, may_have_run=False)
             _, backoff = self._failure_for(slot.pool)
-            whose = {"caller": slot.pool.key.caller.name} if self._has_own_command(slot.pool) else {}
-            if whose:
-                self._own_failures[whose["caller"]] = failure, backoff
-            else:
+            if (name := self._keyed_as(slot.pool)) is None:
                 self.start_failure = failure
+            else:
+                self._own_failures[name] = failure, backoff
             self._context.log.error(
                 "the server failed to start",
                 why=text,
                 stderr=self.stderr_tail,
                 next_attempt_after=backoff.fail(),
-                **whose,
+                **({"caller": name} if name else {}),
             )
             # Pools that queued behind this start would each wait out a start of their own.
             for queued in self._queues:
@@ -392,7 +400,8 @@ class PoolSupervisor:
             if self.start_failure:
                 self._backoff.reset()
             self.start_failure = None
-            self._own_failures.pop(session.key.caller.name, None)
+            if (name := self._keyed_as(slot.pool)) is not None:
+                self._own_failures.pop(name, None)
         self._by_nonce[session.nonce] = session
         if self._sessionless.covers(session.key):
             self._places.pop(slot, None)

@@ -91,7 +91,7 @@ def _error_for(settings: ServerSettings, response: httpx2.Response, body: bytes)
         return settings.error("unreachable", text, may_have_run=False)
     details = details_of(settings, response, body)
     if status in ABOUT_CREDENTIALS:
-        text = _about_credentials(settings, status) + details
+        text = _about_credentials(settings, status, challenge_of(response)) + details
         challenge = relayed(response, body) if settings.forward_auth else None
         return BridgeError(settings.name, "upstream_auth", text, may_have_run=False, challenge=challenge)
     text = f"The server answered HTTP {status}."
@@ -102,18 +102,18 @@ def _error_for(settings: ServerSettings, response: httpx2.Response, body: bytes)
     return settings.error("upstream_error", text + details, may_have_run=status not in (408, 429))
 
 
-def _about_credentials(settings: ServerSettings, status: int) -> str:
+def _about_credentials(settings: ServerSettings, status: int, challenge: Challenge) -> str:
     if settings.forward_auth:
         return f"The server refused the client's credentials (HTTP {status})."
     if settings.oauth or settings.headers or settings.per_caller:
         key = "oauth" if settings.oauth else "per_caller" if settings.per_caller else "headers"
         return f"The server refused the bridge's credentials (HTTP {status}). Check its {key} setting."
     text = f"The server wants credentials (HTTP {status}). Set its headers or oauth."
-    if settings.sign_in or status != 401:
+    if settings.sign_in or "resource_metadata" not in challenge:
         return text
     url = urlsplit(settings.url or "")
     can_sign_in = url.scheme == "https" or is_loopback(url.hostname or "")
-    return text + (" If it signs users in, set sign_in." if can_sign_in else " A sign-in would need HTTPS.")
+    return text + (" For a user's sign-in, set sign_in." if can_sign_in else " A sign-in would need HTTPS.")
 
 
 def details_of(settings: ServerSettings, response: httpx2.Response, body: bytes) -> str:

@@ -92,6 +92,7 @@ class Machine:
             (time, "monotonic", lambda: monotonic + now()),
             (httpx2.AsyncHTTPTransport, "handle_async_request", staticmethod(self.network.request)),
             (trio, "open_tcp_stream", self.network.connect),
+            (trio.socket, "getaddrinfo", self.network.look_up),
             (trio.lowlevel, "open_process", self._open_process),
             (os, "killpg", signal_group),
             (trio, "open_signal_receiver", lambda *_: nullcontext(CURRENT.get().process.signals)),

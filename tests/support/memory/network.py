@@ -127,6 +127,7 @@ class Port:
 class Network:
     def __init__(self):
         self._ports, self._numbers = {}, itertools.count(40_000)
+        self.names = {}  # host names and their made-up addresses. Each of them reaches every port
 
     def listen(self, host="127.0.0.1", number=0):
         number = number or next(self._numbers)
@@ -136,7 +137,14 @@ class Network:
 
     def _find(self, host, number):
         port = self._ports.get(number)
-        return port if port and port.is_open and host in ("127.0.0.1", "localhost", "::1") else None
+        return (
+            port if port and port.is_open and host in ("127.0.0.1", "localhost", "::1", *self.names) else None
+        )
+
+    async def look_up(self, host, port, flags=0):
+        """Stands in for `trio.socket.getaddrinfo`, and asks no name server."""
+        await trio.lowlevel.checkpoint()
+        return socket.getaddrinfo(self.names.get(host, host), port, flags=flags | socket.AI_NUMERICHOST)
 
     async def request(self, request):
         """Stands in for `httpx2.AsyncHTTPTransport.handle_async_request`."""

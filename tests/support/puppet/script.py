@@ -160,6 +160,10 @@ class Run:
     def stderr(self, text, times=1):
         self.runtime.write_stderr(text * times)
 
+    async def unless_env(self, name, value, *script):
+        if self.runtime.environ.get(name) != value:
+            await self.play(script)
+
     def environment(self):
         self.answers.append(dict(self.runtime.environ))
 

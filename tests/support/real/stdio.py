@@ -20,7 +20,7 @@ def launch_command(*args):
 
 @asynccontextmanager
 async def stdio(*args, **popen):
-    """Yield the process, with `send`, `receive` and the `events` of its log."""
+    """Yield the process, with `send`, `receive` and the `events` of its log. Afterwards it has its `log`."""
     log = NamedTemporaryFile()  # noqa: SIM115
     process = subprocess.Popen(
         [*COMMAND, "stdio", *map(str, args)], stdin=-1, stdout=-1, stderr=log, bufsize=0, **popen
@@ -37,7 +37,7 @@ async def stdio(*args, **popen):
     try:
         yield process
         process.communicate(timeout=30)
-        text = Path(log.name).read_text()
+        process.log = text = Path(log.name).read_text()
         assert (process.returncode, "Traceback" in text) == (0, False), text
     finally:
         process.kill()

@@ -20,6 +20,8 @@ from tests.support.clients.modern import accept, elicit
 from tests.support.clients.sse import sse_client
 from tests.support.observe import fetch
 from tests.support.puppet import sockets
+from tests.support.sign_in.issuer import add_protected
+from tests.support.sign_in.steps import TOKENS, sign_in, step, token
 from tests.support.waiting import eventually, gather
 
 REFUSED = "refused the new configuration"
@@ -31,6 +33,12 @@ class Watcher:
     def __init__(self, path):
         self._path = path
         self.env = {"PYTHONPATH": str(Path(__file__).with_name("watcher")), "LATE_READS": str(path)}
+
+    def take_imports(self):
+        """The packages from which it has imported so far. `check` then looks only at what follows."""
+        lines = self._path.read_text().splitlines()
+        self._path.write_text("serving\n")
+        return {line.split()[1].partition(".")[0] for line in lines if line.startswith("import ")}
 
     def check(self):
         lines = self._path.read_text().splitlines()
@@ -74,13 +82,11 @@ def compressing(encoding, compress):
     return Handler
 
 
-def add_url_servers(site, issuer):
+def add_url_servers(site):
     """Add a server for each way to reach one."""
     site.add("modern-url", over="http", era="modern")
     site.add("legacy-url", over="http")
     site.add("sse", over="http", sse=True)
-    grant = {"token_url": f"{issuer.url}/token", "client_id": "id", "client_secret": "secret"}
-    site.add("granted", {"oauth": grant}, over="http")
     for encoding, compress in ("gzip", gzip.compress), ("br", brotli.compress):
         server = site.add(encoding, over="http", era="modern", json=True).http
         server.RequestHandlerClass = compressing(encoding, compress)
@@ -128,7 +134,7 @@ async def test_a_plain_daemon_that_gains_every_feature_by_reloads(site, issuer, 
 
     (site.directory / "modern.env").write_text("NAME='value'\n")
     site.add("modern", {"env_file": "modern.env"}, era="modern")
-    add_url_servers(site, issuer)
+    add_url_servers(site)
     working = list(site.config["servers"])
     for scheme in "http", "https":  # through each proxy
         site.config["servers"][scheme] = {"url": f"{scheme}://bücher.invalid/mcp"}
@@ -147,9 +153,9 @@ async def test_a_plain_daemon_that_gains_every_feature_by_reloads(site, issuer, 
     tokens = signed_tokens(issuer, site.url("modern-url"))
     site.config["auth"] = {"jwt": {"issuer": issuer.url, "jwks_url": issuer.jwks_url}}
     assert (await site.reload())["event"] == "reloaded"
-    for token in tokens:
-        assert (await site.client("modern-url", token).call()).report
-        forged = f"{token[:-10]}{'B' if token[-10] == 'A' else 'A'}{token[-9:]}"
+    for signed in tokens:
+        assert (await site.client("modern-url", signed).call()).report
+        forged = f"{signed[:-10]}{'B' if signed[-10] == 'A' else 'A'}{signed[-9:]}"
         assert (await site.client("modern-url", forged).call()).status == 401
     assert (await site.get("/.well-known/oauth-protected-resource/servers/modern/mcp")).is_success
 
@@ -165,6 +171,28 @@ async def test_a_plain_daemon_that_gains_every_feature_by_reloads(site, issuer, 
 
     await site.drain()
     assert await site.exited() == 0
+    watcher.check()
+
+
+@pytest.mark.parametrize("at", ["start", "reload"])
+async def test_the_oauth_library_is_loaded_whole_with_the_settings_that_need_it(site, issuer, watcher, at):
+    site.add("legacy")
+    if at == "reload":
+        site.start(env=watcher.env, state_dir="state", auth=TOKENS)
+    grant = {"token_url": f"{issuer.url}/token", "client_id": "id", "client_secret": "secret"}
+    site.add("granted", {"oauth": grant}, over="http")
+    guard = add_protected(site, keys={"sign_in": "caller"})
+    if at == "reload":
+        assert (await site.reload())["event"] == "reloaded"
+        assert watcher.take_imports() == {"authlib", "cryptography", "joserfc"}
+    else:
+        site.start(env=watcher.env, state_dir="state", auth=TOKENS)
+
+    await sign_in(site, "ada")
+    guard.issuer.expire()
+    for server in "granted", "a":
+        assert (await site.client(server, token("ada")).call()).report
+    assert "revoked" in (await step(site, "ada", "logout"))["message"]
     watcher.check()
 
 

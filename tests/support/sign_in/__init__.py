@@ -1,0 +1,1 @@
+"""A strict issuer, puppets that it protects, and the user who signs in."""
