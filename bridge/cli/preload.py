@@ -29,7 +29,7 @@ _LIBRARIES = (
 
 def with_libraries(settings: Settings) -> Settings:
     """Import the library that only some settings need, before they apply. Raises `ConfigError`."""
-    if settings.uses_oauth:
+    if any(side.sign_in or side.oauth for server in settings.servers for side in server.sides):
         from bridge.oauth.messages import load_library
 
         try:

@@ -321,7 +321,3 @@ class Settings(Table, frozen=True, kw_only=True):
     fleet: Fleet | None = None
     tracing: Tracing | None = None
     notes: tuple[str, ...] = ()  # not a key: what was not carried over from a client's file
-
-    @property
-    def uses_oauth(self) -> bool:
-        return any(side.sign_in or side.oauth for server in self.servers for side in server.sides)

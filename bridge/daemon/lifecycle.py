@@ -130,7 +130,8 @@ class Daemon:
         self, settings: Settings, secrets: Sequence[bytes], former: Sequence[bytes] = ()
     ) -> None:
         store = self._process.sign_ins.store
-        if settings.uses_oauth or store.has_keys:
+        sides = [side for server in settings.servers for side in server.sides]
+        if store.has_keys or any(side.sign_in or (side.oauth and not side.oauth.token_url) for side in sides):
             await store.seal_with(secrets, former)
 
     def _may_open(self, settings: ServerSettings, pool: PoolKey) -> bool:
@@ -261,6 +262,7 @@ class Daemon:
             self._log.warning(
                 "without a state_dir, sign-ins last only as long as this process", servers=names
             )
+        sign_in.warn_of_missing(self.context)
         return keys
 
     def _refuse_new_calls(self) -> None:

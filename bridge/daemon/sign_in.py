@@ -8,6 +8,7 @@ import shlex
 
 import msgspec
 
+from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS, Caller
 from bridge.core.memory import Account
 from bridge.core.settings import ServerSettings
@@ -46,6 +47,18 @@ def advice(
         return f"The bridge's operator must give it a state_dir, and run: {shlex.join(command)}"
     command += [] if control_socket == SHIPPED_PATH else ["--control-socket", control_socket]
     return f"The bridge's operator must run: {shlex.join(command)}"
+
+
+def warn_of_missing(daemon: DaemonContext) -> None:
+    """Log each shared account that has no sign-in. Its server's health does not show that."""
+    for server in daemon.servers.named.values():
+        for side in server.rollout.sides:
+            if side.accounts and side.settings.sign_in == "shared":
+                account = side.accounts.of(ANONYMOUS)
+                try:
+                    account.check_signed_in()
+                except BridgeError as cause:
+                    account.log.warning("the server has no sign-in", advice=str(cause))
 
 
 async def for_operator(daemon: DaemonContext, name: str, step: SignInStep) -> StepResult:

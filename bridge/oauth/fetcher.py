@@ -32,7 +32,7 @@ _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 def parsed(url: str, what: str) -> httpx2.URL:
     with suppress(httpx2.InvalidURL, ValueError):
-        found = httpx2.URL(url)
+        found = httpx2.URL(str(httpx2.URL(url)))  # the first leaves a default port after "HTTPS:"
         has_port = found.port is None or 0 < found.port < 2**16
         if found.scheme in ("http", "https") and found.host and has_port and not found.userinfo:
             return found

@@ -66,6 +66,7 @@ async def test_the_operator_signs_in_for_all_callers(guard, site, operator):
     site.add("child")
     operator.start(site, auth=TOKENS, state_dir="state")
     ada, bob = site.client("a", token("ada")), site.client("a", token("bob"))
+    assert "login --server a" in site.daemon.events("the server has no sign-in")[0]["advice"]
     done = await do_as_told(site, await ada.call(), USER_IN_BROWSER="team")
     assert all(each.report for each in await gather(ada.call(), bob.call()))
     assert guard.users_of("run") == ["team", "team"]
