@@ -8,6 +8,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,25 @@ def python_with(package, version):
     return (
         _cached(f"{package}-{version}", [requirements, sys.version, sys.base_prefix], install) / "bin/python"
     )
+
+
+def python_with_example(path, version):
+    """The same, with an example of the Python SDK, which only the SDK's source distribution has."""
+    sdk = f"mcp=={version}"
+
+    def install(directory):
+        _run(*UV, "venv", "--python", sys.executable, directory)
+        _run(*UV, "pip", "install", "--python", directory, "pip")  # uv cannot download without installing
+        download = ["download", "--no-deps", "--no-binary", "mcp", "--dest", directory, sdk]
+        _run(directory / "bin/python", "-m", "pip", *download)
+        [archive], example = directory.glob("*.tar.gz"), f"mcp-{version}/examples/{path}/"
+        with tarfile.open(archive) as source:
+            source.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
+            source.extractall(directory, [each for each in source if each.name.startswith(example)])
+        archive.unlink()
+        _run(*UV, "pip", "install", "--python", directory, "--compile-bytecode", sdk, directory / example)
+
+    return _cached(Path(path).name, [path, sdk, sys.version, sys.base_prefix], install) / "bin/python"
 
 
 def node_modules(packages=NPM_PACKAGES):
