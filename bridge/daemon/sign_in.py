@@ -109,6 +109,9 @@ async def _take(side: Generation, caller: Caller, step: SignInStep) -> StepResul
 
     assert side.accounts
     account = side.accounts.of(caller)
+    if step.step == "logout":  # it takes the token to end a session at the server
+        _retire_sessions(side, caller)
+        await side.upstream.close_outdated()
     try:
         result = await take_step(account, step)
     except OAuthError as cause:
@@ -117,9 +120,14 @@ async def _take(side: Generation, caller: Caller, step: SignInStep) -> StepResul
     if step.step != "begin":
         side.upstream.drop_lists()
         side.upstream.checks.forget_start_failure()
-    if step.step == "logout":  # whoever signs in next must not inherit this account's sessions
-        owners = (
-            {caller.name} if caller.name else {each.caller.name for each in side.upstream.stats().sessions}
-        )
-        side.upstream.forget_credentials(owners)
+    if step.step == "logout":
+        _retire_sessions(side, caller)
     return result
+
+
+def _retire_sessions(side: Generation, caller: Caller) -> None:
+    """Whoever signs in next must not inherit this account's sessions."""
+    sessions = side.upstream.stats().sessions
+    side.upstream.forget_credentials(
+        {caller.name} if caller.name else {each.caller.name for each in sessions}
+    )

@@ -78,6 +78,19 @@ class UserAccount:
         is_configured = client.id == configured.client_id and client.secret and configured.client_secret
         return structs.replace(client, secret=configured.client_secret) if is_configured else client
 
+    def take_proof_of_client(self) -> bool:
+        """Whether the next sign-in should keep the registration of the last. This is true only once.
+
+        A server may bind its sessions to the client, so a new one would lose their state. But an issuer that
+        has forgotten the old one leaves the user on an error page, of which the bridge never hears. So it is
+        kept only if it has worked in this process, and nothing says that it has stopped early.
+        """
+        sign_in, (_, accepted), self._accepted = self.sign_in, self._accepted, ("", "")
+        if not (sign_in and sign_in.id == accepted) or self.configured.client_id:
+            return False
+        is_step_up = not set(sign_in.wanted_scopes) <= set(sign_in.scopes)
+        return is_step_up or sign_in.tokens is None or sign_in.tokens.has_expired
+
     # What requests need
 
     def check_signed_in(self) -> None:
@@ -101,7 +114,7 @@ class UserAccount:
         if status == 403 and lacks_scope(challenge):
             await self._want(scopes_in(challenge))
         if status != 401:
-            if sent and sent != self._accepted[0] and (sign_in := self.sign_in):
+            if sent and status < 500 and sent != self._accepted[0] and (sign_in := self.sign_in):
                 self._accepted, self._pause = (sent, sign_in.id), Backoff()
             return False
         tokens = self.tokens if may_retry else None
@@ -133,6 +146,17 @@ class UserAccount:
         error.http_status = refusal.http_status
         return error
 
+    def explain_fault(self, fault: BridgeError, sent: str | None) -> BridgeError:
+        """The error for a 500, which some servers give for a token that they do not know."""
+        if not sent or sent == self._accepted[0]:
+            return fault
+        text = (
+            f"{fault} It may have forgotten the sign-in. {self._context.advice(self.settings, self._caller)}"
+        )
+        error = self.settings.error(fault.reason, text, may_have_run=fault.may_have_run)
+        error.http_status = fault.http_status
+        return error
+
     def required(self, why: str) -> BridgeError:
         return self._error("sign_in_required", f"{why} {self._context.advice(self.settings, self._caller)}")
 
@@ -160,15 +184,15 @@ class UserAccount:
                 if self._pause.remaining and was_refused:
                     return stale
                 with trio.CancelScope(shield=True):
-                    tokens = await self._ask_issuer(sign_in, stale)
-                    await self.store.write(self.key, structs.replace(sign_in, tokens=tokens))
+                    sign_in = await self._ask_issuer(sign_in, stale)
+                    await self.store.write(self.key, sign_in)
                 if was_refused:
                     self._pause.fail()
-                return tokens
+                return sign_in.tokens
         except OAuthError as cause:
             raise self._error("upstream_auth", f"The sign-in could not be refreshed. {cause}") from None
 
-    async def _ask_issuer(self, sign_in: SignIn, stale: Tokens) -> Tokens | None:
+    async def _ask_issuer(self, sign_in: SignIn, stale: Tokens) -> SignIn:
         form = {"refresh_token": stale.refresh or "", "resource": sign_in.resource}
         post, client = poster(self.fetcher, sign_in.token_endpoint), self.client_of(sign_in)
         self._is_refreshing, self._failure = True, None
@@ -179,7 +203,9 @@ class UserAccount:
             is_setting = cause.code == "invalid_client" and client.id == self.configured.client_id
             if cause.code in _FINAL and not is_setting:
                 self.log.warning("a sign-in has ended", why=str(cause))
-                return None
+                is_known = cause.code == "invalid_grant"
+                client = sign_in.client if is_known else structs.replace(sign_in.client, redirect_uri=None)
+                return structs.replace(sign_in, tokens=None, client=client)
             self.log.warning(
                 "could not refresh a sign-in", why=str(cause), next_attempt_after=self._pause.fail()
             )
@@ -187,7 +213,9 @@ class UserAccount:
             raise
         finally:
             self._is_refreshing = False
-        return structs.replace(tokens, refresh=tokens.refresh or stale.refresh)
+        return structs.replace(
+            sign_in, tokens=structs.replace(tokens, refresh=tokens.refresh or stale.refresh)
+        )
 
     async def _want(self, scopes: tuple[str, ...]) -> None:
         """Have the next sign-in ask for these too, whichever process makes it."""

@@ -14,7 +14,7 @@ from bridge.oauth.challenge import scope_union
 from bridge.oauth.discovery import Discovery
 from bridge.oauth.errors import OAuthError, SignInIncomplete, quoted
 from bridge.oauth.fetcher import OAuthFetcher
-from bridge.oauth.records import PendingSignIn, SignIn
+from bridge.oauth.records import OAuthClient, PendingSignIn, SignIn
 from bridge.oauth.registration import client_for
 from bridge.oauth.steps import SIGN_IN_TIMEOUT
 
@@ -29,8 +29,12 @@ async def begin(
     configured: SignInClient,
     redirect_uri: str,
     earlier: SignIn | None,
+    keeps_client: bool,
 ) -> tuple[PendingSignIn, str]:
-    """Return what must be kept, and the URL for the browser."""
+    """Return what must be kept, and the URL for the browser.
+
+    With `keeps_client`, the `earlier` sign-in's registration and redirect are used again if they fit.
+    """
     metadata = found.metadata
     if not metadata.authorization_endpoint:
         raise OAuthError("The issuer signs in no users: it has no authorization endpoint.")
@@ -38,11 +42,18 @@ async def begin(
         raise OAuthError("The issuer does not offer PKCE with S256, without which MCP forbids a sign-in.")
     endpoint = await fetcher.check(metadata.authorization_endpoint, "The issuer's authorization endpoint")
     await fetcher.check(metadata.token_endpoint, "The issuer's token endpoint")
-    scopes = _scopes(found, configured, earlier if earlier and earlier.issuer == metadata.issuer else None)
-    client = await client_for(fetcher, found, configured, redirect_uri, scopes)
+    earlier = earlier if earlier and earlier.issuer == metadata.issuer else None
+    scopes = _scopes(found, configured, earlier)
+    if keeps_client and earlier and (old := earlier.client).redirect_uri and _allows(old, scopes):
+        client, redirect_uri = old, old.redirect_uri
+    else:
+        client = await client_for(fetcher, found, configured, redirect_uri, scopes)
     endpoints = metadata.token_endpoint, metadata.revocation_endpoint
+    wanted = earlier.wanted_scopes if earlier else ()
     pending = PendingSignIn(
-        SignIn(secrets.token_hex(8), metadata.issuer, *endpoints, found.resource, client, scopes),
+        SignIn(
+            secrets.token_hex(8), metadata.issuer, *endpoints, found.resource, client, scopes, None, wanted
+        ),
         state=secrets.token_urlsafe(32),
         verifier=secrets.token_urlsafe(48),
         redirect_uri=redirect_uri,
@@ -54,12 +65,16 @@ async def begin(
     return pending, messages.authorization_url(str(endpoint), pending, params)
 
 
+def _allows(client: OAuthClient, scopes: tuple[str, ...]) -> bool:
+    return client.scopes is None or set(scopes) <= set(client.scopes)
+
+
 def _scopes(found: Discovery, configured: SignInClient, earlier: SignIn | None) -> tuple[str, ...]:
     """A step-up keeps the earlier scopes, or one tool's scope would cost another tool its own."""
-    kept = (*earlier.scopes, *earlier.wanted_scopes) if earlier else ()
+    had, wanted = (earlier.scopes, earlier.wanted_scopes) if earlier else ((), ())
     if configured.scopes is not None:
-        return scope_union(configured.scopes, kept)
-    scopes = scope_union(kept, found.scopes)
+        return scope_union(configured.scopes, wanted)
+    scopes = scope_union(had, wanted, found.scopes)
     offers_offline = scopes and _OFFLINE in (found.metadata.scopes_supported or ())
     return scope_union(scopes, [_OFFLINE]) if offers_offline else scopes
 
@@ -83,7 +98,10 @@ async def finish(fetcher: OAuthFetcher, pending: PendingSignIn, response: str) -
     if "error" in values:
         said = ": ".join(values["error"][:1] + values.get("error_description", [])[:1])
         verdict = "was denied" if values["error"] == ["access_denied"] else "failed"
-        raise SignInIncomplete(f"The sign-in {verdict}: {quoted(said.replace(code or chr(0), ''))}.")
+        hint = (
+            "" if sign_in.scopes else " It asked for no scope. If the issuer needs one, set scopes (--scope)."
+        )
+        raise SignInIncomplete(f"The sign-in {verdict}: {quoted(said.replace(code, ''))}.{hint}")
     if not code or other_codes:
         raise SignInIncomplete("The response has no single code.")
     form = {

@@ -50,7 +50,12 @@ async def _begin(account: UserAccount, redirect_uri: str) -> StepResult:
     if not found.is_guessed or account.configured.issuer:
         await _binding(account).admit(found.metadata.issuer)
     pending, url = await authorization.begin(
-        account.fetcher, found, account.configured, redirect_uri, account.sign_in
+        account.fetcher,
+        found,
+        account.configured,
+        redirect_uri,
+        account.sign_in,
+        account.take_proof_of_client(),
     )
     async with account.store.lock(account.key):
         await _keep(account, [*_begun(account), pending][-limits.PENDING_SIGN_INS :])
@@ -94,7 +99,12 @@ async def _revoke(account: UserAccount, sign_in: SignIn) -> str:
             if token:
                 await messages.revoke(post, account.client_of(sign_in), kind, token)
         except OAuthError as cause:
-            failures.append(f"The {kind.replace('_', ' ')} was not revoked. {cause}")
+            fate = (
+                "lasts until it expires."
+                if cause.code == "unsupported_token_type"
+                else f"was not revoked. {cause}"
+            )
+            failures.append(f"The {kind.replace('_', ' ')} {fate}")
     return " ".join(failures) or "The tokens are revoked."
 
 

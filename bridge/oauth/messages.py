@@ -81,13 +81,18 @@ async def revoke(post: Post, client: OAuthClient, kind: str, token: str) -> None
 
 
 async def _post_as(client: OAuthClient, post: Post, body: str) -> Fetched:
+    from authlib.common.urls import add_params_to_qs
     from authlib.oauth2.auth import ClientAuth
 
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     _, headers, body = ClientAuth(client.id, client.secret, client.auth_method).prepare(
         "POST", "", form, body
     )
-    return await post(headers, body)
+    response = await post(headers, body)
+    if "Authorization" in headers and response.status == 401 and b"unauthorized_client" in response.body:
+        # An issuer on the Python SDK 1.x wants the id in the body too, which some others refuse.
+        return await post(headers, add_params_to_qs(body, [("client_id", client.id)]))
+    return response
 
 
 def _refusal(endpoint: str, response: Fetched, *sent: str | None) -> OAuthError:

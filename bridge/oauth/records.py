@@ -14,6 +14,9 @@ class OAuthClient(Struct, frozen=True):
     id: str
     secret: str | None = None
     auth_method: AuthMethod = "none"
+    # What the bridge has registered it with, if it did so itself and the issuer still seems to know it
+    redirect_uri: str | None = None
+    scopes: tuple[str, ...] | None = None  # None if the issuer named no limit
 
 
 class Tokens(Struct, frozen=True):
@@ -48,7 +51,7 @@ class SignIn(Struct, frozen=True):
     client: OAuthClient
     scopes: tuple[str, ...]  # those that were asked for
     tokens: Tokens | None = None  # None once the issuer has refused to refresh them
-    wanted_scopes: tuple[str, ...] = ()  # the server has since asked for these, and the next sign-in will
+    wanted_scopes: tuple[str, ...] = ()  # the server has asked for these, and so every later sign-in will
 
 
 class PendingSignIn(Struct, frozen=True):

@@ -1,6 +1,8 @@
 """Which client the bridge is to an issuer, in the order of the specification's "Client Registration"."""
 
-from typing import Annotated, get_args
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,12 +17,14 @@ from bridge.oauth.store import SignInStore
 from bridge.protocol.raw_json import as_object, read
 
 _ADVICE = "Register a client there, and give the bridge its client_id."
+_PREFERRED = ("none", "client_secret_post", "client_secret_basic")  # the Python SDK 1.x mishandles the last
 
 
 class _Registered(Struct):
     client_id: Annotated[str, Meta(min_length=1)]
     client_secret: str | None = None
     token_endpoint_auth_method: AuthMethod | None = None
+    scope: object = None
 
 
 class ClientBinding:
@@ -83,13 +87,8 @@ def _method_for(secret: str | None, metadata: IssuerMetadata) -> AuthMethod:
 async def _register(
     fetcher: OAuthFetcher, found: Discovery, endpoint: str, redirect_uri: str, scopes: tuple[str, ...]
 ) -> OAuthClient:
-    """Register anew for each sign-in (RFC 7591).
-
-    An old registration has another port and fewer scopes, and the issuer may have forgotten it. In each case
-    the user would be left on an error page, of which the bridge never hears.
-    """
+    """Register the bridge (RFC 7591)."""
     supported = found.metadata.token_endpoint_auth_methods_supported or ["none"]
-    asked = next((method for method in get_args(AuthMethod) if method in supported), "none")
     request = {
         "client_name": "mcp-bridge",
         "software_version": __version__,
@@ -97,17 +96,20 @@ async def _register(
         "redirect_uris": [redirect_uri],
         "grant_types": ["authorization_code", "refresh_token"],
         "response_types": ["code"],
-        "token_endpoint_auth_method": asked,
-    } | ({"scope": " ".join(scopes)} if scopes else {})
-    response = await fetcher.request("POST", endpoint, "The issuer's registration endpoint", json=request)
-    try:
+        "token_endpoint_auth_method": next((each for each in _PREFERRED if each in supported), "none"),
+    }
+    post = partial(fetcher.request, "POST", endpoint, "The issuer's registration endpoint")
+    # The SDKs' issuers give a client only the scopes that it registers. Others refuse a server's scopes here.
+    response = await post(json=request | {"scope": " ".join(scopes)} if scopes else request)
+    if scopes and response.status == 400 and not found.is_guessed:
+        response = await post(json=request)
+    with suppress(ValueError, RecursionError):
         if response.is_success:
             client = msgspec.json.decode(response.body, type=_Registered)
             secret = client.client_secret or None
             method = client.token_endpoint_auth_method or _method_for(secret, found.metadata)
-            return OAuthClient(client.client_id, secret, method if secret else "none")
-    except (ValueError, RecursionError):
-        pass
+            limit = tuple(client.scope.split()) if isinstance(client.scope, str) else None
+            return OAuthClient(client.client_id, secret, method if secret else "none", redirect_uri, limit)
     if found.is_guessed:
         raise NoSignInOffered("The server offers no OAuth sign-in.")
     refusal = {} if response.is_success else as_object(response.body) or {}

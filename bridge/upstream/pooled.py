@@ -48,6 +48,7 @@ from bridge.upstream.session import UpstreamSession
 from bridge.upstream.subscriptions import Subscriber
 from bridge.upstream.transports.base import SessionGone
 
+_CLOSING_WAIT = 2  # seconds
 _Kind = tuple[Caller, str, int]
 
 
@@ -122,6 +123,12 @@ class PooledUpstream(Upstream):
         self._pools.forget_credentials(callers)
         for kind in [kind for kind in self._descriptions if kind[0].name in callers]:
             del self._descriptions[kind]
+
+    async def close_outdated(self) -> None:
+        """Wait a moment for the idle ones of those sessions to end."""
+        with trio.move_on_after(_CLOSING_WAIT):
+            while self._pools.is_closing_outdated:  # noqa: ASYNC110 (rare)
+                await trio.sleep(0.02)
 
     @property
     def stderr_tail(self) -> str:

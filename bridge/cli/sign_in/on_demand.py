@@ -84,7 +84,7 @@ class SignInOnDemand(Wrapper):
             except BridgeError as cause:
                 if cause.reason != "sign_in_required" or cause.may_have_run:
                     raise
-            if _latest(account) != used and sign_ins < _MAX_SIGN_INS:
+            if _latest(account) not in (None, used) and sign_ins < _MAX_SIGN_INS:
                 sign_ins += 1
                 continue  # someone has signed in since it was sent
             if trio.current_time() >= self._paused_until:

@@ -95,6 +95,11 @@ class PoolSupervisor:
                 slot.is_outdated = True
                 slot.retire()
 
+    @property
+    def is_closing_outdated(self) -> bool:
+        """Whether a session that `forget_credentials` has retired, and that is idle, has yet to end."""
+        return any(slot.is_outdated and slot.session and not slot.session.leases.live for slot in self._slots)
+
     def _keyed_as(self, pool: Pool) -> str | None:
         """Whose `env` may be why a command does not start for `pool`. "" is for all who have none.
 

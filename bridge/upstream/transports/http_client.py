@@ -155,6 +155,8 @@ class HttpClient:
         """The error for a response that holds no reply."""
         settings = self._settings
         error = refusal(settings, response, body)
+        if response.status_code == 500 and isinstance(self._tokens, UserAccount):
+            return self._tokens.explain_fault(error, response.request.headers.get("authorization"))
         if response.status_code not in ABOUT_CREDENTIALS:
             return error
         if isinstance(self._tokens, UserAccount):

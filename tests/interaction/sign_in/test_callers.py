@@ -148,6 +148,7 @@ async def test_logout_revokes_the_tokens_and_ends_only_that_callers_sessions(pro
         "refresh_token",
         "access_token",
     ]
+    assert list(guard.puppet.http.sessions) == before[1:]
     assert (await ada.call()).why == REQUIRED
     assert (await step(site, "ada", "logout"))["message"] == "There was no sign-in."
     await sign_in(site, "ada")
@@ -159,6 +160,7 @@ async def test_logout_revokes_the_tokens_and_ends_only_that_callers_sessions(pro
     [
         ({"revocation_endpoint": None}, {}, "revokes no tokens"),
         ({}, {"/revocation": [503]}, "was not revoked"),
+        ({}, {"/revocation": [400, '{"error": "unsupported_token_type"}']}, "lasts until it expires"),
     ],
 )
 async def test_logout_forgets_a_sign_in_that_it_cannot_revoke(protect, site, metadata, broken, says):

@@ -38,9 +38,10 @@ class StrictIssuer:
         self.response = {}  # changes to the query with which the browser is sent back; None removes a member
         self.token_response = {}  # likewise
         self.broken = {}  # by path, what to answer instead
+        self.wants_id_in_body = False
         self.redirects = {}  # by path
         self.lifetime, self.delay = 3600, 0  # of an access token, and of the response that brings it
-        self.clients = {}
+        self.clients, self.refuses_registered_scopes = {}, False
         self.requests, self.headers, self.issued = [], [], []
         self._codes, self._access, self._refresh, self._spent = {}, {}, {}, set()
         self._runtime, self._lock = http.runtime, threading.Lock()
@@ -89,6 +90,8 @@ class StrictIssuer:
             request.answer(*self.broken[url.path])
         elif url.path == "/.well-known/oauth-authorization-server":
             request.answer(200, json.dumps(_without_none(self.metadata)))
+        elif url.path == "/registration" and "scope" in form and self.refuses_registered_scopes:
+            request.answer(400, '{"error": "invalid_client_metadata"}')
         elif url.path == "/registration":
             secret = (
                 {} if form["token_endpoint_auth_method"] == "none" else {"client_secret": self._new("secret")}
@@ -118,6 +121,8 @@ class StrictIssuer:
     def _as_client(self, request, form, act):
         id, secret = form.get("client_id"), form.get("client_secret")
         if basic := request.headers["authorization"]:
+            if self.wants_id_in_body and not id:
+                return 401, {"error": "unauthorized_client", "error_description": "Missing client_id"}
             id, secret = map(unquote, base64.b64decode(basic.removeprefix("Basic ")).decode().split(":"))
         if id not in self.clients or self.clients[id].get("client_secret") != secret:
             return 401, {"error": "invalid_client", "error_description": f"no {id} with {secret}"}

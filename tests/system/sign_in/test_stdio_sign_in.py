@@ -148,6 +148,16 @@ async def test_a_revoked_token_and_a_missing_scope_each_open_the_browser_again(g
     assert guard.puppet.runs == 3
 
 
+@pytest.mark.parametrize("how", ["revoked", "forgotten"])
+async def test_a_launch_whose_sign_in_has_ended_opens_the_browser(guard, site, browser, how):
+    await site.run("login", "--url", guard.url)
+    guard.issuer.revoke()
+    if how == "forgotten":
+        guard.issuer.clients.clear()
+    assert report(await one_call(guard))
+    assert len(browser.urls) == 2
+
+
 async def test_a_server_that_wants_ever_more_scopes_gets_three_sign_ins(guard, browser):
     class EverMore(dict):
         def get(self, tool):
