@@ -207,7 +207,7 @@ def _how_to_sign_in(name: str, server: ServerSettings) -> str:
         return "Each caller runs mcp-bridge login --bridge URL, with its URL at the running bridge."
     if server.sign_in == "shared":
         return f"While the bridge runs, run: mcp-bridge login --server {name}"
-    own = shlex.join(["mcp-bridge", "login", "--url", (server.url or "").partition("?")[0]])
+    own = shlex.join(["mcp-bridge", "login", "--url", server.url or ""])
     return f'For serve, set sign_in = "caller" or "shared". For stdio, run: {server.redact(own)}'
 
 

@@ -98,6 +98,10 @@ def _run(argv: list[str]) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except BaseExceptionGroup as group:
+        if group.subgroup(KeyboardInterrupt) is None:
+            raise
+        return 130
     return exit_status
 
 

@@ -220,6 +220,19 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
         own = self.per_caller.get(caller_name, _NOTHING_MORE)
         return self.sign_in == "caller" or bool(own.env or own.headers)
 
+    def key_holder(self, caller_name: str) -> str | None:
+        """Whose credentials may be why the server turns a caller away. None for the server's own.
+
+        That is the caller's name, or "" for all who lack what `per_caller` gives to others.
+        """
+        if self.has_own_credentials(caller_name):
+            return caller_name
+        common = len(self.env), len(self.headers_for(""))
+        adds = any(
+            (len(self.env_for(name)), len(self.headers_for(name))) != common for name in self.per_caller
+        )
+        return "" if adds else None
+
     def isolates(self, caller_name: str) -> bool:
         """Whether a caller's upstream sessions are kept from all others."""
         return self.sessions != "single" and (self.isolate_callers or self.has_own_credentials(caller_name))

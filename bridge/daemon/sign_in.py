@@ -16,7 +16,7 @@ from bridge.daemon.context import DaemonContext
 from bridge.daemon.control import SHIPPED_PATH
 from bridge.http.exchange import Exchange, HttpError
 from bridge.oauth.errors import OAuthError
-from bridge.oauth.steps import METHOD, SignInStep, StepResult
+from bridge.oauth.steps import METHOD, NO_SIGN_IN, SignInStep, StepResult
 from bridge.protocol import jsonrpc
 from bridge.protocol.jsonrpc import Request, Response
 from bridge.protocol.raw_json import encode
@@ -93,8 +93,10 @@ async def serve_caller(exchange: Exchange, server: Server, caller: Caller) -> No
         step = msgspec.json.decode(encode(request.params), type=SignInStep)
         own = server.rollout.side_of_caller(caller)
         sides.sort(key=lambda side: side is own)
-        for side in sides if step.step == "logout" else sides[-1:]:
-            result = await _take(side, caller, step)
+        results = [
+            await _take(side, caller, step) for side in (sides if step.step == "logout" else sides[-1:])
+        ]
+        result = min(reversed(results), key=lambda each: each.message == NO_SIGN_IN)
         await exchange.respond(200, Response(request.id, jsonrpc.result(**msgspec.to_builtins(result))))
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise HttpError(400, "This release of the bridge does not know that step of a sign-in.") from None
@@ -109,6 +111,7 @@ async def _take(side: Generation, caller: Caller, step: SignInStep) -> StepResul
 
     assert side.accounts
     account = side.accounts.of(caller)
+    earlier = account.sign_in
     if step.step == "logout":  # it takes the token to end a session at the server
         _retire_sessions(side, caller)
         await side.upstream.close_outdated()
@@ -120,7 +123,8 @@ async def _take(side: Generation, caller: Caller, step: SignInStep) -> StepResul
     if step.step != "begin":
         side.upstream.drop_lists()
         side.upstream.checks.forget_start_failure()
-    if step.step == "logout":
+    # Nothing tells the bridge who has signed in. One who replaces a sign-in that works may be someone else.
+    if step.step == "logout" or (step.step == "finish" and earlier and not earlier.needs_renewal):
         _retire_sessions(side, caller)
     return result
 

@@ -1,6 +1,7 @@
 """The bridge as an OAuth client of protected servers, as the specification's authorization chapter has it.
 
-account.py             `UserAccount`: one account's token for one server, and its refresh. Start here.
+account.py             `UserAccount`: one account's token for one server. Start here.
+refresh.py             refreshes it, once for all who share it
 login.py               signs an account in and out
 authorization.py       the authorization-code flow, which makes a sign-in
 client_credentials.py  the bridge's own token, for a server with `oauth`

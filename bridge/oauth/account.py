@@ -1,40 +1,32 @@
 """One account's sign-in to one server: the token that its requests carry, and what a refusal means.
 
-Theory of operation
--------------------
-
-The store is the only truth, since other processes may share the account. A refresh takes the account's lock,
-reads the store again, and goes to the issuer only if nobody else has meanwhile. It then runs to its end and
-is stored even if its call is cancelled, because the old refresh token may now be spent.
-
-A 401 alone never ends a sign-in: some servers also give it for a session that they have forgotten. Only the
-issuer's refusal to refresh does.
+The store is the only truth, since other processes may share the account. A 401 alone never ends a sign-in:
+some servers also give it for a session that they have forgotten. Only the issuer's refusal to refresh does.
 """
 
 from contextlib import suppress
 
 import structlog
-import trio
 from msgspec import structs
 
-from bridge.core.concurrency import Backoff
 from bridge.core.errors import BridgeError, Reason
 from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings, SignInClient
-from bridge.oauth import messages
-from bridge.oauth.authorization import poster
 from bridge.oauth.challenge import Challenge, lacks_scope, scope_union, scopes_in
 from bridge.oauth.context import SignInContext
 from bridge.oauth.discovery import is_same_issuer
-from bridge.oauth.errors import OAuthError
-from bridge.oauth.fetcher import OAuthFetcher, resource_of
+from bridge.oauth.errors import OAuthError, RequestRefused
+from bridge.oauth.fetcher import OAuthFetcher, parsed, resource_of
 from bridge.oauth.records import OAuthClient, SignIn, Tokens
+from bridge.oauth.refresh import Refresher
 
-# The issuer's ways to say that no refresh will ever work again (RFC 6749, 5.2). GitHub has a word of its own.
-_FINAL = (
-    *("invalid_grant", "invalid_client", "unauthorized_client", "unsupported_grant_type", "invalid_scope"),
-    *("invalid_target", "invalid_token", "access_denied", "bad_refresh_token"),
-)
+
+def _canonical(url: str) -> str:
+    """One spelling of a server's URL. The query counts, since it may name a tenant or a project."""
+    try:
+        return f"{resource_of(url)}?{parsed(url, '').query.decode()}"
+    except OAuthError:
+        return ""  # no request can be made to it either
 
 
 class UserAccount:
@@ -44,20 +36,17 @@ class UserAccount:
         self.settings = settings
         self.store = context.store
         self.configured = settings.sign_in_client or SignInClient()
-        self.resource = resource_of(settings.url or "")
-        # Neither a server's name nor a URL has a space, so no two accounts have one key.
+        self.is_in_daemon = context.is_daemon
+        # Neither a server's name nor this URL has a space, so no two accounts have one key.
         owner = f" {settings.name} {settings.sign_in} {caller.name}" if context.is_daemon else ""
-        self.key = f"sign-in {self.resource}{owner}"
+        self.key = f"sign-in {_canonical(settings.url or '')}{owner}"
         self.log = structlog.get_logger().bind(server=settings.name, caller=caller.name or None)
         self.challenge: Challenge | None = None  # the latest that a sign-in could meet
         self.refusal = ""  # what the bridge would have said of it, with no sign-in to offer
-        self.is_refused_outright = False  # the latest refusal was of a sign-in that has never been let in
         self._accepted = ("", "")  # the latest `Authorization` that the server has let in, and its sign-in
         self._context = context
         self._caller = caller
-        self._is_refreshing = False
-        self._pause = Backoff()  # after a refresh that has failed, or that the server has yet to accept
-        self._failure: OAuthError | None = None  # of the latest refresh
+        self._refresher = Refresher(self)
 
     @property
     def fetcher(self) -> OAuthFetcher:
@@ -88,20 +77,24 @@ class UserAccount:
         sign_in, (_, accepted), self._accepted = self.sign_in, self._accepted, ("", "")
         if not (sign_in and sign_in.id == accepted) or self.configured.client_id:
             return False
-        is_step_up = not set(sign_in.wanted_scopes) <= set(sign_in.scopes)
-        return is_step_up or sign_in.tokens is None or sign_in.tokens.has_expired
+        return sign_in.needs_renewal
 
     # What requests need
 
     def check_signed_in(self) -> None:
-        if not self._context.is_daemon or ((sign_in := self.sign_in) and sign_in.tokens):
+        if not self.is_in_daemon or ((sign_in := self.sign_in) and sign_in.tokens):
             return
         raise self.required(self._why_no_token(sign_in))
 
     async def header(self) -> str | None:
         """The `Authorization` to send, if there is a token. Raises `BridgeError`."""
         tokens = self.tokens
-        if tokens and tokens.refresh and tokens.is_due and (tokens.has_expired or not self._is_refreshing):
+        if (
+            tokens
+            and tokens.refresh
+            and tokens.is_due
+            and (tokens.has_expired or not self._refresher.is_running)
+        ):
             try:
                 tokens = await self._refresh(tokens)
             except BridgeError:
@@ -115,7 +108,8 @@ class UserAccount:
             await self._want(scopes_in(challenge))
         if status != 401:
             if sent and status < 500 and sent != self._accepted[0] and (sign_in := self.sign_in):
-                self._accepted, self._pause = (sent, sign_in.id), Backoff()
+                self._accepted = sent, sign_in.id
+                self._refresher.note_accepted()
             return False
         tokens = self.tokens if may_retry else None
         if tokens and tokens.header == sent:
@@ -142,7 +136,6 @@ class UserAccount:
             return refusal
         if error.reason == "sign_in_required":
             self.challenge, self.refusal = challenge, str(refusal)
-            self.is_refused_outright = bool(is_about_token and sign_in and sign_in.id != self._accepted[1])
         error.http_status = refusal.http_status
         return error
 
@@ -173,49 +166,19 @@ class UserAccount:
     # Changes to the store
 
     async def _refresh(self, stale: Tokens, was_refused: bool = False) -> Tokens | None:
-        """The tokens that follow `stale`. They are the same if the last refresh has done no good."""
         try:
-            async with self.store.lock(self.key):
-                sign_in = self.sign_in
-                if not (sign_in and sign_in.tokens == stale):
-                    return sign_in.tokens if sign_in else None
-                if self._pause.remaining and self._failure:
-                    raise self._failure.with_traceback(None)
-                if self._pause.remaining and was_refused:
-                    return stale
-                with trio.CancelScope(shield=True):
-                    sign_in = await self._ask_issuer(sign_in, stale)
-                    await self.store.write(self.key, sign_in)
-                if was_refused:
-                    self._pause.fail()
-                return sign_in.tokens
+            return await self._refresher.refresh(stale, was_refused)
         except OAuthError as cause:
-            raise self._error("upstream_auth", f"The sign-in could not be refreshed. {cause}") from None
+            text = f"The sign-in could not be refreshed. {cause}"
+            is_refused = isinstance(cause, RequestRefused)
+            raise (self.required(text) if is_refused else self._error("upstream_auth", text)) from None
 
-    async def _ask_issuer(self, sign_in: SignIn, stale: Tokens) -> SignIn:
-        form = {"refresh_token": stale.refresh or "", "resource": sign_in.resource}
-        post, client = poster(self.fetcher, sign_in.token_endpoint), self.client_of(sign_in)
-        self._is_refreshing, self._failure = True, None
-        try:
-            tokens = await messages.request_tokens(post, client, "refresh_token", form)
-        except OAuthError as cause:
-            # A mistyped secret in the configuration must not sign everybody out.
-            is_setting = cause.code == "invalid_client" and client.id == self.configured.client_id
-            if cause.code in _FINAL and not is_setting:
-                self.log.warning("a sign-in has ended", why=str(cause))
-                is_known = cause.code == "invalid_grant"
-                client = sign_in.client if is_known else structs.replace(sign_in.client, redirect_uri=None)
-                return structs.replace(sign_in, tokens=None, client=client)
-            self.log.warning(
-                "could not refresh a sign-in", why=str(cause), next_attempt_after=self._pause.fail()
-            )
-            self._failure = cause
-            raise
-        finally:
-            self._is_refreshing = False
-        return structs.replace(
-            sign_in, tokens=structs.replace(tokens, refresh=tokens.refresh or stale.refresh)
-        )
+    async def forget_wanted_scopes(self) -> None:
+        """The issuer or the user has refused them, and they must not spoil every later sign-in."""
+        async with self.store.lock(self.key):
+            if (sign_in := self.sign_in) and sign_in.wants_more:
+                granted = tuple(scope for scope in sign_in.wanted_scopes if scope in sign_in.scopes)
+                await self.store.write(self.key, structs.replace(sign_in, wanted_scopes=granted))
 
     async def _want(self, scopes: tuple[str, ...]) -> None:
         """Have the next sign-in ask for these too, whichever process makes it."""

@@ -98,10 +98,12 @@ async def finish(fetcher: OAuthFetcher, pending: PendingSignIn, response: str) -
     if "error" in values:
         said = ": ".join(values["error"][:1] + values.get("error_description", [])[:1])
         verdict = "was denied" if values["error"] == ["access_denied"] else "failed"
-        hint = (
-            "" if sign_in.scopes else " It asked for no scope. If the issuer needs one, set scopes (--scope)."
-        )
-        raise SignInIncomplete(f"The sign-in {verdict}: {quoted(said.replace(code, ''))}.{hint}")
+        text = f"The sign-in {verdict}: {quoted(said.replace(code, ''))}."
+        if not sign_in.scopes:
+            text += " It asked for no scope. If the issuer needs one, set scopes (--scope)."
+        elif values["error"] == ["invalid_scope"]:
+            text += f" It asked for {' '.join(sign_in.scopes)}. A logout forgets the earlier scopes."
+        raise SignInIncomplete(text, values["error"][0])
     if not code or other_codes:
         raise SignInIncomplete("The response has no single code.")
     form = {

@@ -76,6 +76,8 @@ async def discover(
     root, resource = origin_of(server), resource_of(str(server))
     if metadata := await _issuer_metadata(fetcher, f"{root}/"):
         return Discovery(resource, metadata, scopes or scope_union(metadata.scopes_supported or ()))
+    if challenge and "resource_metadata" in challenge:
+        raise OAuthError("The metadata that the server's 401 names is missing, or is not as RFC 9728 has it.")
     if challenge is None:
         raise NoSignInOffered("The server asks for no sign-in, and has no OAuth metadata. Check its URL.")
     metadata = IssuerMetadata(root, f"{root}/token", f"{root}/authorize", f"{root}/register")

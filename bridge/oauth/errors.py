@@ -15,6 +15,10 @@ class NoSignInOffered(OAuthError):
     """The server shows no sign of OAuth. It may want a key in a header, or nothing."""
 
 
+class RequestRefused(OAuthError):
+    """The issuer has understood a request and refused it. It is not just down or busy."""
+
+
 class SignInIncomplete(OAuthError):
     """The user's part went wrong, as with a denied consent, so another attempt may succeed."""
 

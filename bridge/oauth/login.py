@@ -14,10 +14,11 @@ from bridge.oauth import authorization, messages
 from bridge.oauth.account import UserAccount
 from bridge.oauth.challenge import Challenge
 from bridge.oauth.discovery import Discovery, ask_without_token, discover
-from bridge.oauth.errors import OAuthError
+from bridge.oauth.errors import OAuthError, SignInIncomplete
+from bridge.oauth.fetcher import resource_of
 from bridge.oauth.records import PendingSignIn, PendingSignIns, SignIn
 from bridge.oauth.registration import ClientBinding
-from bridge.oauth.steps import SignInStep, StepResult
+from bridge.oauth.steps import NO_SIGN_IN, SignInStep, StepResult
 
 
 async def take_step(account: UserAccount, step: SignInStep) -> StepResult:
@@ -28,12 +29,14 @@ async def take_step(account: UserAccount, step: SignInStep) -> StepResult:
 
 def _binding(account: UserAccount) -> ClientBinding:
     configured = account.configured
-    return ClientBinding(account.store, account.resource, configured.client_id, configured.issuer)
+    return ClientBinding(
+        account.store, resource_of(account.settings.url or ""), configured.client_id, configured.issuer
+    )
 
 
 async def find_issuer(account: UserAccount, challenge: Challenge | None) -> Discovery:
     fetcher, earlier = account.fetcher, account.sign_in
-    fetcher.check_scheme(account.resource, "The server's url")
+    fetcher.check_scheme(account.settings.url or "", "The server's url")
     if challenge is None:
         challenge = await ask_without_token(fetcher)
     return await discover(
@@ -47,8 +50,7 @@ async def _begin(account: UserAccount, redirect_uri: str) -> StepResult:
         raise OAuthError("The redirect must be to loopback, like http://127.0.0.1:PORT/callback.")
     challenge, account.challenge = account.challenge, None
     found = await find_issuer(account, challenge)
-    if not found.is_guessed or account.configured.issuer:
-        await _binding(account).admit(found.metadata.issuer)
+    await _binding(account).admit(found.metadata.issuer, binds=not found.is_guessed)
     pending, url = await authorization.begin(
         account.fetcher,
         found,
@@ -66,7 +68,12 @@ async def _finish(account: UserAccount, response: str) -> StepResult:
     async with account.store.lock(account.key):
         pending = authorization.answered_by(response, begun := _begun(account))
         await _keep(account, [each for each in begun if each is not pending])
-    sign_in = await authorization.finish(account.fetcher, pending, response)
+    try:
+        sign_in = await authorization.finish(account.fetcher, pending, response)
+    except SignInIncomplete as cause:
+        if cause.code:
+            await account.forget_wanted_scopes()
+        raise
     async with account.store.lock(account.key):
         is_stored = await account.store.write(account.key, sign_in)
     account.log.info("signed in", issuer=sign_in.issuer, scopes=sign_in.scopes)
@@ -80,7 +87,7 @@ async def _log_out(account: UserAccount) -> StepResult:
         await _keep(account, [])
         is_stored = await account.store.write(account.key, None) or account.store.directory is None
     if not (sign_in and sign_in.tokens):
-        return StepResult(message="There was no sign-in.", is_stored=is_stored)
+        return StepResult(message=NO_SIGN_IN, is_stored=is_stored)
     account.log.info("signed out", issuer=sign_in.issuer)
     with trio.CancelScope(shield=True):  # nobody could revoke them later
         revoked = await _revoke(account, sign_in)

@@ -14,12 +14,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from bridge.core.fetch import Fetched
-from bridge.oauth.errors import OAuthError
+from bridge.oauth.errors import OAuthError, RequestRefused
 from bridge.oauth.records import OAuthClient, PendingSignIn, Tokens
 from bridge.protocol.raw_json import as_object, read
 
 Post = Callable[[Mapping[str, str], str], Awaitable[Fetched]]  # sends headers and a body to one endpoint
 
+_PASSING = ("temporarily_unavailable", "server_error", "slow_down")
 _MARGIN = 60  # seconds before its expiry at which a token is replaced, or half its life if that is less
 
 
@@ -101,4 +102,6 @@ def _refusal(endpoint: str, response: Fetched, *sent: str | None) -> OAuthError:
     if not re.fullmatch(r"[a-z_]{1,40}", code) or any(each and each in code for each in sent):
         code = ""
     said = f": {code}" if code else ", with no token" if response.is_success else ""
-    return OAuthError(f"The issuer's {endpoint} answered HTTP {response.status}{said}.", code)
+    is_refusal = response.status in (400, 401, 403) or (response.is_success and code)
+    kind = RequestRefused if is_refusal and code not in _PASSING else OAuthError
+    return kind(f"The issuer's {endpoint} answered HTTP {response.status}{said}.", code)

@@ -53,6 +53,15 @@ class SignIn(Struct, frozen=True):
     tokens: Tokens | None = None  # None once the issuer has refused to refresh them
     wanted_scopes: tuple[str, ...] = ()  # the server has asked for these, and so every later sign-in will
 
+    @property
+    def wants_more(self) -> bool:
+        return not set(self.wanted_scopes) <= set(self.scopes)
+
+    @property
+    def needs_renewal(self) -> bool:
+        """Whether it has run its course, so that the next sign-in is likely to be the same user's."""
+        return self.wants_more or self.tokens is None or (self.tokens.has_expired and not self.tokens.refresh)
+
 
 class PendingSignIn(Struct, frozen=True):
     """A sign-in whose user is away in the browser."""

@@ -43,8 +43,9 @@ class ClientBinding:
         stored = self._key and self._store.read(self._key, IssuerBinding)
         return self._configured or (stored.issuer if stored else None)
 
-    async def admit(self, issuer: str) -> None:
-        if self.issuer is None and self._key:
+    async def admit(self, issuer: str, binds: bool = True) -> None:
+        """Raise unless the client may be shown to `issuer`."""
+        if binds and self.issuer is None and self._key:
             async with self._store.lock(self._key):
                 if self.issuer is None:
                     await self._store.write(self._key, IssuerBinding(issuer))

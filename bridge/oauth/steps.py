@@ -7,6 +7,7 @@ from msgspec import Struct
 
 # A caller posts each step as a JSON-RPC request, to a route beside the server's `mcp`.
 ROUTE, METHOD = "sign-in", "mcp-bridge/sign-in"
+NO_SIGN_IN = "There was no sign-in."
 SIGN_IN_TIMEOUT = 600  # seconds that a user has in the browser
 
 

@@ -90,6 +90,9 @@ class SignInStore:
             data = msgspec.json.encode(_RecordFile(1, Raw(msgspec.json.encode(record))))
         return await self._put(key, data)
 
+    def is_only_in_memory(self, key: str) -> bool:
+        return key in self._unsaved
+
     async def retry_writes(self) -> None:
         """Try again to store what is only in memory, since a restart would lose it."""
         for key in list(self._unsaved) if self.directory else ():

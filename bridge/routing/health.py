@@ -26,9 +26,9 @@ from bridge.core.concurrency import log_exceptions
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Client
 from bridge.routing.failure_streak import MEMORY, FailureStreak
-from bridge.upstream.checks import FROM_GATEWAY
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.pooled import PooledUpstream
+from bridge.upstream.transports.base import FROM_GATEWAY
 
 # In seconds
 _INTERVAL = 10  # between checks of a server with no known trouble

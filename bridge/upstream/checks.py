@@ -19,9 +19,8 @@ from bridge.upstream.opening.handshake import Handshake
 from bridge.upstream.pool.supervisor import PoolSupervisor
 from bridge.upstream.server_log import ServerLog
 from bridge.upstream.session import UpstreamSession
-from bridge.upstream.transports.base import Rejected, SessionGone
+from bridge.upstream.transports.base import FROM_GATEWAY, Rejected, SessionGone
 
-FROM_GATEWAY = (502, 503, 504)
 _NOBODY = Client(ANONYMOUS, profile_of({}), NEWEST_MODERN, raw({}))
 
 

@@ -35,7 +35,7 @@ from bridge.core.interface import (
 )
 from bridge.oauth.account import UserAccount
 from bridge.oauth.errors import NoSignInOffered, OAuthError, SignInIncomplete
-from bridge.oauth.login import take_step
+from bridge.oauth.login import find_issuer, take_step
 from bridge.oauth.records import FailedSignIn
 from bridge.oauth.steps import SIGN_IN_TIMEOUT
 from bridge.oauth.store import POLL
@@ -44,7 +44,7 @@ from bridge.protocol.notifications import Filter
 
 T = TypeVar("T")
 
-_MAX_SIGN_INS = 3  # for one request, of which all but the first add scopes
+_MAX_SIGN_INS = 3  # for one request, of which all but the first add scopes or follow a new issuer
 _PAUSES = (10, 600)  # seconds, the first and the longest, before the browser opens again after a failure
 
 
@@ -80,17 +80,21 @@ class SignInOnDemand(Wrapper):
         while True:
             used = _latest(account)
             try:
-                return await send()
+                result = await send()
             except BridgeError as cause:
                 if cause.reason != "sign_in_required" or cause.may_have_run:
                     raise
+                refusal = str(cause)
+            else:
+                self._pause = _PAUSES[0] if sign_ins else self._pause
+                return result
             if _latest(account) not in (None, used) and sign_ins < _MAX_SIGN_INS:
                 sign_ins += 1
                 continue  # someone has signed in since it was sent
             if trio.current_time() >= self._paused_until:
                 self._failure = None
-                if sign_ins == _MAX_SIGN_INS or (sign_ins and account.is_refused_outright):
-                    text = f"The server goes on refusing, though you have signed in. {account.refusal}"
+                if sign_ins == _MAX_SIGN_INS or (sign_ins and not await _would_differ(account)):
+                    text = f"The server goes on refusing, though you have signed in. {refusal}"
                     self._fail(account.settings.error("upstream_auth", text, may_have_run=False))
             if not self._failure:
                 if self._running is None:
@@ -102,8 +106,9 @@ class SignInOnDemand(Wrapper):
             sign_ins += 1
 
     def _fail(self, cause: BridgeError) -> None:
-        self._failure, self._paused_until = cause, trio.current_time() + self._pause
-        self._pause = min(2 * self._pause, _PAUSES[1])
+        if not self._failure:  # several requests may find out together
+            self._failure, self._paused_until = cause, trio.current_time() + self._pause
+            self._pause = min(2 * self._pause, _PAUSES[1])
 
     async def _sign_in(
         self, account: UserAccount, stale: str | None, began: float, ended: trio.Event
@@ -122,6 +127,16 @@ class SignInOnDemand(Wrapper):
 def _latest(account: UserAccount) -> str | None:
     """What tells the account's present sign-in from every other."""
     return sign_in.id if (sign_in := account.sign_in) and sign_in.tokens else None
+
+
+async def _would_differ(account: UserAccount) -> bool:
+    """Whether another sign-in would ask for more than the one just made, or ask another issuer."""
+    if (sign_in := account.sign_in) is None or sign_in.wants_more:
+        return True
+    try:
+        return (await find_issuer(account, account.challenge)).metadata.issuer != sign_in.issuer
+    except OAuthError:
+        return False
 
 
 def _error_for(account: UserAccount, failed: FailedSignIn) -> BridgeError:

@@ -24,9 +24,10 @@ def state_home() -> Path | None:
 
 
 def own_sign_ins(state_dir: str | None) -> SignInContext:
-    def advice(server: ServerSettings, _: Caller) -> str:
+    def advice(server: ServerSettings, caller: Caller) -> str:
         """The message may reach a model, so the command leaves out whatever could be a secret."""
-        command = ["mcp-bridge", "login", "--url", (server.url or "").partition("?")[0]]
+        url, _, query = (server.url or "").partition("?")
+        command = ["mcp-bridge", "login", "--url", url]
         client = server.sign_in_client
         flags = {"--state-dir": state_dir, "--ca-file": server.ca_file}
         flags = {flag: path and str(Path(path).absolute()) for flag, path in flags.items()}
@@ -35,9 +36,8 @@ def own_sign_ins(state_dir: str | None) -> SignInContext:
             flags |= {"--issuer": client.issuer, "--redirect-uri": client.redirect_uri}
         command += [part for flag, value in flags.items() if value for part in (flag, value)]
         command += [part for scope in (client and client.scopes) or () for part in ("--scope", scope)]
-        lacking = ["--header"] * bool(server.headers) + ["--client-secret"] * bool(
-            client and client.client_secret
-        )
+        hidden = {"--header": server.headers, "--client-secret": client and client.client_secret}
+        lacking = [name for name, value in (hidden | {"query in the URL": query}).items() if value]
         start = f"With the same {' and '.join(lacking)}, run" if lacking else "Run"
         return f"{start}: {shlex.join(command)}"
 

@@ -3,6 +3,7 @@
 import trio
 from msgspec import Raw, Struct
 
+from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Client, Outcome
 from bridge.protocol import jsonrpc, tasks, to_modern
 from bridge.protocol.capabilities import ROOTS, ServerDescription
@@ -74,8 +75,11 @@ class ModernCall:
             # The client must get a task, even if the server makes none.
             self._lease.show_task(tasks.TaskState())
         retry = self._with_own_answers(call.retry)
-        for _ in range(MAX_ROUNDS):
-            reply = await self._send(retry)
+        for earlier_rounds in range(MAX_ROUNDS):
+            try:
+                reply = await self._send(retry)
+            except BridgeError as cause:  # to send the call again would repeat the earlier rounds
+                raise cause.as_maybe_run() if earlier_rounds and not cause.may_have_run else cause from None
             if tasks.is_task(reply) and self._follows_tasks:
                 task = TaskRunner(
                     self._settings, self._session.connection, self._lease, self._meta, self._screen

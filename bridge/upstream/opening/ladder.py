@@ -120,7 +120,7 @@ class Ladder:
         if self._is_out_of_reach(last):
             return True
         if last.attempt.dialect != "modern":
-            return last.cause.is_about_caller  # no other request would be let in
+            return last.cause.reply.challenge is not None  # the client must sign in
         # The specification forbids falling back after a modern error. A legacy client would not have probed.
         is_modern_error = last.reply is not None and last.reply.code in _ONLY_FROM_MODERN_SERVERS
         return self.client_era == "modern" and (is_modern_error or _lists_only_unknown(last))
@@ -154,7 +154,9 @@ class Ladder:
             return cause  # its own text says what to change
         text = " ".join(filter(None, [_sentence(str(cause)), self.tried, self._advice(failure)]))
         kind = InitializeRefused if failure.reply and failure.dislikes_offer else BridgeError
-        return kind(cause.server, cause.reason, text, may_have_run=False)
+        error = kind(cause.server, cause.reason, text, may_have_run=False)
+        error.http_status = cause.http_status
+        return error
 
     def _telling(self, failure: FailedAttempt) -> tuple[bool, ...]:
         """Orders failures by how much they say of what is wrong, the most first."""

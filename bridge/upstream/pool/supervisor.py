@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import Backoff, Wakeup, log_exceptions
 from bridge.core.errors import NOT_LET_IN, BridgeError
 from bridge.core.interface import Call, Caller, CallPeer, Client
@@ -24,7 +25,7 @@ from bridge.upstream.pool.queue import Pool, Waiter
 from bridge.upstream.pool.sessionless import Sessionless
 from bridge.upstream.pool.slot import Slot, reclaim
 from bridge.upstream.session import UpstreamSession
-from bridge.upstream.transports.base import InitializeRefused
+from bridge.upstream.transports.base import FROM_GATEWAY, InitializeRefused
 
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
 _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fails at once if it is later
@@ -55,8 +56,10 @@ class PoolSupervisor:
         self._unproven: set[Slot] = set()  # those that are starting, or have failed and not yet ended
         self.handles: dict[bytes, PoolKey] = {}  # the key of each open handle's session
         self._backoff = Backoff()  # after a failure to start, which holds for all
-        # A command may fail to start for one caller's own `env`, which holds back only that caller.
-        self._own_failures: dict[str, tuple[BridgeError, Backoff]] = {}
+        # A start may fail for one caller's credentials, which holds back only that caller. By `key_holder`.
+        self._own_failures: BoundedDict[str | None, tuple[BridgeError, Backoff]] = BoundedDict(
+            limits.KNOWN_ACCOUNTS
+        )
         self._crashes = Crashes()
         self._none_to_spare = False  # `reclaim` has just found nothing, even for a caller with no session
         self._queues: dict[Pool, None] = {}  # the pools in which calls wait
@@ -85,6 +88,7 @@ class PoolSupervisor:
     def forget_start_failure(self) -> None:
         """Let the next call start a session at once, without the pause that earlier failures left."""
         self.start_failure, self._backoff = None, Backoff()
+        self._own_failures.clear()
 
     def forget_credentials(self, callers: Collection[str]) -> None:
         """Retire these callers' sessions, and let their next calls start others at once."""
@@ -101,18 +105,7 @@ class PoolSupervisor:
         return any(slot.is_outdated and slot.session and not slot.session.leases.live for slot in self._slots)
 
     def _keyed_as(self, pool: Pool) -> str | None:
-        """Whose `env` may be why a command does not start for `pool`. "" is for all who have none.
-
-        None if only the server can be why.
-        """
-        settings, name = self._settings, pool.key.caller.name
-        if not (settings.per_caller and self._context.connector.runs_server):
-            return None
-        if settings.has_own_credentials(name):
-            return name
-        return (
-            "" if any(own.env.keys() - settings.env.keys() for own in settings.per_caller.values()) else None
-        )
+        return self._settings.key_holder(pool.key.caller.name)
 
     def _failure_for(self, pool: Pool) -> tuple[BridgeError | None, Backoff]:
         """Why the latest start failed that was like those of `pool`, and the pause after it."""
@@ -263,12 +256,19 @@ class PoolSupervisor:
         if not self._is_untried and (borrowed := self._sessionless.borrow(pool.key, first.lease.purpose)):
             self._start(pool, first, borrowed)
             return
-        at_once = 1 if self._is_untried else limits.STARTING_SESSIONS
-        while wanted and len(self._unproven) < at_once and not self._is_full(pool) and self._has_room(pool):
+        while wanted and self._may_start(pool) and not self._is_full(pool) and self._has_room(pool):
             self._start(pool, first)
             wanted -= 1
         if wanted and self._is_full(pool) and self._has_room(pool) and not self._none_to_spare:
             self._make_room(pool, wanted)
+
+    def _may_start(self, pool: Pool) -> bool:
+        """A start under other credentials tells nothing of this one, and so is not waited for."""
+        if len(self._unproven) >= limits.STARTING_SESSIONS:
+            return False
+        holder = self._keyed_as(pool)
+        is_untried = self._is_untried or holder in self._own_failures
+        return not (is_untried and any(self._keyed_as(slot.pool) == holder for slot in self._unproven))
 
     def _start(self, pool: Pool, waiter: Waiter, borrowed: ServerDescription | None = None) -> None:
         handshake = Handshake(self._context, waiter.legacy_key, waiter.call.client, pool.key.era, borrowed)
@@ -379,12 +379,13 @@ class PoolSupervisor:
             self.stderr_tail = slot.handshake.stderr_tail()
             reason = failure.reason if failure.reason in NOT_LET_IN else "start_failed"
             text = self._settings.redact(str(failure))
+            is_out_of_reach = reason == "unreachable" or failure.http_status in FROM_GATEWAY
             failure = self._settings.error(reason, text, may_have_run=False)
             _, backoff = self._failure_for(slot.pool)
-            if (name := self._keyed_as(slot.pool)) is None:
-                self.start_failure = failure
-            else:
+            if (name := self._keyed_as(slot.pool)) is not None:
                 self._own_failures[name] = failure, backoff
+            if name is None or is_out_of_reach:
+                self.start_failure = failure
             self._context.log.error(
                 "the server failed to start",
                 why=text,
@@ -405,8 +406,7 @@ class PoolSupervisor:
             if self.start_failure:
                 self._backoff.reset()
             self.start_failure = None
-            if (name := self._keyed_as(slot.pool)) is not None:
-                self._own_failures.pop(name, None)
+            self._own_failures.pop(self._keyed_as(slot.pool), None)
         self._by_nonce[session.nonce] = session
         if self._sessionless.covers(session.key):
             self._places.pop(slot, None)

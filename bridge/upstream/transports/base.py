@@ -19,6 +19,7 @@ from bridge.upstream.transports.reaper import Reaper
 
 # How a server is spoken to. For a child process, the two legacy dialects are the same.
 Dialect = Literal["modern", "legacy", "sse"]
+FROM_GATEWAY = (502, 503, 504)  # the statuses with which a proxy says that it cannot reach the server
 
 
 class Rejected(BridgeError):

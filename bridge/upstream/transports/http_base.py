@@ -23,6 +23,7 @@ from bridge.protocol.framing import EDGE, Event, EventReader
 from bridge.protocol.jsonrpc import Message, Reply, Request, Response
 from bridge.protocol.raw_json import size_of
 from bridge.upstream.transports.base import (
+    FROM_GATEWAY,
     Receiver,
     Rejected,
     SessionGone,
@@ -33,7 +34,6 @@ from bridge.upstream.transports.base import (
 from bridge.upstream.transports.http_client import CHECK_TIMEOUT, HttpClient, OnWaited
 from bridge.upstream.transports.http_refusal import (
     ABOUT_CREDENTIALS,
-    FROM_GATEWAY,
     challenge_of,
     quotable,
     retry_after,

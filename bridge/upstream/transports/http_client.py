@@ -166,8 +166,7 @@ class HttpClient:
             )
             error = self._tokens.explain(error, sent, challenge_of(response), details)
         # Where callers bring their own keys, one with a wrong key or with none says nothing of the server.
-        has_no_key = settings.per_caller and not (settings.headers or self._tokens)
-        error.is_about_caller |= bool(has_no_key) or settings.has_own_credentials(self._account.caller.name)
+        error.is_about_caller |= settings.key_holder(self._account.caller.name) is not None
         return error
 
     def without_cookies(self) -> "HttpClient":
@@ -289,10 +288,17 @@ class HttpClient:
 
     async def end_session(self, headers: dict[str, str]) -> None:
         """Tell a legacy server that the session in `headers` is over. It may refuse, in any way."""
-        if SESSION_ID in headers:
-            with suppress(BridgeError):
-                async with self.exchange("DELETE", headers) as response:
-                    await self.skip_body(response)
+        if SESSION_ID not in headers:
+            return
+        client = self
+        if isinstance(account := self._tokens, UserAccount) and not account.is_in_daemon:
+            # A client that is done with `stdio` may kill it at any moment, which a refresh might not survive.
+            client = copy.copy(self)
+            client._tokens = None
+            headers = headers | ({"authorization": tokens.header} if (tokens := account.tokens) else {})
+        with suppress(BridgeError):
+            async with client.exchange("DELETE", headers) as response:
+                await self.skip_body(response)
 
     async def fetch(self, path: str) -> HttpResponse:
         """A document at the server's origin."""

@@ -17,7 +17,6 @@ from bridge.upstream.transports.base import Rejected
 from bridge.upstream.transports.http_redirects import SEE_OTHER, target_of
 
 ABOUT_CREDENTIALS = (401, 403)
-FROM_GATEWAY = (502, 503, 504)
 
 _RELAYED = (b"www-authenticate", b"content-type", b"cache-control", b"retry-after")
 _REASON_KEYS = ("error_description", "message", "detail", "error", "title")  # the most telling first

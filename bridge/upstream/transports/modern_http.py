@@ -9,9 +9,9 @@ from bridge.protocol.framing import EventReader
 from bridge.protocol.headers import routing_headers
 from bridge.protocol.jsonrpc import Message, Notification, Request
 from bridge.protocol.raw_json import fields
+from bridge.upstream.transports.base import FROM_GATEWAY
 from bridge.upstream.transports.http_base import HttpTransport
 from bridge.upstream.transports.http_client import is_event_stream
-from bridge.upstream.transports.http_refusal import FROM_GATEWAY
 
 
 class ModernHttpTransport(HttpTransport):

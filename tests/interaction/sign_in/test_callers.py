@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.clients.legacy import LegacyClient
-from tests.support.clients.modern import accept, elicit
+from tests.support.clients.modern import LIST_ROOTS, accept, elicit
+from tests.support.puppet.intercept import intercept
 from tests.support.sign_in.issuer import add_protected
 from tests.support.sign_in.steps import REDIRECT, TOKENS, begin, sign_in, step, token
 from tests.support.site import bearer
@@ -209,3 +210,59 @@ async def test_next_has_no_sign_in_unless_it_is_given_its_own(protect, site):
     await site.reload()
     assert (await site.client("a", token("bob")).call()).report
     assert old.issuer.leaks_in(str(new.headers)) == []
+
+
+async def test_logout_during_a_rollout_of_one_url_says_what_it_did(protect, site):
+    guard = protect()
+    site.config["servers"]["a"]["next"] = {"url": guard.url, "sign_in": "caller", "era": "legacy"}
+    await site.reload()
+    await sign_in(site, "ada")
+    assert (await step(site, "ada", "logout"))["message"].startswith("Signed out")
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+async def test_only_a_sign_in_that_renews_another_inherits_its_session(protect, site, has_ended):
+    guard, ada = protect({"sessions": "sticky"}), site.client("a", token("ada"))
+    await sign_in(site, "ada")
+    before = (await ada.call()).report["session"]
+    if has_ended:
+        guard.issuer.revoke()
+        assert (await ada.call()).why == REQUIRED
+    await sign_in(site, "ada")
+    assert ((await ada.call()).report["session"] == before) == has_ended
+
+
+async def test_one_accounts_trouble_at_the_start_is_not_shown_to_another(protect, site, era):
+    guard = protect(era=era)
+    await gather(sign_in(site, "ada"), sign_in(site, "bob"))
+
+    def is_bobs(request):
+        return guard.issuer.grant_of(request.headers["authorization"]).user == "bob"
+
+    intercept(guard.puppet, is_bobs, 429, "bob is over quota")
+    for _ in range(8):
+        assert "over quota" in (await site.client("a", token("bob")).call()).text
+    assert (await site.get("/servers/a/healthz")).status_code == 200
+    assert (await site.client("a", token("ada")).call()).report
+
+
+async def test_a_server_that_cannot_be_reached_is_down_until_it_is_back(protect, site):
+    guard = protect()
+    await sign_in(site, "ada")
+
+    async def gateway(request):
+        request.answer(502)
+
+    guard.puppet.http.serve, serve = gateway, guard.puppet.http.serve
+    assert (await site.client("a", token("ada")).call()).why[0] == "start_failed"
+    assert (await site.get("/servers/a/healthz")).status_code == 503
+    guard.puppet.http.serve = serve
+    await advance(20)
+    assert (await site.get("/servers/a/healthz")).status_code == 200
+
+
+async def test_a_refusal_after_a_round_that_has_run_does_not_say_that_nothing_ran(protect, site):
+    guard = protect({"roots": ["/"]}, era="modern")
+    await sign_in(site, "ada")
+    intercept(guard.puppet, lambda request: "inputResponses" in request.message.get("params", {}), 401)
+    assert (await site.client("a", token("ada")).call(LIST_ROOTS)).why == ("sign_in_required", "unknown")

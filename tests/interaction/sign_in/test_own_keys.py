@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.puppet.intercept import intercept, posts
 from tests.support.sign_in.steps import TOKENS, token
-from tests.support.waiting import advance, gather
+from tests.support.waiting import advance, background, gather
 
 
 def own_env(**keys):
@@ -45,14 +45,15 @@ async def test_each_caller_sends_its_own_headers_and_has_its_own_lists(site, era
     assert {request.headers["x-team"] for request in puppet.http.requests} == {"all"}
 
 
-async def test_a_wrong_or_missing_key_holds_back_no_other_caller(site, era):
+@pytest.mark.parametrize(("status", "reason"), [(401, "upstream_auth"), (400, "start_failed")])
+async def test_a_wrong_or_missing_key_holds_back_no_other_caller(site, era, status, reason):
     keys = {"per_caller": {caller: {"headers": {"X-Key": f"key-of-{caller}"}} for caller in ("ada", "bob")}}
-    puppet = site.add("a", keys, over="http", era=era)
-    intercept(puppet, lambda request: request.headers["x-key"] != "key-of-ada", 401, "not key-of-bob")
+    puppet = site.add("a", keys | {"headers": {"X-Team": "all"}}, over="http", era=era)
+    intercept(puppet, lambda request: request.headers["x-key"] != "key-of-ada", status, "not key-of-bob")
     site.start(auth=TOKENS)
     for caller in ["bob", "cy"] * 5:
         refused = await site.client("a", token(caller)).call()
-        assert (refused.why, "key-of" in refused.text) == (("upstream_auth", "not_run"), False)
+        assert (refused.why, "key-of" in refused.text) == ((reason, "not_run"), False)
     assert (await site.get("/servers/a/healthz")).status_code == 200
     assert (await site.client("a", token("ada")).call()).report
 
@@ -107,3 +108,19 @@ async def test_next_gets_no_callers_key(site):
     site.add("a", {"per_caller": own_env(ada="adas"), "next": site.puppet().table | {"percent": 100}})
     done = await site.start(auth=TOKENS).client("a", token("ada")).call(["environment"])
     assert "KEY" not in done.report["answers"][0]
+
+
+async def test_a_start_that_hangs_for_one_key_holds_back_no_other(site):
+    script = [["unless_env", "KEY", "adas", ["gate", "never"]]]
+    puppet = site.add("a", {"per_caller": own_env(ada="adas", bob="bobs")}, at_start=script)
+    site.start(auth=TOKENS)
+    async with background(site.client("a", token("bob")).call()) as bobs:
+        await puppet.reached("never")
+        assert (await site.client("a", token("ada")).call()).report
+        assert (bobs, site.daemon.events("the server failed to start")) == ([], [])
+
+
+async def test_a_keyed_caller_reaches_an_sse_server_behind_a_gateway_that_forbids_posts(site):
+    puppet = site.add("a", {"per_caller": {"ada": {"headers": {"X-Key": "adas"}}}}, over="http", sse=True)
+    intercept(puppet, lambda request: (request.command, request.path) == ("POST", "/mcp"), 403)
+    assert (await site.start(auth=TOKENS).client("a", token("ada")).call()).report

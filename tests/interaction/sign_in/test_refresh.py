@@ -143,3 +143,19 @@ async def test_the_client_credentials_grant_finds_its_issuer_and_keeps_to_it(sit
     site.config["servers"]["a"]["oauth"]["issuer"] = other.url
     await site.reload()
     assert (await client.call()).report
+
+
+@pytest.mark.parametrize(
+    "answer", [[400, '{"error": "invalid_request"}'], [200, '{"error": "bad_refresh_token"}'], [401]], ids=str
+)
+async def test_a_refresh_that_is_refused_in_other_words_asks_for_a_sign_in_and_is_tried_again(
+    signed_in, answer
+):
+    _, issuer, ada = await signed_in(era="modern")
+    issuer.broken = {"/token": answer}
+    issuer.expire()
+    refused = await ada.call()
+    assert (refused.why[0], "mcp-bridge login" in refused.text) == ("sign_in_required", True)
+    issuer.broken = {}
+    await advance(15)
+    assert (await ada.call()).report

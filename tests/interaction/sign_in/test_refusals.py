@@ -194,6 +194,23 @@ async def test_a_configured_client_is_not_shown_to_a_new_issuer_even_by_a_new_ca
     assert "the bridge's client is for" in await refusal(site)
 
 
+async def test_nor_to_a_server_that_drops_its_metadata_to_become_its_own_issuer(protect, site):
+    guard = protect({"sign_in_client": {"client_id": "ours", "client_secret": "hush hush"}})
+    guard.issuer.clients["ours"] = {"redirect_uris": [REDIRECT], "client_secret": "hush hush"}
+    await sign_in(site, "bob")
+
+    async def without_metadata(request):
+        request.answer(401 if request.path == "/mcp" else 404)
+
+    guard.puppet.http.serve = without_metadata
+    assert "the bridge's client is for" in await refusal(site)
+
+
+async def test_metadata_that_is_named_but_unreadable_is_not_taken_for_none(protect, site):
+    protect().metadata["resource"] = ["a list"]
+    assert "not as RFC 9728 has it" in await refusal(site)
+
+
 async def test_the_servers_headers_go_to_its_metadata_and_never_to_the_issuer(protect, site):
     client = {"scopes": ["a", "offline_access"], "params": {"audience": "api", "prompt": ""}}
     guard = protect({"headers": {"X-Gate": "open sesame"}, "sign_in_client": client})

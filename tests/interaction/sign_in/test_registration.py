@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.puppet.intercept import intercept
-from tests.support.sign_in.steps import REDIRECT, sign_in, step, token
+from tests.support.sign_in.steps import REDIRECT, begin, sign_in, step, token
 from tests.support.waiting import advance
 
 
@@ -86,3 +86,20 @@ async def test_a_500_for_a_token_that_has_never_worked_suggests_a_new_sign_in(pr
     await sign_in(site, "ada")
     intercept(guard.puppet, "POST", 500)
     assert "may have forgotten the sign-in" in (await site.client("a", token("ada")).call()).error["message"]
+
+
+@pytest.mark.parametrize("error", ["invalid_scope", "access_denied"])
+async def test_a_scope_that_is_refused_does_not_spoil_the_next_sign_in(protect, site, error):
+    guard = protect()
+    guard.needs = {"admin": "everything"}
+    await sign_in(site, "ada")
+    await site.client("a", token("ada")).call(name="admin")
+    guard.issuer.response = {"code": None, "error": error}
+    assert error in await step(site, "ada", "finish", response=await begin(site, "ada"))
+    guard.issuer.response = {}
+    await sign_in(site, "ada")
+    assert [form["scope"] for form in guard.issuer.asked("authorization")] == [
+        "read",
+        "read everything",
+        "read",
+    ]

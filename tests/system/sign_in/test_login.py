@@ -3,9 +3,11 @@
 import json
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import trio
@@ -46,6 +48,19 @@ async def test_over_ssh_the_redirected_address_is_pasted(guard, site, browser):
     assert (browser.urls, guard.issuer.leaks_in(said)) == ([], [])
     assert (await site.run("logout", "--url", guard.url)).stdout == "Signed out. The tokens are revoked.\n"
     assert (await site.run("logout", "--url", guard.url)).stdout == "There was no sign-in.\n"
+
+
+async def test_ctrl_c_ends_a_login_quietly(guard):
+    command = [*COMMAND, "login", "--url", guard.url, "--no-browser"]
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdin=-1, stderr=-1, text=True, preexec_fn=as_in_a_terminal) as login:
+        try:
+            await trio.to_thread.run_sync(login.stderr.readline)
+            login.send_signal(signal.SIGINT)
+            assert await trio.to_thread.run_sync(login.wait, 30) == 130
+            assert "Traceback" not in login.stderr.read()
+        finally:
+            login.kill()
 
 
 async def test_a_registered_client_listens_at_its_own_redirect(guard, site):

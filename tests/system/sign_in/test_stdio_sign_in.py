@@ -248,3 +248,46 @@ async def test_without_a_place_to_store_it_a_sign_in_lasts_for_the_launch(guard,
     assert report(await one_call(guard))
     done = await site.run("login", "--url", guard.url)
     assert (done.returncode, done.stdout, "could not be stored" in done.stderr) == (1, "", True)
+
+
+async def test_a_tool_that_always_gives_401_opens_the_browser_once(guard, browser):
+    async with stdio("--url", guard.url) as process:
+        assert report(await call(process))
+        intercept(guard.puppet, "tools/call", 401)
+        assert "goes on refusing" in (await call(process))["error"]["message"]
+    assert len(browser.urls) == 2
+
+
+async def test_urls_that_differ_in_their_query_have_a_sign_in_each(guard, site, browser):
+    await site.run("login", "--url", f"{guard.url}?key=first")
+    guard.issuer.response = {"code": None, "error": "access_denied"}
+    async with (
+        stdio("--url", f"{guard.url}?key=first") as first,
+        stdio("--url", f"{guard.url}?key=other") as other,
+    ):
+        assert report(await call(first))
+        said = (await call(other))["error"]["message"]
+    assert said.endswith(f"With the same query in the URL, run: mcp-bridge login --url {guard.url}")
+
+
+async def test_an_exit_spends_no_refresh_token(guard):
+    async with stdio("--url", guard.url) as process:
+        assert report(await call(process))
+        guard.issuer.expire()
+    assert guard.issuer.refreshes == []
+    assert report(await one_call(guard))
+    assert list(guard.puppet.http.sessions) == ["session-1"]
+
+
+async def test_a_refresh_that_could_not_be_stored_is_not_begun(guard, site):
+    await site.run("login", "--url", guard.url)
+    (site.directory / "sitecustomize.py").write_text("import os\nos.fsync = lambda _: os.close(-1)")
+    guard.issuer.expire()
+    assert (await site.run("check", "--url", guard.url, PYTHONPATH=str(site.directory))).returncode == 1
+    assert guard.issuer.refreshes == []
+    assert report(await one_call(guard))
+
+
+async def test_a_url_that_no_request_can_reach_gives_an_error_and_no_traceback():
+    async with stdio("--url", "https://my_h\u00f6st.localhost/mcp") as process:
+        assert "not a valid URL" in (await call(process))["error"]["message"]
