@@ -143,9 +143,8 @@ class UserAccount:
         """The error for a 500, which some servers give for a token that they do not know."""
         if not sent or sent == self._accepted[0]:
             return fault
-        text = (
-            f"{fault} It may have forgotten the sign-in. {self._context.advice(self.settings, self._caller)}"
-        )
+        advice = self._context.advice(self.settings, self._caller)
+        text = f"{fault} It may have forgotten the sign-in ({advice})."
         error = self.settings.error(fault.reason, text, may_have_run=fault.may_have_run)
         error.http_status = fault.http_status
         return error

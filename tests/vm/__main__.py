@@ -7,12 +7,12 @@ import time
 import traceback
 from pathlib import Path
 
-from tests.vm import lifecycle, sandbox, service, upgrades
+from tests.vm import lifecycle, sandbox, service, sign_in, upgrades
 from tests.vm.machine import journal, sh, stop_everything
 
 CHECKS = {
     name.removeprefix("check_"): function
-    for module in (sandbox, lifecycle, upgrades)
+    for module in (sandbox, lifecycle, upgrades, sign_in)
     for name, function in vars(module).items()
     if name.startswith("check_")
 }
