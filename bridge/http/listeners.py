@@ -1,7 +1,10 @@
 """Listening sockets: `HOST:PORT`, `unix:PATH`, or `fd://N` for one that is inherited."""
 
+import ctypes
 import socket
 import stat
+import struct
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +16,9 @@ from bridge.core.net import host_and_port, is_loopback
 from bridge.core.settings import Settings
 
 _BACKLOG = 4096
+_SO_ATTACH_FILTER = 26  # socket(7)
+# A classic BPF program: load the TCP flags; if SYN is set, drop the packet; else keep it whole.
+_DROP_SYN = ((0x30, 0, 0, 13), (0x45, 0, 1, 0x02), (0x06, 0, 0, 0), (0x06, 0, 0, 0xFFFFFFFF))
 
 
 class Listener(NamedTuple):
@@ -31,8 +37,24 @@ class Listener(NamedTuple):
         They are left for the next process on an inherited socket, or unless it `takes_waiting`.
         """
         with self.socket:
-            waiting = accept_waiting(self.socket) if takes_waiting and not self.inherited else []
+            waiting = []
+            if takes_waiting and not self.inherited:
+                _ignore_new_connections(self.socket)
+                waiting = accept_waiting(self.socket)
         return [trio.SocketStream(trio.socket.from_stdlib_socket(each)) for each in waiting]
+
+
+def _ignore_new_connections(sock: socket.socket) -> None:
+    """Keep a connection from being made between the last accept and the close, which would reset it.
+
+    A load balancer cannot send a request elsewhere after a reset. A client whose SYN is dropped sends it
+    again a second later, and is refused. This affects every process that has the socket.
+    """
+    if sys.platform == "linux" and sock.family != socket.AF_UNIX:
+        program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in _DROP_SYN))
+        with suppress(OSError):
+            described = struct.pack("HP", len(_DROP_SYN), ctypes.addressof(program))
+            sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
 
 
 def accept_waiting(sock: socket.socket) -> list[socket.socket]:
