@@ -17,7 +17,7 @@ from bridge.core import limits
 from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import SingleFlight
 from bridge.core.errors import ConfigError
-from bridge.core.fetch import FetchError, fetch_json, trusting
+from bridge.core.fetch import FetchError, fetch_json, issuer_metadata_urls, trusting
 from bridge.core.settings import Jwt
 from bridge.http.exchange import HttpError
 
@@ -99,13 +99,10 @@ class KeySet:
         return True
 
     async def _discover(self) -> str:
-        """Find the keys' URL in the issuer's metadata (authorization/authorization-server-discovery)."""
+        """Find the keys' URL in the issuer's metadata."""
         issuer = self._settings.issuer
         parts = urlsplit(issuer.removesuffix("/"))
-        origin = f"{parts.scheme}://{parts.netloc}"
-        oauth, openid = "oauth-authorization-server", "openid-configuration"
-        places = [f"{origin}/.well-known/{name}{parts.path}" for name in (oauth, openid)]
-        for url in dict.fromkeys([*places, f"{origin}{parts.path}/.well-known/{openid}"]):
+        for url in issuer_metadata_urls(f"{parts.scheme}://{parts.netloc}", parts.path):
             with suppress(FetchError):
                 metadata = await fetch_json("GET", url, _IssuerMetadata, self._tls)
                 if metadata.issuer == issuer:

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from bridge.config.decode import decode
 from bridge.core.errors import ConfigError, Key, spelt
-from bridge.core.net import is_address, is_loopback
+from bridge.core.net import is_address, is_confidential
 from bridge.core.settings import Auth, Fleet, ServerSettings, Settings
 from bridge.protocol.headers import is_header_name
 
@@ -122,13 +122,18 @@ def _check_auth(auth: Auth) -> None:
             raise ConfigError(text, key="auth.header.trusted_proxies") from None
 
 
+def _sides_by_table(server: ServerSettings) -> Iterable[tuple[Key, ServerSettings]]:
+    own = ("servers", server.name)
+    return zip([own, (*own, "next")], server.sides, strict=False)
+
+
 def caller_lists(settings: Settings) -> dict[Key, tuple[str, ...]]:
     """Each key that is set and names callers."""
     lists: dict[Key, tuple[str, ...] | None] = {("admin_allow",): settings.admin_allow}
     for server in settings.servers:
         lists["servers", server.name, "allow"] = server.allow
-        for where, side in zip([(), ("next",)], server.sides, strict=False):
-            lists[("servers", server.name, *where, "per_caller")] = tuple(side.per_caller) or None
+        for table, side in _sides_by_table(server):
+            lists[(*table, "per_caller")] = tuple(side.per_caller) or None
         if server.next and server.next.callers:
             lists["servers", server.name, "next", "callers"] = server.next.callers
     return {key: callers for key, callers in lists.items() if callers is not None}
@@ -140,8 +145,8 @@ def _check_access(settings: Settings) -> None:
         if server.forward_auth and auth.identifies:
             text = "the server then authenticates, so [auth] cannot stand beside it. Remove one of them."
             raise ConfigError(text, key=("servers", server.name, "forward_auth"))
-        for where, side in zip([(), ("next",)], server.sides, strict=False):
-            sign_in = ("servers", server.name, *where, "sign_in")
+        for table, side in _sides_by_table(server):
+            sign_in = (*table, "sign_in")
             if side.sign_in and settings.fleet:
                 text = "replicas do not share sign-ins, so this cannot stand beside [fleet]. Remove one."
                 raise ConfigError(text, key=sign_in)
@@ -169,7 +174,7 @@ def url(key: str, value: str, other_forms: str = "") -> SplitResult:
 
 def safe_url(key: str, value: str) -> None:
     parts = url(key, value)
-    if parts.scheme != "https" and not is_loopback(parts.hostname or ""):
+    if not is_confidential(parts.scheme, parts.hostname):
         raise ConfigError("use https, since anyone on the way could read or change this traffic.", key=key)
 
 

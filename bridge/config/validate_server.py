@@ -11,6 +11,7 @@ from bridge.config import validate
 from bridge.config.decode import decode
 from bridge.config.validate_credentials import check_credentials
 from bridge.core.errors import ConfigError
+from bridge.core.net import split_socket
 from bridge.core.settings import ServerSettings
 from bridge.protocol.headers import is_header_name
 from bridge.protocol.revisions import LEGACY
@@ -162,6 +163,6 @@ def _check_callers(server: ServerSettings) -> None:
 def _check_remote(server: ServerSettings, url: str) -> None:
     if "@" in url.partition("//")[2].partition("/")[0]:
         raise ConfigError("put credentials in an Authorization header, not in the URL.", key="url")
-    validate.url("url", re.sub(r"^unix:[^:]+:(?=/)", "http://localhost", url), ", or unix:SOCKET:/PATH")
+    validate.url("url", split_socket(url)[1], ", or unix:SOCKET:/PATH")
     validate.headers("headers", server.headers, _OWN_HEADERS)
     validate.ca_file("ca_file", server.ca_file)

@@ -174,18 +174,19 @@ class SingleFlight(Generic[T]):
 class Backoff:
     """The pause before the next attempt, which doubles with each failure up to a limit."""
 
-    def __init__(self) -> None:
-        self._pause = _FIRST_PAUSE
+    def __init__(self, first: float = _FIRST_PAUSE, longest: float = _LONGEST_PAUSE) -> None:
+        self._pause = self._first = first
+        self._longest = longest
         self._until = 0.0
 
     def fail(self) -> float:
         """Note a failure, and return the pause that it starts."""
-        pause, self._pause = self._pause, min(self._pause * 2, _LONGEST_PAUSE)
+        pause, self._pause = self._pause, min(self._pause * 2, self._longest)
         self._until = trio.current_time() + pause
         return pause
 
     def reset(self) -> None:
-        self._pause = _FIRST_PAUSE
+        self._pause = self._first
 
     @property
     def remaining(self) -> float:

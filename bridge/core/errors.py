@@ -84,6 +84,11 @@ class BridgeError(ProtocolError):
         return self
 
 
+def one_line(text: str) -> str:
+    """Another party's words for a message, with a single space for whatever is not printable."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
 def spelt(key: Key) -> str:
     """A key as it is written in TOML, such as `servers."my server".url`."""
     return ".".join(part if re.fullmatch(r"[\w-]+", part, re.ASCII) else json.dumps(part) for part in key)

@@ -38,6 +38,13 @@ def trusting(ca_file: str | None) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=ca_file) if ca_file else _system_trust()
 
 
+def issuer_metadata_urls(origin: str, path: str) -> list[str]:
+    """Where an issuer's metadata may be, in the order of authorization/authorization-server-discovery."""
+    oauth, openid = ".well-known/oauth-authorization-server", ".well-known/openid-configuration"
+    places = f"{origin}/{oauth}{path}", f"{origin}/{openid}{path}", f"{origin}{path}/{openid}"
+    return list(dict.fromkeys(places))
+
+
 async def fetch(
     method: str,
     url: str,

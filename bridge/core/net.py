@@ -49,6 +49,17 @@ def is_loopback(host: str) -> bool:
         return host.lower().removesuffix(".") == "localhost"
 
 
+def is_confidential(scheme: str, host: str | None) -> bool:
+    """Whether nobody on the way to a URL can read or change its traffic."""
+    return scheme == "https" or is_loopback(host or "")
+
+
+def split_socket(url: str) -> tuple[str | None, str]:
+    """The socket of a `unix:SOCKET:/PATH`, and the URL to ask for there. Any other URL is left as it is."""
+    found = re.match(r"unix:([^:]+):(?=/)", url)
+    return (found[1], f"http://localhost{url[found.end() :]}") if found else (None, url)
+
+
 def is_loopback_redirect(url: str) -> bool:
     """Whether `url` is one at which a command can listen for its user's browser (RFC 8252, 7.3)."""
     found = re.fullmatch(

@@ -123,7 +123,7 @@ class UserAccount:
         sign_in, is_about_token = self.sign_in, refusal.http_status == 401
         is_about_scope = not is_about_token and lacks_scope(challenge)
         if is_about_token or (is_about_scope and not sent):
-            why = "The server refused the sign-in's token." if sent and self.tokens else None
+            why = "The server refused the sign-in's token." if sent and sign_in and sign_in.tokens else None
             error = self.required((why or self._why_no_token(sign_in)) + (details if sent else ""))
         elif is_about_scope and sign_in and not set(scopes_in(challenge)) <= set(sign_in.scopes):
             error = self.required(f"The sign-in does not allow this.{details}")

@@ -1,11 +1,13 @@
 """Finds a server's issuer (RFC 9728), and that issuer's endpoints (RFC 8414, OpenID Connect Discovery)."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import httpx2
 import msgspec
 from msgspec import Struct
 
+from bridge.core.fetch import issuer_metadata_urls
 from bridge.oauth.challenge import Challenge, challenge_in, scope_union, scopes_in
 from bridge.oauth.errors import NoSignInOffered, OAuthError, quoted
 from bridge.oauth.fetcher import OAuthFetcher, origin_of, parsed, resource_of
@@ -110,12 +112,7 @@ async def _resource_metadata(fetcher: OAuthFetcher, challenge: Challenge) -> _Re
 
 async def _issuer_metadata(fetcher: OAuthFetcher, issuer: str) -> IssuerMetadata | None:
     url = await fetcher.check(issuer, "The server's issuer")
-    origin, path = origin_of(url), _path_of(url)
-    places: list[str | None] = [
-        f"{origin}/.well-known/oauth-authorization-server{path}",
-        f"{origin}/.well-known/openid-configuration{path}",
-        f"{origin}{path}/.well-known/openid-configuration",
-    ]
+    places = issuer_metadata_urls(origin_of(url), _path_of(url))
     found = await _first(fetcher, places, IssuerMetadata, "The issuer's metadata")
     if found and not is_same_issuer(found.issuer, issuer):
         raise OAuthError(
@@ -124,7 +121,7 @@ async def _issuer_metadata(fetcher: OAuthFetcher, issuer: str) -> IssuerMetadata
     return found
 
 
-async def _first(fetcher: OAuthFetcher, places: list[str | None], kind: type[T], what: str) -> T | None:
+async def _first(fetcher: OAuthFetcher, places: Sequence[str | None], kind: type[T], what: str) -> T | None:
     """The first of these documents that exists. Many hosts answer any path with a page, which is none."""
     trouble = None
     for url in dict.fromkeys(filter(None, places)):

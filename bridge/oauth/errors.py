@@ -1,5 +1,7 @@
 """Why a sign-in or a token could not be had."""
 
+from bridge.core.errors import one_line
+
 _SHOWN = 200  # characters
 
 
@@ -25,4 +27,4 @@ class SignInIncomplete(OAuthError):
 
 def quoted(text: str) -> str:
     """Another party's words, as one short line in quotation marks."""
-    return '"' + " ".join("".join(c if c.isprintable() else " " for c in text[:_SHOWN]).split()) + '"'
+    return f'"{one_line(text[:_SHOWN])}"'

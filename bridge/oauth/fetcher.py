@@ -17,7 +17,7 @@ import trio
 
 from bridge import __version__
 from bridge.core.fetch import Fetched, FetchError, fetch, trusting
-from bridge.core.net import is_loopback
+from bridge.core.net import is_confidential, is_loopback
 from bridge.core.proxies import UnusableProxy, proxy_for
 from bridge.core.settings import ServerSettings
 from bridge.oauth.errors import OAuthError, quoted
@@ -66,7 +66,7 @@ class OAuthFetcher:
     def check_scheme(self, url: str, what: str) -> httpx2.URL:
         """`what` begins a sentence about the URL."""
         target = parsed(url, what)
-        if target.scheme != "https" and not is_loopback(target.host):
+        if not is_confidential(target.scheme, target.host):
             raise OAuthError(f"{what} is plain HTTP off loopback, {self.shown(target)}. OAuth needs HTTPS.")
         return target
 

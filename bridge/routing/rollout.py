@@ -142,8 +142,6 @@ class Rollout:
         name, or else of its client session. An anonymous modern client has neither, and goes by `lot`, a
         number from 0 to 1. Without one, each call draws its own.
         """
-        if self.next is None:
-            return self.current
         session = client.client_session
         return self.side_of_caller(client.caller, session.nonce if session else None, lot)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import structlog
 import trio
 
-from bridge.core.errors import NOT_LET_IN, BridgeError
+from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS, Client
 from bridge.protocol.capabilities import profile_of
 from bridge.protocol.jsonrpc import Notification, Reply
@@ -16,6 +16,7 @@ from bridge.protocol.revisions import NEWEST_MODERN
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.healing import PING_WAIT, answers_ping
 from bridge.upstream.opening.handshake import Handshake
+from bridge.upstream.pool.start_failures import as_start_failure
 from bridge.upstream.pool.supervisor import PoolSupervisor
 from bridge.upstream.server_log import ServerLog
 from bridge.upstream.session import UpstreamSession
@@ -45,12 +46,12 @@ class ServerChecks:
 
         A command that locks a file or a port fails every start beside its first, and yet serves every call.
         """
-        failure = self._pools.start_failure
+        failure = self._pools.failures.of_server
         return None if failure is self._outlived else failure
 
     def note_reply(self, session: UpstreamSession) -> None:
         if session.is_open:
-            self._outlived = self._pools.start_failure
+            self._outlived = self._pools.failures.of_server
 
     async def give_way(self) -> None:
         """End a check that could hinder a caller's session, and wait until its process has gone."""
@@ -60,7 +61,7 @@ class ServerChecks:
             await ended.wait()
 
     def forget_start_failure(self) -> None:
-        self._pools.forget_start_failure()
+        self._pools.failures.forget_all()
 
     async def gateway_complains(self) -> bool:
         """Whether a proxy or gateway, which takes connections in the server's stead, cannot reach it.
@@ -136,11 +137,8 @@ class ServerChecks:
         if works:
             self.forget_start_failure()
         elif failure:
-            reason = failure.reason if failure.reason in NOT_LET_IN else "start_failed"
-            pools.start_failure = self._settings.error(
-                reason, self._settings.redact(str(failure)), may_have_run=False
-            )
-            raise pools.start_failure
+            pools.failures.of_server = as_start_failure(self._settings, failure)
+            raise pools.failures.of_server
         return works
 
     def _has_session_in(self, era: str) -> bool:

@@ -5,7 +5,7 @@ import re
 
 from bridge.core.settings import INHERITED_VARIABLES, ServerSettings
 
-_OWN_PREFIX = "MCP_BRIDGE_"  # of the variables that are meant for the bridge, such as its token
+OWN_PREFIX = "MCP_BRIDGE_"  # of the variables that are meant for the bridge, such as its token
 _NAMED = 5  # variables at most, in one piece of advice
 
 
@@ -20,9 +20,7 @@ def withheld_variables(settings: ServerSettings) -> dict[str, str]:
     """The variables that a command is not given, except those that are the bridge's own."""
     given = environment(settings)
     return {
-        key: value
-        for key, value in os.environ.items()
-        if key not in given and not key.startswith(_OWN_PREFIX)
+        key: value for key, value in os.environ.items() if key not in given and not key.startswith(OWN_PREFIX)
     }
 
 

@@ -10,11 +10,12 @@ import trio
 
 from bridge.cli import terminal
 from bridge.cli.sign_in.redirect import RedirectListener, is_response
-from bridge.core.net import is_loopback, is_loopback_redirect
+from bridge.core.net import is_confidential, is_loopback_redirect
 from bridge.oauth.errors import OAuthError, SignInIncomplete
 from bridge.oauth.fetcher import parsed
 from bridge.oauth.steps import SIGN_IN_TIMEOUT, SignInStep, StepResult, TakeStep
 from bridge.protocol.framing import LineReader
+from bridge.upstream.child_environment import OWN_PREFIX
 
 # Seconds for the right response after one with a wrong `state`. A stale tab or a forgery must not beat the
 # real one, and yet an issuer that mangles `state` must give an error, and not a long wait.
@@ -30,7 +31,7 @@ async def sign_in(take: TakeStep, opens: bool = True, reads_paste: bool = False)
         url = parsed((await take(SignInStep("begin", listener.uri))).url, "The page for signing in")
         asked = dict(parse_qsl(url.query.decode()))
         redirect_uri = asked.get("redirect_uri", "")
-        if not (is_loopback_redirect(redirect_uri) and (url.scheme == "https" or is_loopback(url.host))):
+        if not (is_loopback_redirect(redirect_uri) and is_confidential(url.scheme, url.host)):
             raise OAuthError("The page for signing in is not HTTPS, or would not come back to this machine.")
         if redirect_uri != listener.uri:
             listener = stack.enter_context(closing(RedirectListener(redirect_uri)))
@@ -107,7 +108,11 @@ def _open(url: str) -> None:
     `webbrowser` may wait for the browser, and lets it have standard input and output, which are the client's.
     Without `TERM` it starts no text browser.
     """
-    env = {name: value for name, value in os.environ.items() if name != "TERM" and name[:11] != "MCP_BRIDGE_"}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name != "TERM" and not name.startswith(OWN_PREFIX)
+    }
     command, nothing = [sys.executable, "-I", "-m", "webbrowser", url], subprocess.DEVNULL
     with suppress(OSError):
         subprocess.Popen(

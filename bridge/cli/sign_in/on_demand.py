@@ -20,7 +20,7 @@ from typing import TypeVar
 import trio
 
 from bridge.cli.sign_in import browser
-from bridge.core.concurrency import log_exceptions
+from bridge.core.concurrency import Backoff, log_exceptions
 from bridge.core.errors import BridgeError
 from bridge.core.interface import (
     SILENT,
@@ -57,7 +57,7 @@ class SignInOnDemand(Wrapper):
         self._nursery = nursery
         self._running: trio.Event | None = None  # is set when the sign-in ends
         self._failure: BridgeError | None = None
-        self._pause, self._paused_until = _PAUSES[0], 0.0
+        self._pause = Backoff(*_PAUSES)
 
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
         return await self._signed_in(partial(self.inner.describe, client, peer))
@@ -86,12 +86,13 @@ class SignInOnDemand(Wrapper):
                     raise
                 refusal = str(cause)
             else:
-                self._pause = _PAUSES[0] if sign_ins else self._pause
+                if sign_ins:
+                    self._pause.reset()
                 return result
             if _latest(account) not in (None, used) and sign_ins < _MAX_SIGN_INS:
                 sign_ins += 1
                 continue  # someone has signed in since it was sent
-            if trio.current_time() >= self._paused_until:
+            if not self._pause.remaining:
                 self._failure = None
                 if sign_ins == _MAX_SIGN_INS or (sign_ins and not await _would_differ(account)):
                     text = f"The server goes on refusing, though you have signed in. {refusal}"
@@ -107,8 +108,8 @@ class SignInOnDemand(Wrapper):
 
     def _fail(self, cause: BridgeError) -> None:
         if not self._failure:  # several requests may find out together
-            self._failure, self._paused_until = cause, trio.current_time() + self._pause
-            self._pause = min(2 * self._pause, _PAUSES[1])
+            self._failure = cause
+            self._pause.fail()
 
     async def _sign_in(
         self, account: UserAccount, stale: str | None, began: float, ended: trio.Event

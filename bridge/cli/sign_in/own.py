@@ -7,11 +7,14 @@ from pathlib import Path
 
 from msgspec import structs
 
+from bridge.cli.options import CLIENT_FLAGS
 from bridge.config.validate_credentials import check_credentials
 from bridge.core.errors import ConfigError
 from bridge.core.interface import Caller
 from bridge.core.settings import ServerSettings
 from bridge.oauth.context import SignInContext, store_in
+
+_PUBLIC_KEYS = ("client_id", "metadata_url", "issuer", "redirect_uri")  # of `sign_in_client`
 
 
 def state_home() -> Path | None:
@@ -32,8 +35,7 @@ def own_sign_ins(state_dir: str | None) -> SignInContext:
         flags = {"--state-dir": state_dir, "--ca-file": server.ca_file}
         flags = {flag: path and str(Path(path).absolute()) for flag, path in flags.items()}
         if client:
-            flags |= {"--client-id": client.client_id, "--client-metadata-url": client.metadata_url}
-            flags |= {"--issuer": client.issuer, "--redirect-uri": client.redirect_uri}
+            flags |= {CLIENT_FLAGS[key]: getattr(client, key) for key in _PUBLIC_KEYS}
         command += [part for flag, value in flags.items() if value for part in (flag, value)]
         command += [part for scope in (client and client.scopes) or () for part in ("--scope", scope)]
         hidden = {"--header": server.headers, "--client-secret": client and client.client_secret}

@@ -1,7 +1,6 @@
 """Whose sign-in `login` and `logout` change, and how each step gets there."""
 
 import argparse
-import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -13,6 +12,7 @@ from bridge.cli.sign_in.own import own_sign_ins
 from bridge.config import validate
 from bridge.core.errors import ConfigError
 from bridge.core.interface import ANONYMOUS
+from bridge.core.net import split_socket
 from bridge.daemon.control import SHIPPED_PATH, Command
 from bridge.oauth.errors import OAuthError
 from bridge.oauth.steps import METHOD, ROUTE, SignInStep, StepResult, TakeStep
@@ -92,9 +92,7 @@ def _at_daemon(arguments: argparse.Namespace) -> TakeStep:
 def _at_bridge(arguments: argparse.Namespace) -> TakeStep:
     from bridge.core.fetch import FetchError, fetch, trusting
 
-    url, socket = arguments.bridge, None
-    if unix := re.fullmatch(r"unix:([^:]+):(/.*)", url):
-        socket, url = unix[1], f"http://localhost{unix[2]}"
+    socket, url = split_socket(arguments.bridge)
     validate.url("--bridge", url, ", or unix:SOCKET:/PATH")
     prefix, _, leaf = url.partition("?")[0].removesuffix("/").rpartition("/")
     if leaf not in ("mcp", "sse"):

@@ -7,6 +7,7 @@ queue.py          one pool: its sessions, and the calls that wait for them
 slot.py           the places within `max_sessions`, and which one is taken back
 sessionless.py    the callers of a modern URL, who need no place and no handshake
 crashes.py        backs off for a client whose processes keep exiting
+start_failures.py why starts have failed, for the server and for each caller's credentials
 supervisor.py     all the pools of a generation: it starts sessions, and backs off
 interactivity.py  finds out whether a server asks questions
 

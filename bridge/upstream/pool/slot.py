@@ -31,7 +31,7 @@ class Slot:
         self.pool = pool  # first the pool that wanted the session, and then the pool that it joined
         self.handshake = handshake
         self.session: UpstreamSession | None = None  # once the handshake has succeeded
-        self.is_outdated = False  # its caller's credentials changed while it was starting
+        self.is_outdated = False  # its caller's credentials have changed since it began to start
 
     @property
     def is_closed(self) -> bool:

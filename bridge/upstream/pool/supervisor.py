@@ -8,9 +8,8 @@ from contextlib import asynccontextmanager
 import trio
 
 from bridge.core import limits
-from bridge.core.cache import BoundedDict
-from bridge.core.concurrency import Backoff, Wakeup, log_exceptions
-from bridge.core.errors import NOT_LET_IN, BridgeError
+from bridge.core.concurrency import Wakeup, log_exceptions
+from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, Caller, CallPeer, Client
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.raw_json import as_object, read
@@ -24,8 +23,9 @@ from bridge.upstream.pool.lease import Lease, Purpose
 from bridge.upstream.pool.queue import Pool, Waiter
 from bridge.upstream.pool.sessionless import Sessionless
 from bridge.upstream.pool.slot import Slot, reclaim
+from bridge.upstream.pool.start_failures import Holder, StartFailures
 from bridge.upstream.session import UpstreamSession
-from bridge.upstream.transports.base import FROM_GATEWAY, InitializeRefused
+from bridge.upstream.transports.base import InitializeRefused
 
 _TICK = 0.025  # how often waiting calls are looked at; a freed session is handed on without waiting for it
 _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fails at once if it is later
@@ -42,7 +42,7 @@ class PoolSupervisor:
     _nursery: trio.Nursery
 
     def __init__(self, context: UpstreamContext) -> None:
-        self.start_failure: BridgeError | None = None  # of the latest start
+        self.failures = StartFailures(context.settings)
         self.stderr_tail = ""  # of the server that last failed to start
         self._context = context
         self._settings = context.settings
@@ -55,11 +55,6 @@ class PoolSupervisor:
         self._sessionless = Sessionless(context)
         self._unproven: set[Slot] = set()  # those that are starting, or have failed and not yet ended
         self.handles: dict[bytes, PoolKey] = {}  # the key of each open handle's session
-        self._backoff = Backoff()  # after a failure to start, which holds for all
-        # A start may fail for one caller's credentials, which holds back only that caller. By `key_holder`.
-        self._own_failures: BoundedDict[str | None, tuple[BridgeError, Backoff]] = BoundedDict(
-            limits.KNOWN_ACCOUNTS
-        )
         self._crashes = Crashes()
         self._none_to_spare = False  # `reclaim` has just found nothing, even for a caller with no session
         self._queues: dict[Pool, None] = {}  # the pools in which calls wait
@@ -85,15 +80,9 @@ class PoolSupervisor:
             slot.close(why)
         self._queued.wake()
 
-    def forget_start_failure(self) -> None:
-        """Let the next call start a session at once, without the pause that earlier failures left."""
-        self.start_failure, self._backoff = None, Backoff()
-        self._own_failures.clear()
-
     def forget_credentials(self, callers: Collection[str]) -> None:
         """Retire these callers' sessions, and let their next calls start others at once."""
-        for name in callers:
-            self._own_failures.pop(name, None)
+        self.failures.forget(callers)
         for slot in self.slots:
             if slot.pool.key.caller.name in callers:
                 slot.is_outdated = True
@@ -104,14 +93,8 @@ class PoolSupervisor:
         """Whether a session that `forget_credentials` has retired, and that is idle, has yet to end."""
         return any(slot.is_outdated and slot.session and not slot.session.leases.live for slot in self._slots)
 
-    def _keyed_as(self, pool: Pool) -> str | None:
+    def _keyed_as(self, pool: Pool) -> Holder:
         return self._settings.key_holder(pool.key.caller.name)
-
-    def _failure_for(self, pool: Pool) -> tuple[BridgeError | None, Backoff]:
-        """Why the latest start failed that was like those of `pool`, and the pause after it."""
-        if (name := self._keyed_as(pool)) is None:
-            return self.start_failure, self._backoff
-        return self._own_failures.get(name) or (None, Backoff())
 
     @property
     def _limit(self) -> int:
@@ -207,7 +190,7 @@ class PoolSupervisor:
             self._take_over_start(pool)
         pool.review_if_interactive()
         wanted = pool.sessions_wanted()
-        failure, backoff = self._failure_for(pool)
+        failure, backoff = self.failures.latest(self._keyed_as(pool))
         if backoff.remaining:
             if failure and backoff.remaining > _WAIT_OUT_BACKOFF:
                 self._give_up(pool, failure)
@@ -248,7 +231,7 @@ class PoolSupervisor:
     @property
     def _is_untried(self) -> bool:
         """Whether the server has yet to show that it starts. Until then, one start is made at a time."""
-        return not self._context.eras.has_opened or self.start_failure is not None
+        return not self._context.eras.has_opened or self.failures.of_server is not None
 
     def _grow(self, pool: Pool, wanted: int) -> None:
         if (first := self._crashes.next_to_start_for(pool)) is None or not self._has_room(pool):
@@ -267,7 +250,7 @@ class PoolSupervisor:
         if len(self._unproven) >= limits.STARTING_SESSIONS:
             return False
         holder = self._keyed_as(pool)
-        is_untried = self._is_untried or holder in self._own_failures
+        is_untried = self._is_untried or self.failures.latest(holder)[0] is not None
         return not (is_untried and any(self._keyed_as(slot.pool) == holder for slot in self._unproven))
 
     def _start(self, pool: Pool, waiter: Waiter, borrowed: ServerDescription | None = None) -> None:
@@ -377,25 +360,17 @@ class PoolSupervisor:
         elif not self.stopped:
             self._context.failure_counts["start_failure"] += 1
             self.stderr_tail = slot.handshake.stderr_tail()
-            reason = failure.reason if failure.reason in NOT_LET_IN else "start_failed"
-            text = self._settings.redact(str(failure))
-            is_out_of_reach = reason == "unreachable" or failure.http_status in FROM_GATEWAY
-            failure = self._settings.error(reason, text, may_have_run=False)
-            _, backoff = self._failure_for(slot.pool)
-            if (name := self._keyed_as(slot.pool)) is not None:
-                self._own_failures[name] = failure, backoff
-            if name is None or is_out_of_reach:
-                self.start_failure = failure
+            failure, pause = self.failures.note_failure(holder := self._keyed_as(slot.pool), failure)
             self._context.log.error(
                 "the server failed to start",
-                why=text,
+                why=str(failure),
                 stderr=self.stderr_tail,
-                next_attempt_after=backoff.fail(),
-                **({"caller": name} if name else {}),
+                next_attempt_after=pause,
+                **({"caller": holder} if holder else {}),
             )
             # Pools that queued behind this start would each wait out a start of their own.
             for queued in self._queues:
-                if self._failure_for(queued)[0] is failure:
+                if self.failures.latest(self._keyed_as(queued))[0] is failure:
                     self._give_up(queued, failure)
 
     def _admit(self, slot: Slot, session: UpstreamSession) -> None:
@@ -403,10 +378,7 @@ class PoolSupervisor:
         is_borrowed = slot.handshake.borrowed is not None
         if not is_borrowed:
             self._unproven.remove(slot)
-            if self.start_failure:
-                self._backoff.reset()
-            self.start_failure = None
-            self._own_failures.pop(self._keyed_as(slot.pool), None)
+            self.failures.note_success(self._keyed_as(slot.pool))
         self._by_nonce[session.nonce] = session
         if self._sessionless.covers(session.key):
             self._places.pop(slot, None)

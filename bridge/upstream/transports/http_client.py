@@ -15,6 +15,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.fetch import trusting
 from bridge.core.interface import ANONYMOUS
 from bridge.core.memory import Account, Reservation
+from bridge.core.net import split_socket
 from bridge.core.proxies import UnusableProxy, proxy_for
 from bridge.oauth.account import UserAccount
 from bridge.oauth.client_credentials import ClientCredentialsGrant
@@ -109,11 +110,7 @@ class HttpClient:
         assert settings.url
         self._account = Account(context.memory, settings.name, ANONYMOUS)
         self._pace = Pace(_LINES_PER_SECOND)
-        self._socket = None
-        address = settings.url
-        if address.startswith("unix:"):
-            self._socket, _, path = address.removeprefix("unix:").partition(":")
-            address = f"http://localhost{path}"
+        self._socket, address = split_socket(settings.url)
         try:
             self.url = url = httpx2.URL(address)
         except httpx2.InvalidURL:

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from bridge.core.errors import BridgeError
-from bridge.core.net import is_loopback
+from bridge.core.errors import BridgeError, one_line
+from bridge.core.net import is_confidential
 from bridge.core.settings import ServerSettings
 from bridge.oauth.challenge import Challenge, challenge_in
 from bridge.protocol.jsonrpc import HttpResponse
@@ -111,7 +111,7 @@ def _about_credentials(settings: ServerSettings, status: int, challenge: Challen
     if settings.sign_in or "resource_metadata" not in challenge:
         return text
     url = urlsplit(settings.url or "")
-    can_sign_in = url.scheme == "https" or is_loopback(url.hostname or "")
+    can_sign_in = is_confidential(url.scheme, url.hostname)
     return text + (" For a user's sign-in, set sign_in." if can_sign_in else " A sign-in would need HTTPS.")
 
 
@@ -147,4 +147,4 @@ def quotable(settings: ServerSettings, response: httpx2.Response, text: str) -> 
     text = settings.redact(text)
     for word in sorted(words, key=len, reverse=True):
         text = text.replace(word, "[secret]")
-    return " ".join("".join(c if c.isprintable() else " " for c in text).split())[:_SHOWN]
+    return one_line(text)[:_SHOWN]
