@@ -48,6 +48,7 @@ class Observed(Protocol):
     metrics: Metrics
     draining: bool
     refused_reload: str | None
+    refused_reload_at: float | None
 
     @property
     def settings(self) -> Settings: ...
@@ -67,7 +68,13 @@ def app_for(daemon: Observed) -> QuartTrio:
             including(status_of(server), predecessors.statuses_of(name)) for name, server in servers.items()
         ]
         return Status(
-            __version__, daemon.draining, each, daemon.refused_reload, os.getpid(), predecessors.statuses()
+            __version__,
+            daemon.draining,
+            each,
+            daemon.refused_reload,
+            os.getpid(),
+            predecessors.statuses(),
+            daemon.refused_reload_at,
         )
 
     def report() -> Report:

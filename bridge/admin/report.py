@@ -53,7 +53,8 @@ class ServerReport(Struct):
 
     @property
     def clients(self) -> list[ClientUse]:
-        return sorted(self.usage.clients, key=lambda each: (each.program.era == "modern", -each.count))
+        """The legacy ones first, and within an era the most recent."""
+        return sorted(self.usage.clients, key=lambda each: (each.program.era == "modern", -each.last))
 
     def use_of(self, side: Side) -> SideUse:
         return self.usage.sides.get(side.key) or SideUse()

@@ -99,6 +99,7 @@ class Status(Struct):
     refused_reload: str | None = None  # if the latest reload was refused, the reason
     pid: int | None = None  # of the main process
     predecessors: list[PredecessorStatus] = []
+    refused_reload_at: float | None = None  # in seconds since the epoch
 
 
 def totals_of(servers: Sequence[ServerStatus]) -> dict[str, int]:

@@ -30,7 +30,14 @@ REVOKED_CLIENT_SESSIONS = 100_000
 RUNNING_TASKS = 4096
 REPORTED_NAME_CLASHES = 256
 COUNTED_CLIENTS = 200
+COUNTED_CALLERS = 100  # of one client
 COUNTED_SIDES = 8
+COUNTED_TOOLS = 100  # whose errors are counted by name, and likewise that a rollout compares
+MIRRORED_PATHS = 10  # that are kept of one tool
+WAITING_COPIES = 64  # of mirrored calls
+RUNNING_COPIES = 4
+COPY_BYTES = 1 * MIB  # of a mirrored call and its result
+WAITING_COPY_BYTES = 8 * MIB
 LISTED_PARKED_CALLS = 50  # that its status shows
 
 # For a group

@@ -25,6 +25,7 @@ class DaemonContext:
         self.metrics = metrics
         self.draining = False
         self.refused_reload: str | None = None  # if the latest reload was refused, the reason
+        self.refused_reload_at: float | None = None  # and when, in seconds since the epoch
 
     @property
     def settings(self) -> Settings:

@@ -141,6 +141,7 @@ class Service:
                 self._log.error("refused the new configuration", why=verdict.why)
         self._begin_health_checks()
         self._daemon.context.refused_reload = verdict.why
+        self._daemon.context.refused_reload_at = None if verdict.ok else round(time.time(), 3)
         self._daemon.telemetry.metrics.reloads.labels("ok" if verdict.ok else "refused").inc()
         systemd.notify(READY=1, STATUS=self._status())
         return verdict

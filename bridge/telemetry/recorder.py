@@ -40,6 +40,7 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}"
 _SHOWN = 128  # characters of a name that a client chose
 _CACHED_INFO_BYTES = 1024
 _NOT_ERRORS = ("ok", "input_required", "task", "cancelled")  # the outcomes that do not count as errors
+_SERVERS_ERRORS = ("error", "tool_error", "bad_response", "server_exited", "timeout", "upstream_error")
 
 
 def _program(info: bytes, revision: str) -> Program:
@@ -178,6 +179,11 @@ class CallRecorder(CallPeer):
             usage.count_call(program, era == "legacy", generation.key, failed, seconds, translated)
             if generation.over_sse:
                 usage.count_use("HTTP+SSE")
+        tool = self._name if self._name and self._method == "tools/call" else self._method
+        if failed:
+            self._recorder.usage.count_error(tool, outcome, bool(generation) and outcome in _SERVERS_ERRORS)
+        elif outcome == "ok":
+            self._recorder.usage.note_success(tool)
         line: dict[str, object] = {"server": server, "method": self.call.method[:_SHOWN]}
         if self._name:
             line["name"] = self._name

@@ -78,6 +78,13 @@ class SideUse(Seen):
         return None
 
 
+class Errors(Seen):
+    """The calls of one tool that have failed, in whatever way."""
+
+    outcome: str = ""  # of the latest: "tool_error", "error", or the reason of one of the bridge's errors
+    in_a_row: int = 0  # that have reached the server and failed since one last worked
+
+
 class Traffic(Struct, array_like=True):
     """The calls of each era's clients in one minute or one hour."""
 
@@ -98,6 +105,11 @@ class Usage(Struct):
     sides: dict[str, SideUse] = {}  # by a digest of their settings
     minutes: dict[int, Traffic] = {}  # by the number of the minute since the epoch
     hours: dict[int, Traffic] = {}
+    errors: dict[str, Errors] = {}  # by the name of the tool, or for other calls by their method
+    errors_by_minute: dict[int, int] = {}
+
+    def errors_in_last_hour(self, now: float) -> int:
+        return sum(count for minute, count in self.errors_by_minute.items() if minute > now // 60 - _MINUTES)
 
 
 class Counting:
@@ -166,6 +178,13 @@ def merged(parts: Iterable[Usage]) -> Usage:
             into.errors += side.errors
             into.seconds += side.seconds
             into.latencies = [a + b for a, b in zip(into.latencies, side.latencies, strict=False)]
+        for tool, errors in part.errors.items():
+            all_errors = whole.errors.setdefault(tool, Errors())
+            all_errors.outcome = errors.outcome if errors.last >= all_errors.last else all_errors.outcome
+            all_errors.in_a_row = max(all_errors.in_a_row, errors.in_a_row)
+            all_errors.add(errors.count, errors.last)
+        for minute, count in part.errors_by_minute.items():
+            whole.errors_by_minute[minute] = whole.errors_by_minute.get(minute, 0) + count
         for series, more in (whole.minutes, part.minutes), (whole.hours, part.hours):
             for number, traffic in more.items():
                 sum_ = series.setdefault(number, Traffic())
@@ -226,6 +245,21 @@ class UsageStore:
         if translated:
             self.usage.translated.add(1, now)
         self._unsaved = True
+
+    def count_error(self, tool: str, outcome: str, by_server: bool) -> None:
+        """Count a failed call. It is `by_server` if the server took it, and then failed at it."""
+        usage, now = self.usage, time.time()
+        errors = _entry(usage.errors, tool, Errors, limits.COUNTED_TOOLS, lambda key: usage.errors[key].last)
+        errors.add(1, now)
+        errors.outcome = outcome
+        errors.in_a_row += by_server
+        minute = int(now // 60)
+        usage.errors_by_minute[minute] = _entry(usage.errors_by_minute, minute, int, _MINUTES, float) + 1
+        self._unsaved = True
+
+    def note_success(self, tool: str) -> None:
+        if errors := self.usage.errors.get(tool):
+            errors.in_a_row = 0
 
     def count_use(self, feature: Feature) -> None:
         self.usage.features.setdefault(feature, Seen()).add(1, time.time())
