@@ -6,14 +6,18 @@ Give --admin for every replica: their counts are added up. The exit status is 1 
 import argparse
 import json
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from bridge.admin import humanize
+from bridge.admin.holdouts import listed
 from bridge.admin.report import QUIET_DAYS, Report, ServerReport, combined
 from bridge.cli import admin_client, terminal
 from bridge.core.errors import ConfigError
+
+_NAMED_CALLERS = 6  # of one side; --json has them all
+_LISTED_ERRORS = 10
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -40,16 +44,28 @@ def _lines(server: ServerReport, now: float) -> Iterator[str]:
     era = "both" if server.both else server.era or "era unknown"
     yield terminal.plain(f"{server.name} ({era}): {server.verdict.text}")
     yield terminal.plain(f"  {'; '.join(server.verdict.evidence)}")
-    tables = [
-        (["CLIENT", "VERSION", "REVISION", "CALLS", "LAST SEEN"], list(_clients(server, now))),
-        (["RETIRING FEATURE", "USES", "LAST USED"], list(_features(server, now))),
-    ]
+    if rollback := server.rollback:
+        yield terminal.plain(f"  rolled back {humanize.ago(rollback.at, now)}: {rollback.why}")
+    yield from _table(["CLIENT", "VERSION", "REVISION", "CALLS", "LAST SEEN"], _clients(server, now))
+    yield from _table(["RETIRING FEATURE", "USES", "LAST USED"], _features(server, now))
+    yield from _table(["CALL THAT FAILED", "ERRORS", "LAST ERROR", "OUTCOME"], _errors(server, now))
+    if comparison := server.comparison:
+        fallbacks = (
+            f"; {humanize.plural(comparison.fallbacks, 'call')} fell back" if comparison.fallbacks else ""
+        )
+        yield f"\n  The rollout, over the last {humanize.duration(now - comparison.since)}{fallbacks}:"
     if len(server.sides) > 1:
-        heading = ["SIDE", "ERA", "SHARE", "CALLS", "ERRORS", "MEAN", "95% UNDER"]
-        tables.append((heading, list(_sides(server))))
-    for heading, rows in tables:
-        if rows:
-            yield "\n" + textwrap.indent(terminal.table(heading, rows), "  ")
+        heading = ["SIDE", "ERA", "SHARE", "CALLS", "ERRORS", "MEAN", "95% UNDER", "REAL SHARE", "CALLERS"]
+        yield from _table(heading, _sides(server))
+        yield from _table(
+            ["TOOL", "ON CURRENT", "ERRORS", "MEAN", "ON NEXT", "ERRORS", "MEAN"], _tools(server)
+        )
+        yield from _table(["MIRRORED", "SAME", "DIFFERENT", "FAILED", "DROPPED", "WHERE"], _mirror(server))
+
+
+def _table(heading: list[str], rows: Iterable[list[object]]) -> Iterator[str]:
+    if rows := list(rows):
+        yield "\n" + textwrap.indent(terminal.table(heading, rows), "  ")
 
 
 def _clients(server: ServerReport, now: float) -> Iterator[list[object]]:
@@ -63,8 +79,30 @@ def _features(server: ServerReport, now: float) -> Iterator[list[object]]:
         yield [name, seen.count, humanize.ago(seen.last, now)]
 
 
+def _errors(server: ServerReport, now: float) -> Iterator[list[object]]:
+    for tool, errors in sorted(server.usage.errors.items(), key=lambda each: -each[1].last)[:_LISTED_ERRORS]:
+        yield [tool, errors.count, humanize.ago(errors.last, now), errors.outcome]
+
+
 def _sides(server: ServerReport) -> Iterator[list[object]]:
     for side in server.sides:
         use, share = server.use_of(side), " + ".join([f"{side.percent:g}%", *side.callers])
         latencies = map(humanize.latency, [use.mean, use.percentile(0.95)])
-        yield [side.side, "both" if side.both else side.era, share, use.count, use.errors, *latencies]
+        real = None if side.real_percent is None else f"{side.real_percent:g}%"
+        callers = listed(side.seen_callers, _NAMED_CALLERS) or None
+        era = "both" if side.both else side.era
+        yield [side.side, era, share, use.count, use.errors, *latencies, real, callers]
+
+
+def _tools(server: ServerReport) -> Iterator[list[object]]:
+    for tool, compared in server.comparison.tools.items() if server.comparison else ():
+        cells = [
+            (use.count, use.errors, humanize.latency(use.mean)) for use in (compared.current, compared.next)
+        ]
+        yield [tool, *cells[0], *cells[1]]
+
+
+def _mirror(server: ServerReport) -> Iterator[list[object]]:
+    for tool, copies in server.mirror.items():
+        where = [*copies.paths, *([f"({copies.failure})"] if copies.failure else [])]
+        yield [tool, copies.same, copies.different, copies.failed, copies.dropped, ", ".join(where) or None]

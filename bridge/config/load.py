@@ -1,5 +1,6 @@
 """Reads the configuration file, whether it is the bridge's own TOML or an MCP client's, into `Settings`."""
 
+import hashlib
 import io
 import re
 import tomllib
@@ -14,10 +15,11 @@ from bridge.config.client_files.syntax import is_json, is_yaml, parse_json
 from bridge.config.decode import decode, keys_of
 from bridge.config.validate import daemon_settings
 from bridge.config.validate_groups import check_name
-from bridge.config.validate_server import server_settings
+from bridge.config.validate_server import check_share, server_settings
 from bridge.config.variables import Variables, require_set
 from bridge.core.errors import ConfigError
 from bridge.core.settings import RolloutSettings, ServerSettings, Settings, Share
+from bridge.protocol.raw_json import canonical
 
 _PATHS = ("tls_cert", "tls_key", "state_dir", "control_socket", "secret_file", "cwd", "ca_file", "env_file")
 # `next` inherits its server's keys, except these, which say what the server is and how it is reached.
@@ -176,7 +178,12 @@ def _rollout(
     if (server.sessions == "handles") != (current.sessions == "handles"):
         text = "handles change the tools that clients see, so both sides or neither must have them."
         raise ConfigError(text, key="sessions")
-    return RolloutSettings(percent=share.percent, callers=share.callers, server=server)
+    check_share(share)
+    # Only what is written counts, so that a release with more keys comes to the same digest.
+    digest = hashlib.sha256(canonical([Variables(directory).expand(shares | table), server.env])).hexdigest()[
+        :12
+    ]
+    return RolloutSettings(**structs.asdict(share), server=server, digest=digest)
 
 
 def _side(name: str, table: dict[str, Any], directory: Path, local: bool) -> ServerSettings:

@@ -12,7 +12,7 @@ from bridge.config.decode import decode
 from bridge.config.validate_credentials import check_credentials
 from bridge.core.errors import ConfigError
 from bridge.core.net import split_socket
-from bridge.core.settings import ServerSettings
+from bridge.core.settings import ServerSettings, Share
 from bridge.protocol.headers import is_header_name
 from bridge.protocol.revisions import LEGACY
 
@@ -64,6 +64,17 @@ def server_settings(
     server = _with_filters_apart(server)
     check_credentials(server)
     return structs.replace(server, name=name, secrets=_secrets(server, secrets))
+
+
+def check_share(share: Share) -> None:
+    """Check the keys that only a `next` table has."""
+    if any("" in path.split(".") for path in share.mirror_ignore):
+        text = 'write each path with dots between its parts, like "structuredContent.time".'
+        raise ConfigError(text, key="mirror_ignore")
+    if share.max_error_percent == 100:
+        raise ConfigError(
+            "no side can have more errors than that. Give less than 100.", key="max_error_percent"
+        )
 
 
 def with_variables(server: ServerSettings, variables: dict[str, str]) -> ServerSettings:

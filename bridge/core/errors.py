@@ -33,7 +33,7 @@ Key = tuple[str, ...]  # the path of a key in the configuration file
 
 # The bridge got no further than the server's door. The message of such an error says what to change.
 NOT_LET_IN = ("unreachable", "upstream_auth", "sign_in_required")
-_CLIENT_FAULTS = ("invalid_state", "invalid_answer", "expired")
+CLIENT_FAULTS = ("invalid_state", "invalid_answer", "expired")
 
 
 class BridgeError(ProtocolError):
@@ -54,7 +54,7 @@ class BridgeError(ProtocolError):
         may_have_run: bool,
         challenge: HttpResponse | None = None,
     ) -> None:
-        code = INVALID_PARAMS if reason in _CLIENT_FAULTS else INTERNAL_ERROR
+        code = INVALID_PARAMS if reason in CLIENT_FAULTS else INTERNAL_ERROR
         outcome = "unknown" if may_have_run else "not_run"
         super().__init__(code, message, {"server": server, "reason": reason, "outcome": outcome})
         self.reply = Reply(self.reply.body, True, challenge)

@@ -34,6 +34,7 @@ COUNTED_CALLERS = 100  # of one client
 COUNTED_SIDES = 8
 COUNTED_TOOLS = 100  # whose errors are counted by name, and likewise that a rollout compares
 MIRRORED_PATHS = 10  # that are kept of one tool
+KNOWN_READ_ONLY_LISTS = 256
 WAITING_COPIES = 64  # of mirrored calls
 RUNNING_COPIES = 4
 COPY_BYTES = 1 * MIB  # of a mirrored call and its result

@@ -293,16 +293,21 @@ class ServerSettings(_Named, Table, frozen=True, kw_only=True):
 
 
 class Share(Table, frozen=True, kw_only=True):
-    """The keys of a `next` table that say which calls go to the next side."""
+    """The keys of a `next` table that say which calls go to the next side, and how it is watched."""
 
     percent: Annotated[float, Meta(ge=0, le=100)] = 0
     callers: tuple[str, ...] = ()
+    mirror: bool | tuple[str, ...] = False
+    mirror_ignore: tuple[str, ...] = ()
+    fallback: bool = False
+    max_error_percent: Annotated[float, Meta(ge=0, le=100)] | None = None
 
 
 class RolloutSettings(Share, frozen=True, kw_only=True):
     """A `[servers.NAME.next]` table: the next side's settings, and its share of the calls."""
 
     server: ServerSettings
+    digest: str = ""  # of the table's own keys, without what it inherits. A change of it lifts a rollback
 
 
 class GroupSettings(Table, frozen=True, kw_only=True):

@@ -151,6 +151,11 @@ def era_of(name: str) -> Era:
     return "legacy" if name in LEGACY else "modern"
 
 
+def opening_method(era: Era) -> str:
+    """The request with which a client of this era learns what a server is."""
+    return "initialize" if era == "legacy" else "server/discover"
+
+
 def newest_modern(names: Collection[str]) -> Revision | None:
     """The newest modern revision that both the bridge and a server with these `names` speak."""
     return next((row for name, row in MODERN.items() if name in names), None)

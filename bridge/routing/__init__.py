@@ -10,6 +10,8 @@ server.py           one server: its middleware and its rollout
 group/              several servers, served as one
 dispatch.py         the upstream that hands each call to one generation
 rollout.py          a server's generations, and which side a client is on
+trial/              compares a rollout's sides, falls back and rolls back
+mirror/             the middleware that sends copies of reads to the next side
 generation.py       one generation
 health.py           a generation's health, and the checks that keep it true
 failure_streak.py   whether a server's calls keep failing
@@ -17,6 +19,7 @@ follow_ups.py       the follow-ups that keep an old generation running
 loss_notices.py     the middleware that tells a client when its state has been lost
 tool_filter.py      the middleware that withholds tools
 access_guard.py     stops a waiting call whose caller has lost access
+relaying_peer.py    the base for what a middleware puts between a call and its client
 caller_share.py     the middleware that refuses calls to a caller who does not read its responses
 resubscribe.py      keeps a subscription going when its generation fails or changes
 process_context.py  what all the servers of a process share

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 
 from bridge.core.errors import BridgeError
-from bridge.core.interface import CallPeer, GenerationLabels
-from bridge.protocol.jsonrpc import Notification, Reply
+from bridge.core.interface import CallPeer
+from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import Question, unanswered
-from bridge.protocol.tasks import TaskState
+from bridge.routing.relaying_peer import RelayingPeer
 
 
-class AccessGuard(CallPeer):
+class AccessGuard(RelayingPeer):
     """Stands in for a call's peer. After the withdrawal, nothing of the client's reaches the server."""
 
     def __init__(
         self, peer: CallPeer, is_withdrawn: Callable[[], bool], error: Callable[[], BridgeError]
     ) -> None:
+        super().__init__(peer)
         self.has_asked = False
         self.has_kept_answer = False  # if so, the call's outcome is not what its client asked for
-        self._peer = peer
         self._is_withdrawn = is_withdrawn
         self._error = error
 
@@ -34,12 +34,3 @@ class AccessGuard(CallPeer):
                 return answer
         self.has_kept_answer = True
         return unanswered(question, "The caller may no longer make this call.")
-
-    def notify(self, notification: Notification) -> None:
-        self._peer.notify(notification)
-
-    def show_task(self, state: TaskState) -> None:
-        self._peer.show_task(state)
-
-    def served_by(self, generation: GenerationLabels) -> None:
-        self._peer.served_by(generation)

@@ -1,10 +1,14 @@
 """The upstream beneath a server's middleware, which hands each call to one generation."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import TypeVar
 
 import trio
 from msgspec import Struct, structs
 
+from bridge.core.errors import BridgeError
 from bridge.core.interface import (
     SILENT,
     Call,
@@ -24,10 +28,14 @@ from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.notifications import Filter
 from bridge.protocol.raw_json import fields, read
-from bridge.protocol.revisions import LISTS
+from bridge.protocol.revisions import LISTS, opening_method
 from bridge.routing.generation import Generation
 from bridge.routing.resubscribe import stay_subscribed
 from bridge.routing.rollout import Rollout
+from bridge.routing.trial import fallback
+from bridge.telemetry.recorder import counted_as
+
+T = TypeVar("T")
 
 _CURSOR = "mcp-bridge:"  # begins a cursor that was issued during a rollout, and is its token's purpose
 
@@ -48,7 +56,12 @@ class Dispatcher(Upstream):
         self._nursery = nursery
 
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
-        generation = await self._rollout.for_new_work(client)
+        if self._rollout.falls_back:
+            method = opening_method(client.era)
+            return await self._with_fallback(Call(client, method, {}), partial(self._describe, client, peer))
+        return await self._describe(client, peer, await self._rollout.for_new_work(client))
+
+    async def _describe(self, client: Client, peer: CallPeer, generation: Generation) -> ServerDescription:
         try:
             with generation.work:
                 return await generation.upstream.describe(client, peer)
@@ -58,8 +71,13 @@ class Dispatcher(Upstream):
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         if call.method in LISTS:
             call = self._with_own_cursor(call)
-        generation = await self._generation_for(call)
-        outcome = await self._run(generation, generation.upstream.call, call, peer)
+        if self._rollout.falls_back and fallback.is_movable(call):
+            outcome = await self._with_fallback(
+                call, lambda side: self._run(side, side.upstream.call, call, peer)
+            )
+        else:
+            generation = await self._generation_for(call)
+            outcome = await self._run(generation, generation.upstream.call, call, peer)
         return (
             self._with_sealed_cursor(call, outcome)
             if self._rollout.next and call.method in LISTS
@@ -81,6 +99,26 @@ class Dispatcher(Upstream):
         finally:
             peer.served_by(generation.labels_for(call.client))
         return generation.stamp(call, outcome, self._rollout.next is not None)
+
+    async def _with_fallback(self, call: Call, run: Callable[[Generation], Awaitable[T]]) -> T:
+        """Run new work on its client's side. If that is next, and next does not run it, current does."""
+        rollout, client, began = self._rollout, call.client, trio.current_time()
+        side = rollout.side_of(client)
+        # A client that has fallen back, and has left state on current, stays there.
+        if side is rollout.next and not fallback.holds_state_of(rollout.current, client):
+            has_state = fallback.holds_state_of(side, client)
+            try:
+                await rollout.until_ready(side, client)
+                return await run(side)
+            except BridgeError as cause:
+                has_state = has_state or fallback.holds_state_of(side, client)
+                if has_state or not fallback.allows_another_try(cause) or side is rollout.current:
+                    raise
+                if side is rollout.next:
+                    rollout.trial.count_fallback(counted_as(call), cause.reason, trio.current_time() - began)
+                side.context.log.info("fell back to current", name=counted_as(call), reason=cause.reason)
+        await rollout.until_ready(side := rollout.current, client)
+        return await run(side)
 
     async def _generation_for(self, call: Call) -> Generation:
         rollout = self._rollout

@@ -5,11 +5,12 @@ import random
 
 import trio
 
-from bridge.core.interface import Caller, Client, Origin, SessionInfo
+from bridge.core.interface import Caller, Client, GenerationLabels, Origin, SessionInfo
 from bridge.core.settings import RolloutSettings, ServerSettings
 from bridge.routing.generation import Generation, digest_of, identity_of
 from bridge.routing.health import Health
 from bridge.routing.process_context import ProcessContext
+from bridge.routing.trial.trial import Trial
 from bridge.telemetry.usage import UsageStore
 
 # Seconds for which an old generation may keep a `single` one from starting, only to wait for its clients.
@@ -22,11 +23,15 @@ class Rollout:
 
     current: Generation
 
-    def __init__(self, process: ProcessContext, usage_store: UsageStore, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, process: ProcessContext, usage_store: UsageStore, trial: Trial, nursery: trio.Nursery
+    ) -> None:
         self.generations: list[Generation] = []  # oldest first, including those that are only finishing calls
         self.next: Generation | None = None
         self.share: RolloutSettings | None = None  # which clients go to the next side
         self.changed = trio.Event()
+        self.trial = trial
+        trial.on_rollback = self._roll_back
         self._process = process
         self._usage_store = usage_store
         self._nursery = nursery
@@ -48,9 +53,17 @@ class Rollout:
         return [self.leading]
 
     @property
+    def falls_back(self) -> bool:
+        """Whether a call that next has not run may go to current. A mode that keeps state rules that out."""
+        is_wanted = self.share is not None and self.share.fallback
+        return is_wanted and all(side.settings.sessions == "pooled" for side in self.sides)
+
+    @property
     def health(self) -> Health:
-        """The worst health among the sides that take calls."""
+        """The worst health among the sides that take calls. Current stands for a next that it covers for."""
         healths = [side.monitor.health for side in self.serving]
+        if self.next and self.falls_back and self.next.monitor.health.status == "down":
+            healths = [self.current.monitor.health]
         return max(
             healths, key=lambda health: (health.status == "down", not health.wants_calls, health.is_bad)
         )
@@ -60,21 +73,24 @@ class Rollout:
 
         A generation whose identity is still wanted keeps its upstream sessions, even if it changes sides.
         """
-        before, share = self.sides if self.generations else [], settings.next
+        before = self.sides if self.generations else []
         spare, digests = list(before), [side.digest for side in before]
 
         async def generation_for(wanted: ServerSettings) -> Generation:
             if alike := [each for each in spare if each.identity == identity_of(wanted)]:
                 kept = max(alike, key=lambda each: each.digest == digest_of(wanted))
                 spare.remove(kept)
+                old_key = kept.key
                 kept.adjust(wanted)
+                self._usage_store.rename_side(old_key, kept.key)
                 return kept
             new = Generation(wanted, self._process, self._usage_store)
             await self._nursery.start(new.run)
             return new
 
         sides = [await generation_for(wanted) for wanted in settings.sides]
-        if (sides, share) == (before, self.share):
+        self.trial.follow(settings)
+        if (sides, share := self.trial.share) == (before, self.share):
             return digests != [side.digest for side in sides]
         leaving = [old for old in self.generations if old not in sides]
         for new in [side for side in sides if side not in before]:
@@ -86,13 +102,26 @@ class Rollout:
         self.current, self.next, self.share = sides[0], sides[1] if share else None, share
         for side in sides:
             side.side = "current" if side is self.current else "next"
-        for old in before:
-            self._close_reassigned_sessions(old)
         for old in spare:
             self._nursery.start_soon(self._retire, old)
+        self._move_clients(before)
+        return True
+
+    def _roll_back(self) -> None:
+        self.share = self.trial.share
+        self._move_clients(self.sides)
+        self._nursery.start_soon(self.trial.save)
+
+    def _move_clients(self, former_sides: list[Generation]) -> None:
+        for side in former_sides:
+            self._close_reassigned_sessions(side)
         self.changed.set()
         self.changed = trio.Event()
-        return True
+
+    def count_call(self, generation: GenerationLabels, tool: str, outcome: str, seconds: float) -> None:
+        """Add a call to the rollout's evidence, unless it ended on a generation that has been replaced."""
+        if self.next and generation.key == (self.next if generation.side == "next" else self.current).key:
+            self.trial.count_call(generation.side, tool, outcome, seconds)
 
     def _close_reassigned_sessions(self, generation: Generation) -> None:
         """Close the upstream sessions of legacy clients that now belong to another generation.
@@ -156,20 +185,24 @@ class Rollout:
         return self.next if 100 * lot < self.share.percent else self.current
 
     async def for_new_work(self, client: Client, lot: float | None = None) -> Generation:
-        """The client's side, once any generation that it may not run beside has stopped.
-
-        Raises `BridgeError`, also if that side needs a sign-in which the client's caller lacks.
-        """
+        """The client's side, once that is ready. Raises `BridgeError`."""
         side = self.side_of(client, lot)
+        return await self.for_new_work(client, lot) if await self.until_ready(side, client) else side
+
+    async def until_ready(self, side: Generation, client: Client) -> bool:
+        """Wait until any generation that a side may not run beside has stopped. True if there was one.
+
+        Raises `BridgeError`, also if the side needs a sign-in which the client's caller lacks.
+        """
         if side.accounts:
             side.accounts.of(client.caller).check_signed_in()
         if not side.comes_after:
-            return side
+            return False
         with trio.move_on_after(side.settings.queue_timeout):
             for old in side.comes_after:
                 await old.stopped.wait()
             side.comes_after = []
-            return await self.for_new_work(client, lot)
+            return True
         text = "The server is being replaced, and its old process still has calls to finish."
         raise side.settings.error("busy", text, may_have_run=False)
 

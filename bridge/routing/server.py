@@ -13,10 +13,13 @@ from bridge.routing.caller_share import CallerShare
 from bridge.routing.dispatch import Dispatcher
 from bridge.routing.generation import Generation
 from bridge.routing.loss_notices import LatestStates, LossNotices
+from bridge.routing.mirror.middleware import Mirror
 from bridge.routing.mount import Mount
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.rollout import Rollout
 from bridge.routing.tool_filter import LiveFilters, ToolFilter
+from bridge.routing.trial.file import EvidenceFile
+from bridge.routing.trial.trial import Trial
 from bridge.telemetry.metrics import ServerSnapshot
 from bridge.telemetry.recorder import Recorder, Telemetry
 from bridge.telemetry.usage import UsageStore
@@ -41,6 +44,10 @@ class Server(Mount):
         self._telemetry = telemetry
         usage_file = server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
         self.usage_store = UsageStore(usage_file, process.succession)
+        self.trial = Trial(
+            settings.name,
+            EvidenceFile(server_file(process.state_dir, settings.name, ".rollout"), process.succession),
+        )
         self.latest_states = LatestStates()
         self.waiting_calls = telemetry.waiting_calls[settings.name]
         self.filters = LiveFilters(settings.name, settings.filters)
@@ -63,7 +70,13 @@ class Server(Mount):
 
     def middleware(self) -> list[Middleware]:
         """What every call passes through between its front and the rollout, outermost first."""
-        recorder = partial(Recorder, server=self.name, telemetry=self._telemetry, usage=self.usage_store)
+        recorder = partial(
+            Recorder,
+            server=self.name,
+            telemetry=self._telemetry,
+            usage=self.usage_store,
+            compare=self.rollout.count_call,
+        )
         share = partial(CallerShare, server=self.name, memory=self._process.memory)
         tool_filter = partial(ToolFilter, filters=self.filters)
         return [
@@ -75,9 +88,10 @@ class Server(Mount):
         ]
 
     async def _start(self, nursery: trio.Nursery) -> None:
-        self.rollout = Rollout(self._process, self.usage_store, nursery)
+        self.rollout = Rollout(self._process, self.usage_store, self.trial, nursery)
         await self.rollout.apply(self._first_settings)
         upstream: Upstream = Dispatcher(self.rollout, self._process.sealer, nursery)
+        upstream = Mirror(upstream, self.rollout, nursery)
         for wrap in reversed(self.middleware()):
             upstream = wrap(upstream)
         self._open_fronts(self._first_settings.front, upstream, nursery)
@@ -93,6 +107,7 @@ class Server(Mount):
 
     async def _save(self) -> None:
         await self.usage_store.save()
+        await self.trial.save()
         await self._process.sign_ins.store.retry_writes()
 
     def count_use(self, feature: Feature) -> None:
@@ -100,7 +115,7 @@ class Server(Mount):
 
     def note_presence(self, client: Client) -> None:
         program = self._telemetry.program_of(bytes(client.info or b""), client.revision.name)
-        self.usage_store.note_presence(program)
+        self.usage_store.note_presence(program, client.caller.name)
 
     def snapshot(self) -> ServerSnapshot:
         rollout, stats = self.rollout, self.fronts.upstream.stats()
@@ -112,6 +127,7 @@ class Server(Mount):
             stats.queued,
             len(self.modern.parking.waiting) + len(self.waiting_calls),
             self.usage_store.failure_counts,
+            self.trial.evidence if rollout.next else None,
         )
 
     def activity(self) -> Activity:
@@ -127,4 +143,6 @@ class Server(Mount):
         """Take new settings, and return whether that changes what any call does."""
         self.fronts.settings, self.fronts.draining = settings.front, None
         are_filters_new = self.filters.change(settings.filters)
-        return await self.rollout.apply(settings) or are_filters_new
+        has_changed = await self.rollout.apply(settings)
+        await self.trial.save()
+        return has_changed or are_filters_new

@@ -8,7 +8,10 @@ from prometheus_client.registry import Collector
 Series = tuple[str, str, tuple[tuple[str, str], ...]]  # the family's name, the sample's name, and its labels
 Samples = list[tuple[Series, float]]
 
-_OF_THE_PROCESS = "mcp_bridge_process_"  # these begin anew with each process, as its start time shows
+_NOT_CARRIED = (
+    "mcp_bridge_process_",  # these begin anew with each process, as its start time shows
+    "mcp_bridge_rollout_",  # these are read from a rollout's evidence, which is passed on itself
+)
 _ADDITIVE_GAUGES = tuple(
     f"mcp_bridge_{name}"
     for name in ("sessions", "queued_calls", "parked_calls", "memory_bytes", "memory_waiting")
@@ -36,7 +39,7 @@ class CarriedMetrics(Collector):
         return {
             series: value
             for family in self.collect()
-            if family.type in ("counter", "histogram") and not family.name.startswith(_OF_THE_PROCESS)
+            if family.type in ("counter", "histogram") and not family.name.startswith(_NOT_CARRIED)
             for series, value in _series_of(family).items()
         }
 

@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label takes its value from a client or a server."""
+"""Prometheus metrics. No label takes its value from a client or a server, except a rollout's `tool`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import get_args
@@ -10,7 +10,9 @@ from prometheus_client.registry import Collector
 
 from bridge.core.interface import Failure, Loss
 from bridge.telemetry.carried_metrics import CarriedMetrics
+from bridge.telemetry.evidence import Evidence
 from bridge.telemetry.log_writer import STDERR
+from bridge.telemetry.rollout_metrics import rollout_metrics
 
 _PREFIX = "mcp_bridge"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
@@ -70,6 +72,7 @@ class ServerSnapshot(Struct, frozen=True):
     queued: int
     parked: int
     failure_counts: Mapping[Failure, int]
+    evidence: Evidence | None  # during a rollout
 
 
 class SnapshotCollector(Collector):
@@ -93,7 +96,7 @@ class SnapshotCollector(Collector):
         hung = family("hung_sessions_total", "Sessions that were replaced because they had hung.")
         failures = family("start_failures_total", "Times that a session could not be opened.")
         losses = family("state_losses_total", "Sessions that ended while they held state.", "cause")
-        for server in self._servers():
+        for server in (servers := list(self._servers())):
             name = [server.name]
             for side, is_up in server.up.items():
                 up.add_metric([*name, side], is_up)
@@ -109,5 +112,6 @@ class SnapshotCollector(Collector):
             for loss in get_args(Loss):
                 losses.add_metric([*name, loss], server.failure_counts[loss])
         yield from (up, share, sessions, queued, parked, refused, restarts, hung, failures, losses)
+        yield from rollout_metrics({each.name: each.evidence for each in servers if each.evidence})
         text = "Lines of the log that stderr did not take."
         yield CounterMetricFamily(f"{_PREFIX}_log_lines_dropped_total", text, STDERR.dropped)

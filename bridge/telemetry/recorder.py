@@ -5,6 +5,7 @@ import random
 import re
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -24,13 +25,14 @@ from bridge.core.interface import (
     Wrapper,
 )
 from bridge.protocol.capabilities import ServerDescription
+from bridge.protocol.envelope import BRIDGE_INFO
 from bridge.protocol.jsonrpc import INTERNAL_ERROR, Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, is_input_required
 from bridge.protocol.raw_json import as_object, member, read
-from bridge.protocol.revisions import CLIENT_REVISION, KNOWN_REQUESTS, LEGACY
+from bridge.protocol.revisions import CLIENT_REVISION, KNOWN_REQUESTS, LEGACY, opening_method
 from bridge.protocol.tasks import TaskState, is_task
 from bridge.telemetry.metrics import Metrics
-from bridge.telemetry.usage import Program, UsageStore
+from bridge.telemetry.usage import EndedCall, Program, UsageStore
 from bridge.telemetry.waiting_calls import WaitingCalls
 
 if TYPE_CHECKING:
@@ -41,11 +43,31 @@ _SHOWN = 128  # characters of a name that a client chose
 _CACHED_INFO_BYTES = 1024
 _NOT_ERRORS = ("ok", "input_required", "task", "cancelled")  # the outcomes that do not count as errors
 _SERVERS_ERRORS = ("error", "tool_error", "bad_response", "server_exited", "timeout", "upstream_error")
+_OWN_NAME = read(as_object(BRIDGE_INFO) or {}, "name", str)
+
+# Is told of each call that a generation took: its tool, its outcome and its seconds.
+Compare = Callable[[GenerationLabels, str, str, float], None]
 
 
 def _program(info: bytes, revision: str) -> Program:
     name, version = ((read(as_object(info) or {}, key, str) or "")[:_SHOWN] for key in ("name", "version"))
     return Program(name, version, revision)
+
+
+def counted_as(call: Call) -> str:
+    """The name under which a call is counted: a tool's own, `prompts/get NAME`, or else its method."""
+    return _counted_as(call.method, _name_in(call))
+
+
+def _name_in(call: Call) -> str | None:
+    name = read(call.params, "name", str) if call.method in ("tools/call", "prompts/get") else None
+    return name and name[:_SHOWN]
+
+
+def _counted_as(method: str, name: str | None) -> str:
+    if name:
+        return name if method == "tools/call" else f"{method} {name}"
+    return method if method in KNOWN_REQUESTS else "other"
 
 
 class Telemetry:
@@ -65,16 +87,18 @@ class Telemetry:
 class Recorder(Wrapper):
     """The middleware that records every request to one server."""
 
-    def __init__(self, inner: Upstream, server: str, telemetry: Telemetry, usage: UsageStore) -> None:
+    def __init__(
+        self, inner: Upstream, server: str, telemetry: Telemetry, usage: UsageStore, compare: Compare
+    ) -> None:
         super().__init__(inner)
+        self.compare = compare
         self.server = server
         self.telemetry = telemetry
         self.usage = usage
         self.waiting = telemetry.waiting_calls[server]
 
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
-        method = "initialize" if client.era == "legacy" else "server/discover"
-        with CallRecorder(self, Call(client, method, {}), peer) as record:
+        with CallRecorder(self, Call(client, opening_method(client.era), {}), peer) as record:
             return await self.inner.describe(client, record)
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
@@ -118,8 +142,7 @@ class CallRecorder(CallPeer):
         self._open_questions = 0
         self._waited = 0.0  # seconds spent waiting for the client
         self._method = call.method if call.method in KNOWN_REQUESTS else "other"
-        name = read(call.params, "name", str) if call.method in ("tools/call", "prompts/get") else None
-        self._name = name and name[:_SHOWN]
+        self._name = _name_in(call)
         header = call.headers.get(b"traceparent", b"") if call.headers else b""
         parent = read(call.meta, "traceparent", str) or header.decode("latin-1")
         self._span = None
@@ -173,17 +196,9 @@ class CallRecorder(CallPeer):
         server, era, failed = self._recorder.server, revision.era, outcome not in _NOT_ERRORS
         self._telemetry.metrics.count_call(server, side, self._method, era, outcome, seconds)
         program = self._telemetry.program_of(bytes(client.info or b""), revision.name)
-        if generation:
-            served_in = self.outcome.server.era if self.outcome else generation.era
-            usage, translated = self._recorder.usage, served_in not in (era, None)
-            usage.count_call(program, era == "legacy", generation.key, failed, seconds, translated)
-            if generation.over_sse:
-                usage.count_use("HTTP+SSE")
-        tool = self._name if self._name and self._method == "tools/call" else self._method
-        if failed:
-            self._recorder.usage.count_error(tool, outcome, bool(generation) and outcome in _SERVERS_ERRORS)
-        elif outcome == "ok":
-            self._recorder.usage.note_success(tool)
+        # Another bridge, such as `stdio --url`, probes on its own behalf, whatever its client's era is.
+        if not (program.name == _OWN_NAME and self._method == "server/discover"):
+            self._count_use(program, outcome, seconds)
         line: dict[str, object] = {"server": server, "method": self.call.method[:_SHOWN]}
         if self._name:
             line["name"] = self._name
@@ -201,6 +216,24 @@ class CallRecorder(CallPeer):
         self._telemetry.log.info("call", **line, ms=round(seconds * 1000, 1), trace_id=self._trace_id)
         if self._span:
             self._span.end(server, outcome, failed, code)
+
+    def _count_use(self, program: Program, outcome: str, seconds: float) -> None:
+        usage, generation, failed = self._recorder.usage, self._generation, outcome not in _NOT_ERRORS
+        tool = _counted_as(self._method, self._name)
+        if failed:
+            usage.count_error(tool, outcome, bool(generation) and outcome in _SERVERS_ERRORS)
+        elif outcome in ("ok", "task"):
+            usage.note_success(tool)
+        if generation:
+            served_in = self.outcome.server.era if self.outcome else generation.era
+            translated, is_probe = served_in not in (program.era, None), tool == "server/discover"
+            caller = self.call.client.caller.name
+            usage.count_call(
+                EndedCall(program, caller, generation.key, failed, seconds, translated, is_probe)
+            )
+            if generation.over_sse:
+                usage.count_use("HTTP+SSE")
+            self._recorder.compare(generation, tool, outcome, seconds)
 
     def _ending(self, cause: BaseException | None) -> str:
         if isinstance(cause, BridgeError):

@@ -6,12 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import structlog
 import trio
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from bridge.core import limits
 from bridge.core.interface import Failure, Feature
@@ -25,6 +25,7 @@ V = TypeVar("V")
 LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 OTHERS = "(others)"
 _MINUTES, _HOURS = 60, 30 * 24  # how many of each are kept
+_CALLER_LENGTH = 128
 _BREAK = 3600  # seconds without a save, after which the bridge is taken to have been down
 _SAVE_ANYWAY = 600  # seconds between saves when nothing changes, so that a quiet time is not taken for that
 
@@ -52,18 +53,86 @@ class Program(Struct, frozen=True):
         return era_of(self.revision)
 
 
+class CallerUse(Seen, omit_defaults=True):
+    """The calls that one caller has made with one program. Each further field is a time, or 0 for never."""
+
+    translated: float = 0
+    beyond_probe: float = 0  # a call other than `server/discover`, which a client that falls back makes too
+    earlier_spell: float = 0  # of a legacy program: its last use before its client's latest modern one
+
+    def include(self, other: "CallerUse") -> None:
+        self.add(other.count, other.last)
+        self.translated = max(self.translated, other.translated)
+        self.beyond_probe = max(self.beyond_probe, other.beyond_probe)
+        self.earlier_spell = max(self.earlier_spell, other.earlier_spell)
+
+
 class ClientUse(Seen, kw_only=True):
     """The calls that one program has made."""
 
     program: Program
+    callers: dict[str, CallerUse] = {}  # the anonymous one is ""
+
+    def by(self, caller: str) -> CallerUse:
+        """A caller's entry. In a full table, the half that were seen longest ago are merged."""
+        if caller not in self.callers:
+            if len(self.callers) >= limits.COUNTED_CALLERS:
+                by_age = sorted(self.callers.keys() - {OTHERS}, key=lambda name: self.callers[name].last)
+                for old in by_age[: limits.COUNTED_CALLERS // 2]:
+                    self.callers.setdefault(OTHERS, CallerUse()).include(self.callers.pop(old))
+            self.callers.setdefault(caller, CallerUse())
+        return self.callers[caller]
+
+    def include(self, other: "ClientUse") -> None:
+        self.add(other.count, other.last)
+        for caller, use in other.callers.items():
+            self.by(caller).include(use)
+
+
+def modern_since(legacy: Program, caller: str, among: Iterable[ClientUse]) -> float:
+    """When the client that used a legacy program last worked in the modern era; 0 if it is not known to.
+
+    A client is a caller's program of one name. Anonymous callers may be many, so there the version must be
+    the same too.
+    """
+    if legacy.name in ("", OTHERS) or caller == OTHERS:
+        return 0
+    same = (
+        each.callers[caller].beyond_probe
+        for each in among
+        if each.program.name == legacy.name and each.program.era == "modern" and caller in each.callers
+        if caller or each.program.version == legacy.version
+    )
+    return max(same, default=0)
 
 
 class SideUse(Seen):
-    """The calls that a server has served under one set of settings, with their errors and latencies."""
+    """Some calls that one side of a server has served, with their errors and latencies."""
 
     errors: int = 0
     seconds: float = 0
     latencies: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
+
+    def count_call(self, failed: bool, seconds: float, now: float) -> None:
+        self.add(1, now)
+        self.errors += failed
+        self.seconds += seconds
+        self.latencies[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+
+    def include(self, other: "SideUse") -> None:
+        self.add(other.count, other.last)
+        self.errors += other.errors
+        self.seconds += other.seconds
+        self.latencies = [a + b for a, b in zip(self.latencies, other.latencies, strict=False)]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has a count for each latency, as one from a damaged file may not."""
+        return len(self.latencies) > len(LATENCY_BOUNDS)
+
+    @property
+    def error_rate(self) -> float:
+        return self.errors / self.count if self.count else 0
 
     @property
     def mean(self) -> float | None:
@@ -112,12 +181,43 @@ class Usage(Struct):
         return sum(count for minute, count in self.errors_by_minute.items() if minute > now // 60 - _MINUTES)
 
 
+class EndedCall(NamedTuple):
+    """What is counted of one call."""
+
+    program: Program
+    caller: str
+    side: str  # the key of the generation that took it
+    failed: bool
+    seconds: float
+    translated: bool
+    is_probe: bool
+
+
+def _with_callers(usage: Usage) -> list[ClientUse]:
+    """A usage's clients. Those that an older release counted have no callers, and are taken as anonymous."""
+    return [
+        each
+        if each.callers
+        else structs.replace(
+            each, callers={"": CallerUse(each.count, each.last, min(each.last, usage.translated.last))}
+        )
+        for each in usage.clients
+    ]
+
+
 class Counting:
     """Adds to a `Usage`, and keeps its tables within their bounds."""
 
     def __init__(self, usage: Usage) -> None:
         self.usage = usage
-        self._clients = {each.program: each for each in usage.clients}
+        self._index(_with_callers(usage))
+
+    def _index(self, clients: list[ClientUse]) -> None:
+        self.usage.clients = clients
+        self._clients = {each.program: each for each in clients}
+        self._by_name: dict[str, list[ClientUse]] = {}
+        for each in clients:
+            self._by_name.setdefault(each.program.name, []).append(each)
 
     def client(self, program: Program) -> ClientUse:
         if program not in self._clients and len(self._clients) >= limits.COUNTED_CLIENTS:
@@ -125,6 +225,7 @@ class Counting:
         if program not in self._clients:
             self._clients[program] = ClientUse(program=program)
             self.usage.clients.append(self._clients[program])
+            self._by_name.setdefault(program.name, []).append(self._clients[program])
         return self._clients[program]
 
     def _make_room(self) -> None:
@@ -132,23 +233,36 @@ class Counting:
         by_age = sorted(self._clients.values(), key=lambda each: each.last)
         for old in [each for each in by_age if each.program.name != OTHERS][: limits.COUNTED_CLIENTS // 2]:
             others = Program(OTHERS, "", old.program.revision)
-            self._clients.setdefault(others, ClientUse(program=others)).add(old.count, old.last)
+            self._clients.setdefault(others, ClientUse(program=others)).include(old)
             del self._clients[old.program]
-        self.usage.clients = list(self._clients.values())
+        self._index(list(self._clients.values()))
 
-    def call(
-        self, program: Program, legacy: bool, side: str, failed: bool, seconds: float, now: float
-    ) -> None:
-        usage = self.usage
-        self.client(program).add(1, now)
-        use = _entry(usage.sides, side, SideUse, limits.COUNTED_SIDES, lambda key: usage.sides[key].last)
-        use.add(1, now)
-        use.errors += failed
-        use.seconds += seconds
-        use.latencies[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+    def use(self, program: Program, caller: str, calls: int, now: float) -> CallerUse:
+        (client := self.client(program)).add(calls, now)
+        use, namesakes = client.by(caller := caller[:_CALLER_LENGTH]), self._by_name[program.name]
+        if (
+            len(namesakes) > 1
+            and program.era == "legacy"
+            and modern_since(program, caller, namesakes) > use.last
+        ):
+            use.earlier_spell = use.last
+        use.add(calls, now)
+        return use
+
+    def call(self, call: EndedCall, now: float) -> None:
+        usage, use = self.usage, self.use(call.program, call.caller, 1, now)
+        if not call.is_probe:
+            use.beyond_probe = now
+        if call.translated:
+            use.translated = now
+            usage.translated.add(1, now)
+        side = _entry(
+            usage.sides, call.side, SideUse, limits.COUNTED_SIDES, lambda key: usage.sides[key].last
+        )
+        side.count_call(call.failed, call.seconds, now)
         for series, width, kept in (usage.minutes, 60, _MINUTES), (usage.hours, 3600, _HOURS):
             traffic = _entry(series, int(now // width), Traffic, kept, float)
-            if legacy:
+            if call.program.era == "legacy":
                 traffic.legacy += 1
             else:
                 traffic.modern += 1
@@ -169,15 +283,12 @@ def merged(parts: Iterable[Usage]) -> Usage:
         whole.since = min(whole.since, part.since)
         whole.watched_since = max(whole.watched_since, part.watched_since, part.since)
         whole.translated.add(part.translated.count, part.translated.last)
-        for client in part.clients:
-            total.client(client.program).add(client.count, client.last)
+        for client in _with_callers(part):
+            total.client(client.program).include(client)
         for name, seen in part.features.items():
             whole.features.setdefault(name, Seen()).add(seen.count, seen.last)
         for key, side in part.sides.items():
-            (into := whole.sides.setdefault(key, SideUse())).add(side.count, side.last)
-            into.errors += side.errors
-            into.seconds += side.seconds
-            into.latencies = [a + b for a, b in zip(into.latencies, side.latencies, strict=False)]
+            whole.sides.setdefault(key, SideUse()).include(side)
         for tool, errors in part.errors.items():
             all_errors = whole.errors.setdefault(tool, Errors())
             all_errors.outcome = errors.outcome if errors.last >= all_errors.last else all_errors.outcome
@@ -194,8 +305,7 @@ def merged(parts: Iterable[Usage]) -> Usage:
 
 
 def _is_known_format(usage: Usage) -> bool:
-    has_all_buckets = all(len(side.latencies) > len(LATENCY_BOUNDS) for side in usage.sides.values())
-    return usage.version == 1 and has_all_buckets
+    return usage.version == 1 and all(side.is_whole for side in usage.sides.values())
 
 
 class UsageStore:
@@ -238,13 +348,15 @@ class UsageStore:
             usage.watched_since = time.time()  # silence means nothing while no one could call
         return usage
 
-    def count_call(
-        self, program: Program, legacy: bool, side: str, failed: bool, seconds: float, translated: bool
-    ) -> None:
-        self._counting.call(program, legacy, side, failed, seconds, now := time.time())
-        if translated:
-            self.usage.translated.add(1, now)
+    def count_call(self, call: EndedCall) -> None:
+        self._counting.call(call, time.time())
         self._unsaved = True
+
+    def rename_side(self, old_key: str, new_key: str) -> None:
+        """A reload has changed a side's settings in place, so its counts go on under another key."""
+        if old_key != new_key and (counts := self.usage.sides.pop(old_key, None)):
+            self.usage.sides.setdefault(new_key, SideUse()).include(counts)
+            self._unsaved = True
 
     def count_error(self, tool: str, outcome: str, by_server: bool) -> None:
         """Count a failed call. It is `by_server` if the server took it, and then failed at it."""
@@ -265,9 +377,9 @@ class UsageStore:
         self.usage.features.setdefault(feature, Seen()).add(1, time.time())
         self._unsaved = True
 
-    def note_presence(self, program: Program) -> None:
+    def note_presence(self, program: Program, caller: str) -> None:
         """Note that a legacy client is connected, though it makes no call."""
-        self._counting.client(program).add(0, time.time())
+        self._counting.use(program, caller, 0, time.time())
         self._unsaved = True
 
     async def save(self) -> None:
