@@ -46,7 +46,7 @@ class Judge:
 
     def verdict(self, additions: list[str], rollout: Evidence | None, missing: int) -> Verdict:
         """`missing` is how many replicas gave no report."""
-        evidence = [*self._figures(), *_doubts_from(rollout)]
+        evidence = [*self._figures(), *_doubts_from(rollout, self._now)]
         if objection := next(self._objections(missing), None):
             return Verdict(*objection, evidence, self._holdouts[:_LISTED_HOLDOUTS])
         if additions:
@@ -124,7 +124,8 @@ class Judge:
             yield f"calls keep failing for {listed(failing, _NAMED_TOOLS)}"
 
 
-def _doubts_from(rollout: Evidence | None) -> Iterator[str]:
+def _doubts_from(rollout: Evidence | None, now: float) -> Iterator[str]:
     mirror = rollout.mirror if rollout else {}
-    if tools := sorted(tool for tool, copies in mirror.items() if copies.different or copies.failed):
-        yield f"mirrored calls differed or failed on next for {listed(tools, _NAMED_TOOLS)}"
+    if wrong := {tool: copies.last_wrong for tool, copies in mirror.items() if copies.last_wrong}:
+        tools = listed(sorted(wrong), _NAMED_TOOLS)
+        yield f"next's copies of {tools} differed or failed, the last {ago(max(wrong.values()), now)}"

@@ -60,7 +60,10 @@ def _lines(server: ServerReport, now: float) -> Iterator[str]:
         yield from _table(
             ["TOOL", "ON CURRENT", "ERRORS", "MEAN", "ON NEXT", "ERRORS", "MEAN"], _tools(server)
         )
-        yield from _table(["MIRRORED", "SAME", "DIFFERENT", "FAILED", "DROPPED", "WHERE"], _mirror(server))
+        yield from _table(
+            ["MIRRORED", "SAME", "DIFFERENT", "FAILED", "DROPPED", "LAST WRONG", "WHERE"],
+            _mirror(server, now),
+        )
 
 
 def _table(heading: list[str], rows: Iterable[list[object]]) -> Iterator[str]:
@@ -102,7 +105,16 @@ def _tools(server: ServerReport) -> Iterator[list[object]]:
         yield [tool, *cells[0], *cells[1]]
 
 
-def _mirror(server: ServerReport) -> Iterator[list[object]]:
+def _mirror(server: ServerReport, now: float) -> Iterator[list[object]]:
     for tool, copies in server.mirror.items():
         where = [*copies.paths, *([f"({copies.failure})"] if copies.failure else [])]
-        yield [tool, copies.same, copies.different, copies.failed, copies.dropped, ", ".join(where) or None]
+        last = copies.last_wrong and humanize.ago(copies.last_wrong, now)
+        yield [
+            tool,
+            copies.same,
+            copies.different,
+            copies.failed,
+            copies.dropped,
+            last,
+            ", ".join(where) or None,
+        ]

@@ -105,6 +105,11 @@ class Rollout:
         for old in spare:
             self._nursery.start_soon(self._retire, old)
         self._move_clients(before)
+        if share and share.fallback and not self.falls_back:
+            advice = 'Only calls to a server with sessions = "pooled" on both sides can be moved.'
+            self.current.context.log.warning(
+                "fallback has no effect, since a side keeps state", advice=advice
+            )
         return True
 
     def _roll_back(self) -> None:

@@ -3,6 +3,7 @@
 It holds names, counts and paths, and never a value. It is bounded, and replicas' evidence adds up.
 """
 
+from collections.abc import Collection
 from typing import Literal
 
 from msgspec import Struct, field, structs
@@ -49,6 +50,7 @@ class Mirrored(Struct):
     dropped: int = 0  # never compared, as under load
     paths: list[str] = []  # at which results have differed
     failure: str | None = None  # how the latest failed copy ended
+    last_wrong: float | None = None  # when a copy last differed or failed
 
     def include(self, other: "Mirrored") -> None:
         self.same += other.same
@@ -57,6 +59,7 @@ class Mirrored(Struct):
         self.dropped += other.dropped
         self.paths = list(dict.fromkeys([*self.paths, *other.paths]))[: limits.MIRRORED_PATHS]
         self.failure = other.failure or self.failure
+        self.last_wrong = max(filter(None, [self.last_wrong, other.last_wrong]), default=None)
 
 
 class Rollback(Struct, frozen=True):
@@ -74,6 +77,10 @@ class Terms(Struct, frozen=True):
     next: str = ""  # the whole `next` table, for a rollback
     share: str = ""  # for `taken`
     ignored: str = ""  # `mirror_ignore`, for `mirror`
+
+
+def _lacks_room(table: Collection[str], name: str) -> bool:
+    return name not in table and name != OTHERS and len(table) - (OTHERS in table) >= limits.COUNTED_TOOLS
 
 
 class Evidence(Struct):
@@ -98,7 +105,7 @@ class Evidence(Struct):
 
         A client can make up any name. So in a full table, one that has never worked makes room.
         """
-        if name not in self.tools and len(self.tools) >= limits.COUNTED_TOOLS:
+        if _lacks_room(self.tools, name):
             doubtful = [key for key, each in self.tools.items() if not each.has_worked and key != OTHERS]
             if not doubtful:
                 name = OTHERS
@@ -110,8 +117,7 @@ class Evidence(Struct):
         return name, self.tools[name]
 
     def mirrored(self, name: str) -> Mirrored:
-        has_room = name in self.mirror or len(self.mirror) < limits.COUNTED_TOOLS
-        return self.mirror.setdefault(name if has_room else OTHERS, Mirrored())
+        return self.mirror.setdefault(OTHERS if _lacks_room(self.mirror, name) else name, Mirrored())
 
     def include(self, other: "Evidence") -> None:
         """Add the counts of another process."""

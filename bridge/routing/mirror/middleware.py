@@ -11,6 +11,9 @@ depends on the answer.
 A copy is dropped, and counted so, when too many wait, or when it could take what real calls need.
 """
 
+import math
+import time
+
 import structlog
 import trio
 from msgspec import Struct
@@ -106,7 +109,7 @@ class Mirror(Wrapper):
             # The longer it waits, the likelier it is that the data has changed in between.
             with trio.move_on_after(copy.next.settings.queue_timeout) as wait:
                 async with self._running:
-                    wait.deadline = float("inf")
+                    wait.deadline = math.inf
                     result = self._dropping(copy) if self._is_unwelcome(copy) else await self._try(copy)
             self._count(copy, self._dropping(copy) if wait.cancelled_caught else result)
         self._waiting -= 1
@@ -119,7 +122,7 @@ class Mirror(Wrapper):
             return True
         stats = side.upstream.stats()
         is_narrow = settings.sessions == "single" or settings.max_concurrent_calls is not None
-        if copy.current.upstream.stats().queued or (side.work.count and (stats.queued or is_narrow)):
+        if side.work.count and (stats.queued or is_narrow):
             return True
         # A session that keeps state is not taken back, so copies must leave some for the real calls to come.
         leaves_room = settings.keeps_state or side in rollout.serving
@@ -170,6 +173,8 @@ class Mirror(Wrapper):
         total = self._rollout.trial.evidence.mirrored(tool := counted_as(copy.call))
         paths, is_first_failure = total.paths, result.failed and not total.failed
         total.include(result)
+        if result.different or result.failed:
+            total.last_wrong = time.time()
         log = structlog.get_logger().bind(server=copy.next.settings.name, tool=tool)
         if total.paths != paths:
             log.warning("next gave another result than current", paths=total.paths)

@@ -119,6 +119,4 @@ def _excess(window: _Window) -> float:
 def _failures(what: str, window: _Window) -> str:
     (calls, errors), current = window.next, window.current
     against = f"against {current.errors:,} of {current.calls:,} on current"
-    return (
-        f"{errors} of {calls} {what} failed on next, {against if current.calls else 'and current had none'}"
-    )
+    return f"{errors} of {calls} {what} failed on next, {against if current.calls else 'while current had no calls'}"
