@@ -42,11 +42,10 @@ class Server(Mount):
         self._innermost = innermost
         self._first_settings = settings
         self._telemetry = telemetry
-        usage_file = server_file(process.state_dir, settings.name, ".usage") if process.keeps_usage else None
-        self.usage_store = UsageStore(usage_file, process.succession)
+        state_dir = process.state_dir if process.keeps_usage else None
+        self.usage_store = UsageStore(server_file(state_dir, self.name, ".usage"), process.succession)
         self.trial = Trial(
-            settings.name,
-            EvidenceFile(server_file(process.state_dir, settings.name, ".rollout"), process.succession),
+            self.name, EvidenceFile(server_file(state_dir, self.name, ".rollout"), process.succession)
         )
         self.latest_states = LatestStates()
         self.waiting_calls = telemetry.waiting_calls[settings.name]

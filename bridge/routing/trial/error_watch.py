@@ -118,5 +118,7 @@ def _excess(window: _Window) -> float:
 
 def _failures(what: str, window: _Window) -> str:
     (calls, errors), current = window.next, window.current
-    against = f"against {current.errors:,} of {current.calls:,} on current"
-    return f"{errors} of {calls} {what} failed on next, {against if current.calls else 'while current had no calls'}"
+    figures = f"{errors} of {calls} {what} failed on next"
+    if not current.calls:
+        return f"{figures}, while current had no calls"
+    return f"{figures}, against {current.errors:,} of {current.calls:,} on current"
