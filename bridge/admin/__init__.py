@@ -1,7 +1,7 @@
 """What the admin listener serves: the *status* of each server now, and the *report* of how it has been used.
 
 app.py       the routes
-page.html    the page at `/`
+page/        the page at `/`
 chart.py     the page's chart of traffic
 status.py    `/status`
 report.py    `/report`, with its verdict on whether each server still needs the bridge

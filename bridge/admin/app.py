@@ -2,30 +2,24 @@
 
 import os
 import time
-from pathlib import Path
 from typing import Protocol
 
 import msgspec
-from jinja2 import DictLoader
 from prometheus_client.exposition import choose_encoder
-from quart import Response, render_template, request
+from quart import Response, request
 from quart_trio import QuartTrio
 
 from bridge import __version__
-from bridge.admin import humanize
-from bridge.admin.chart import chart_of
+from bridge.admin.page.addresses import addresses_of
+from bridge.admin.page.render import CONTENT_POLICY, render_page
 from bridge.admin.report import Report, combined, report_of
 from bridge.admin.status import PredecessorStatus, ServerStatus, Status, including, status_of
 from bridge.core.settings import Settings
 from bridge.routing.registry import Registry
 from bridge.telemetry.metrics import Metrics
-from bridge.telemetry.usage import merged
 
-# Read on import, since an upgrade replaces the file while this version still runs.
-_PAGE = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 _HEADERS = {
-    "content-security-policy": _POLICY,
+    "content-security-policy": CONTENT_POLICY,
     "x-content-type-options": "nosniff",
     "cache-control": "no-store",
 }
@@ -41,6 +35,13 @@ class ObservedPredecessors(Protocol):
     def statuses_of(self, server: str) -> list[ServerStatus]: ...
 
 
+class ObservedPolicy(Protocol):
+    """What the admin routes read of the daemon's policy for requests."""
+
+    @property
+    def callers_url(self) -> str: ...
+
+
 class Observed(Protocol):
     """What the admin routes read of the running daemon."""
 
@@ -54,12 +55,14 @@ class Observed(Protocol):
     def settings(self) -> Settings: ...
 
     @property
+    def policy(self) -> ObservedPolicy: ...
+
+    @property
     def predecessors(self) -> ObservedPredecessors: ...
 
 
 def app_for(daemon: Observed) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None, template_folder=None)
-    app.jinja_loader = DictLoader({"page.html": _PAGE})
     servers = daemon.servers.named
 
     def status() -> Status:
@@ -77,9 +80,9 @@ def app_for(daemon: Observed) -> QuartTrio:
             daemon.refused_reload_at,
         )
 
-    def report() -> Report:
+    def own_report() -> Report:
         own = [report_of(server, daemon.settings) for server in servers.values()]
-        return combined([Report([daemon.servers.node.run.hex()], time.time(), own)])
+        return Report([daemon.servers.node.run.hex()], time.time(), own)
 
     @app.before_request
     async def hear_from_predecessors() -> None:
@@ -87,20 +90,8 @@ def app_for(daemon: Observed) -> QuartTrio:
 
     @app.get("/")
     async def page() -> str:
-        now, used = status(), report()
-        since = min((each.usage.since for each in used.servers), default=used.now)
-        return await render_template(
-            "page.html",
-            status=now,
-            servers=[
-                (each, past, chart_of(past.usage, since, used.now))
-                for each, past in zip(now.servers, used.servers, strict=True)
-            ],
-            chart=chart_of(merged(each.usage for each in used.servers), since, used.now),
-            now=used.now,
-            clock=time.strftime("%H:%M:%S %Z"),
-            humanize=humanize,
-        )
+        addresses = addresses_of(daemon.servers, daemon.policy.callers_url)
+        return await render_page(status(), own_report(), addresses)
 
     @app.get("/status")
     async def status_as_json() -> Response:
@@ -108,7 +99,7 @@ def app_for(daemon: Observed) -> QuartTrio:
 
     @app.get("/report")
     async def report_as_json() -> Response:
-        return Response(msgspec.json.encode(report()), content_type="application/json")
+        return Response(msgspec.json.encode(combined([own_report()])), content_type="application/json")
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -7,9 +7,9 @@ _UNITS = ((86400, "day"), (3600, "hour"), (60, "minute"))
 
 def plain(text: object) -> str:
     """Escape whatever is not printable, so that the text cannot drive a terminal or reorder a page."""
-    return "".join(
-        each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text)
-    )
+    if (whole := str(text)).isprintable():
+        return whole
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in whole)
 
 
 def plural(count: int, noun: str) -> str:
@@ -23,6 +23,12 @@ def duration(seconds: float) -> str:
 
 def day(moment: float) -> str:
     return time.strftime("%Y-%m-%d", time.localtime(moment))
+
+
+def clock(moment: float, now: float) -> str:
+    """The time of day with its zone, and the date too unless that is today."""
+    date = "" if day(moment) == day(now) else f"{day(moment)} "
+    return date + time.strftime("%H:%M:%S %Z", time.localtime(moment))
 
 
 def ago(moment: float, now: float) -> str:

@@ -1,0 +1,101 @@
+// Fetches the page again and again, and says so when its figures are old.
+//
+// Timers stop while a laptop sleeps, and slow down in a hidden tab. So one tick a second decides everything,
+// by the time of day.
+
+// In milliseconds
+const INTERVAL = 5000;
+const RETRY = 2000;  // after a failure
+const STALE = 8000;  // figures that are older get the notice, though no request has failed yet
+const TIMEOUT = 10000;
+
+const notice = document.getElementById("page:stale");
+const figuresOf = (page) => page.getElementById("page:figures");
+const since = (moment) => Math.abs(Date.now() - moment);  // the clock may have been put back
+
+let askedAt = Date.now(), answeredAt = Date.now();
+let request = null;  // the AbortController of the one that is under way
+let failure = "";  // why the latest one failed
+let heldBack = null;  // the latest figures, if the selection has kept some of them off the page
+
+function duration(milliseconds) {
+  const seconds = milliseconds / 1000;
+  const [size, unit] = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([size]) => seconds >= size) ?? [1, "second"];
+  const count = Math.floor(seconds / size);
+  return `${count} ${unit}${count === 1 ? "" : "s"}`;
+}
+
+function showAge() {
+  const isWaiting = request && since(askedAt) > STALE - INTERVAL;
+  const why = failure || (isWaiting ? "The bridge is not answering." : since(answeredAt) > STALE ? "Updating." : "");
+  if (!why && notice.hidden) return;
+  keepingPlace(() => {
+    notice.hidden = !why;
+    setText(notice.firstElementChild, why);
+    setText(notice.lastElementChild, `These figures are ${duration(since(answeredAt))} old. The page keeps trying.`);
+  });
+}
+
+function show(figures) {
+  keepingPlace(() => {
+    heldBack = patch(figuresOf(document), figures) ? figures : null;
+    applyFilter();
+  });
+  document.getElementById("page:held").hidden = !heldBack;
+}
+
+function complaintAbout(response) {
+  if (response.type === "opaqueredirect") return "The request was redirected. Load the page again to sign in.";
+  if ([401, 403].includes(response.status)) return `Access was refused (HTTP ${response.status}). Load the page again to sign in.`;
+  return `The bridge, or a proxy in front of it, answered HTTP ${response.status}.`;
+}
+
+/** Fetch the page and show it. Return why that failed, if it did. */
+async function update(signal) {
+  let response, text;
+  try {
+    // Not `location.href`, which may hold a password. `fetch` refuses such an address.
+    response = await fetch(location.origin + location.pathname + location.search, { signal, redirect: "manual" });
+    text = await response.text();
+  } catch {
+    return signal.aborted ? "The bridge is not answering." : "The bridge cannot be reached.";
+  }
+  if (!response.ok) return complaintAbout(response);
+  const page = new DOMParser().parseFromString(text, "text/html");
+  if (page.title !== document.title) return "Something other than the bridge answered.";
+  if (page.documentElement.dataset.assets !== document.documentElement.dataset.assets) {
+    history.replaceState({ filter: filterText() }, "");
+    location.reload();
+    return "The bridge has a new version of this page.";
+  }
+  show(figuresOf(page));
+  answeredAt = Date.now();
+  return "";
+}
+
+async function refresh() {
+  request = new AbortController();
+  askedAt = Date.now();
+  failure = await update(request.signal).catch((error) => `The page could not be updated: ${error}.`);
+  request = null;
+  showAge();
+}
+
+function tick() {
+  if (document.hidden) return;  // nobody is looking, so the bridge is spared the work
+  if (request) {
+    if (since(askedAt) >= TIMEOUT) request.abort();
+  } else if (since(askedAt) >= (failure ? RETRY : INTERVAL)) {
+    refresh();
+  }
+  showAge();
+}
+
+setInterval(tick, 1000);
+document.addEventListener("visibilitychange", tick);
+document.addEventListener("selectionchange", () => heldBack && getSelection().isCollapsed && show(heldBack));
+
+setText(document.getElementById("page:pace"), ` · refreshes every ${INTERVAL / 1000} s`);
+setFilter(history.state?.filter ?? filterText());
+if (history.state) history.replaceState(null, "");
+reveal(location.hash);
