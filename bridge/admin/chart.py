@@ -47,9 +47,9 @@ class Chart(NamedTuple):
 
 def axis_of(since: float, now: float) -> TimeAxis:
     """The finest scale that shows everything since `since`, up to 30 days."""
-    if now - since < 3600:
+    if now - since < 59 * 60:  # which touches 60 minutes of the clock at most
         return TimeAxis("minute", *_even_steps(since, now, 60, 60, "%H:%M"))
-    if now - since < 47 * 3600:  # which touches 48 hours of the clock at most
+    if now - since < 47 * 3600:
         return TimeAxis("hour", *_even_steps(since, now, 3600, 48, "%a %H:%M"))
     today = date.fromtimestamp(now)
     needed = (today - date.fromtimestamp(max(since, now - 31 * 86400))).days + 1

@@ -82,7 +82,7 @@ async def test_there_is_no_verdict_until_each_side_that_takes_calls_has_been_rea
 
 async def test_the_page_says_why_a_reload_was_refused_until_one_succeeds(site):
     async def page():
-        return (await fetch(site.admin)).text
+        return (await fetch(site.admin)).text.partition("<script")[0]
 
     site.add("a")
     site.start()

@@ -47,7 +47,8 @@ def triage(server: ServerStatus, report: ServerReport, now: float) -> Triage:
         is_own = server.health in ("down", "failing")
         health = server.health if is_own else server.next_health
         severity = Severity.DOWN if health == "down" else Severity.FAILING
-        return Triage(severity, server.health if is_own else f"next {health}", troubles)
+        label = server.health if is_own else f"next {health}"
+        return Triage(severity, label, troubles.removeprefix(f"{label} "))
     if count := report.usage.errors_in_last_hour(now):
         text = f"{plural(count, 'error')} in the last hour"
         recent = {tool: each for tool, each in report.usage.errors.items() if each.last > now - 3600}
@@ -59,5 +60,6 @@ def triage(server: ServerStatus, report: ServerReport, now: float) -> Triage:
             text += f", the latest {ago(max(each.last for each in recent.values()), now)}"
         return Triage(Severity.ERRORS, "errors", text)
     if troubles:  # of a next that takes no calls
-        return Triage(Severity.NOTICE, f"next {server.next_health}", troubles)
+        label = f"next {server.next_health}"
+        return Triage(Severity.NOTICE, label, troubles.removeprefix(f"{label} "))
     return Triage(Severity.FINE, server.health)

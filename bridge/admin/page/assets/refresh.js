@@ -6,9 +6,10 @@
 // In milliseconds
 const INTERVAL = 5000;
 const RETRY = 2000;  // after a failure
-const STALE = 8000;  // figures that are older get the notice, though no request has failed yet
+const PATIENCE = 3000;  // a request that takes longer gets the notice, and goes on
 const TIMEOUT = 10000;
 
+const NO_ANSWER = "The bridge is not answering.";
 const notice = document.getElementById("page:stale");
 const figuresOf = (page) => page.getElementById("page:figures");
 const since = (moment) => Math.abs(Date.now() - moment);  // the clock may have been put back
@@ -26,13 +27,15 @@ function duration(milliseconds) {
 }
 
 function showAge() {
-  const isWaiting = request && since(askedAt) > STALE - INTERVAL;
-  const why = failure || (isWaiting ? "The bridge is not answering." : since(answeredAt) > STALE ? "Updating." : "");
-  if (!why && notice.hidden) return;
+  const trouble = failure || (request && since(askedAt) >= PATIENCE ? NO_ANSWER : "");
+  const isOld = Boolean(trouble) || since(answeredAt) > 2 * INTERVAL;  // as after a sleep
+  if (!isOld && notice.hidden) return;
   keepingPlace(() => {
-    notice.hidden = !why;
-    setText(notice.firstElementChild, why);
-    setText(notice.lastElementChild, `These figures are ${duration(since(answeredAt))} old. The page keeps trying.`);
+    notice.hidden = !isOld;
+    notice.classList.toggle("is-bad", Boolean(trouble));
+    setText(notice.firstElementChild, trouble);
+    const next = trouble ? "The page keeps trying." : "Updating…";
+    setText(notice.lastElementChild, `These figures are ${duration(since(answeredAt))} old. ${next}`);
   });
 }
 
@@ -58,17 +61,16 @@ async function update(signal) {
     response = await fetch(location.origin + location.pathname + location.search, { signal, redirect: "manual" });
     text = await response.text();
   } catch {
-    return signal.aborted ? "The bridge is not answering." : "The bridge cannot be reached.";
+    return signal.aborted ? NO_ANSWER : "The bridge cannot be reached.";
   }
   if (!response.ok) return complaintAbout(response);
-  const page = new DOMParser().parseFromString(text, "text/html");
-  if (page.title !== document.title) return "Something other than the bridge answered.";
-  if (page.documentElement.dataset.assets !== document.documentElement.dataset.assets) {
+  if (!text.includes("<title>mcp-bridge</title>")) return "Something other than the bridge answered.";
+  if (!text.includes(`data-assets="${document.documentElement.dataset.assets}"`)) {
     history.replaceState({ filter: filterText() }, "");
     location.reload();
     return "The bridge has a new version of this page.";
   }
-  show(figuresOf(page));
+  show(figuresOf(new DOMParser().parseFromString(text, "text/html")));
   answeredAt = Date.now();
   return "";
 }
@@ -95,7 +97,7 @@ setInterval(tick, 1000);
 document.addEventListener("visibilitychange", tick);
 document.addEventListener("selectionchange", () => heldBack && getSelection().isCollapsed && show(heldBack));
 
-setText(document.getElementById("page:pace"), ` · refreshes every ${INTERVAL / 1000} s`);
+setText(document.getElementById("page:pace"), ` · refreshes\u00a0every\u00a0${INTERVAL / 1000}\u00a0s`);
 setFilter(history.state?.filter ?? filterText());
 if (history.state) history.replaceState(null, "");
 reveal(location.hash);
