@@ -30,6 +30,7 @@ def test_the_page_fits_a_phone_loads_nothing_else_and_keeps_clients_text_as_text
     page.on("request", lambda request: requested.add(request.url))
     legacy = wait(site.legacy_client("files", name=ESCAPES + "x" * 300))
     wait(site.client("files", name=SCRIPT).call(elicit("a private question"), name="<b>ask</b>"))
+    wait(site.client("files", name=SCRIPT).send("tools/list"))
     for _ in range(3):
         wait(legacy.call(TOOL_ERROR, name="<i>" + ESCAPES[:5]))
 
