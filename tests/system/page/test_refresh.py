@@ -1,5 +1,6 @@
 """How an open page stays up to date, and what it does when it cannot."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -99,6 +100,17 @@ def test_behind_a_proxy_with_a_password_errors_get_the_notice(site, operator, pr
     page.clock.run_for(2000)
     expect(page.locator("#b")).to_be_visible()
     expect(notice).to_be_hidden()
+
+
+def test_a_request_that_waits_for_a_password_is_not_blamed_on_the_bridge(site, visit, wait):
+    site.add("a")
+    page = visit(site.start().admin)
+    site.config |= {"admin_allow": ["ada"], "auth": {"tokens": {"ada": "a"}}}
+    wait(site.reload())
+    page.clock.run_for(8000)
+    # Some builds of the browser show no dialog when they have no window, and hand over the 401.
+    expect(page.locator(".stale")).to_contain_text(re.compile("asking for a password|HTTP 401"))
+    expect(page.locator("#a")).to_be_visible()
 
 
 def test_a_gateways_own_answers_do_not_replace_the_figures(site, visit, refresh):

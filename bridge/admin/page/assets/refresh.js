@@ -8,15 +8,20 @@ const INTERVAL = 5000;
 const RETRY = 2000;  // after a failure
 const PATIENCE = 3000;  // a request that takes longer gets the notice, and goes on
 const TIMEOUT = 10000;
+const PASSWORD_TIMEOUT = 60000;  // giving up a request would close the dialog that asks for a password
 
 const NO_ANSWER = "The bridge is not answering.";
+const NO_PASSWORD = "There is no answer yet. The browser may be asking for a password.";
+// Not `location.href`, which may hold a password. `fetch` refuses such an address.
+const ADDRESS = location.origin + location.pathname + location.search;
 const notice = document.getElementById("page:stale");
 const figuresOf = (page) => page.getElementById("page:figures");
 const since = (moment) => Math.abs(Date.now() - moment);  // the clock may have been put back
 
 let askedAt = Date.now(), answeredAt = Date.now();
 let request = null;  // the AbortController of the one that is under way
-let failure = "";  // why the latest one failed
+let failure = "";  // why the latest one failed, or is slow
+let isExplained = false;  // `explainWait` has begun for it
 let heldBack = null;  // the latest figures, if the selection has kept some of them off the page
 
 function duration(milliseconds) {
@@ -27,14 +32,13 @@ function duration(milliseconds) {
 }
 
 function showAge() {
-  const trouble = failure || (request && since(askedAt) >= PATIENCE ? NO_ANSWER : "");
-  const isOld = Boolean(trouble) || since(answeredAt) > 2 * INTERVAL;  // as after a sleep
+  const isOld = Boolean(failure) || since(answeredAt) > 2 * INTERVAL;  // as after a sleep
   if (!isOld && notice.hidden) return;
   keepingPlace(() => {
     notice.hidden = !isOld;
-    notice.classList.toggle("is-bad", Boolean(trouble));
-    setText(notice.firstElementChild, trouble);
-    const next = trouble ? "The page keeps trying." : "Updating…";
+    notice.classList.toggle("is-bad", Boolean(failure));
+    setText(notice.firstElementChild, failure);
+    const next = failure ? "Trying again…" : "Updating…";
     setText(notice.lastElementChild, `These figures are ${duration(since(answeredAt))} old. ${next}`);
   });
 }
@@ -57,8 +61,7 @@ function complaintAbout(response) {
 async function update(signal) {
   let response, text;
   try {
-    // Not `location.href`, which may hold a password. `fetch` refuses such an address.
-    response = await fetch(location.origin + location.pathname + location.search, { signal, redirect: "manual" });
+    response = await fetch(ADDRESS, { signal, redirect: "manual" });
     text = await response.text();
   } catch {
     return signal.aborted ? NO_ANSWER : "The bridge cannot be reached.";
@@ -75,8 +78,20 @@ async function update(signal) {
   return "";
 }
 
+/** A browser holds back a 401 while it asks for a password, unless the request was made without credentials. */
+async function explainWait() {
+  const slow = request;
+  isExplained = true;
+  failure = NO_ANSWER;
+  const options = { method: "HEAD", signal: slow.signal, credentials: "omit", cache: "no-store", redirect: "manual" };
+  const response = await fetch(ADDRESS, options).catch(() => null);
+  if (request === slow && response?.status === 401) failure = NO_PASSWORD;
+  showAge();
+}
+
 async function refresh() {
   request = new AbortController();
+  isExplained = false;
   askedAt = Date.now();
   failure = await update(request.signal).catch((error) => `The page could not be updated: ${error}.`);
   request = null;
@@ -86,7 +101,8 @@ async function refresh() {
 function tick() {
   if (document.hidden) return;  // nobody is looking, so the bridge is spared the work
   if (request) {
-    if (since(askedAt) >= TIMEOUT) request.abort();
+    if (since(askedAt) >= (failure === NO_PASSWORD ? PASSWORD_TIMEOUT : TIMEOUT)) request.abort();
+    else if (since(askedAt) >= PATIENCE && !isExplained) explainWait();
   } else if (since(askedAt) >= (failure ? RETRY : INTERVAL)) {
     refresh();
   }
