@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from bridge.admin.humanize import listed
 from bridge.telemetry.usage import Usage, modern_since
 
 _NAMED_CLIENTS, _NAMED_CALLERS = 5, 3
@@ -44,10 +45,6 @@ class LegacyClients:
             each.sort(key=lambda use: -use.last)
         # When a call was last translated for anybody but a client that fell back
         self.last_translated = max(others) if max(excused) >= usage.translated.last else usage.translated.last
-
-
-def listed(names: list[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def named(uses: list[LegacyUse]) -> str:

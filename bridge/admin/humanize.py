@@ -16,6 +16,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def duration(seconds: float) -> str:
     size, unit = next((each for each in _UNITS if seconds >= each[0]), (1, "second"))
     return plural(max(0, int(seconds / size + 1e-9)), unit)

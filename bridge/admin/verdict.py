@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from bridge.admin.holdouts import LegacyClients, LegacyUse, listed, named
-from bridge.admin.humanize import ago, day, duration, plural
+from bridge.admin.holdouts import LegacyClients, LegacyUse, named
+from bridge.admin.humanize import ago, day, duration, listed, plural
 from bridge.admin.sides import Side
 from bridge.telemetry.evidence import Evidence
 from bridge.telemetry.usage import OTHERS, Usage

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from bridge.admin import humanize
-from bridge.admin.holdouts import listed
 from bridge.admin.report import QUIET_DAYS, Report, ServerReport, combined
 from bridge.cli import admin_client, terminal
 from bridge.core.errors import ConfigError
@@ -92,7 +91,7 @@ def _sides(server: ServerReport) -> Iterator[list[object]]:
         use, share = server.use_of(side), " + ".join([f"{side.percent:g}%", *side.callers])
         latencies = map(humanize.latency, [use.mean, use.percentile(0.95)])
         real = None if side.real_percent is None else f"{side.real_percent:g}%"
-        callers = listed(side.seen_callers, _NAMED_CALLERS) or None
+        callers = humanize.listed(side.seen_callers, _NAMED_CALLERS) or None
         era = "both" if side.both else side.era
         yield [side.side, era, share, use.count, use.errors, *latencies, real, callers]
 
@@ -107,7 +106,7 @@ def _tools(server: ServerReport) -> Iterator[list[object]]:
 
 def _mirror(server: ServerReport, now: float) -> Iterator[list[object]]:
     for tool, copies in server.mirror.items():
-        where = [*copies.paths, *([f"({copies.failure})"] if copies.failure else [])]
+        where = ", ".join(copies.faults) or None
         last = copies.last_wrong and humanize.ago(copies.last_wrong, now)
         yield [
             tool,
@@ -116,5 +115,5 @@ def _mirror(server: ServerReport, now: float) -> Iterator[list[object]]:
             copies.failed,
             copies.dropped,
             last,
-            ", ".join(where) or None,
+            where,
         ]

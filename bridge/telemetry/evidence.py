@@ -52,6 +52,10 @@ class Mirrored(Struct):
     failure: str | None = None  # how the latest failed copy ended
     last_wrong: float | None = None  # when a copy last differed or failed
 
+    @property
+    def faults(self) -> list[str]:
+        return [*self.paths, *([f"({self.failure})"] if self.failure else [])]
+
     def include(self, other: "Mirrored") -> None:
         self.same += other.same
         self.different += other.different

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from bridge.admin.humanize import ago, plural
+from bridge.admin.humanize import ago, listed, plural
 from bridge.admin.report import ServerReport
 from bridge.admin.status import ServerStatus
 
@@ -15,10 +15,11 @@ class Severity(IntEnum):
 
     DOWN = 0
     FAILING = 1
-    BROKEN_TOOL = 2
-    ERRORS = 3
-    NOTICE = 4  # no call has failed for it
-    FINE = 5
+    ROLLED_BACK = 2
+    BROKEN_TOOL = 3
+    ERRORS = 4
+    NOTICE = 5  # no call has failed for it
+    FINE = 6
 
 
 class Triage(NamedTuple):
@@ -49,6 +50,10 @@ def triage(server: ServerStatus, report: ServerReport, now: float) -> Triage:
         severity = Severity.DOWN if health == "down" else Severity.FAILING
         label = server.health if is_own else f"next {health}"
         return Triage(severity, label, troubles.removeprefix(f"{label} "))
+    if rollback := report.rollback:
+        return Triage(
+            Severity.ROLLED_BACK, "rolled back", f"{ago(rollback.at, now)}, for errors of {rollback.tool}"
+        )
     if count := report.usage.errors_in_last_hour(now):
         text = f"{plural(count, 'error')} in the last hour"
         recent = {tool: each for tool, each in report.usage.errors.items() if each.last > now - 3600}
@@ -62,4 +67,6 @@ def triage(server: ServerStatus, report: ServerReport, now: float) -> Triage:
     if troubles:  # of a next that takes no calls
         label = f"next {server.next_health}"
         return Triage(Severity.NOTICE, label, troubles.removeprefix(f"{label} "))
+    if wrong := [tool for tool, copies in report.mirror.items() if (copies.last_wrong or 0) > now - 3600]:
+        return Triage(Severity.NOTICE, "next differs", f"in the last hour, for {listed(wrong, 3)}")
     return Triage(Severity.FINE, server.health)
