@@ -32,10 +32,12 @@ def own_authorization() -> dict[str, str]:
     return headers
 
 
-def read_all(arguments: argparse.Namespace, path: str, kind: type[T]) -> tuple[dict[str, T], int]:
+def read_all(
+    arguments: argparse.Namespace, path: str, kind: type[T], if_absent: str = ""
+) -> tuple[dict[str, T], int]:
     """Fetch `path` from each `--admin` address, and return the answers and the number of failures.
 
-    Each failure is also reported on stderr.
+    Each failure is also reported on stderr. `if_absent` is the advice for a bridge that lacks the route.
     """
     # Imported here, so that `serve` starts without httpx2.
     from bridge.core.fetch import FetchError, fetch_json, trusting
@@ -52,7 +54,7 @@ def read_all(arguments: argparse.Namespace, path: str, kind: type[T]) -> tuple[d
                 "GET", url, kind, trusting(arguments.ca_file), socket, _MAX_BYTES, headers=headers
             )
         except FetchError as cause:
-            advice = _advice(str(cause), bool(headers))
+            advice = ("HTTP 404" in str(cause) and if_absent) or _advice(str(cause), bool(headers))
             terminal.progress(terminal.plain(f"mcp-bridge: {address} {cause}. {advice}"))
 
     async def read_each(urls: list[str]) -> None:

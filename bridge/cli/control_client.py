@@ -3,13 +3,14 @@
 import argparse
 import json
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import msgspec
 import trio
 
 from bridge.cli import terminal
-from bridge.core.json_lines import Disconnected
-from bridge.daemon.control import SHIPPED_PATH, Command, CommandVerdict, send_command
+from bridge.core.json_lines import Disconnected, JsonLines
+from bridge.daemon.control import SHIPPED_PATH, Command, CommandVerdict
 from bridge.telemetry import logs
 
 _TIMEOUT = 180  # seconds, which is enough for an upgrade that must wait for another to fail
@@ -21,13 +22,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def run(name: str, arguments: argparse.Namespace, summary: Callable[[CommandVerdict], str]) -> int:
+def run(
+    name: str, arguments: argparse.Namespace, summary: Callable[[CommandVerdict], str], server: str = ""
+) -> int:
     """Give a command, print what became of it, and return the exit status."""
-    verdict = trio.run(ask, arguments.control_socket, Command(name))
+    verdict = trio.run(ask, arguments.control_socket, Command(name, server=server))
     if isinstance(verdict, str):
         printed, complaint = {"ok": False, "why": verdict}, verdict
     else:
-        printed, complaint = msgspec.to_builtins(verdict), f"the {name} was refused: {verdict.why}"
+        outcome = "fell short" if verdict.restarted else "was refused"
+        printed, complaint = msgspec.to_builtins(verdict), f"the {name} {outcome}: {verdict.why}"
     if arguments.json:
         print(json.dumps(printed, indent=2))
     if isinstance(verdict, str) or not verdict.ok:
@@ -45,9 +49,22 @@ def run(name: str, arguments: argparse.Namespace, summary: Callable[[CommandVerd
 
 async def ask(path: str, command: Command) -> CommandVerdict | str:
     """The bridge's verdict, or else why there is none."""
+    if isinstance(answer := await begin(path, command, _TIMEOUT), str):
+        return answer
+    verdict, lines = answer
+    with lines:
+        return verdict
+
+
+async def begin(path: str, command: Command, seconds: float) -> tuple[CommandVerdict, JsonLines] | str:
+    """Like `ask`, but also return the connection, for what follows the verdict. The caller closes it."""
     try:
-        with trio.fail_after(_TIMEOUT):
-            return await send_command(command, await trio.open_unix_socket(path))
+        with trio.fail_after(seconds), ExitStack() as on_failure:
+            lines = on_failure.enter_context(JsonLines(await trio.open_unix_socket(path)))
+            await lines.send(command)
+            verdict = await lines.receive(CommandVerdict)
+            on_failure.pop_all()
+            return verdict, lines
     except PermissionError:
         return f"{path} is open only to the bridge's own user, and to root."
     except OSError as cause:
@@ -56,4 +73,4 @@ async def ask(path: str, command: Command) -> CommandVerdict | str:
     except Disconnected:
         return f"{path} closed without a verdict. See the bridge's log."
     except trio.TooSlowError:
-        return f"{path} gave no verdict within {_TIMEOUT} s. See the bridge's log."
+        return f"{path} gave no verdict within {seconds:g} s. See the bridge's log."

@@ -9,7 +9,8 @@ import sys
 from typing import TextIO
 
 from bridge import __version__
-from bridge.cli import check, demo, diff, import_, reload, report, serve, status, stdio, terminal, upgrade
+from bridge.cli import check, demo, diff, import_, report, serve, status, stdio, terminal
+from bridge.cli.control import reload, restart, tap, upgrade
 from bridge.cli.sign_in import login, logout
 from bridge.config.decode import keys_of
 from bridge.core.errors import ConfigError
@@ -28,6 +29,8 @@ _COMMANDS = {
     "report": report,
     "reload": reload,
     "upgrade": upgrade,
+    "restart": restart,
+    "tap": tap,
     "demo": demo,
 }
 # What a shell reports for a command that SIGPIPE ended. The signal itself stays ignored, since it would also

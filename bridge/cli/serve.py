@@ -54,7 +54,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add(
         "--control-socket",
         metavar="PATH",
-        help="where to take reload and upgrade (in $RUNTIME_DIRECTORY or --state-dir)",
+        help="where to take reload, upgrade, restart and tap (in $RUNTIME_DIRECTORY or --state-dir)",
     )
     options.add_server_options(parser)
     options.add_process_options(parser)

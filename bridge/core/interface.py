@@ -14,7 +14,7 @@ from bridge.protocol.headers import Headers
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.notifications import Filter
 from bridge.protocol.questions import Question, unanswered
-from bridge.protocol.raw_json import Fields
+from bridge.protocol.raw_json import Fields, as_object, read
 from bridge.protocol.revisions import Era, Revision
 from bridge.protocol.tasks import TaskState
 
@@ -23,7 +23,17 @@ Sink = Callable[[Notification], None]
 Feature = Literal["sampling", "roots", "logging", "experimental tasks", "HTTP+SSE"]
 # Why an upstream session ended while it held state that its client had not given up.
 Loss = Literal[
-    "reclaimed", "idle", "crash", "hung", "forgotten", "reload", "cancel", "retired", "stopped", "upgrade"
+    "reclaimed",
+    "idle",
+    "crash",
+    "hung",
+    "forgotten",
+    "reload",
+    "cancel",
+    "retired",
+    "stopped",
+    "upgrade",
+    "restarted",
 ]
 STATE_LOST = (
     "The session with the server has ended, and what earlier calls left in it is gone. This call was not run."
@@ -136,6 +146,11 @@ class Client(Struct, frozen=True):
     @property
     def era(self) -> Era:
         return self.revision.era
+
+
+def client_name(info: Raw | bytes | None) -> str | None:
+    """The name in a `clientInfo`, for an operator to read."""
+    return (read(as_object(info) or {}, "name", str) or "")[:128] or None
 
 
 class Origin(Struct, array_like=True, frozen=True):

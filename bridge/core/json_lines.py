@@ -20,9 +20,9 @@ class JsonLines:
         self._max_bytes = max_bytes
         self._buffer = bytearray()
 
-    async def send(self, message: object) -> None:
+    async def send(self, *messages: object) -> None:
         try:
-            await self._stream.send_all(msgspec.json.encode(message) + b"\n")
+            await self._stream.send_all(b"".join(msgspec.json.encode(each) + b"\n" for each in messages))
         except trio.BrokenResourceError:
             raise Disconnected from None
 
@@ -34,7 +34,8 @@ class JsonLines:
                 if searched > self._max_bytes or not (data := await self._stream.receive_some()):
                     raise Disconnected
                 self._buffer += data
-            line, self._buffer = bytes(self._buffer[:end]), self._buffer[end + 1 :]
+            line = bytes(self._buffer[:end])
+            del self._buffer[: end + 1]
             return msgspec.json.decode(line, type=kind)
         except (trio.BrokenResourceError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise Disconnected from None

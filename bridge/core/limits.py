@@ -23,6 +23,15 @@ IDLE_REPLICA_CONNECTIONS = 64
 PREDECESSORS = 16
 ANCESTORS = 1024  # earlier processes whose client sessions are still honoured
 FETCHED_DOCUMENT_BYTES = 1 * MIB
+TAPS = 8
+MASKED_TOKENS = 1024  # the latest that were sent to servers at URLs
+MASKED_TOKEN_LENGTH = 4 * KIB  # of a longer one, only this much is kept
+MASKED_SECRETS = 16_384
+
+# For a tap
+TAPPED_MESSAGE_BYTES = 16 * KIB  # the rest of a message is not shown
+TAP_QUEUE = 4096  # messages that wait for its reader
+TAP_QUEUE_BYTES = 4 * MIB
 
 # For a server
 LIVE_CLIENT_SESSIONS = 16_384
@@ -39,6 +48,8 @@ RUNNING_COPIES = 4
 COPY_BYTES = 1 * MIB  # of a mirrored call and its result
 WAITING_COPY_BYTES = 8 * MIB
 LISTED_PARKED_CALLS = 50  # that its status shows
+LISTED_SESSIONS = 200
+LISTED_SESSION_CALLS = 5  # of each of those
 
 # For a group
 MERGING_LISTS = 64  # that are being put together for one caller at once; more wait their turn

@@ -7,6 +7,8 @@ restart.py    how a lone bridge drains without refusing a call
 upgrader.py   joins an upgrade to the listeners and routes
 service.py    what each signal and command does
 control.py    the control socket, by which commands come
+tapping.py    serves `tap`
+server_restart.py  serves `restart`, which replaces one server's upstream sessions
 systemd.py    inherited sockets, notifications and the watchdog
 app.py        the ASGI applications, which admit each request and hand it on
 member_requests.py  takes a group's request to the process that holds a member's state

@@ -59,7 +59,7 @@ class Application:
         header = exchange.headers.get(forwarded_header.HEADER)
         if header is not None:  # the forwarder looks for this, to know that it has reached a bridge
             exchange.extra_headers.append((forwarded_header.HEADER, b"1"))
-        admission = None
+        admission = server = None
         try:
             # Health checks come with any Host. Neither they nor the metadata reveal anything worth guarding.
             if path.endswith(("/healthz", "/readyz")) or path.startswith(WELL_KNOWN):
@@ -71,16 +71,16 @@ class Application:
                 admission = await admit(exchange, server)
                 await self._serve(exchange, server, admission, send)
             elif header is None and isinstance(
-                server := self._daemon.server_at(path, (steps.ROUTE,)), Server
+                signed_in_to := self._daemon.server_at(path, (steps.ROUTE,)), Server
             ):
-                await self._serve_sign_in(exchange, server)
+                await self._serve_sign_in(exchange, signed_in_to)
             else:
                 raise self._not_found()
         except HttpError as error:
             if self._upgrades.retirement and not admission:  # the main process's configuration may let it in
                 await redirect_to_main(exchange)
             else:
-                await self._refuse(exchange, error)
+                await self._refuse(exchange, error, server)
 
     async def linked(self, from_successor: bool, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve a request that another process of this bridge has forwarded.
@@ -94,8 +94,9 @@ class Application:
             return await exchange.finish(204)
         exchange.peer, exchange.forwarded, exchange.public_path = hop.peer, hop.forwarded, hop.public_path
         exchange.from_successor, exchange.from_group = from_successor, hop.from_group
+        server = self._daemon.servers.mounts.get(hop.server)
         try:
-            if (server := self._daemon.servers.mounts.get(hop.server)) is None:
+            if server is None:
                 text = "This process does not have that server."
                 raise HttpError(503, BridgeError(hop.server, "draining", text, may_have_run=False))
             if from_successor:
@@ -110,7 +111,7 @@ class Application:
                 admission = await self._admit(exchange, server)
             await self._serve(exchange, server, admission, send)
         except HttpError as error:
-            await self._refuse(exchange, error)
+            await self._refuse(exchange, error, server)
 
     async def _serve_sign_in(self, exchange: Exchange, server: Server) -> None:
         if self._upgrades.retirement:
@@ -120,7 +121,9 @@ class Application:
         with self.requests:
             await sign_in.serve_caller(exchange, server, (await self._admit(exchange, server)).caller)
 
-    async def _refuse(self, exchange: Exchange, error: HttpError) -> None:
+    async def _refuse(self, exchange: Exchange, error: HttpError, server: Mount | None) -> None:
+        if server:
+            server.endpoint.tap.watch(exchange)
         self._daemon.metrics.refusals.labels(error.status).inc()
         await exchange.refuse(error)
 

@@ -1,6 +1,7 @@
-"""The control socket, through which an operator changes the running daemon.
+"""The control socket, through which an operator changes or taps the running daemon.
 
-A connection carries one `Command` and its `CommandVerdict`, each as a line of JSON.
+A connection carries one `Command` and its `CommandVerdict`, each as a line of JSON. After the verdict on
+a tap come that tap's events.
 """
 
 import errno
@@ -16,6 +17,7 @@ import structlog
 import trio
 from msgspec import UNSET, Struct, UnsetType
 
+from bridge import __version__
 from bridge.core.concurrency import log_exceptions
 from bridge.core.errors import ConfigError
 from bridge.core.json_lines import Disconnected, JsonLines
@@ -35,9 +37,15 @@ class Command(Struct):
 
     command: str
     version: int = VERSION
-    # For "sign-in"
-    server: str = ""
+    server: str = ""  # for "sign-in", "restart" and "tap"
     sign_in: SignInStep | None = None
+
+
+class Restarted(Struct):
+    """What the restart of a server has ended."""
+
+    sessions: int = 0
+    interrupted: int = 0  # calls
 
 
 class CommandVerdict(Struct):
@@ -53,9 +61,18 @@ class CommandVerdict(Struct):
     removed: list[str] = []
     need_restart: list[str] = []  # the keys whose new values have not taken effect
     sign_in: StepResult | UnsetType = UNSET
+    restarted: Restarted | UnsetType = UNSET
 
 
-Execute = Callable[[Command], Awaitable[CommandVerdict]]
+Answer = Callable[[Command, JsonLines], Awaitable[None]]  # carries a command out, and sends the verdict
+
+
+def acceptance() -> CommandVerdict:
+    return CommandVerdict(True, os.getpid(), __version__)
+
+
+def refusal(why: str) -> CommandVerdict:
+    return CommandVerdict(False, os.getpid(), __version__, why)
 
 
 def default_path(state_dir: str | None) -> str | None:
@@ -82,7 +99,7 @@ def bind_control_socket(settings: Settings) -> Listener | None:
         )
         if settings.control_socket:
             raise ConfigError(f"cannot listen on {path}: {why}.", key="control_socket") from None
-        advice = "set control_socket to use the reload and upgrade commands"
+        advice = "set control_socket to use reload, upgrade, restart and tap"
         structlog.get_logger().warning("there is no control socket", path=path, why=str(why), advice=advice)
         return None
     return Listener(sock, inherited=False)
@@ -101,26 +118,24 @@ def _is_operator(stream: trio.SocketStream) -> bool:
     return bool(user == 0)
 
 
-async def serve_commands(
-    listener: Listener, execute: Execute, refuse: Callable[[str], CommandVerdict], nursery: trio.Nursery
-) -> None:
+async def serve_commands(listener: Listener, answer: Answer, nursery: trio.Nursery) -> None:
     """Accept connections until cancelled. Each is served in `nursery`, and so gets its verdict."""
 
-    async def forbid(_: Command) -> CommandVerdict:
-        return refuse("Only root may use this control socket.")
+    async def forbid(_: Command, lines: JsonLines) -> None:
+        await lines.send(refusal("Only root may use this control socket."))
 
     async def handle(stream: trio.SocketStream) -> None:
         with log_exceptions("a command"):
-            await answer_command(execute if _is_operator(stream) else forbid, stream)
+            await answer_command(answer if _is_operator(stream) else forbid, stream)
 
     await trio.serve_listeners(handle, [listener.borrow()], handler_nursery=nursery)
 
 
-async def answer_command(execute: Execute, stream: trio.SocketStream) -> None:
+async def answer_command(answer: Answer, stream: trio.SocketStream) -> None:
     with JsonLines(stream, _COMMAND_BYTES) as lines, suppress(Disconnected, trio.TooSlowError):
         with trio.fail_after(_COMMAND_TIMEOUT):
             command = await lines.receive(Command)
-        await lines.send(await execute(command))
+        await answer(command, lines)
 
 
 async def send_command(command: Command, stream: trio.SocketStream) -> CommandVerdict:

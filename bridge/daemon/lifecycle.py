@@ -18,11 +18,13 @@ from bridge.core.memory import Memory
 from bridge.core.settings import Fleet, ServerSettings, Settings
 from bridge.core.state_dir import load_secrets, lock_usage
 from bridge.core.succession import Succession
+from bridge.core.taps import Taps
 from bridge.core.tokens import Node, Sealer
 from bridge.daemon import restart, sign_in
 from bridge.daemon.context import DaemonContext
 from bridge.daemon.control import remove_control_socket
 from bridge.daemon.policy import Policy
+from bridge.daemon.tapping import TapService
 from bridge.daemon.upgrader import Upgrader
 from bridge.fleet import locks
 from bridge.fleet.forwarder import Forwarder, ReplicaConnection
@@ -41,7 +43,6 @@ from bridge.upgrade.formats import HandoverOffer
 from bridge.upgrade.link import Handler
 from bridge.upgrade.successor import Successor
 from bridge.upgrade.takeover import Takeover
-from bridge.upstream.connection import Tap
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.transports import TRANSPORTS, TransportRow
 from bridge.upstream.transports.reaper import Reaper
@@ -61,6 +62,7 @@ class Daemon:
     servers: Registry
     context: DaemonContext
     upgrader: Upgrader
+    tapping: TapService
 
     _usage_lock: BinaryIO | None
 
@@ -68,7 +70,6 @@ class Daemon:
         self,
         settings: Settings,
         listeners: Listeners,
-        tap: Tap | None = None,
         transports: Sequence[TransportRow] = TRANSPORTS,
         offer: HandoverOffer | None = None,
     ) -> None:
@@ -91,11 +92,12 @@ class Daemon:
             self._usage_lock = None if offer.usage_lock is None else os.fdopen(offer.usage_lock, "wb")
         else:
             self._usage_lock = lock_usage(first.state_dir) if first.state_dir else None
+        self.taps = Taps()
         self._process = ProcessContext(
             first.state_dir,
             sealer,
             Reaper(),
-            tap,
+            self.taps,
             Node(address=settings.fleet.advertise.removesuffix("/") if settings.fleet else ""),
             Memory(settings.max_memory_bytes),
             sign_ins=SignInContext(store_in(first.state_dir), self._advise_sign_in, is_daemon=True),
@@ -161,6 +163,7 @@ class Daemon:
                 self.servers = Registry(self._process, self.telemetry, nursery)
                 self.context = DaemonContext(self.servers, self._first_policy, metrics)
                 self.upgrader = Upgrader(self.context, self._process, self._router, self._acceptor, nursery)
+                self.tapping = TapService(self.context, self._process)
                 if directory:
                     await nursery.start(directory.run)
                 await self._seal_sign_ins(
@@ -201,6 +204,7 @@ class Daemon:
         with trio.move_on_after(LAST_RESPONSES):
             await self._acceptor.close()
             await self.upgrader.link_acceptor.close()
+        await self.tapping.stop()
 
     def _listen(self, nursery: trio.Nursery) -> None:
         application = self.upgrader.application
@@ -226,6 +230,7 @@ class Daemon:
         secrets = load_secrets(settings.secret_file, self._first_settings.state_dir) if stored else None
         policy = Policy(settings, self.listeners, self._process.sealer, self.context.policy)
         await self._seal_sign_ins(settings, secrets or self._process.sealer.keys)
+        self.tapping.learn_secrets()
         changes = await self.servers.apply(settings)
         self.context.policy = policy
         self._process.memory.change_limit(settings.max_memory_bytes)

@@ -14,11 +14,12 @@ from msgspec import structs
 from bridge import __version__
 from bridge.core.concurrency import log_exceptions
 from bridge.core.errors import ConfigError
-from bridge.core.json_lines import Disconnected
+from bridge.core.json_lines import Disconnected, JsonLines
 from bridge.core.settings import Settings
 from bridge.daemon import control, sign_in, systemd
-from bridge.daemon.control import Command, CommandVerdict
+from bridge.daemon.control import Command, CommandVerdict, acceptance, refusal
 from bridge.daemon.lifecycle import Daemon
+from bridge.daemon.server_restart import restart_server
 from bridge.oauth.errors import OAuthError
 from bridge.oauth.steps import SignInStep
 from bridge.upgrade.link import Topic
@@ -31,10 +32,7 @@ COMMAND_SIGNALS = {signal.SIGHUP.value: "reload", signal.SIGUSR2.value: "upgrade
 _STATUS_INTERVAL = 5
 _AFTER_DRAIN = 15  # seconds that systemd is asked to allow for stopping the children
 _STOPPING = "The bridge is stopping."
-
-
-def _refusal(why: str) -> CommandVerdict:
-    return CommandVerdict(False, os.getpid(), __version__, why)
+_UNKNOWN = f"The running bridge, of release {__version__}, does not know this command."
 
 
 class Service:
@@ -61,7 +59,7 @@ class Service:
         """The `COMMAND_SIGNALS` reload and upgrade, and any other stops."""
         daemon, takeover = self._daemon, self._takeover
         async with trio.open_nursery() as self._nursery:
-            async with daemon.serving(takeover, partial(control.answer_command, self._execute)):
+            async with daemon.serving(takeover, self.serve_command):
                 on_ready()
                 self._begin_health_checks()
                 if takeover:
@@ -79,9 +77,7 @@ class Service:
                 if systemd.is_listening():
                     nursery.start_soon(self._report)
                 if listener := self._daemon.listeners.control:
-                    nursery.start_soon(
-                        control.serve_commands, listener, self._execute, _refusal, self._nursery
-                    )
+                    nursery.start_soon(control.serve_commands, listener, self._answer, self._nursery)
 
     @property
     def _retirement(self) -> Retirement | None:
@@ -100,12 +96,35 @@ class Service:
 
     # Commands
 
+    async def serve_command(self, stream: trio.SocketStream) -> None:
+        await control.answer_command(self._answer, stream)
+
+    async def _answer(self, command: Command, lines: JsonLines) -> None:
+        """A tap or a restart waits for no other command, and holds up none."""
+        if command.version != control.VERSION or command.command not in ("tap", "restart"):
+            await lines.send(await self._execute(command))
+        elif self._retirement:  # it came just before the handover
+            await lines.send(refusal("The bridge has just been upgraded. Try again."))
+        else:
+            await self._answer_here(command, lines)
+
+    async def _answer_here(self, command: Command, lines: JsonLines) -> None:
+        """Do this process's part of a command. The main process asks that of each predecessor too."""
+        if command.command == "tap":
+            await self._daemon.tapping.serve(command.server, lines)
+        elif command.command != "restart":
+            await lines.send(refusal(_UNKNOWN))
+        elif self._is_stopping:
+            await lines.send(refusal(_STOPPING))
+        else:
+            await lines.send(await restart_server(self._daemon.context, command.server))
+
     async def _execute(self, command: Command) -> CommandVerdict:
         if command.sign_in and command.version == control.VERSION:  # it need not wait for other commands
             return await self._sign_in(command.server, command.sign_in)
         action = {"reload": self._reload, "upgrade": self._upgrade}.get(command.command)
         if action is None or command.version != control.VERSION:
-            return _refusal(f"The running bridge, of release {__version__}, does not know this command.")
+            return refusal(_UNKNOWN)
         async with self._one_command:
             self._signalled.discard(command.command)
             if self._retirement:  # it has waited for an upgrade, and is now for the successor
@@ -114,15 +133,15 @@ class Service:
                         command, await self._retirement.link.connect(Topic.COMMAND)
                     )
             if self._is_stopping or self._retirement:
-                return _refusal(_STOPPING)
+                return refusal(_STOPPING)
             return await action()
 
     async def _sign_in(self, server: str, step: SignInStep) -> CommandVerdict:
         try:
             result = await sign_in.for_operator(self._daemon.context, server, step)
         except OAuthError as cause:
-            return _refusal(str(cause))
-        return CommandVerdict(True, os.getpid(), __version__, sign_in=result)
+            return refusal(str(cause))
+        return structs.replace(acceptance(), sign_in=result)
 
     def _begin_health_checks(self) -> None:
         for server in self._daemon.servers.named.values():
@@ -131,13 +150,13 @@ class Service:
 
     async def _reload(self) -> CommandVerdict:
         systemd.notify(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
-        verdict = _refusal("See the log.")
+        verdict = refusal("See the log.")
         with log_exceptions("a reload"):
             try:
                 changes = await self._daemon.reload(await trio.to_thread.run_sync(self._load))
                 verdict = structs.replace(verdict, ok=True, why=None, **changes)
             except ConfigError as error:
-                verdict = _refusal(str(error))
+                verdict = refusal(str(error))
                 self._log.error("refused the new configuration", why=verdict.why)
         self._begin_health_checks()
         self._daemon.context.refused_reload = verdict.why
@@ -157,22 +176,23 @@ class Service:
                 return CommandVerdict(
                     True, successor.pid, successor.release, need_restart=successor.need_restart
                 )
-            except UpgradeRefused as refusal:
-                why = str(refusal)
+            except UpgradeRefused as cause:
+                why = str(cause)
         why = _STOPPING if self._upgrading.cancelled_caught else why
         self._log.error("refused the upgrade", why=why)
         self._daemon.telemetry.metrics.upgrades.labels("refused").inc()
-        return _refusal(why)
+        return refusal(why)
 
     def _on_handed_over(self, pid: int) -> None:
         self._successor = pid
         systemd.notify(MAINPID=pid, WATCHDOG=1)
         self._as_main.cancel()
+        self._daemon.tapping.end_all("upgraded")
         self._nursery.start_soon(self._retire)
 
     async def _retire(self) -> None:
         with log_exceptions("retiring"):
-            await self._daemon.upgrader.retire()
+            await self._daemon.upgrader.retire(partial(control.answer_command, self._answer_here))
         async with self._one_command:  # a command that is being passed on gets its verdict first
             self._life.cancel()
 

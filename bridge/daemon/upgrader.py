@@ -215,13 +215,13 @@ class Upgrader:
         self._acceptor.close_listeners()
         self._acceptor.drop_unused(listeners.admin, even_if_recent=True)
 
-    async def retire(self) -> None:
+    async def retire(self, serve_command: Handler) -> None:
         """Return when this process, which has handed over, is to stop."""
         retirement = self.retirement
         assert retirement
         self._nursery.start_soon(self._close_links_if_orphaned, retirement)
-        serve_http = self._serve_http(from_successor=True)
-        await retirement.run(serve_http, self._nursery)
+        handlers = {Topic.HTTP: self._serve_http(from_successor=True), Topic.COMMAND: serve_command}
+        await retirement.run(handlers, self._nursery)
 
     async def _close_links_if_orphaned(self, retirement: Retirement) -> None:
         """An older predecessor learns that the main process has gone only when no process has its link."""

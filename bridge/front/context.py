@@ -11,6 +11,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.interface import Caller, Client, Upstream
 from bridge.core.memory import Account, Memory
 from bridge.core.settings import FrontSettings
+from bridge.core.taps import Taps
 from bridge.core.tokens import Node, Sealer
 from bridge.front.task_store import TaskStore
 
@@ -33,6 +34,7 @@ class FrontContext:
         sealer: Sealer,
         node: Node,
         memory: Memory,
+        taps: Taps,
         nursery: trio.Nursery,
     ) -> None:
         self.settings = settings  # a reload replaces them, so no front keeps a copy
@@ -42,6 +44,7 @@ class FrontContext:
         self.nursery = nursery  # owns the calls, which may outlive their requests
         self.work = TimedWaitGroup()  # counts the running calls, which a drain waits for
         self.memory = memory
+        self.taps = taps
         self.draining: str | None = None  # while the server takes no new call, the reason
         # Tells the usage counts that a legacy client is still connected, though it makes no call.
         self.note_presence: Callable[[Client], None] = lambda _: None

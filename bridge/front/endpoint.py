@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from bridge.core.errors import reason_in
 from bridge.core.interface import Caller
+from bridge.front.client_tap import ClientTap
 from bridge.front.context import Affinity, FrontContext
 from bridge.front.legacy import sse
 from bridge.front.legacy.session_ids import SessionId
@@ -111,6 +112,11 @@ class Endpoint:
         self._legacy = legacy
         self._sse = legacy_sse
         self.in_flight: dict[Exchange, ClassifiedRequest] = {}  # the requests that are being served here
+        self.tap = ClientTap(context, legacy_sse, self._body_and_session)
+
+    def _body_and_session(self, exchange: Exchange) -> tuple[Body | None, SessionId | None]:
+        request = self.in_flight.get(exchange)
+        return (request.body, request.session) if request else (None, None)
 
     async def classify(self, exchange: Exchange, caller: Caller) -> ClassifiedRequest:
         """Read a request. Raises `HttpError` for one that no replica would serve.
@@ -190,6 +196,7 @@ class Endpoint:
         exchange, caller, body, session = request.exchange, request.caller, request.body, request.session
         self.in_flight[exchange] = request
         try:
+            self.tap.watch(exchange)
             match request.kind:
                 case RequestKind.CALL | RequestKind.LISTEN if isinstance(body, Request):
                     if request.is_endless and not exchange.accepts_stream:

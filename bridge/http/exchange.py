@@ -1,5 +1,6 @@
 """One HTTP request and its response, over bare ASGI."""
 
+import itertools
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from bridge.core import limits
 from bridge.core.errors import Reason
 from bridge.core.memory import Account, Reservation
 from bridge.core.settings import FrontSettings
+from bridge.core.taps import Taps
 from bridge.http.request_body import BodyReader, NoRoom
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.jsonrpc import Body, HttpResponse, ProtocolError, Response
@@ -66,6 +68,10 @@ def _accepts(accept: bytes, kind: bytes) -> bool:
 class Exchange:
     """Reads one request's headers and JSON-RPC body, and sends its response whole or as a stream."""
 
+    # An endpoint sets these. While there are taps, `show` is given each message that is sent, and its status.
+    taps = Taps()
+    show: "Callable[[Exchange, bytes, int], None] | None" = None
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
@@ -110,7 +116,8 @@ class Exchange:
                 body = await reader.read(self._receive, limit, settings.queue_timeout, is_modern)
             if body is None:
                 raise HttpError(413, settings.request_too_large())
-            self.body, message = body, jsonrpc.from_client(body)
+            self.body = body
+            message = jsonrpc.from_client(body)
             reader.settle(message, len(body))
         except NoRoom:
             raise HttpError(503, settings.too_many_large_requests(), [RETRY_SOON]) from None
@@ -161,6 +168,8 @@ class Exchange:
         await self.finish(status, body)
 
     async def finish(self, status: int, body: bytes = b"") -> None:
+        if self.taps and self.show and body:
+            self.show(self, body, status)
         length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
         headers = self.extra_headers + length
         if len(body) <= limits.SMALL_MESSAGE_BYTES:
@@ -171,6 +180,10 @@ class Exchange:
 
     async def stream(self, *parts: bytes, more: bool = True) -> None:
         """Send bytes of a `text/event-stream` response, after its headers if these are the first."""
+        if self.taps and self.show:
+            for before, part in itertools.pairwise(parts):
+                if before.endswith(b"data: "):  # as `framing.event_parts` has it
+                    self.show(self, part, 200)
         if not self.streaming:
             self.streaming = True
             headers = _STREAM + self.extra_headers

@@ -83,14 +83,16 @@ class Generation:
         self.comes_after: list[Generation] = []  # generations that must stop before this one gets work
         self.stopped = trio.Event()
         shared = TransportContext(
-            settings, process.reaper, process.memory, process.descriptors, process.sign_ins
+            settings, process.reaper, process.memory, process.descriptors, process.sign_ins, process.taps
         )
         self.accounts = _accounts_in(shared) if settings.sign_in else None
         self.connector = Connector(shared, process.transports)
         self.findings = FindingsFile(
             process.state_dir or process.findings_dir, settings, process.succession.findings
         )
-        self.context = UpstreamContext(settings, self.connector, self.findings, usage_store, process.tap)
+        self.context = UpstreamContext(
+            settings, self.connector, self.findings, usage_store, lambda: self.side
+        )
         if process.may_open:
             self.context.may_open = partial(process.may_open, settings)
         self.upstream = PooledUpstream(self.context)

@@ -115,7 +115,7 @@ class Mount(ABC):
     ) -> None:
         process = self._process
         self.fronts = fronts = FrontContext(
-            settings, upstream, process.sealer, process.node, process.memory, nursery
+            settings, upstream, process.sealer, process.node, process.memory, process.taps, nursery
         )
         fronts.note_presence = self.note_presence
         self.modern = modern_front(fronts)

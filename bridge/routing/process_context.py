@@ -8,9 +8,9 @@ from bridge.core.limits import Descriptors
 from bridge.core.memory import Memory
 from bridge.core.settings import ServerSettings
 from bridge.core.succession import Succession
+from bridge.core.taps import Taps
 from bridge.core.tokens import Node, Sealer
 from bridge.oauth.context import SignInContext
-from bridge.upstream.connection import Tap
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.transports import TRANSPORTS, TransportRow
 from bridge.upstream.transports.reaper import Reaper
@@ -22,7 +22,7 @@ class ProcessContext(Struct, frozen=True):
     state_dir: str | None
     sealer: Sealer
     reaper: Reaper
-    tap: Tap | None = None
+    taps: Taps = field(default_factory=Taps)
     node: Node = field(default_factory=Node)
     memory: Memory = field(default_factory=Memory)
     descriptors: Descriptors = field(default_factory=Descriptors)

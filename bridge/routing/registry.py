@@ -108,6 +108,14 @@ class Registry:
             self.by_prefix = {prefix: each for prefix, each in self.by_prefix.items() if each is not mount}
             await mount.stop(why)
 
+    def why_unknown(self, name: str, or_group: bool = False) -> str:
+        """What to tell an operator who has named a server that is not here."""
+        if group := self.groups.get(name) or self.groups.get(mount_name(name)):
+            members = _listed([each.name for each in group.servers])
+            return f"{name} is a group, and has no sessions of its own. Name one of its servers: {members}."
+        kind, names = ("server or group", self.mounts) if or_group else ("server", self.named)
+        return f"There is no {kind} named {name[:128]!r}. The bridge has: {_listed(list(names))}."
+
     def is_leaving(self, name: str) -> bool:
         return name in self._leaving
 
@@ -123,6 +131,10 @@ class Registry:
         async with trio.open_nursery() as nursery:
             for mount in self.mounts.values():
                 nursery.start_soon(mount.stop, why)
+
+
+def _listed(names: list[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _why_removed(mount: Mount) -> str:

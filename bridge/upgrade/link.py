@@ -24,7 +24,8 @@ class Topic(Enum):
 
     HTTP = b"h"  # forwarded requests, in either direction
     UPDATE = b"u"  # to the main process: one update. To a predecessor: it closes once an update has been sent
-    COMMAND = b"c"  # to the main process, as on the control socket
+    COMMAND = b"c"  # as on the control socket. A predecessor takes only its part of a tap or a restart
+    SESSIONS = b"s"  # to a predecessor: a server's name, and in reply a `SessionList`
 
 
 def stream_of(sock: socket.socket) -> trio.SocketStream:

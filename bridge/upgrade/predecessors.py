@@ -10,6 +10,7 @@ from functools import partial
 import structlog
 import trio
 
+from bridge.admin.sessions import SessionList
 from bridge.admin.status import PredecessorStatus, ServerStatus, totals_of
 from bridge.core.json_lines import Disconnected, JsonLines
 from bridge.core.succession import Succession
@@ -176,6 +177,25 @@ class Predecessors:
 
     def statuses_of(self, server: str) -> list[ServerStatus]:
         return [status for each in self.snapshots for status in each.status if status.name == server]
+
+    async def sessions_of(self, server: str) -> dict[int, SessionList | None]:
+        """Ask for a server's sessions, by pid. None is for one that is slow, or of a release that cannot."""
+        holders = [each for each in self.living.values() if each.holdings(server).has_sessions]
+        found: dict[int, SessionList | None] = {each.record.pid: None for each in holders}
+
+        async def ask(predecessor: Predecessor) -> None:
+            with (
+                suppress(OSError, Disconnected),
+                JsonLines(await predecessor.link.connect(Topic.SESSIONS)) as lines,
+            ):
+                await lines.send(server)
+                found[predecessor.record.pid] = await lines.receive(SessionList)
+
+        with trio.move_on_after(_REFRESH_TIMEOUT):
+            async with trio.open_nursery() as nursery:
+                for predecessor in holders:
+                    nursery.start_soon(ask, predecessor)
+        return found
 
     async def stop(self) -> None:
         """Interrupt what they are running, and wait until they and their children have gone."""

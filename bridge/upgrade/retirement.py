@@ -8,6 +8,7 @@ from typing import Protocol
 import structlog
 import trio
 
+from bridge.admin.sessions import SessionList, sessions_of
 from bridge.admin.status import status_of, totals_of
 from bridge.core.concurrency import Wakeup
 from bridge.core.json_lines import Disconnected, JsonLines
@@ -132,9 +133,9 @@ class Retirement:
 
         self._daemon.end_streams(is_misplaced)
 
-    async def run(self, serve_http: Handler, nursery: trio.Nursery) -> None:
+    async def run(self, handlers: dict[Topic, Handler], nursery: trio.Nursery) -> None:
         """Return when this process is to stop. Its link goes on being served in `nursery`."""
-        nursery.start_soon(self._serve_link, serve_http, nursery)
+        nursery.start_soon(self._serve_link, handlers, nursery)
         nursery.start_soon(self._send_updates)
         self._end_streams()
         for hold in self.holds.values():
@@ -167,11 +168,16 @@ class Retirement:
             return False
         return min(age, quiet_for) < _IDLE_CONNECTIONS
 
-    async def _serve_link(self, serve_http: Handler, nursery: trio.Nursery) -> None:
+    async def _serve_link(self, handlers: dict[Topic, Handler], nursery: trio.Nursery) -> None:
         async def update_now(_: trio.SocketStream) -> None:
             await self._update()
 
-        await self.link.serve({Topic.HTTP: serve_http, Topic.UPDATE: update_now}, nursery)
+        async def list_sessions(stream: trio.SocketStream) -> None:
+            with JsonLines(stream) as lines, suppress(Disconnected):
+                hold = self._servers.get(await lines.receive(str))
+                await lines.send(sessions_of(hold.server) if hold else SessionList())
+
+        await self.link.serve(handlers | {Topic.UPDATE: update_now, Topic.SESSIONS: list_sessions}, nursery)
         self._log.warning("the main process has gone, so this predecessor stops too")
         self.is_orphan.set()
         self.stop(0)

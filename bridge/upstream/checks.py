@@ -36,8 +36,8 @@ class ServerChecks:
         self._context = context
         self._settings = context.settings
         self._pools = pools
-        # While its own session is one that a caller's might not be able to start beside
-        self._in_the_way: tuple[trio.CancelScope, trio.Event] | None = None
+        self._own: tuple[trio.CancelScope, trio.Event] | None = None  # while it has a session of its own
+        self._is_in_the_way = False  # a caller's session might not be able to start beside that one
         self._outlived: BridgeError | None = None  # a failure to start, after which a session has replied
 
     @property
@@ -55,8 +55,13 @@ class ServerChecks:
 
     async def give_way(self) -> None:
         """End a check that could hinder a caller's session, and wait until its process has gone."""
-        if self._in_the_way:
-            scope, ended = self._in_the_way
+        if self._is_in_the_way:
+            await self.abandon()
+
+    async def abandon(self) -> None:
+        """End any check that has a session of its own, and wait until its process has gone."""
+        if self._own:
+            scope, ended = self._own
             scope.cancel()
             await ended.wait()
 
@@ -106,8 +111,8 @@ class ServerChecks:
 
     def _may_open(self) -> bool:
         slots, context = self._pools.slots, self._context
-        if self._pools.queued or any(slot.session is None for slot in slots):
-            return False  # a caller's start is about to tell
+        if self._own or self._pools.queued or any(slot.session is None for slot in slots):
+            return False  # another start is about to tell
         if self._settings.sessions == "single":
             return not slots and context.may_open(context.offers.legacy_key(_NOBODY))
         return not context.connector.runs_server or len(slots) < self._settings.max_sessions
@@ -117,7 +122,8 @@ class ServerChecks:
         # Many commands lock a file or a port, and work only as long as one process is all that is needed.
         is_tight = not pools.slots or len(pools.slots) + 1 == self._settings.max_sessions
         if self._settings.sessions == "single" or (self._context.connector.runs_server and is_tight):
-            self._in_the_way = scope, ended
+            self._is_in_the_way = True
+        self._own = scope, ended
         key, failure, works = self._context.offers.legacy_key(_NOBODY), None, False
         handshake = Handshake(_quiet(self._context), key, _NOBODY, pools.choice.home_of(_NOBODY))
         try:
@@ -132,7 +138,7 @@ class ServerChecks:
                         works, failure = cause.is_about_caller, cause
                     nursery.cancel_scope.cancel()
         finally:
-            self._in_the_way = None
+            self._own, self._is_in_the_way = None, False
             ended.set()
         if works:
             self.forget_start_failure()

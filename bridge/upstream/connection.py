@@ -9,14 +9,14 @@ import trio
 
 from bridge.core.errors import NOT_LET_IN, BridgeError
 from bridge.core.settings import ServerSettings
+from bridge.core.taps import Taps, Wire
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import EDGE, Oversized
 from bridge.protocol.jsonrpc import Id, Message, Notification, Reply, Request, Response
 from bridge.protocol.raw_json import Fields, fields
 from bridge.upstream.transports.base import SessionGone, Transport
 
-# A tap is shown every message, with True if it goes to the server and False if it comes from there.
-Tap = Callable[[Message, bool], None]
+_NUMBERS = itertools.count(1)
 
 
 class PendingRequest:
@@ -60,7 +60,8 @@ class Connection:
 
     handler: Handler  # its owner sets this before the transport runs
 
-    def __init__(self, settings: ServerSettings, transport: Transport, tap: Tap | None):
+    def __init__(self, settings: ServerSettings, transport: Transport, taps: Taps, side: Callable[[], str]):
+        self.number = next(_NUMBERS)  # by which `tap` and `status` name its session
         self.transport = transport
         self.closed: BridgeError | None = None
         self.takes_stray_errors: int | None = None  # the request that gets any error with a wrong id
@@ -68,7 +69,8 @@ class Connection:
         self.received = 0  # lines or events, whether or not they could be read
         self.replied_at = self.reading_time  # of the latest reply, even to a request that was given up
         self._settings = settings
-        self._tap = tap
+        self._taps = taps
+        self._side = side
         self._ids = itertools.count(1)
         self._pending: dict[int, PendingRequest] = {}
 
@@ -77,15 +79,26 @@ class Connection:
         """A clock that stands still while the bridge is not reading what the server sends."""
         return trio.current_time() - self.unread_for
 
+    @property
+    def _wire(self) -> Wire:
+        name, caller, pid = self._settings.name, self.transport.caller.name[:128], self.transport.pid
+        return Wire("server", name, caller, side=self._side(), pid=pid, session=str(self.number))
+
+    def _show_received(self, data: bytes | Oversized) -> None:
+        if isinstance(data, Oversized):
+            self._taps.show(self._wire, False, data.head, self._settings.max_message_bytes + 1)
+        elif data:
+            self._taps.show(self._wire, False, data)
+
     def send(self, message: Message, about: int | None = None, headers: Mapping[str, str] = {}) -> None:
         if self.closed is None:
-            if self._tap:
-                self._tap(message, True)
+            if self._taps:
+                self._taps.show_sent(self._wire, message)
             self.transport.send(message, about, headers)
 
     async def begin(self, revision: str, initialized: Notification) -> None:
-        if self._tap:
-            self._tap(initialized, True)
+        if self._taps:
+            self._taps.show_sent(self._wire, initialized)
         await self.transport.begin(revision, initialized)
 
     def respond(self, id: Id, reply: Reply, about: int | None = None) -> None:
@@ -142,12 +155,12 @@ class Connection:
 
     def receive(self, data: bytes | Oversized, via_request: int | None = None) -> bool:
         self.received += 1
+        if self._taps:
+            self._show_received(data)
         if isinstance(data, Oversized):
             return self._fail_unreadable(data, via_request, self._settings.too_large())
         messages = jsonrpc.from_server(data)
         for message in messages:
-            if self._tap:
-                self._tap(message, False)
             if isinstance(message, Response):
                 self.replied_at = self.reading_time
                 stray = message.id is None or (

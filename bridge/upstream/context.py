@@ -13,7 +13,6 @@ from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.questions import LIST_ROOTS, SAMPLE
 from bridge.protocol.raw_json import canonical
 from bridge.protocol.revisions import Era
-from bridge.upstream.connection import Tap
 from bridge.upstream.findings import FindingsFile
 from bridge.upstream.known_eras import KnownEras
 from bridge.upstream.pool.key import Offers, PoolKey
@@ -41,13 +40,13 @@ class UpstreamContext:
         connector: Connector,
         file: FindingsFile,
         usage_store: UsageCounter,
-        tap: Tap | None = None,
+        side: Callable[[], str],
     ) -> None:
         self.settings = settings
         self.connector = connector
         self.server_log = connector.context.server_log
         self.failure_counts, self.count_use = usage_store.failure_counts, usage_store.count_use
-        self.tap = tap
+        self.side = side  # of the rollout, which a reload may change
         self.may_open: Callable[[PoolKey], bool] = lambda _: True
         self.log = structlog.get_logger().bind(server=settings.name)
         self.offers = Offers(settings)

@@ -43,12 +43,19 @@ from bridge.upstream.healing import Healer
 from bridge.upstream.list_cache import ListCache
 from bridge.upstream.pool.key import PoolKey
 from bridge.upstream.pool.lease import Lease, Purpose
+from bridge.upstream.pool.slot import Slot
 from bridge.upstream.pool.supervisor import PoolSupervisor
 from bridge.upstream.session import UpstreamSession
 from bridge.upstream.subscriptions import Subscriber
 from bridge.upstream.transports.base import SessionGone
 
-_CLOSING_WAIT = 2  # seconds
+# In seconds
+_CLOSING_WAIT = 2
+_RESTART_GRACE = 5  # for the calls in flight to finish
+_TRIAL_START = 5
+LONGEST_RESTART = 15  # the grace, and then as long as any transport takes to end
+
+_RESTARTED = "The operator restarted the server."
 _Kind = tuple[Caller, str, int]
 
 
@@ -105,6 +112,11 @@ class PooledUpstream(Upstream):
         """The upstream sessions that have opened, and have not closed."""
         return [slot.session for slot in self._pools.slots if slot.session]
 
+    @property
+    def slots(self) -> list[Slot]:
+        """The upstream sessions from when they begin to start until their transports have ended."""
+        return self._pools.all_slots
+
     def stats(self) -> Stats:
         return Stats([slot.info for slot in self._pools.slots], self._pools.queued)
 
@@ -114,6 +126,37 @@ class PooledUpstream(Upstream):
                 slot.close(interrupt)
             else:
                 slot.retire()
+
+    async def restart(self) -> tuple[int, int]:
+        """Replace every upstream session. Return how many have ended, and how many calls were interrupted."""
+        count, open_ones = len(self._pools.slots), [each for each in self.sessions if each.is_open]
+        old = self._pools.restart(_RESTARTED)
+        self._lists.drop()
+        self._descriptions.clear()
+        self._context.sessionless_server = None
+        for session in open_ones:
+            session.announce_new_lists()
+        with trio.move_on_after(_RESTART_GRACE):
+            await self.checks.abandon()
+            for slot in old:
+                await slot.ended.wait()
+        busy = [slot.session for slot in old if slot.session and not slot.is_closed]
+        interrupted = sum(len(session.leases.live) for session in busy)
+        for session in busy:
+            session.close(_RESTARTED, "restarted")
+        with trio.move_on_after(LONGEST_RESTART - _RESTART_GRACE):
+            for slot in old:
+                await slot.ended.wait()
+        return count, interrupted
+
+    async def try_start(self) -> BridgeError | None:
+        """Why the server fails to start, if that shows within a few seconds."""
+        with trio.move_on_after(_TRIAL_START):
+            try:
+                await self.checks.works()
+            except BridgeError as cause:
+                return cause
+        return None
 
     def drop_lists(self) -> None:
         self._lists.drop()
@@ -320,7 +363,7 @@ class PooledUpstream(Upstream):
         return self._pools.handles[client.handle]
 
     async def _attempt(self, session: UpstreamSession, lease: Lease, call: Call) -> Outcome:
-        if session.client_session and not session.has_served:
+        if session.client_session and session.is_open and not session.has_served:
             self._descriptions[_kind_of(call.client)] = session.description
         outcome = None
         try:

@@ -44,7 +44,7 @@ from bridge.core.interface import (
 )
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Notification, Reply, Request
-from bridge.protocol.notifications import TOOLS_CHANGED, Filter
+from bridge.protocol.notifications import LIST_CHANGES, TOOLS_CHANGED, Filter
 from bridge.protocol.raw_json import Fields, fields
 from bridge.upstream.connection import Connection, PendingRequest
 from bridge.upstream.context import UpstreamContext
@@ -316,6 +316,16 @@ class UpstreamSession(ABC):
         if tools_differ:
             self.catalog.invalidate()
             self.subscriptions.publish(Notification(TOOLS_CHANGED))
+
+    def announce_new_lists(self) -> None:
+        """Tell a client that has this session to itself that the next may have other lists.
+
+        Subscribers to a shared session are told when they subscribe again.
+        """
+        if self.client_session and not self.client_session.ended:
+            for method, capability in LIST_CHANGES.items():
+                if self.description.offers(capability, "listChanged"):
+                    self.client_session.notify(Notification(method))
 
     def review(self) -> None:
         """Wake `run_deadlines`, because a deadline may have changed."""

@@ -21,11 +21,10 @@ from bridge.cli import process
 from bridge.config.validate import daemon_settings
 from bridge.core.errors import ConfigError
 from bridge.core.settings import DEFAULT_LISTEN, ServerSettings
+from bridge.core.taps import SeenMessage
 from bridge.daemon.lifecycle import Daemon
 from bridge.daemon.service import SIGNALS
-from bridge.protocol import jsonrpc
 from bridge.protocol.framing import EventReader
-from bridge.protocol.jsonrpc import Message
 from bridge.protocol.revisions import CLIENT_CAPABILITIES, NEWEST_MODERN, PROTOCOL_VERSION
 from bridge.telemetry import logs
 
@@ -63,12 +62,12 @@ class Transcript:
     def client_side(self, message: dict[str, Any], sent: bool) -> None:
         self.show(_CLIENT_SIDE, f"client {'->' if sent else '<-'} bridge          ", message)
 
-    def server_side(self, message: Message, sent: bool) -> None:
-        if self.showing:
-            arrow = f"          bridge {'->' if sent else '<-'} server"
+    def server_side(self, seen: SeenMessage) -> None:
+        if self.showing and seen.wire.party == "server":
+            arrow = f"          bridge {'->' if seen.is_sent else '<-'} server"
             # This runs inside the bridge, which would log it as a bug. The client's next line ends the demo.
             with suppress(BrokenPipeError):
-                self.show(_SERVER_SIDE, arrow, json.loads(jsonrpc.dump(message)))
+                self.show(_SERVER_SIDE, arrow, json.loads(seen.text))
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +89,9 @@ def _bridge(era: Literal["legacy", "modern"], listen: str, transcript: Transcrip
     script = str(Path(__file__).with_name("server.py"))
     server = ServerSettings(command=sys.executable, args=("-I", script, era), era=era)
     settings = daemon_settings({"listen": listen}, [server])
-    return Daemon(settings, process.bind_listeners(settings), transcript.server_side)
+    daemon = Daemon(settings, process.bind_listeners(settings))
+    daemon.taps.append(transcript.server_side)
+    return daemon
 
 
 async def _demo(listen: str, once: bool) -> int:

@@ -20,6 +20,7 @@ class SseEndpoint:
         self._context = context
         self._count_use = count_use
         self._channels: dict[str, ChannelSession] = {}
+        self._streams: dict[Exchange, str] = {}  # the id that each GET was given
 
     @property
     def channels(self) -> list[ChannelSession]:
@@ -38,6 +39,11 @@ class SseEndpoint:
     def stop(self) -> None:
         for channel in self._channels.values():
             self._context.nursery.start_soon(_close, channel)
+
+    def find(self, exchange: Exchange) -> tuple[str, ChannelSession] | None:
+        """The client session that a GET has opened or a POST names, and its id."""
+        id = self._streams.get(exchange) or (session_id(exchange) if exchange.query else None)
+        return (id, self._channels[id]) if id in self._channels else None
 
     def channel_of(self, exchange: Exchange, caller: Caller) -> ChannelSession:
         """The client session that a POST names. Raises `HttpError`."""
@@ -59,7 +65,7 @@ class SseEndpoint:
         if refusal := self._context.refusal:
             raise HttpError(503, refusal)
         self._count_use("HTTP+SSE")
-        id = self._context.new_id()
+        self._streams[exchange] = id = self._context.new_id()
         self._channels[id] = channel = ChannelSession(self._context, caller)
         stream = channel.stream
         reader = stream.attach()
@@ -71,7 +77,7 @@ class SseEndpoint:
                 await stream.deliver(reader, lambda _, lines: exchange.write(lines), 0)
                 nursery.cancel_scope.cancel()
         finally:
-            del self._channels[id]
+            del self._channels[id], self._streams[exchange]
             stream.detach(reader)
             channel.end()
         await exchange.stream(b"", more=False)

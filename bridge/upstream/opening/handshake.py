@@ -128,8 +128,13 @@ class Handshake:
     def is_aborted(self) -> bool:
         return self._aborted is not None
 
+    @property
+    def connection(self) -> Connection | None:
+        """That of the latest attempt, which in the end is the session's."""
+        return self._links[-1].connection if self._links else None
+
     def stderr_tail(self) -> str:
-        return self._links[-1].connection.transport.stderr_tail() if self._links else ""
+        return self.connection.transport.stderr_tail() if self.connection else ""
 
     async def run(
         self, nursery: trio.Nursery, pool_for: Callable[[PoolKey], Observer], is_open: Callable[[Era], bool]

@@ -18,7 +18,9 @@ class Link:
     questions: QuestionRouter
 
     def __init__(self, context: UpstreamContext, transport: Transport, nursery: trio.Nursery) -> None:
-        self.connection = Connection(context.settings, transport, context.tap)
+        self.connection = Connection(
+            context.settings, transport, context.connector.context.taps, context.side
+        )
         self.connection.handler = self
         self.attempts = 0
         self.was_asked = False

@@ -33,6 +33,9 @@ from bridge.protocol.revisions import ASKING, KNOWN_REQUESTS, RELATED_TASK
 from bridge.protocol.tasks import TaskState
 from bridge.upstream.connection import PendingRequest
 
+_NAMED = ("tools/call", "prompts/get")
+_LONGEST_NAME = 1024  # bytes
+
 
 class Purpose(Enum):
     """Why a lease is taken. Only a `CALL` sends a client's request."""
@@ -76,6 +79,9 @@ class Lease:
         self.state = LeaseState.QUEUED
         self.since = 0.0  # when it entered its present state
         self.purpose = purpose
+        self.method = call.method[:128] or None
+        name = call.params.get("name") if call.method in _NAMED else None
+        self.name = name.copy() if name and len(name) <= _LONGEST_NAME else None  # of the tool or prompt
         self.table: LeaseTable | None = None  # from when it is placed until its call ends
         self.client: int | None = _fingerprint(call.client)  # None if it is to count as nobody's own
         self.peer = peer  # None once the call has ended, and for the bridge's own calls

@@ -7,6 +7,7 @@ import trio
 
 from bridge.core.interface import SessionInfo
 from bridge.core.settings import ServerSettings
+from bridge.upstream.connection import Connection
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.opening.handshake import Handshake
 from bridge.upstream.pool.lease import Purpose
@@ -32,17 +33,30 @@ class Slot:
         self.handshake = handshake
         self.session: UpstreamSession | None = None  # once the handshake has succeeded
         self.is_outdated = False  # its caller's credentials have changed since it began to start
-        self._began = trio.current_time()
+        self.is_restarted = False  # the operator has restarted its server since then
+        self.began = trio.current_time()
+        self.ended = trio.Event()
 
     @property
     def is_closed(self) -> bool:
         return self.session is not None and self.session.state is SessionState.CLOSED
 
     @property
+    def is_ending(self) -> bool:
+        """Whether it will run no more calls, and only its transport is left to end."""
+        if self.session is None:
+            return self.handshake.is_aborted
+        return self.is_closed or not (self.session.is_open or self.session.leases.live)
+
+    @property
+    def connection(self) -> Connection | None:
+        return self.handshake.connection
+
+    @property
     def info(self) -> SessionInfo:
         if self.session:
             return self.session.info
-        return SessionInfo(self.pool.key.caller, self.handshake.client_session, starting_since=self._began)
+        return SessionInfo(self.pool.key.caller, self.handshake.client_session, starting_since=self.began)
 
     def retire(self) -> None:
         if self.session:

@@ -54,6 +54,7 @@ class PoolSupervisor:
         self._by_nonce: dict[bytes, UpstreamSession] = {}
         self._sessionless = Sessionless(context)
         self._unproven: set[Slot] = set()  # those that are starting, or have failed and not yet ended
+        self._restarted: set[Slot] = set()  # the processes from before a restart
         self.handles: dict[bytes, PoolKey] = {}  # the key of each open handle's session
         self._crashes = Crashes()
         self._none_to_spare = False  # `reclaim` has just found nothing, even for a caller with no session
@@ -80,6 +81,22 @@ class PoolSupervisor:
             slot.close(why)
         self._queued.wake()
 
+    def restart(self, why: str) -> list[Slot]:
+        """Retire every session and abandon every start, and return their slots. Queued calls stay queued."""
+        self.failures.forget_all()
+        self._crashes = Crashes()
+        for slot in self._slots:
+            slot.is_restarted = True
+            if slot.session:
+                slot.session.retire("restarted")
+            else:
+                slot.close(why)
+        for pool in self._queues:
+            pool.restart_waits()
+        if self._context.connector.runs_server:
+            self._restarted.update(self._slots)
+        return list(self._slots)
+
     def forget_credentials(self, callers: Collection[str]) -> None:
         """Retire these callers' sessions, and let their next calls start others at once."""
         self.failures.forget(callers)
@@ -104,6 +121,11 @@ class PoolSupervisor:
     def slots(self) -> list[Slot]:
         """The slots whose upstream session is starting, or has not closed."""
         return [slot for slot in self._slots if not slot.is_closed]
+
+    @property
+    def all_slots(self) -> list[Slot]:
+        """Those too whose transport has yet to end."""
+        return list(self._slots)
 
     @property
     def queued(self) -> int:
@@ -191,7 +213,9 @@ class PoolSupervisor:
         pool.review_if_interactive()
         wanted = pool.sessions_wanted()
         failure, backoff = self.failures.latest(self._keyed_as(pool))
-        if backoff.remaining:
+        if wanted > 0 and any(slot.is_ending for slot in self._restarted):
+            pool.restart_waits()  # a process that is being stopped may still have a lock or a port
+        elif backoff.remaining:
             if failure and backoff.remaining > _WAIT_OUT_BACKOFF:
                 self._give_up(pool, failure)
         elif wanted > 0 and not self._may_open(pool):
@@ -330,10 +354,12 @@ class PoolSupervisor:
                 finally:
                     slot.close("The session was closed.")
                     nursery.cancel_scope.cancel()
-        self.handles.pop(pool.key.handle, None)
         del self._slots[slot]
         self._places.pop(slot, None)
+        self._restarted.discard(slot)
+        slot.ended.set()
         if slot.session:
+            self.handles.pop(pool.key.handle, None)
             self._by_nonce.pop(slot.session.nonce, None)
             self._sessionless.remove(slot.session)
         self._unproven.discard(slot)
@@ -363,7 +389,7 @@ class PoolSupervisor:
         return session
 
     def _note_failure(self, slot: Slot, failure: BridgeError) -> None:
-        if slot.handshake.is_aborted and not slot.pool.waiting:
+        if slot.is_restarted or (slot.handshake.is_aborted and not slot.pool.waiting):
             return
         for_one_client = self._context.eras.has_opened or slot.handshake.client_session
         if failure.is_about_caller or (isinstance(failure, InitializeRefused) and for_one_client):

@@ -11,6 +11,7 @@ from bridge.core.interface import Caller
 from bridge.core.limits import SMALL_MESSAGE_BYTES, Descriptors
 from bridge.core.memory import Account, Memory
 from bridge.core.settings import ServerSettings
+from bridge.core.taps import Taps
 from bridge.oauth.context import SignInContext
 from bridge.protocol.framing import Oversized
 from bridge.protocol.jsonrpc import Message, Response
@@ -96,9 +97,11 @@ class TransportContext:
         memory: Memory,
         descriptors: Descriptors,
         sign_ins: SignInContext,
+        taps: Taps,
     ) -> None:
         self.settings = settings
         self.sign_ins = sign_ins
+        self.taps = taps
         self.reaper = reaper
         self.memory = memory
         self.descriptors = descriptors
@@ -131,10 +134,11 @@ class Transport(ABC):
     # The handshake may set this. It returns False for a line of the server's stderr that is not to be logged.
     stderr_filter: Callable[[str], bool] | None = None
     is_stateless: bool = False  # a legacy HTTP session for which the server has given no id
+    pid: int | None = None  # of the server's process, once this transport has started one
 
     def __init__(self, context: TransportContext, caller: Caller) -> None:
         self._settings = context.settings
-        self._caller = caller
+        self.caller = caller
         self._account = Account(context.memory, context.settings.name, caller)
 
     @classmethod

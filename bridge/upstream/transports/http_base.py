@@ -176,13 +176,13 @@ class HttpTransport(Transport):
     def _take_descriptor(self) -> None:
         """Count a connection that may stay open for long. Raises `BridgeError` at the limit."""
         try:
-            self._descriptors.take(self._settings.name, self._caller)
+            self._descriptors.take(self._settings.name, self.caller)
         except OverBudget:
             text = "Too many requests to servers are running for the bridge's descriptor limit."
             raise self._settings.error("busy", text, may_have_run=False) from None
 
     def _give_back_descriptor(self) -> None:
-        self._descriptors.give_back(self._settings.name, self._caller)
+        self._descriptors.give_back(self._settings.name, self.caller)
 
     @asynccontextmanager
     async def _standing_stream(self, headers: dict[str, str]) -> AsyncIterator[httpx2.Response]:

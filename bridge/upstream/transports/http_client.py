@@ -109,6 +109,7 @@ class HttpClient:
         self._settings = settings = context.settings
         assert settings.url
         self._account = Account(context.memory, settings.name, ANONYMOUS)
+        self._masked = context.taps.tokens
         self._pace = Pace(_LINES_PER_SECOND)
         self._socket, address = split_socket(settings.url)
         try:
@@ -263,9 +264,19 @@ class HttpClient:
             sent["content-length"] = str(body.size)
         if self._tokens and (authorization := await self._tokens.header()):
             sent["authorization"] = authorization
+        if "authorization" in sent:
+            self._note_token(sent["authorization"])
         request = httpx2.Request(method, url, headers=sent, content=body, extensions=_EXTENSIONS)
         self.cookies.add_to(request)
         return request
+
+    def _note_token(self, authorization: str) -> None:
+        """Have taps mask a token, and the refresh token that came with it."""
+        token = authorization.rpartition(" ")[2][: limits.MASKED_TOKEN_LENGTH]
+        account = None if token in self._masked else self._tokens
+        if isinstance(account, UserAccount) and (tokens := account.tokens) and tokens.refresh:
+            self._masked[tokens.refresh] = None
+        self._masked[token] = None
 
     def _new_link(self) -> httpx2.AsyncHTTPTransport:
         proxy = self._proxy.url if self._proxy else None

@@ -97,7 +97,8 @@ class StdioTransport(Transport):
         self._receiver = receiver
         with trio.CancelScope(shield=True):
             await self._launch()
-        self._reaper.watch(self._process.pid)
+        self.pid = self._process.pid
+        self._reaper.watch(self.pid)
         pipes = trio.CancelScope(shield=True)  # drained to the end, or the child could block as it exits
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._serve_pipes, pipes)
@@ -142,7 +143,7 @@ class StdioTransport(Transport):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=environment(self._settings, self._caller.name),
+            env=environment(self._settings, self.caller.name),
             cwd=self._settings.cwd,
             start_new_session=True,
         )

@@ -6,6 +6,7 @@ import math
 import signal
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import trio
 
@@ -69,7 +70,9 @@ class MemoryDaemon:
         context.run(CURRENT.set, self)
         serve = context.run(wiring.prepare, ["serve", *args])
         assert serve, self.stderr.getvalue()
-        context.run(machine.nursery.start_soon, self._run, serve)
+        self._start_soon = partial(context.run, machine.nursery.start_soon)
+        self._start_soon(self._run, serve)
+        self._serve_command = wiring.command_handler(serve)
         self.url = f"http://127.0.0.1:{self.ports[0].number}/mcp"
         self.admin = f"http://127.0.0.1:{self.admin_ports[0].number}" if self.admin_ports else None
 
@@ -79,6 +82,12 @@ class MemoryDaemon:
         port = self._network.listen(host.strip("[]") or "127.0.0.1", int(number))
         self.at_exit.callback(port.reset)
         return port
+
+    def control(self):
+        """A new connection, as to the control socket."""
+        ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
+        self._start_soon(self._serve_command, theirs)
+        return ours
 
     async def _run(self, serve):
         self._has_started = True

@@ -24,6 +24,12 @@ def prepare(argv):
     return loops[0] if loops else None
 
 
+def command_handler(serve):
+    """What the control socket would give each connection to, for a loop that `prepare` has returned."""
+    [service] = serve.args
+    return service.serve_command
+
+
 @contextmanager
 def installed():
     replacements = [
