@@ -4,6 +4,7 @@ app.py       the routes
 page.html    the page at `/`
 chart.py     the page's chart of traffic
 status.py    `/status`
+sessions.py  `/sessions`, which lists one server's upstream sessions
 report.py    `/report`, with its verdict on whether each server still needs the bridge
 humanize.py  numbers, times and untrusted text, for a person to read
 """

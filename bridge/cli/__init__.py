@@ -1,7 +1,7 @@
 """The `mcp-bridge` command.
 
 Each subcommand is a module with `describe(parser)` and `run(arguments)`, and its docstring is its `--help`:
-serve.py, stdio.py, check.py, import_.py, diff/, status.py, report.py, reload.py, upgrade.py and demo/. The
+serve.py, stdio.py, check.py, import_.py, diff/, status.py, report.py, those in control/, and demo/. The
 other files serve them.
 
 main.py            chooses the subcommand
@@ -10,6 +10,6 @@ process.py         changes to the whole process
 preload.py         imports all that a daemon may need, before it serves
 probe.py           starts servers to see what they offer, for `check` and `diff`
 admin_client.py    reads running bridges, for `status` and `report`
-control_client.py  gives commands to a running bridge, for `reload` and `upgrade`
+control_client.py  gives commands to a running bridge, for those in control/
 terminal.py        tables, and text that is safe to print
 """

@@ -8,6 +8,7 @@ limits.py       every fixed bound, and the budgets that share a count among call
 memory.py       the bound on the memory for messages, and the back-pressure that keeps it
 cache.py        `BoundedDict` and `ExpiringCache`
 concurrency.py  `Wakeup`, `WaitGroup`, `CoarseTimers`, `SingleFlight` and `Backoff`
+taps.py         where every message is shown to `tap` and `demo`
 net.py          addresses, and non-blocking descriptors
 fetch.py        small JSON documents over HTTP
 state_dir.py    secrets and other files that outlast the process

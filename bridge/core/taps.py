@@ -9,6 +9,7 @@ from msgspec import Raw, Struct, structs
 from bridge.core import limits
 from bridge.core.cache import BoundedDict
 from bridge.protocol import jsonrpc
+from bridge.protocol.framing import EDGE
 from bridge.protocol.jsonrpc import Message, Reply, Response
 from bridge.protocol.raw_json import Fields, size_of
 
@@ -36,6 +37,7 @@ class SeenMessage(Struct, frozen=True):
     size: int  # in bytes
     is_cut: bool  # `text` is only its start
     status: int | None = None  # of an HTTP response to a client, if that is an error
+    id: int | None = None  # of one that is cut, since some SDKs put the id last
 
 
 class Taps(list[Callable[[SeenMessage], None]]):
@@ -53,9 +55,10 @@ class Taps(list[Callable[[SeenMessage], None]]):
     def show(self, wire: Wire, is_sent: bool, data: bytes, size: int = 0, status: int | None = None) -> None:
         """Give `size` if `data` is only the start of the message."""
         head, size = data[: limits.TAPPED_MESSAGE_BYTES], size or len(data)
-        seen = SeenMessage(
-            time.time(), wire, is_sent, head.decode(errors="replace"), size, len(head) < size, status
-        )
+        text, is_cut = head.decode(errors="replace"), len(head) < size
+        found = jsonrpc.identify(head[:EDGE], data[-EDGE:]) if is_cut else None
+        id = found[1] if found and isinstance(found[1], int) else None  # a string might need masking
+        seen = SeenMessage(time.time(), wire, is_sent, text, size, is_cut, status, id)
         for tap in self:
             tap(seen)
 

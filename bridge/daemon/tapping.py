@@ -71,6 +71,7 @@ class _Tap:
         self.shown = self.lost = 0
         self._groups = daemon.servers.groups
         self._bytes = 0
+        self._is_full = False
 
     def wants(self, wire: Wire) -> bool:
         if not self.name or wire.server == self.name:
@@ -81,7 +82,10 @@ class _Tap:
     def put(self, seen: SeenMessage) -> None:
         if self.is_ending or not self.wants(seen.wire):
             return
-        if len(self.queue) >= limits.TAP_QUEUE or self._bytes >= limits.TAP_QUEUE_BYTES:
+        # A queue that has filled must empty by half, so that the reader gets runs of messages and not scraps.
+        fullness = max(len(self.queue) / limits.TAP_QUEUE, self._bytes / limits.TAP_QUEUE_BYTES)
+        self._is_full = fullness >= (0.5 if self._is_full else 1)
+        if self._is_full:
             self.lose(1)
         else:
             self._bytes += len(seen.text)
@@ -224,4 +228,5 @@ class TapService:
 
     async def stop(self) -> None:
         self.end_all("stopped")
-        await self._running.wait()
+        with trio.move_on_after(_LAST_WORDS):
+            await self._running.wait()

@@ -5,6 +5,7 @@ and masked like a message of its own, which finds secrets however they are escap
 Every pattern takes time in proportion to the text, which comes from clients and servers.
 """
 
+import bisect
 import hashlib
 import json
 import re
@@ -16,6 +17,7 @@ from bridge.core import limits
 from bridge.core.cache import BoundedDict
 
 _MASK = "[secret]"
+_AFTER_GROUP = rf"\1{_MASK}"
 _SHORTEST = 4  # characters of a secret that is worth masking
 _DEEPEST = 4  # strings within strings
 
@@ -29,6 +31,8 @@ _WORDS = (
     r"pass(?:word|wd|phrase)|secret|(?:api|access|private)[-_ ]?key|authorization|credential|cookie"
     r"|(?<!progress)token"
 )
+# The patterns that ignore case are slow, and cannot match a text that has none of these.
+_HINTS = ("pass", "secret", "key", "authorization", "credential", "cookie", "token", "bearer")
 # A number of tokens, as in maxTokens, is no secret.
 _MEMBER = re.compile(rf'(?:{_WORDS})(?!s"\s*+:\s*+\d)[\w-]{{0,32}}+"\s*+:\s*+', re.IGNORECASE)
 # In prose, a query string, an environment or Python's repr of a dict
@@ -45,7 +49,7 @@ class Masker:
 
     def __init__(self) -> None:
         self._spellings: BoundedDict[str, set[str]] = BoundedDict(limits.MASKED_SECRETS)
-        self._secrets: list[str] = []  # every spelling, longest first
+        self._secrets: list[str] = []  # every spelling, shortest first
         self._sealed: dict[str, re.Pattern[str]] = {}  # by the way that such a token begins
 
     def learn(self, secrets: Iterable[str], sealed_prefixes: Iterable[str]) -> None:
@@ -62,7 +66,7 @@ class Masker:
                     quote(secret, "", errors="replace"),
                 }
         if has_news:
-            self._secrets = sorted(set().union(*self._spellings.values()), key=len, reverse=True)
+            self._secrets = sorted(set().union(*self._spellings.values()), key=len)
         for prefix in sealed_prefixes:
             self._sealed[prefix] = re.compile(re.escape(prefix) + r"[\w-]*+")
 
@@ -72,15 +76,18 @@ class Masker:
             text = text[:-16] + _HALF_ESCAPE.sub("", text[-16:].rstrip("\ufffd"))
         if "\\" in text and depth < _DEEPEST:
             text = _STRING.sub(partial(self._mask_string, is_cut, depth + 1), text)
-        for secret in self._secrets:
+        fitting = self._secrets[: bisect.bisect(self._secrets, len(text), key=len)]
+        for secret in reversed(fitting):
             text = text.replace(secret, _MASK)
         if is_cut and (length := max((_overlap(text, secret) for secret in self._secrets), default=0)):
             text = text[:-length] + _MASK
         for pattern in self._sealed.values():
             text = pattern.sub(_fingerprint, text)
-        text = _JWT.sub(_MASK, _mask_members(text))
-        for pattern in _BEARER, _URL_PASSWORD, _ASSIGNMENT_IN_STRING if depth else _ASSIGNMENT:
-            text = pattern.sub(rf"\1{_MASK}", text)
+        text = _URL_PASSWORD.sub(_AFTER_GROUP, _JWT.sub(_MASK, text))
+        lower = text.lower()
+        if any(hint in lower for hint in _HINTS):
+            text = _BEARER.sub(_AFTER_GROUP, _mask_members(text))
+            text = (_ASSIGNMENT_IN_STRING if depth else _ASSIGNMENT).sub(_AFTER_GROUP, text)
         return text
 
     def _mask_string(self, is_cut: bool, depth: int, found: re.Match[str]) -> str:

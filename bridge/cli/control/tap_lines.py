@@ -106,7 +106,7 @@ class TapLines:
         return [self._record(seen, each) for each in batch or [found]]
 
     def _record(self, seen: SeenMessage, message: Raw | None) -> TapRecord:
-        kind, method, id = _identify(message) if message else _identify_start(seen.text)
+        kind, method, id = _identify(message) if message else _identify_start(seen.text, seen.id)
         wire = seen.wire
         channel = wire.party, wire.server, wire.pid, wire.session, wire.request, id
         if kind == "request":
@@ -142,11 +142,10 @@ def _identify(message: Raw) -> tuple[Kind, str | None, Id | None]:
     return _kind(body, method := read(members, "method", str), id), method, id
 
 
-def _identify_start(text: str) -> tuple[Kind, str | None, Id | None]:
+def _identify_start(text: str, id: Id | None) -> tuple[Kind, str | None, Id | None]:
     body = _BODY.search(text)
     envelope = text[: body.start()] if body else text
     method = found[1] if (found := _METHOD.search(envelope)) else None
-    id = None
     if found := _ID.search(envelope):
         id = found[1][1:-1] if found[1][0] == '"' else int(found[1])
     return _kind(body[1] if body else "", method, id), method, id

@@ -11,6 +11,8 @@ from tests.support.clients.modern import accept, elicit
 from tests.support.clients.sse import sse_client
 from tests.support.groups import TOKENS, changes, having
 from tests.support.memory.control import tap
+from tests.support.sign_in import steps
+from tests.support.sign_in.issuer import add_protected
 from tests.support.waiting import eventually, settle
 
 SECRET = 'Zq7"pä/ss\\w😀rd-Xy9'
@@ -120,6 +122,15 @@ async def test_an_unknown_name_and_one_tap_too_many_are_refused(rig):
         assert reader.verdict.ok
 
 
+async def test_a_large_result_is_cut_and_named_though_its_id_comes_last(rig):
+    it = rig()
+    async with tap(it.daemon) as reader:
+        await it.call(["big", 100_000, True])
+        records = await reader.read()
+    assert hops(records, "tools/call") == ROUND_TRIP
+    assert records[-2]["bytes"] > 100_000 > limits.TAPPED_MESSAGE_BYTES > len(records[-2]["text"])
+
+
 # Masking
 
 
@@ -196,6 +207,17 @@ async def test_a_token_that_went_to_a_server_is_masked(rig):
     async with tap(it.daemon) as reader:
         await client.call(["finish", {"error": {"code": 1, "message": "opaque-Zq7 has expired"}}])
         assert (await reader.read())[-1]["message"]["error"]["message"] == "[secret] has expired"
+
+
+async def test_a_sign_in_and_its_tokens_are_not_shown(site):
+    guard = add_protected(site, keys={"sign_in": "caller"})
+    async with tap(site.start(auth=steps.TOKENS, state_dir="state").daemon) as reader:
+        await steps.sign_in(site, "ada")
+        assert not await reader.read()
+        tokens = [each for each in guard.issuer.issued if each.startswith(("access", "refresh"))]
+        quoted = {"error": {"code": 1, "message": " ".join(tokens)}}
+        await site.client("a", steps.token("ada")).call(["finish", quoted])
+        assert (await reader.read())[-1]["message"]["error"]["message"] == "[secret] [secret]"
 
 
 # A reader that does not read
