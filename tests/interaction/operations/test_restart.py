@@ -60,6 +60,15 @@ async def test_hung_calls_are_interrupted_soon_and_that_is_no_failure_of_the_ser
     assert (await it.status())["health"] == "idle"
 
 
+async def test_a_hung_call_to_a_url_is_interrupted_too(rig, era):
+    it = rig(era=era, over="http")
+    async with background(it.call(["gate", "never"])) as replies:
+        await it.reached("never")
+        assert ended(await restart(it.daemon)) == (1, 1)
+        assert (await eventually(lambda: replies))[0].why == ("interrupted", "unknown")
+    assert (await it.call()).report and it.runs == 2
+
+
 async def test_a_parked_call_is_interrupted_and_never_runs_again(rig):
     it = rig()
     asked = await it.call(elicit())

@@ -121,7 +121,7 @@ async def test_a_frozen_process_is_found_and_replaced(site, operator):
 
 async def test_all_three_reach_what_a_predecessor_holds(site, operator, tap):
     site.add("a", {"sessions": "single"})
-    client = operator.start(site).client("a")
+    client = operator.start(site.group()).client("a")
     old = int((await client.call()).report["session"])
     running = await tap("a", "--json")
     pid = await operator.upgrade()
@@ -135,6 +135,8 @@ async def test_all_three_reach_what_a_predecessor_holds(site, operator, tap):
         ("server", old),
         ("bridge", None),
     ]
+    await site.client("team").call(name="a__run")  # the group's request to its member is no client's
+    assert [json.loads(each)["pid"] for each in (await running.shows("tools/call", 6))[4:]] == [old, old]
     done = await site.run("status", "a", "--json", "--admin", site.admin)
     [session] = json.loads(done.stdout)["replicas"][0]["sessions"]
     assert (session["pid"], session["predecessor"]) == (old, site.daemon.process.pid)
@@ -144,4 +146,4 @@ async def test_all_three_reach_what_a_predecessor_holds(site, operator, tap):
     assert not alive(old)
     assert "mcp-bridge/stateLost" in (await client.call()).result["_meta"]
     assert await site.exited() == 0  # the tap does not keep the predecessor
-    assert len(await running.shows("tools/call", 8)) == 8
+    assert len(await running.shows("tools/call", 10)) == 10
