@@ -38,6 +38,7 @@ from bridge.upgrade.predecessors import Predecessor
 
 _BURST = 0.001  # seconds of masking, after which calls get their turn
 _SHARE = 0.1  # of the event loop's time
+_GATHER = 0.02  # seconds for messages to gather, since to wake for each would cost more than to mask it
 _PREDECESSORS_WAIT = 1  # seconds for them to attach, before the reader is told that the tap has
 _LAST_WORDS = 0.25  # seconds for a reader to take the rest, when its tap ends
 
@@ -175,7 +176,8 @@ class TapService:
             worked = time.perf_counter() - began
             await lines.send(*events)
             if not tap.is_ending:
-                await trio.sleep(min(worked * (len(self._taps) / _SHARE - 1), 1))
+                rest = min(worked * (len(self._taps) / _SHARE - 1), 1)
+                await trio.sleep(rest if tap.queue else max(rest, _GATHER))
 
     async def _relay(self, predecessor: Predecessor, tap: _Tap, attached: trio.Event) -> None:
         """Queue a predecessor's messages. They are masked again, for the secrets that it does not know."""
