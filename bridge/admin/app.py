@@ -13,6 +13,7 @@ from bridge import __version__
 from bridge.admin.page.addresses import addresses_of
 from bridge.admin.page.render import CONTENT_POLICY, render_page
 from bridge.admin.report import Report, combined, report_of
+from bridge.admin.sessions import SessionSource, server_sessions
 from bridge.admin.status import PredecessorStatus, ServerStatus, Status, including, status_of
 from bridge.core.settings import Settings
 from bridge.routing.registry import Registry
@@ -25,7 +26,7 @@ _HEADERS = {
 }
 
 
-class ObservedPredecessors(Protocol):
+class ObservedPredecessors(SessionSource, Protocol):
     """What the admin routes read of the processes from before an upgrade."""
 
     async def refresh(self) -> None: ...
@@ -96,6 +97,11 @@ def app_for(daemon: Observed) -> QuartTrio:
     @app.get("/status")
     async def status_as_json() -> Response:
         return Response(msgspec.json.encode(status()), content_type="application/json")
+
+    @app.get("/sessions")
+    async def sessions_as_json() -> Response:
+        found = await server_sessions(daemon.servers, request.args.get("server", ""), daemon.predecessors)
+        return Response(msgspec.json.encode(found), content_type="application/json")
 
     @app.get("/report")
     async def report_as_json() -> Response:
