@@ -65,3 +65,16 @@ def test_the_same_offer_is_status_0_and_a_side_that_fails_is_named(site):
     assert failed.returncode == 1
     assert re.search(r"next: The server exited with status 3\. Tried .*\n  \| no licence", failed.stderr)
     assert (alone.returncode, "add a [servers.c.next] table" in alone.stderr) == (2, True)
+
+
+def test_with_breaking_only_a_change_that_breaks_callers_or_a_failure_is_status_1(site):
+    tools = [{"name": "a", "inputSchema": holding()}]
+    site.add("grows", {"next": site.puppet(prompts=[], tools=tools).table}, prompts=[])
+    site.add("shrinks", {"next": site.puppet(prompts=[]).table}, prompts=[], tools=tools)
+    site.add("fails", {"next": site.puppet(at_start=[["exit"]]).table}, prompts=[])
+    grows, shrinks, fails = (
+        run("diff", "--breaking", "--config", site.write(), name) for name in site.config["servers"]
+    )
+    assert (grows.returncode, shrinks.returncode, fails.returncode) == (0, 1, 1)
+    assert "tool a: is new" in grows.stdout
+    assert run("diff", "--config", site.path, "grows").returncode == 1

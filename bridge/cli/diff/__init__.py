@@ -1,9 +1,11 @@
 """Compare a server with its `next`: tools, prompts, resources, schemas and capabilities. No tool is called.
 
-example:
+examples:
   mcp-bridge diff --config bridge.toml files
+  mcp-bridge diff --config bridge.toml files --breaking
 
-The exit status is 0 if they offer the same, and 1 if they differ or one failed.
+The exit status is 0 if they offer the same, and 1 if they differ or one failed. With --breaking, changes
+that break no caller are still listed, but leave the status at 0.
 """
 
 import argparse
@@ -21,6 +23,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", required=True)
     parser.add_argument("name", metavar="NAME", help="a server that has a [servers.NAME.next] table")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--breaking", action="store_true", help="exit 1 only for changes that break callers")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -56,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{name}: current speaks {revisions['current']}, and next speaks {revisions['next']}.")
         print(_section("Changes that break callers", groups["breaking"]))
         print(_section("Changes that do not", groups["compatible"]))
-    return 1 if changes else 0
+    return 1 if (groups["breaking"] if arguments.breaking else changes) else 0
 
 
 def _section(heading: str, changes: list[Difference]) -> str:

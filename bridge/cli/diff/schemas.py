@@ -93,7 +93,7 @@ class _Walk:
                         yield self._resized(path, f"{verb} allows {', '.join(only)}", ours is was)
 
     def _members(self, old: dict[str, Any], new: dict[str, Any], path: tuple[str, ...]) -> Iterator[Change]:
-        before, after = (_mapping(schema.get("properties")) for schema in (old, new))
+        before, after = (mapping(schema.get("properties")) for schema in (old, new))
         needed, needs = (
             set(map(str, schema["required"])) if isinstance(schema.get("required"), list) else set()
             for schema in (old, new)
@@ -135,7 +135,7 @@ class _Walk:
                 yield from self.compare(*pair, (*path, f"{key}[{number}]"))
         elif canonical(old) == canonical(new) or (isinstance(old, int | float) and old == new):
             references = [] if key in _ANNOTATIONS or key.startswith("x-") else _references(old)
-            targets = ([_resolved(reference, root) for root in self._roots] for reference in references)
+            targets = ([resolved(reference, root) for root in self._roots] for reference in references)
             if any(list(self.compare(was, now, (*path, key))) for was, now in targets):
                 yield self._change(path, f"{key} refers to a schema that changed", True)
         elif key == "default" and self._is_input and old is not None and new is not None:
@@ -155,7 +155,7 @@ def _references(value: object) -> list[str]:
     return [value_of(found) for found in _REFERENCE.findall(canonical(value))]
 
 
-def _mapping(value: object) -> dict[str, Any]:
+def mapping(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
@@ -173,23 +173,23 @@ def _named(types: frozenset[str]) -> str:
 
 def _normal(schema: object, root: object) -> dict[str, Any]:
     """A schema without the differences of spelling that SDKs have: references, `const` and unions."""
-    normal, nullable = {"type": []} if schema is False else dict(_mapping(schema)), False
+    normal, nullable = {"type": []} if schema is False else dict(mapping(schema)), False
     for _ in range(_MAX_DEPTH):
         options = normal.get("anyOf")
         if (
             isinstance(reference := normal.get("$ref"), str)
-            and (target := _resolved(reference, root)) is not None
+            and (target := resolved(reference, root)) is not None
         ):
             normal = target | {key: value for key, value in normal.items() if key != "$ref"}
         elif (
             "type" not in normal
             and isinstance(options, list)
-            and all(list(_mapping(each)) == ["type"] for each in options)
+            and all(list(mapping(each)) == ["type"] for each in options)
         ):
             normal["type"] = [kind for each in normal.pop("anyOf") for kind in _types(each)]
         elif isinstance(options, list) and len(options) == 2 and {"type": "null"} in options:
             other = options[1 - options.index({"type": "null"})]
-            normal, nullable = _mapping(other) | {k: v for k, v in normal.items() if k != "anyOf"}, True
+            normal, nullable = mapping(other) | {k: v for k, v in normal.items() if k != "anyOf"}, True
         else:
             break
     if "const" in normal:
@@ -199,9 +199,10 @@ def _normal(schema: object, root: object) -> dict[str, Any]:
     return {key: value for key, value in normal.items() if key not in _NEEDLESS or value != _NEEDLESS[key]}
 
 
-def _resolved(reference: str, root: object) -> dict[str, Any] | None:
+def resolved(reference: str, root: object) -> dict[str, Any] | None:
+    """The schema that a `$ref` names, if it is within `root`."""
     if reference != "#" and not reference.startswith("#/"):
         return None
     for step in reference.split("/")[1:]:
-        root = _mapping(root).get(step.replace("~1", "/").replace("~0", "~"))
+        root = mapping(root).get(step.replace("~1", "/").replace("~0", "~"))
     return root if isinstance(root, dict) else None
