@@ -75,15 +75,12 @@ def add_client_options(parser: argparse.ArgumentParser) -> None:
     add("scopes", "SCOPE", "a scope to ask for, in place of the server's; repeatable", "append")
 
 
-def add_server_options(parser: argparse.ArgumentParser) -> None:
-    add = (group := parser.add_argument_group("the server")).add_argument
+def add_reach_options(group: "argparse._ActionsContainer", era_help: str, env_help: str) -> None:
+    """The flags that say where a server is, and how to speak to it."""
+    add = group.add_argument
     add("--url", help="the server's URL, in place of a command")
     add_header_option(group)
-    add(
-        "--era",
-        choices=("auto", "client", "legacy", "modern"),
-        help="auto (the default) asks the server; client uses each client's own era where the server has it",
-    )
+    add("--era", choices=("auto", "client", "legacy", "modern"), help=era_help)
     add("--revision", choices=tuple(LEGACY), help="the newest legacy revision to offer the server")
     add(
         "--transport",
@@ -91,12 +88,21 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         help="for --url: Streamable HTTP, or the older HTTP+SSE",
     )
     add("--ca-file", metavar="FILE", help="certificates to trust for --url, in place of the system's")
-    add(
-        "--env",
-        action="append",
-        type=_variable,
-        metavar="K[=V]",
-        help="a variable for the command, which inherits only PATH, HOME and the like; "
+    add("--env", action="append", type=_variable, metavar="K[=V]", help=env_help)
+    add("--cwd", metavar="DIR", help="the command's working directory")
+
+
+def add_time_option(group: "argparse._ActionsContainer", key: str) -> None:
+    text = f"seconds {_TIMES[key]} ({getattr(_DEFAULTS, key)})"
+    group.add_argument("--" + key.replace("_", "-"), type=float, metavar="S", help=text)
+
+
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    add = (group := parser.add_argument_group("the server")).add_argument
+    add_reach_options(
+        group,
+        "auto (the default) asks the server; client uses each client's own era where the server has it",
+        "a variable for the command, which inherits only PATH, HOME and the like; "
         "without a value, the bridge's own is passed on; repeatable",
     )
     add(
@@ -106,7 +112,6 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
         help="pass each client's Authorization to --url, and its 401s back: only for a bridge that takes "
         "over a protected server's public URL",
     )
-    add("--cwd", metavar="DIR", help="the command's working directory")
     add(
         "--sign-in",
         choices=("shared",),
@@ -143,10 +148,9 @@ def add_server_options(parser: argparse.ArgumentParser) -> None:
     add("--max-concurrent-calls", type=int, metavar="N", help="the most calls at once on one session")
     add("--isolate-callers", choices=tuple(_BOOLEANS), help="false lets callers share sessions (true)")
 
-    add = parser.add_argument_group("limits").add_argument
-    for key, purpose in _TIMES.items():
-        text = f"seconds {purpose} ({getattr(_DEFAULTS, key)})"
-        add("--" + key.replace("_", "-"), type=float, metavar="S", help=text)
+    add = (group := parser.add_argument_group("limits")).add_argument
+    for key in _TIMES:
+        add_time_option(group, key)
     add("--max-message-bytes", type=int, metavar="N", help=f"either way ({_DEFAULTS.max_message_bytes})")
 
 
@@ -158,7 +162,7 @@ def add_process_options(parser: argparse.ArgumentParser) -> None:
     add("--log-level", choices=logs.LEVELS, help="the least that is logged (info)")
 
 
-def add_config_option(parser: argparse.ArgumentParser) -> None:
+def add_config_option(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--config",
         type=Path,
@@ -174,17 +178,11 @@ def settings_from(arguments: argparse.Namespace, local: bool = False) -> Setting
     """
     flags = {key: value for key, value in vars(arguments).items() if value is not None}
     overrides = {key: flags[key] for key in keys_of(Settings).keys() & flags.keys()}
-    server = {key: flags[key] for key in keys_of(ServerSettings).keys() & flags.keys()}
-    if client := {key: flags[key] for key in CLIENT_FLAGS.keys() & flags.keys()}:
-        if "client_id" in client and os.environ.get(_CLIENT_SECRET):
-            client.setdefault("client_secret", os.environ[_CLIENT_SECRET])
-        server |= {"sign_in_client": client, "sign_in": "shared"}
-    if arguments.server_command:
-        server["command"], *server["args"] = arguments.server_command
+    server = server_table(arguments)
     if "config" not in flags:
         if flags.get("anonymous"):
             overrides["auth"] = {"anonymous": True}
-        settings = daemon_settings(overrides, [_server(server, local)])
+        settings = daemon_settings(overrides, [lone_server(server, local)])
     elif misplaced := sorted(server.keys() - overrides.keys() | flags.keys() & {"anonymous"}):
         raise ConfigError(f"{misplaced[-1]}: with --config, this goes in the file.")
     else:
@@ -194,16 +192,30 @@ def settings_from(arguments: argparse.Namespace, local: bool = False) -> Setting
     return structs.replace(settings, state_dir=state_dir)
 
 
-def _server(values: dict[str, Any], local: bool) -> ServerSettings:
-    if ("command" in values) == ("url" in values):
+def server_table(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keys of a server that the flags set, as a `[servers.NAME]` table would have them."""
+    flags = {key: value for key, value in vars(arguments).items() if value is not None}
+    server = {key: flags[key] for key in keys_of(ServerSettings).keys() & flags.keys()}
+    if client := {key: flags[key] for key in CLIENT_FLAGS.keys() & flags.keys()}:
+        if "client_id" in client and os.environ.get(_CLIENT_SECRET):
+            client.setdefault("client_secret", os.environ[_CLIENT_SECRET])
+        server |= {"sign_in_client": client, "sign_in": "shared"}
+    if arguments.server_command:
+        server["command"], *server["args"] = arguments.server_command
+    for key in server.keys() & {"env", "headers"}:
+        server[key] = dict(server[key])
+    for key in server.keys() & {"interactive", "isolate_callers"}:
+        server[key] = _BOOLEANS.get(server[key], server[key])
+    if server.get("roots") in (["none"], ["client"], ["upfront"]):
+        [server["roots"]] = server["roots"]
+    return server
+
+
+def lone_server(table: dict[str, Any], local: bool) -> ServerSettings:
+    """The server that the flags alone give. Raises `ConfigError`."""
+    if ("command" in table) == ("url" in table):
         raise ConfigError("Give the server either as a command (after --) or as --url URL.")
-    for key in values.keys() & {"env", "headers"}:
-        values[key] = dict(values[key])
-    for key in values.keys() & {"interactive", "isolate_callers"}:
-        values[key] = _BOOLEANS.get(values[key], values[key])
-    if values.get("roots") in (["none"], ["client"], ["upfront"]):
-        [values["roots"]] = values["roots"]
-    return server_settings(values, local=local)
+    return server_settings(table, local=local)
 
 
 def require_usable(settings: Settings) -> None:

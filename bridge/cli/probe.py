@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from bridge.cli.sign_in.own import own_sign_ins, with_own_sign_in
 from bridge.cli.terminal import progress
 from bridge.core.errors import BridgeError
-from bridge.core.interface import ANONYMOUS, SILENT, Call, Client
+from bridge.core.interface import ANONYMOUS, SILENT, Call, Client, Upstream
 from bridge.core.settings import ServerSettings
 from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
@@ -117,29 +117,40 @@ async def _inspect(generation: Generation, found: ProbeResult, methods: Iterable
     for method in methods:
         with trio.move_on_after(settings.start_timeout) as timeout:
             offered = found.description.offers(method.partition("/")[0])
-            found.lists[method] = await _list(generation, method) if offered else []
+            pages = await read_pages(generation.upstream, settings, _CLIENT, method) if offered else []
+            found.lists[method] = entries_in(pages, method)
         if timeout.cancelled_caught:
-            text = f"The server did not answer {method} within start_timeout."
-            raise settings.error("timeout", text, may_have_run=True)
+            raise not_listed_in_time(settings, method)
 
 
-async def _list(generation: Generation, method: str) -> list[Fields]:
-    items: list[Fields] = []
+async def read_pages(
+    upstream: Upstream, settings: ServerSettings, client: Client, method: str
+) -> list[Fields]:
+    """Every page of a list. There are none if the server lacks the method. Raises `ProtocolError`."""
+    pages: list[Fields] = []
     params: Fields = {}
     for _ in range(_MAX_PAGES):
-        page = (await generation.upstream.call(Call(_CLIENT, method, params), SILENT)).reply
+        page = (await upstream.call(Call(client, method, params), SILENT)).reply
         if page.code == METHOD_NOT_FOUND:
-            return items
+            return pages
         if page.failed:
-            said = generation.settings.redact(read(page.body, "message", str) or "")
+            said = settings.redact(read(page.body, "message", str) or "")
             text = f"The server refused {method}: {said[:200]}"
-            raise generation.settings.error("upstream_error", text, may_have_run=False)
-        items += read(page.body, LISTS[method], list[Fields]) or []
+            raise settings.error("upstream_error", text, may_have_run=False)
+        pages.append(page.body)
         if (cursor := read(page.body, "nextCursor", str)) is None:
-            return items
+            return pages
         params = fields(cursor=cursor)
-    text = f"{method} went on for over {_MAX_PAGES} pages."
-    raise generation.settings.error("bad_response", text, may_have_run=True)
+    raise settings.error("bad_response", f"{method} went on for over {_MAX_PAGES} pages.", may_have_run=True)
+
+
+def entries_in(pages: list[Fields], method: str) -> list[Fields]:
+    return [entry for page in pages for entry in read(page, LISTS[method], list[Fields]) or []]
+
+
+def not_listed_in_time(settings: ServerSettings, method: str) -> BridgeError:
+    text = f"The server did not answer {method} within start_timeout."
+    return settings.error("timeout", text, may_have_run=True)
 
 
 def probe_all(

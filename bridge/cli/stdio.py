@@ -13,22 +13,20 @@ examples:
 """
 
 import argparse
-import hashlib
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Literal
 
 import structlog
 import trio
 from msgspec import structs
 
 from bridge.cli import options
-from bridge.cli.sign_in.own import own_sign_ins, state_home, with_own_sign_in
+from bridge.cli.client.own_server import as_users_own, findings_dir, signing_in
+from bridge.cli.sign_in.own import own_sign_ins
 from bridge.config.validate_groups import ALL, members_of
-from bridge.config.validate_server import with_variables
 from bridge.core.errors import ConfigError
-from bridge.core.interface import ANONYMOUS, Upstream
+from bridge.core.interface import Upstream
 from bridge.core.memory import Memory
 from bridge.core.settings import ServerSettings, Settings
 from bridge.core.state_dir import load_secrets
@@ -41,7 +39,6 @@ from bridge.routing.process_context import ProcessContext
 from bridge.routing.server import Server
 from bridge.telemetry import logs
 from bridge.telemetry.recorder import Telemetry
-from bridge.upstream.child_environment import withheld_variables
 from bridge.upstream.transports.reaper import Reaper
 
 _STOPPING = "The bridge is shutting down."
@@ -64,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     # A variable that the file gives to one server, or has as a token, is not for the others to see.
     spoken_for = {secret for each in settings.servers for side in each.sides for secret in side.secrets}
     spoken_for = spoken_for | set(settings.auth.tokens.values()) if arguments.config else set()
-    servers = [_as_users_own(each, spoken_for) for each in servers]
+    servers = [as_users_own(each, spoken_for) for each in servers]
     logs.configure(settings.log_level)
     for note in settings.notes:
         structlog.get_logger().warning("read a client's file", note=note)
@@ -110,46 +107,13 @@ def _serves_file(server: ServerSettings, path: Path) -> bool:
     return "stdio" in server.args and os.path.realpath(path) in map(os.path.realpath, named)
 
 
-def _as_users_own(server: ServerSettings, spoken_for: set[str]) -> ServerSettings:
-    """A server as the user could have launched or reached it, with no bridge and no other caller."""
-    if server.command:  # the client chose the bridge's environment for its servers
-        variables = withheld_variables(server).items()
-        server = with_variables(server, {name: value for name, value in variables if value not in spoken_for})
-    following = server.next and structs.replace(
-        server.next, server=_as_users_own(server.next.server, spoken_for)
-    )
-    sign_in: Literal["shared"] | None = "shared" if server.sign_in else None
-    return with_own_sign_in(structs.replace(server, allow=None, next=following, sign_in=sign_in))
-
-
-def _findings_dir(server: ServerSettings) -> str | None:
-    """A place under the user's state directory.
-
-    A client launches the bridge afresh each time, so without this every launch would probe the server again.
-    """
-    if (home := state_home()) is None or server.command is None:
-        return str(home) if home else None
-    # One command, such as `python server.py` or `npm start`, is another server in each project.
-    try:
-        project = Path(server.cwd or "").resolve()
-    except OSError:  # the working directory has been deleted
-        return None
-    return str(home / "projects" / hashlib.sha256(bytes(project)).hexdigest()[:16])
-
-
 def _server(
     settings: ServerSettings, process: ProcessContext, telemetry: Telemetry, nursery: trio.Nursery
 ) -> Server:
-    process = structs.replace(process, findings_dir=_findings_dir(settings))
-    if not settings.sign_in:
-        return Server(settings, process, telemetry)
-    from bridge.cli.sign_in.on_demand import SignInOnDemand  # it needs an HTTP client
-
     def sign_in_on_demand(inner: Upstream) -> Upstream:
-        accounts = server.rollout.current.accounts
-        assert accounts
-        return SignInOnDemand(inner, accounts.of(ANONYMOUS), nursery)
+        return signing_in(inner, server.rollout.current, nursery)
 
+    process = structs.replace(process, findings_dir=findings_dir(settings))
     server = Server(settings, process, telemetry, [sign_in_on_demand])
     return server
 

@@ -46,7 +46,7 @@ async def sign_in(take: TakeStep, opens: bool = True, reads_paste: bool = False)
                     )
                     nursery.start_soon(_read_paste, attempt)
                 if opens:
-                    _open(str(url))
+                    open_page(str(url))
     if isinstance(attempt.outcome, OAuthError):
         raise attempt.outcome
     return attempt.outcome
@@ -102,7 +102,7 @@ async def _read_paste(attempt: _Attempt) -> None:
                 terminal.notice("That is not it. Paste the whole address, which has code= in it:")
 
 
-def _open(url: str) -> None:
+def open_page(url: str) -> None:
     """Open `$BROWSER`, or the system's, from another process.
 
     `webbrowser` may wait for the browser, and lets it have standard input and output, which are the client's.
