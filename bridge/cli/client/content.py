@@ -7,7 +7,10 @@ from bridge.protocol.raw_json import NULL, Fields, member, read
 
 def result_text(result: Fields) -> str:
     """Each block on lines of its own, and the structured content if no text says it."""
-    blocks = read(result, "content", list[Fields]) or []
+    blocks = read(result, "content", list[Fields])
+    if blocks is None and result.get("content", NULL) != NULL:  # it is malformed, which must not be hidden
+        return f"{terminal.as_json(result)}\n"
+    blocks = blocks or []
     texts = list(map(block_text, blocks))
     has_text = any(read(block, "text", str) for block in blocks)
     if not has_text and result.get("structuredContent", NULL) != NULL:

@@ -77,6 +77,10 @@ def test_structured_content_is_shown_where_no_text_is(hand):
     assert json.loads(hand(era="modern").play(finish(content=[], structuredContent=[1])).stdout) == [1]
 
 
+def test_a_malformed_result_is_shown_whole(hand):
+    assert json.loads(hand().play(finish(content="no list")).stdout) == {"content": "no list"}
+
+
 def test_each_kind_of_failure_is_status_1_and_the_call_runs_once(hand, era):
     server = hand(era=era)
     failed = server.play(finish(content=[{"type": "text", "text": "No stock"}], isError=True))
