@@ -1,8 +1,8 @@
 """The `mcp-bridge` command.
 
 Each subcommand is a module with `describe(parser)` and `run(arguments)`, and its docstring is its `--help`:
-serve.py, stdio.py, check.py, import_.py, diff/, status.py, report.py, those in control/, and demo/. The
-other files serve them.
+serve.py, stdio.py, check.py, import_/, diff/, status.py, report.py, demo/, and those in client/, control/ and
+sign_in/. The other files serve them.
 
 main.py            chooses the subcommand
 options.py         settings as flags

@@ -10,6 +10,7 @@ from typing import TextIO
 
 from bridge import __version__
 from bridge.cli import check, demo, diff, import_, report, serve, status, stdio, terminal
+from bridge.cli.client import call, tools
 from bridge.cli.control import reload, restart, tap, upgrade
 from bridge.cli.sign_in import login, logout
 from bridge.config.decode import keys_of
@@ -21,6 +22,8 @@ _COMMANDS = {
     "serve": serve,
     "stdio": stdio,
     "check": check,
+    "tools": tools,
+    "call": call,
     "import": import_,
     "login": login,
     "logout": logout,
@@ -87,6 +90,8 @@ def _run(argv: list[str]) -> int:
     # Everything after `--` is the server's own, however much it looks like one of our flags.
     split = argv.index("--") if "--" in argv else len(argv)
     arguments, extra = parser.parse_known_args(argv[:split] or ["--help"])
+    if arguments.subcommand == "call":
+        extra = call.take_late_words(arguments, extra)
     if extra:
         subparser = commands.choices[arguments.subcommand]
         subparser.error(f"unrecognized argument: {extra[0]}{_hint(extra[0], subparser)}")

@@ -61,13 +61,13 @@ def load(path: Path, overrides: dict[str, Any], local: bool = False) -> Settings
     try:
         (document, is_clients), directory = read_document(path), path.absolute().parent
         if not is_clients:
-            return _settings(document, directory, overrides, local)
+            return settings_in(document, directory, overrides, local)
         source = ClientFile(path, document)
         if not local:  # with one client, each server is used as that client would use it
             source.advise_session_settings()
         if not source.tables:
             raise ConfigError(" ".join(["it has no server that can be carried over.", *source.notes]))
-        settings = _settings({"servers": source.tables}, directory, overrides, local)
+        settings = settings_in({"servers": source.tables}, directory, overrides, local)
         return structs.replace(settings, notes=tuple(source.notes), dropped=source.dropped)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
@@ -115,7 +115,9 @@ def _unseen(text: str, error: str) -> str:
     return ""
 
 
-def _settings(document: dict[str, Any], directory: Path, overrides: dict[str, Any], local: bool) -> Settings:
+def settings_in(
+    document: dict[str, Any], directory: Path, overrides: dict[str, Any], local: bool
+) -> Settings:
     version = document.get("version", 1)
     if isinstance(version, str):
         raise ConfigError("write a number, without quotation marks.", key="version")

@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 import trio
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, reason_in
 from bridge.core.interface import Call, Outcome
 from bridge.protocol import wrong_era
 from bridge.protocol.envelope import own_meta
@@ -105,6 +105,8 @@ class EraRecovery:
 
     def sign_in(self, call: Call, outcome: Outcome) -> Sign | None:
         """The sign, if an outcome shows that its tool needs the other era."""
+        if reason_in(outcome.reply) == "wrong_era":  # the server is another bridge, and has seen to it
+            return None
         complaint = "" if call.resumes or call.method not in ASKING else wrong_era.complaint_in(outcome.reply)
         return wrong_era.sign_in(complaint, outcome.server.era) if complaint else None
 

@@ -11,7 +11,7 @@ from msgspec import structs
 from bridge.cli import options, terminal
 from bridge.cli.client.own_server import as_users_own
 from bridge.config.client_files.convert import ClientFile
-from bridge.config.load import _settings, read_document
+from bridge.config.load import read_document, settings_in
 from bridge.config.variables import NAME, literal
 from bridge.core.errors import ConfigError, spelt
 from bridge.core.settings import MAX_MESSAGE_BYTES, ServerSettings
@@ -83,7 +83,7 @@ def _from_file(path: Path, name: str | None, flags: dict[str, Any]) -> ServerSet
         if "max_message_bytes" in flags:  # which `next` cannot set
             table["max_message_bytes"] = flags.pop("max_message_bytes")
         _apply(flags, table["next"] if is_next else table)
-        [server] = _settings(top | {"servers": {name: table}}, path.absolute().parent, {}, True).servers
+        [server] = settings_in(top | {"servers": {name: table}}, path.absolute().parent, {}, True).servers
         return as_users_own(server.sides[-1], _spoken_for(document))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
