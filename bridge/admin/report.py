@@ -9,7 +9,7 @@ from bridge.admin.verdict import Judge, Verdict
 from bridge.core.settings import Settings
 from bridge.routing.server import Server
 from bridge.telemetry.evidence import Compared, Evidence, Mirrored, Rollback, SideName
-from bridge.telemetry.usage import ClientUse, SideUse, Usage, merged
+from bridge.telemetry.usage import ClientUse, Seen, SideUse, Usage, merged
 
 QUIET_DAYS = 14.0
 
@@ -20,8 +20,9 @@ class Comparison(Struct):
     since: float
     whole: Compared
     tools: dict[str, Compared]  # those that do worst on next come first
-    fallbacks: int
+    fallbacks: Seen
     taken: dict[SideName, int]  # since the share was set
+    replicas_left_out: int = 0  # those of an earlier release, which compares nothing
 
 
 class ServerReport(Struct):
@@ -52,10 +53,17 @@ class ServerReport(Struct):
     def evidence(self) -> Evidence | None:
         if (found := self.comparison) is None:
             return None
-        counts = {name: getattr(found, name) for name in found.__struct_fields__}
-        return Evidence(**counts, mirror=self.mirror, rollback=self.rollback)
+        return Evidence(
+            found.since,
+            whole=found.whole,
+            tools=found.tools,
+            fallbacks=found.fallbacks,
+            taken=found.taken,
+            mirror=self.mirror,
+            rollback=self.rollback,
+        )
 
-    def show(self, evidence: Evidence) -> None:
+    def show(self, evidence: Evidence, replicas_left_out: int = 0) -> None:
         tools = sorted(
             evidence.tools.items(), key=lambda each: (-max(each[1].excess_errors, 0), -each[1].count)
         )
@@ -63,7 +71,7 @@ class ServerReport(Struct):
             evidence.mirror.items(), key=lambda each: (-each[1].different - each[1].failed, each[0])
         )
         self.comparison = Comparison(
-            evidence.since, evidence.whole, dict(tools), evidence.fallbacks, evidence.taken
+            evidence.since, evidence.whole, dict(tools), evidence.fallbacks, evidence.taken, replicas_left_out
         )
         self.mirror, self.rollback = dict(copies), evidence.rollback
         for side in self.sides:
@@ -114,9 +122,9 @@ def combined(reports: Sequence[Report], quiet_days: float = QUIET_DAYS, missing:
         server = ServerReport(parts[0].name, era, sides, parts[0].additions, usage)
         server.both = any(part.both for part in parts)
         if evidence := _sum_of([each for part in parts if (each := part.evidence)]):
-            server.show(evidence)
-        server.verdict = Judge(usage, sides, now, quiet_days * 86400).verdict(
-            server.additions, evidence, missing
+            server.show(evidence, sum(len(part.sides) > 1 and not part.comparison for part in parts))
+        server.verdict = Judge(usage, sides, evidence, now, quiet_days * 86400).verdict(
+            server.additions, missing
         )
         servers.append(server)
     return Report([run for runs in distinct for run in runs], now, servers)

@@ -9,6 +9,7 @@ from bridge.admin import humanize
 from bridge.core import limits
 from bridge.protocol.raw_json import read
 from bridge.routing.server import Server
+from bridge.telemetry.evidence import Rollback
 from bridge.telemetry.waiting_calls import WaitingCall
 
 _BAD = ("down", "failing")
@@ -46,6 +47,7 @@ class ServerStatus(Struct):
     next_reason: str | None = None
     next_detail: str | None = None
     next_since: float | None = None
+    rollback: Rollback | None = None
 
     @property
     def fails_calls(self) -> bool:
@@ -153,4 +155,5 @@ def status_of(server: Server) -> ServerStatus:
         next_health.reason if next_health else None,
         next_health.detail if next_health else None,
         next_health.since if next_health else None,
+        server.trial.evidence.rollback,
     )

@@ -13,8 +13,7 @@ from bridge.telemetry.usage import OTHERS, Usage
 
 _NAMED_TOOLS = 10
 _LISTED_HOLDOUTS = 200
-_FAILING_AFTER = 5  # errors in a row, after which a tool is failing
-_FAILING_FOR = 86400  # seconds, unless it works again sooner
+_DOUBT_LASTS = 86400  # seconds for which a tool's errors or wrong copies count, unless it works again sooner
 
 State = Literal["needed", "unneeded", "undecided"]
 
@@ -31,9 +30,12 @@ class Verdict(Struct):
 class Judge:
     """Judges one server. The first of its `_objections` is the verdict."""
 
-    def __init__(self, usage: Usage, sides: list[Side], now: float, quiet_needed: float) -> None:
+    def __init__(
+        self, usage: Usage, sides: list[Side], rollout: Evidence | None, now: float, quiet_needed: float
+    ) -> None:
         """`quiet_needed` is the seconds without translation after which a server needs none."""
         self._usage = usage
+        self._rollout = rollout or Evidence(now)
         self._active = [side for side in sides if side.takes_calls]
         self._now = now
         self._quiet_needed = quiet_needed
@@ -44,9 +46,9 @@ class Judge:
         subjects = {subject for side in self._active for subject in side.needs_legacy}
         self._needs_legacy = sorted(subject.removeprefix("tools/call ") for subject in subjects)
 
-    def verdict(self, additions: list[str], rollout: Evidence | None, missing: int) -> Verdict:
+    def verdict(self, additions: list[str], missing: int) -> Verdict:
         """`missing` is how many replicas gave no report."""
-        evidence = [*self._figures(), *_doubts_from(rollout, self._now)]
+        evidence = list(self._figures())
         if objection := next(self._objections(missing), None):
             return Verdict(*objection, evidence, self._holdouts[:_LISTED_HOLDOUTS])
         if additions:
@@ -67,6 +69,9 @@ class Judge:
             yield f"modern since one fallback to legacy, so not counted: {named(self._legacy.fallen_back)}"
         if self._needs_legacy and self._quiet >= self._quiet_needed:
             yield self._legacy_need
+        if wrong := {tool: each.last_wrong for tool, each in self._rollout.mirror.items() if each.last_wrong}:
+            tools = listed(sorted(wrong), _NAMED_TOOLS)
+            yield f"next's copies of {tools} differed or failed, the last {ago(max(wrong.values()), now)}"
 
     @property
     def _legacy_need(self) -> str:
@@ -114,18 +119,17 @@ class Judge:
         for side in self._active:
             if side.trouble:
                 yield f"{'next' if side.side == 'next' else 'the server'} is {side.trouble}"
-        errors = self._usage.errors
-        failing = [
-            tool
-            for tool in sorted(errors, key=lambda tool: -errors[tool].last)
-            if errors[tool].in_a_row >= _FAILING_AFTER and errors[tool].last > self._now - _FAILING_FOR
-        ]
-        if failing:
-            yield f"calls keep failing for {listed(failing, _NAMED_TOOLS)}"
-
-
-def _doubts_from(rollout: Evidence | None, now: float) -> Iterator[str]:
-    mirror = rollout.mirror if rollout else {}
-    if wrong := {tool: copies.last_wrong for tool, copies in mirror.items() if copies.last_wrong}:
-        tools = listed(sorted(wrong), _NAMED_TOOLS)
-        yield f"next's copies of {tools} differed or failed, the last {ago(max(wrong.values()), now)}"
+        rollout, errors, recent = self._rollout, self._usage.errors, self._now - _DOUBT_LASTS
+        if rollout.rollback:
+            yield f"next was rolled back, for errors of {rollout.rollback.tool}"
+        if failing := [tool for tool, each in errors.items() if each.keep_coming and each.last > recent]:
+            yield f"calls keep failing for {listed(sorted(failing), _NAMED_TOOLS)}"
+        if not any(side.side == "next" for side in self._active):
+            return
+        if rollout.fallbacks.last > max(recent, self._start):
+            yield f"calls have fallen back to current, the last {ago(rollout.fallbacks.last, self._now)}"
+        copies = rollout.mirror.items()
+        if wrong := [
+            tool for tool, each in copies if each.is_wrong_still and (each.last_wrong or 0) > recent
+        ]:
+            yield f"next's latest copy of {listed(sorted(wrong), _NAMED_TOOLS)} differed or failed"

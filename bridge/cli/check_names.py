@@ -1,4 +1,4 @@
-"""What `check` has to say of a server's names: against its tool filters, and in its groups."""
+"""What `check` has to say of a server's names: against its tool filters and mirror, and in its groups."""
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -20,6 +20,10 @@ def filter_warnings(server: ServerSettings, found: ProbeResult) -> Iterator[str]
     if "tools/list" not in found.lists:
         return
     tools = _listed(found, "tools/list", "name")
+    mirror = server.next.mirror if server.next else False
+    for name in () if isinstance(mirror, bool) else mirror:
+        if name not in tools:
+            yield f"next.mirror: it has no tool named {name!r}."
     tables: dict[Key, ToolPatterns | None] = {("tools",): server.tools}
     tables |= {("per_caller", name, "tools"): own for name, own in server.caller_tools.items()}
     for table, patterns in tables.items():

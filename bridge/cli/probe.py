@@ -22,7 +22,7 @@ from bridge.routing.generation import Generation
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.registry import why_unusable
 from bridge.telemetry import logs
-from bridge.telemetry.usage import UsageStore
+from bridge.telemetry.usage_store import UsageStore
 from bridge.upstream.transports.reaper import Reaper
 
 _MAX_PAGES = 1000

@@ -49,10 +49,12 @@ def _lines(server: ServerReport, now: float) -> Iterator[str]:
     yield from _table(["RETIRING FEATURE", "USES", "LAST USED"], _features(server, now))
     yield from _table(["CALL THAT FAILED", "ERRORS", "LAST ERROR", "OUTCOME"], _errors(server, now))
     if comparison := server.comparison:
-        fallbacks = (
-            f"; {humanize.plural(comparison.fallbacks, 'call')} fell back" if comparison.fallbacks else ""
-        )
-        yield f"\n  The rollout, over the last {humanize.duration(now - comparison.since)}{fallbacks}:"
+        yield f"\n  The rollout, over the last {humanize.duration(now - comparison.since)}:"
+        if count := comparison.fallbacks.count:
+            last = humanize.ago(comparison.fallbacks.last, now)
+            yield f"  {humanize.plural(count, 'call')} fell back, the last {last}."
+        if count := comparison.replicas_left_out:
+            yield f"  These figures leave out {humanize.plural(count, 'replica')} of an earlier release."
     if len(server.sides) > 1:
         heading = ["SIDE", "ERA", "SHARE", "CALLS", "ERRORS", "MEAN", "95% UNDER", "REAL SHARE", "CALLERS"]
         yield from _table(heading, _sides(server))

@@ -6,9 +6,9 @@ examples:
   mcp-bridge status
   mcp-bridge status files --admin 127.0.0.1:8751
 
-The exit status is 1 if a side that takes calls is down or failing, the latest reload was refused, or a
-bridge does not answer. With a NAME, it is 1 if that server is down, failing or unknown, or a bridge does not
-answer.
+The exit status is 1 if a side that takes calls is down or failing, a rollout was rolled back, the latest
+reload was refused, or a bridge does not answer. With a NAME, it is 1 if that server is down, failing or
+unknown, or a bridge does not answer.
 """
 
 import argparse
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         for at, each in found.items():
             for server in each.servers:
                 name = server.name if first else f"{server.name} at {at}"
-                for trouble in server.troubles(time.time()):
+                for trouble in _troubles(server):
                     terminal.progress(terminal.plain(f"{name}: {trouble}"))
             for predecessor in each.predecessors:
                 terminal.progress(
@@ -68,8 +68,14 @@ def run(arguments: argparse.Namespace) -> int:
     refused = {at: each.refused_reload for at, each in found.items() if each.refused_reload}
     for at, why in refused.items():
         terminal.progress(terminal.plain(f"mcp-bridge: {at} refused its latest reload: {why}"))
-    down = any(server.fails_calls for each in found.values() for server in each.servers)
+    down = any(server.fails_calls or server.rollback for each in found.values() for server in each.servers)
     return 1 if missing or down or refused else 0
+
+
+def _troubles(server: ServerStatus) -> Iterator[str]:
+    yield from server.troubles(now := time.time())
+    if rollback := server.rollback:
+        yield f"rolled back {humanize.ago(rollback.at, now)}: {rollback.why}"
 
 
 def _print_json(found: Mapping[str, object]) -> None:
@@ -100,7 +106,7 @@ def _notes(found: ServerSessions) -> Iterator[str]:
     if found.server is None:
         yield found.why or ""
         return
-    yield from found.server.troubles(time.time())
+    yield from _troubles(found.server)
     if not found.total and not found.unlisted_predecessors:
         yield "it has no session. One starts when a call needs it."
     if left_out := found.total - len(found.sessions):
@@ -151,5 +157,7 @@ def _cells(server: ServerStatus) -> list[object]:
         server.parked,
         humanize.duration(server.parked_calls[0].seconds) if server.parked_calls else None,
         server.tasks,
-        None if server.percent is None else f"{server.percent:g}% ({server.next_health})",
+        None
+        if server.percent is None
+        else f"{server.percent:g}% ({'rolled back' if server.rollback else server.next_health})",
     ]

@@ -1,6 +1,5 @@
 """Reads the configuration file, whether it is the bridge's own TOML or an MCP client's, into `Settings`."""
 
-import hashlib
 import io
 import re
 import tomllib
@@ -18,8 +17,7 @@ from bridge.config.validate_groups import check_name
 from bridge.config.validate_server import check_share, server_settings
 from bridge.config.variables import Variables, require_set
 from bridge.core.errors import ConfigError
-from bridge.core.settings import RolloutSettings, ServerSettings, Settings, Share
-from bridge.protocol.raw_json import canonical
+from bridge.core.settings import RolloutSettings, ServerSettings, Settings, Share, short_digest
 
 _PATHS = ("tls_cert", "tls_key", "state_dir", "control_socket", "secret_file", "cwd", "ca_file", "env_file")
 # `next` inherits its server's keys, except these, which say what the server is and how it is reached.
@@ -181,10 +179,10 @@ def _rollout(
         text = "handles change the tools that clients see, so both sides or neither must have them."
         raise ConfigError(text, key="sessions")
     check_share(share)
-    # Only what is written counts, so that a release with more keys comes to the same digest.
-    digest = hashlib.sha256(canonical([Variables(directory).expand(shares | table), server.env])).hexdigest()[
-        :12
-    ]
+    # Only what is written counts, so that a release with more keys comes to the same digest. The mirror's
+    # keys do not: it goes on after a rollback, and to tune it must not send calls to next again.
+    written = {key: value for key, value in (shares | table).items() if not key.startswith("mirror")}
+    digest = short_digest([Variables(directory).expand(written), server.env])
     return RolloutSettings(**structs.asdict(share), server=server, digest=digest)
 
 

@@ -21,7 +21,7 @@ _URL_KEYS = ("headers", "ca_file", "oauth", "forward_auth", "sign_in", "sign_in_
 _URL_MAX_SESSIONS = 256
 _AS_LONG_AS_THE_CLIENT = 365 * 86400  # seconds. With no bridge, a server is not stopped for being idle
 _OWN_HEADERS = ("content-length", "transfer-encoding", "mcp-session-id", "mcp-protocol-version")
-_SECRET_NAME = re.compile("key|token|secret|pass|credential|auth|cookie", re.IGNORECASE)
+is_secret_name = re.compile("key|token|secret|pass|credential|auth|cookie", re.IGNORECASE).search
 _MIN_SECRET = 8  # anything shorter would be found in ordinary words
 
 
@@ -68,7 +68,9 @@ def server_settings(
 
 def check_share(share: Share) -> None:
     """Check the keys that only a `next` table has."""
-    if any("" in path.split(".") for path in share.mirror_ignore):
+    if not isinstance(share.mirror, bool) and any("*" in name for name in share.mirror):
+        raise ConfigError("name each tool in full, since it will run twice. Or give true.", key="mirror")
+    if any({"", "$"} & set(path.split(".")) for path in share.mirror_ignore):
         text = 'write each path with dots between its parts, like "structuredContent.time".'
         raise ConfigError(text, key="mirror_ignore")
     if share.max_error_percent == 100:
@@ -90,7 +92,7 @@ def _is_text(value: str) -> bool:
 
 
 def _secrets(server: ServerSettings, filled_in: Iterable[str]) -> tuple[str, ...]:
-    found = [value for name, value in (server.env | server.headers).items() if _SECRET_NAME.search(name)]
+    found = [value for name, value in (server.env | server.headers).items() if is_secret_name(name)]
     found += [value for own in server.per_caller.values() for value in (own.env | own.headers).values()]
     found += [
         *filled_in,

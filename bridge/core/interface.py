@@ -142,6 +142,8 @@ class Client(Struct, frozen=True):
     info: Raw | None = None
     client_session: ClientSessionPeer | None = None  # only a legacy client has one
     handle: bytes = b""  # names a modern client's upstream session, under `sessions = "handles"`
+    relayed: Revision | None = None  # that of the legacy client for which another bridge is calling
+    is_stand_in: bool = False  # it makes the copies of a mirror, which must give way to real calls
 
     @property
     def era(self) -> Era:

@@ -1,5 +1,7 @@
 """Settings, with their defaults. docs/configuration.md describes each."""
 
+import hashlib
+import json
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
@@ -27,6 +29,11 @@ INHERITED_VARIABLES = frozenset(
         *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
     }
 )
+
+
+def short_digest(values: object) -> str:
+    """A digest of some settings' values. It is the same in every run, whatever the order of their keys."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
 
 
 class Table(Struct, frozen=True):
@@ -307,7 +314,7 @@ class RolloutSettings(Share, frozen=True, kw_only=True):
     """A `[servers.NAME.next]` table: the next side's settings, and its share of the calls."""
 
     server: ServerSettings
-    digest: str = ""  # of the table's own keys, without what it inherits. A change of it lifts a rollback
+    digest: str = ""  # of the keys whose change lifts a rollback
 
 
 class GroupSettings(Table, frozen=True, kw_only=True):

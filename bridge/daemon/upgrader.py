@@ -11,7 +11,7 @@ import trio
 
 from bridge import __version__
 from bridge.core import limits
-from bridge.core.settings import Settings, Share
+from bridge.core.settings import Settings
 from bridge.daemon.app import Application
 from bridge.daemon.context import DaemonContext
 from bridge.daemon.member_requests import MemberRequests
@@ -88,9 +88,12 @@ class Upgrader:
             allow, filters = server.fronts.settings.allow, server.filters.now
             if self._context.servers.is_leaving(server.name):
                 return ServerNotice([], allow=allow, filters=filters)
-            rollout, share = server.rollout, server.rollout.share or Share()
-            identities = [side.identity for side in rollout.sides]
-            return ServerNotice(identities, server.has_single, share.percent, share.callers, allow, filters)
+            identities = [side.identity for side in server.sides]
+            notice = ServerNotice(identities, server.has_single, allow=allow, filters=filters)
+            if share := server.rollout.share:
+                notice.percent, notice.callers = share.percent, share.callers
+                notice.fallback, notice.next_digest = share.fallback, share.digest
+            return notice
 
         servers = {name: notice_of(server) for name, server in self._context.servers.named.items()}
         groups = {

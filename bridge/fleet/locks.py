@@ -82,4 +82,6 @@ def may_open(holds: Callable[[str], bool], settings: ServerSettings, pool: PoolK
     """
     if settings.sessions not in ("sticky", "single") or pool.client_session:
         return True
+    if pool.for_copies and settings.sessions == "sticky":  # such a session has no caller's state
+        return True
     return any(holds(lock_key(settings.name, caller)) for caller in (None, pool.caller.name))

@@ -103,9 +103,7 @@ class Dispatcher(Upstream):
     async def _with_fallback(self, call: Call, run: Callable[[Generation], Awaitable[T]]) -> T:
         """Run new work on its client's side. If that is next, and next does not run it, current does."""
         rollout, client, began = self._rollout, call.client, trio.current_time()
-        side = rollout.side_of(client)
-        # A client that has fallen back, and has left state on current, stays there.
-        if side is rollout.next and not fallback.holds_state_of(rollout.current, client):
+        if (side := rollout.side_of(client)) is rollout.next:
             has_state = fallback.holds_state_of(side, client)
             try:
                 await rollout.until_ready(side, client)
@@ -114,8 +112,8 @@ class Dispatcher(Upstream):
                 has_state = has_state or fallback.holds_state_of(side, client)
                 if has_state or not fallback.allows_another_try(cause) or side is rollout.current:
                     raise
-                if side is rollout.next:
-                    rollout.trial.count_fallback(counted_as(call), cause.reason, trio.current_time() - began)
+                if side is rollout.next:  # or else a reload has replaced it meanwhile
+                    rollout.note_fallback(client, counted_as(call), cause.reason, trio.current_time() - began)
                 side.context.log.info("fell back to current", name=counted_as(call), reason=cause.reason)
         await rollout.until_ready(side := rollout.current, client)
         return await run(side)

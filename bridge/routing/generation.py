@@ -17,7 +17,7 @@ from bridge.protocol.revisions import Era
 from bridge.routing.follow_ups import FollowUps
 from bridge.routing.health import HealthMonitor
 from bridge.routing.process_context import ProcessContext
-from bridge.telemetry.usage import UsageStore
+from bridge.telemetry.usage_store import UsageStore
 from bridge.upstream.context import UpstreamContext
 from bridge.upstream.findings import FindingsFile, target_of
 from bridge.upstream.pooled import PooledUpstream

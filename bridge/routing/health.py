@@ -115,7 +115,8 @@ class HealthMonitor:
 
     def on_reply(self, client: Client, does_work: bool) -> None:
         self._replied_at, self._unreachable = trio.current_time(), None
-        self._streak.note_reply(client, does_work)
+        if not client.is_stand_in:  # the mirror reports on its own copies
+            self._streak.note_reply(client, does_work)
         if self._trouble:
             self._unusable = None
             self.judge()
@@ -123,7 +124,8 @@ class HealthMonitor:
     def on_failure(self, client: Client, does_work: bool, cause: BridgeError) -> None:
         if cause.reason == "unreachable":
             self._unreachable = cause
-        self._streak.note_failure(client, does_work, cause)
+        if not client.is_stand_in:
+            self._streak.note_failure(client, does_work, cause)
         self._note_failure()
         if self._streak.is_new and not self._is_command:
             self._check_within(0)  # only a check that fails with the calls can later show that they will work

@@ -5,13 +5,16 @@ import random
 
 import trio
 
+from bridge.core import limits
+from bridge.core.cache import BoundedDict
 from bridge.core.interface import Caller, Client, GenerationLabels, Origin, SessionInfo
 from bridge.core.settings import RolloutSettings, ServerSettings
 from bridge.routing.generation import Generation, digest_of, identity_of
 from bridge.routing.health import Health
 from bridge.routing.process_context import ProcessContext
+from bridge.routing.trial.fallback import holds_state_of
 from bridge.routing.trial.trial import Trial
-from bridge.telemetry.usage import UsageStore
+from bridge.telemetry.usage_store import UsageStore
 
 # Seconds for which an old generation may keep a `single` one from starting, only to wait for its clients.
 # It is half of the default `queue_timeout`, so that the calls that wait meanwhile are served.
@@ -31,7 +34,8 @@ class Rollout:
         self.share: RolloutSettings | None = None  # which clients go to the next side
         self.changed = trio.Event()
         self.trial = trial
-        trial.on_rollback = self._roll_back
+        trial.on_share_changed = self._take_share_from_trial
+        self._fallen_back: BoundedDict[bytes, None] = BoundedDict(limits.LIVE_CLIENT_SESSIONS)  # by nonce
         self._process = process
         self._usage_store = usage_store
         self._nursery = nursery
@@ -92,6 +96,8 @@ class Rollout:
         self.trial.follow(settings)
         if (sides, share := self.trial.share) == (before, self.share):
             return digests != [side.digest for side in sides]
+        if sides[:1] != before[:1]:
+            self._fallen_back.clear()
         leaving = [old for old in self.generations if old not in sides]
         for new in [side for side in sides if side not in before]:
             self.generations.append(new)
@@ -105,14 +111,24 @@ class Rollout:
         for old in spare:
             self._nursery.start_soon(self._retire, old)
         self._move_clients(before)
-        if share and share.fallback and not self.falls_back:
-            advice = 'Only calls to a server with sessions = "pooled" on both sides can be moved.'
-            self.current.context.log.warning(
-                "fallback has no effect, since a side keeps state", advice=advice
-            )
+        self._warn()
         return True
 
-    def _roll_back(self) -> None:
+    def _warn(self) -> None:
+        share, log = self.share, self.current.context.log
+        if share and share.fallback and not self.falls_back:
+            advice = 'Only calls to a server with sessions = "pooled" on both sides can be moved.'
+            log.warning("fallback has no effect, since a side keeps state", advice=advice)
+        if (
+            share
+            and isinstance(share.mirror, tuple)
+            and share.server.url == (self.current.settings.url or "")
+        ):
+            log.warning(
+                "both sides have one url, so the mirror runs its tools twice there", tools=share.mirror
+            )
+
+    def _take_share_from_trial(self) -> None:
         self.share = self.trial.share
         self._move_clients(self.sides)
         self._nursery.start_soon(self.trial.save)
@@ -122,6 +138,11 @@ class Rollout:
             self._close_reassigned_sessions(side)
         self.changed.set()
         self.changed = trio.Event()
+
+    def note_fallback(self, client: Client, tool: str, reason: str, seconds: float) -> None:
+        self.trial.count_fallback(tool, reason, seconds)
+        if client.client_session:
+            self._fallen_back[client.client_session.nonce] = None
 
     def count_call(self, generation: GenerationLabels, tool: str, outcome: str, seconds: float) -> None:
         """Add a call to the rollout's evidence, unless it ended on a generation that has been replaced."""
@@ -170,9 +191,12 @@ class Rollout:
 
         A caller that the rollout names is on the next side. Any other client goes by a hash of its caller's
         name, or else of its client session. An anonymous modern client has neither, and goes by `lot`, a
-        number from 0 to 1. Without one, each call draws its own.
+        number from 0 to 1. Without one, each call draws its own. A legacy client that has fallen back stays
+        with the state that it has left on current.
         """
         session = client.client_session
+        if session and session.nonce in self._fallen_back and holds_state_of(self.current, client):
+            return self.current
         return self.side_of_caller(client.caller, session.nonce if session else None, lot)
 
     def side_of_caller(

@@ -22,7 +22,7 @@ from bridge.routing.trial.file import EvidenceFile
 from bridge.routing.trial.trial import Trial
 from bridge.telemetry.metrics import ServerSnapshot
 from bridge.telemetry.recorder import Recorder, Telemetry
-from bridge.telemetry.usage import UsageStore
+from bridge.telemetry.usage_store import UsageStore
 
 
 class Server(Mount):
@@ -90,7 +90,7 @@ class Server(Mount):
         self.rollout = Rollout(self._process, self.usage_store, self.trial, nursery)
         await self.rollout.apply(self._first_settings)
         upstream: Upstream = Dispatcher(self.rollout, self._process.sealer, nursery)
-        upstream = Mirror(upstream, self.rollout, nursery)
+        upstream = Mirror(upstream, self.rollout, self.filters, self.usage_store, nursery)
         for wrap in reversed(self.middleware()):
             upstream = wrap(upstream)
         self._open_fronts(self._first_settings.front, upstream, nursery)

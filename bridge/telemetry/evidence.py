@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct, field, structs
 
 from bridge.core import limits
-from bridge.telemetry.usage import OTHERS, SideUse
+from bridge.telemetry.usage import OTHERS, Seen, SideUse
 
 SideName = Literal["current", "next"]
 
@@ -51,6 +51,11 @@ class Mirrored(Struct):
     paths: list[str] = []  # at which results have differed
     failure: str | None = None  # how the latest failed copy ended
     last_wrong: float | None = None  # when a copy last differed or failed
+    last_same: float | None = None
+
+    @property
+    def is_wrong_still(self) -> bool:
+        return (self.last_wrong or 0) > (self.last_same or 0)
 
     @property
     def faults(self) -> list[str]:
@@ -64,6 +69,7 @@ class Mirrored(Struct):
         self.paths = list(dict.fromkeys([*self.paths, *other.paths]))[: limits.MIRRORED_PATHS]
         self.failure = other.failure or self.failure
         self.last_wrong = max(filter(None, [self.last_wrong, other.last_wrong]), default=None)
+        self.last_same = max(filter(None, [self.last_same, other.last_same]), default=None)
 
 
 class Rollback(Struct, frozen=True):
@@ -78,7 +84,7 @@ class Terms(Struct, frozen=True):
     """Digests of the settings under which evidence was gathered. Each part lasts while its own holds."""
 
     sides: str = ""  # what the two servers are; empty outside a rollout
-    next: str = ""  # the whole `next` table, for a rollback
+    next: str = ""  # the `next` table, for a rollback
     share: str = ""  # for `taken`
     ignored: str = ""  # `mirror_ignore`, for `mirror`
 
@@ -95,7 +101,7 @@ class Evidence(Struct):
     terms: Terms = Terms()
     whole: Compared = field(default_factory=Compared)
     tools: dict[str, Compared] = {}  # other calls are here too, under their methods
-    fallbacks: int = 0
+    fallbacks: Seen = field(default_factory=Seen)
     taken: dict[SideName, int] = {}  # the calls that each side has served since the share last changed
     mirror: dict[str, Mirrored] = {}
     rollback: Rollback | None = None
@@ -127,7 +133,7 @@ class Evidence(Struct):
         """Add the counts of another process."""
         self.since = min(self.since, other.since)
         self.whole.include(other.whole)
-        self.fallbacks += other.fallbacks
+        self.fallbacks.add(other.fallbacks.count, other.fallbacks.last)
         for name, compared in other.tools.items():
             self.tool(name)[1].include(compared)
         for side, count in other.taken.items():

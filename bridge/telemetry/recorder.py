@@ -23,16 +23,18 @@ from bridge.core.interface import (
     Run,
     Upstream,
     Wrapper,
+    client_name,
 )
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.envelope import BRIDGE_INFO
-from bridge.protocol.jsonrpc import INTERNAL_ERROR, Notification, ProtocolError, Reply
+from bridge.protocol.jsonrpc import INTERNAL_ERROR, METHOD_NOT_FOUND, Notification, ProtocolError, Reply
 from bridge.protocol.questions import Question, is_input_required
 from bridge.protocol.raw_json import as_object, member, read
-from bridge.protocol.revisions import CLIENT_REVISION, KNOWN_REQUESTS, LEGACY, opening_method
+from bridge.protocol.revisions import ASKING, KNOWN_REQUESTS, opening_method
 from bridge.protocol.tasks import TaskState, is_task
 from bridge.telemetry.metrics import Metrics
-from bridge.telemetry.usage import EndedCall, Program, UsageStore
+from bridge.telemetry.usage import EndedCall, Program
+from bridge.telemetry.usage_store import UsageStore
 from bridge.telemetry.waiting_calls import WaitingCalls
 
 if TYPE_CHECKING:
@@ -42,8 +44,19 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}"
 _SHOWN = 128  # characters of a name that a client chose
 _CACHED_INFO_BYTES = 1024
 _NOT_ERRORS = ("ok", "input_required", "task", "cancelled")  # the outcomes that do not count as errors
-_SERVERS_ERRORS = ("error", "tool_error", "bad_response", "server_exited", "timeout", "upstream_error")
-_OWN_NAME = read(as_object(BRIDGE_INFO) or {}, "name", str)
+_SERVERS_ERRORS = (
+    "error",
+    "tool_error",
+    "given_up",
+    "bad_response",
+    "server_exited",
+    "timeout",
+    "upstream_error",
+)
+# Seconds after which a cancelled call counts as failed. Clients give up on a hung server long before
+# `call_timeout` does.
+_GIVEN_UP_AFTER = 30
+_OWN_NAME = client_name(BRIDGE_INFO)
 
 # Is told of each call that a generation took: its tool, its outcome and its seconds.
 Compare = Callable[[GenerationLabels, str, str, float], None]
@@ -190,15 +203,16 @@ class CallRecorder(CallPeer):
         self._answered(self._open_questions)
         seconds = time.monotonic() - self._began - self._waited
         client, generation, outcome = self.call.client, self._generation, self._ending(cause)
-        relayed = read(self.call.meta, CLIENT_REVISION, str)
-        revision = LEGACY[relayed] if relayed in LEGACY and client.era == "modern" else client.revision
+        revision = client.relayed or client.revision
         side = generation.side if generation else "current"
         server, era, failed = self._recorder.server, revision.era, outcome not in _NOT_ERRORS
         self._telemetry.metrics.count_call(server, side, self._method, era, outcome, seconds)
         program = self._telemetry.program_of(bytes(client.info or b""), revision.name)
+        ended = cause if isinstance(cause, ProtocolError) else self.outcome
+        code = ended.reply.code if ended else None
         # Another bridge, such as `stdio --url`, probes on its own behalf, whatever its client's era is.
         if not (program.name == _OWN_NAME and self._method == "server/discover"):
-            self._count_use(program, outcome, seconds)
+            self._count_use(program, outcome, code, seconds)
         line: dict[str, object] = {"server": server, "method": self.call.method[:_SHOWN]}
         if self._name:
             line["name"] = self._name
@@ -209,30 +223,36 @@ class CallRecorder(CallPeer):
         if side == "next":
             line["side"] = "next"
         line["era"], line["outcome"] = era, outcome
-        ended = cause if isinstance(cause, ProtocolError) else self.outcome
-        code = ended.reply.code if ended else None
         if code is not None or outcome == "internal":
             line["code"] = INTERNAL_ERROR if code is None else code
         self._telemetry.log.info("call", **line, ms=round(seconds * 1000, 1), trace_id=self._trace_id)
         if self._span:
             self._span.end(server, outcome, failed, code)
 
-    def _count_use(self, program: Program, outcome: str, seconds: float) -> None:
-        usage, generation, failed = self._recorder.usage, self._generation, outcome not in _NOT_ERRORS
-        tool = _counted_as(self._method, self._name)
+    def _count_use(self, program: Program, outcome: str, code: int | None, seconds: float) -> None:
+        usage, generation, tool = (
+            self._recorder.usage,
+            self._generation,
+            _counted_as(self._method, self._name),
+        )
+        if outcome == "cancelled" and seconds >= _GIVEN_UP_AFTER:
+            outcome = "given_up"
+        # Many clients ask for every list, whatever the server offers.
+        is_unoffered = code == METHOD_NOT_FOUND and self._method not in ASKING
+        failed = outcome not in _NOT_ERRORS and not is_unoffered
         if failed:
             usage.count_error(tool, outcome, bool(generation) and outcome in _SERVERS_ERRORS)
         elif outcome in ("ok", "task"):
             usage.note_success(tool)
-        if generation:
-            served_in = self.outcome.server.era if self.outcome else generation.era
-            translated, is_probe = served_in not in (program.era, None), tool == "server/discover"
-            caller = self.call.client.caller.name
-            usage.count_call(
-                EndedCall(program, caller, generation.key, failed, seconds, translated, is_probe)
-            )
-            if generation.over_sse:
-                usage.count_use("HTTP+SSE")
+        if generation is None:
+            return
+        served_in = self.outcome.server.era if self.outcome else generation.era
+        translated, is_probe = served_in not in (program.era, None), tool == "server/discover"
+        caller = self.call.client.caller.name
+        usage.count_call(EndedCall(program, caller, generation.key, failed, seconds, translated, is_probe))
+        if generation.over_sse:
+            usage.count_use("HTTP+SSE")
+        if not is_unoffered:
             self._recorder.compare(generation, tool, outcome, seconds)
 
     def _ending(self, cause: BaseException | None) -> str:

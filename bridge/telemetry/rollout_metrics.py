@@ -48,7 +48,7 @@ def rollout_metrics(rollouts: Mapping[str, Evidence]) -> Iterator[Metric]:
         for tool, mirrored in plain.mirror.items():
             for result in "same", "different", "failed", "dropped":
                 copies.add_metric([server, tool, result], getattr(mirrored, result))
-        fallbacks.add_metric([server], evidence.fallbacks)
+        fallbacks.add_metric([server], evidence.fallbacks.count)
         if (percent := evidence.real_percent("next")) is not None:
             taken.add_metric([server], percent)
         rolled_back.add_metric([server], evidence.rollback is not None)

@@ -1,22 +1,13 @@
-"""Counts of how one server has been used, and their file. They are bounded, and replicas' counts add up."""
+"""Counts of how one server has been used. They are bounded, and replicas' counts add up."""
 
 import bisect
 import math
-import time
-from collections import Counter
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import msgspec
-import structlog
-import trio
 from msgspec import Struct, field, structs
 
 from bridge.core import limits
-from bridge.core.interface import Failure, Feature
-from bridge.core.state_dir import write_file
-from bridge.core.succession import Succession
 from bridge.protocol.revisions import Era, era_of
 
 K = TypeVar("K")
@@ -26,8 +17,6 @@ LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.
 OTHERS = "(others)"
 _MINUTES, _HOURS = 60, 30 * 24  # how many of each are kept
 _CALLER_LENGTH = 128
-_BREAK = 3600  # seconds without a save, after which the bridge is taken to have been down
-_SAVE_ANYWAY = 600  # seconds between saves when nothing changes, so that a quiet time is not taken for that
 
 
 class Seen(Struct):
@@ -150,8 +139,21 @@ class SideUse(Seen):
 class Errors(Seen):
     """The calls of one tool that have failed, in whatever way."""
 
-    outcome: str = ""  # of the latest: "tool_error", "error", or the reason of one of the bridge's errors
+    outcome: str = ""  # of the latest: "tool_error", "error", "given_up", or the reason of the bridge's error
     in_a_row: int = 0  # that have reached the server and failed since one last worked
+    # Each such failure adds one, up to 10, and each success takes off three. So it stays high while more
+    # than three calls in four fail.
+    score: int = 0
+
+    def note_failure(self) -> None:
+        self.in_a_row, self.score = self.in_a_row + 1, min(self.score + 1, 10)
+
+    def note_success(self) -> None:
+        self.in_a_row, self.score = 0, max(self.score - 3, 0)
+
+    @property
+    def keep_coming(self) -> bool:
+        return self.score >= 5
 
 
 class Traffic(Struct, array_like=True):
@@ -267,6 +269,16 @@ class Counting:
             else:
                 traffic.modern += 1
 
+    def error(self, tool: str, outcome: str, by_server: bool, now: float) -> None:
+        usage = self.usage
+        errors = _entry(usage.errors, tool, Errors, limits.COUNTED_TOOLS, lambda key: usage.errors[key].last)
+        errors.add(1, now)
+        errors.outcome = outcome
+        if by_server:
+            errors.note_failure()
+        minute = int(now // 60)
+        usage.errors_by_minute[minute] = _entry(usage.errors_by_minute, minute, int, _MINUTES, float) + 1
+
 
 def _entry(table: dict[K, V], key: K, new: Callable[[], V], most: int, age: Callable[[K], float]) -> V:
     if key not in table:
@@ -293,6 +305,7 @@ def merged(parts: Iterable[Usage]) -> Usage:
             all_errors = whole.errors.setdefault(tool, Errors())
             all_errors.outcome = errors.outcome if errors.last >= all_errors.last else all_errors.outcome
             all_errors.in_a_row = max(all_errors.in_a_row, errors.in_a_row)
+            all_errors.score = max(all_errors.score, errors.score)
             all_errors.add(errors.count, errors.last)
         for minute, count in part.errors_by_minute.items():
             whole.errors_by_minute[minute] = whole.errors_by_minute.get(minute, 0) + count
@@ -302,93 +315,3 @@ def merged(parts: Iterable[Usage]) -> Usage:
                 sum_.legacy += traffic.legacy
                 sum_.modern += traffic.modern
     return whole
-
-
-def _is_known_format(usage: Usage) -> bool:
-    return usage.version == 1 and all(side.is_whole for side in usage.sides.values())
-
-
-class UsageStore:
-    """Keeps one server's counts, and saves them to its usage file if it has one."""
-
-    def __init__(self, path: Path | None, succession: Succession | None = None) -> None:
-        self._succession = succession or Succession()
-        self.failure_counts: Counter[Failure] = Counter()  # since the bridge started
-        self._path = path
-        self._log = structlog.get_logger().bind(path=str(path))
-        self._saving = trio.Lock()
-        self.replace(self._load() or Usage(time.time()))
-
-    def replace(self, usage: Usage) -> None:
-        self.usage, self._counting, self._unsaved = usage, Counting(usage), True
-
-    def take(self) -> Usage:
-        """Give up the counts so far, for another process to add to its own."""
-        taken = self.usage
-        self.replace(Usage(taken.since))
-        return taken
-
-    def add(self, usage: Usage) -> None:
-        self.replace(merged([self.usage, usage]))
-
-    def _load(self) -> Usage | None:
-        try:
-            usage = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=Usage) if self._path else None
-            if usage and not _is_known_format(usage):
-                raise ValueError("this release does not know its format")
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError) as cause:
-            self._log.error(
-                "left an unreadable usage file alone; remove it to keep counts again", why=str(cause)
-            )
-            self._path = None
-            return None
-        if usage and usage.saved and time.time() > usage.saved + _BREAK:
-            usage.watched_since = time.time()  # silence means nothing while no one could call
-        return usage
-
-    def count_call(self, call: EndedCall) -> None:
-        self._counting.call(call, time.time())
-        self._unsaved = True
-
-    def rename_side(self, old_key: str, new_key: str) -> None:
-        """A reload has changed a side's settings in place, so its counts go on under another key."""
-        if old_key != new_key and (counts := self.usage.sides.pop(old_key, None)):
-            self.usage.sides.setdefault(new_key, SideUse()).include(counts)
-            self._unsaved = True
-
-    def count_error(self, tool: str, outcome: str, by_server: bool) -> None:
-        """Count a failed call. It is `by_server` if the server took it, and then failed at it."""
-        usage, now = self.usage, time.time()
-        errors = _entry(usage.errors, tool, Errors, limits.COUNTED_TOOLS, lambda key: usage.errors[key].last)
-        errors.add(1, now)
-        errors.outcome = outcome
-        errors.in_a_row += by_server
-        minute = int(now // 60)
-        usage.errors_by_minute[minute] = _entry(usage.errors_by_minute, minute, int, _MINUTES, float) + 1
-        self._unsaved = True
-
-    def note_success(self, tool: str) -> None:
-        if errors := self.usage.errors.get(tool):
-            errors.in_a_row = 0
-
-    def count_use(self, feature: Feature) -> None:
-        self.usage.features.setdefault(feature, Seen()).add(1, time.time())
-        self._unsaved = True
-
-    def note_presence(self, program: Program, caller: str) -> None:
-        """Note that a legacy client is connected, though it makes no call."""
-        self._counting.use(program, caller, 0, time.time())
-        self._unsaved = True
-
-    async def save(self) -> None:
-        async with self._saving:
-            is_due = self._unsaved or time.time() > (self.usage.saved or 0) + _SAVE_ANYWAY
-            if self._path and self._succession.is_main and is_due:
-                self._unsaved, self.usage.saved = False, time.time()
-                try:
-                    await trio.to_thread.run_sync(write_file, self._path, msgspec.json.encode(self.usage))
-                except OSError as cause:
-                    self._unsaved = True
-                    self._log.warning("could not write a state file", why=cause.strerror)

@@ -26,6 +26,7 @@ from bridge.front.legacy.session_ids import Revocations
 from bridge.front.legacy.session_store import ClientSettings
 from bridge.routing.activity import Activity
 from bridge.telemetry.carried_metrics import Samples
+from bridge.telemetry.evidence import Evidence
 from bridge.telemetry.usage import Usage
 from bridge.upgrade.holdings import Holdings
 
@@ -85,6 +86,7 @@ class Counts(Struct):
     metrics: Samples
     losses: dict[str, dict[bytes, Loss]]  # of state, which clients are yet to be told of
     settings: dict[str, dict[bytes, ClientSettings]]  # of the client sessions that it has let go of
+    evidence: dict[str, Evidence] = {}  # of the servers that have a rollout
 
 
 class Snapshot(Struct):
@@ -132,6 +134,8 @@ class ServerNotice(Struct):
     callers: tuple[str, ...] = ()
     allow: tuple[str, ...] | None = None
     filters: ToolFilters = ToolFilters()
+    fallback: bool = False
+    next_digest: str = ""  # when this changes, a rollback is lifted
 
 
 class Notice(Struct):

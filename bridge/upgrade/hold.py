@@ -177,8 +177,15 @@ class ServerHold(Hold[Server]):
         elif not self._is_stopping:
             share = None
             if len(sides) == 2:
+                # It sends no copies, and leaves it to the main process to roll back.
                 following = structs.replace(sides[1].settings, next=None)
-                share = RolloutSettings(percent=notice.percent, callers=notice.callers, server=following)
+                share = RolloutSettings(
+                    percent=notice.percent,
+                    callers=notice.callers,
+                    fallback=notice.fallback,
+                    server=following,
+                    digest=notice.next_digest,
+                )
             if (sides, share) != (rollout.sides, rollout.share):
                 await rollout.apply(structs.replace(sides[0].settings, next=share))
 

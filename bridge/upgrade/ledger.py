@@ -46,12 +46,15 @@ class Ledger:
             ],
             _news(losses, self._losses),
             _news(settings, self._settings),
+            {name: server.trial.take() for name, server in servers.items() if server.rollout.next},
         )
         try:
             yield counts
         except BaseException:
             for name, server in servers.items():
                 server.usage_store.add(counts.usage[name])
+            for name, taken in counts.evidence.items():
+                servers[name].trial.add(taken)
             for name, mount in mounts.items():
                 mount.revoked.put_back(counts.ended[name])
             raise
@@ -63,6 +66,8 @@ class Ledger:
         for name, server in self._servers.items():
             if usage := counts.usage.get(name):
                 (server.usage_store.replace if replaces_files else server.usage_store.add)(usage)
+            if evidence := counts.evidence.get(name):
+                (server.trial.replace if replaces_files else server.trial.add)(evidence)
             server.latest_states.add_losses(counts.losses.get(name, {}))
         for name, mount in self._mounts.items():
             if ended := counts.ended.get(name):

@@ -243,7 +243,9 @@ class UpstreamSession(ABC):
     @property
     def holds_state(self) -> bool:
         """Whether the server may have state here that a client would miss."""
-        return self.last_worked is not None and self.connection.transport.has_session
+        return (
+            self.last_worked is not None and self.connection.transport.has_session and not self.key.for_copies
+        )
 
     @property
     def parked_since(self) -> float | None:

@@ -98,7 +98,7 @@ async def test_the_mirror_names_the_wrong_answer_and_the_rollback_names_the_fail
 
     # Once that is mended too, only the legacy client is in the way.
     (faults / "close_ticket").unlink()
-    await change_next(site, mirror=False)
+    await change_next(site, fallback=True)
     assert not any(each.get("isError") for results in await work(8) for each in results)
     report = await report_of(site)
     assert (report["rollback"], report["sides"][1]["real_percent"]) == (None, 100)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,13 +13,18 @@ from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.raw_json import as_object, raw
 from bridge.protocol.revisions import LEGACY, MODERN, NEWEST_MODERN
-from bridge.routing.mirror.differences import differences
+from bridge.routing.mirror.differences import differences as find_differences
+from tests.support.waiting import background
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
     max_leaves=10,
 )
+
+
+def differences(*arguments):
+    return trio.run(find_differences, *arguments)
 
 
 def outcome(result, revision="2025-11-25"):
@@ -113,3 +119,14 @@ def test_unequal_values_differ_unless_their_path_is_ignored(one, other):
     assert found or one == other
     assert all(path.startswith("structuredContent.a") for path in found)
     assert differences("tools/call", *pair, ["structuredContent.a"]) == []
+
+
+async def test_a_long_comparison_lets_other_tasks_run():
+    async def count_turns():
+        while True:
+            turns.append(await trio.lowlevel.checkpoint())
+
+    turns, rows = [], [outcome(structured({"rows": [{"time": time}] * 5000})) for time in (1, 2)]
+    async with background(count_turns()):
+        assert await find_differences("tools/call", *rows, ["structuredContent.rows.*.time"]) == []
+    assert len(turns) > 50

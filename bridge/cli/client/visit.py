@@ -28,7 +28,7 @@ from bridge.routing.generation import Generation
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.registry import why_unusable
 from bridge.telemetry import logs
-from bridge.telemetry.usage import UsageStore
+from bridge.telemetry.usage_store import UsageStore
 from bridge.upstream.session import UpstreamSession
 from bridge.upstream.transports.reaper import Reaper
 

@@ -26,6 +26,8 @@ from bridge.protocol.revisions import (
     ABANDONED,
     ASKING,
     CLIENT_CAPABILITIES,
+    CLIENT_REVISION,
+    LEGACY,
     MODERN_TASK_REQUESTS,
     REQUEST_META,
     SESSION_NOTIFICATIONS,
@@ -109,6 +111,10 @@ class ModernFront:
         envelope = open_envelope(request, headers)
         method = request.method
         client = self._client(caller, envelope.revision, envelope.capabilities, envelope.info)
+        if CLIENT_REVISION in envelope.meta:
+            client = structs.replace(
+                client, relayed=LEGACY.get(read(envelope.meta, CLIENT_REVISION, str) or "")
+            )
         if client.revision.lacks(method) or method.startswith("notifications/"):
             text = f"Method not found in revision {client.revision.name}."
             raise ProtocolError(jsonrpc.METHOD_NOT_FOUND, text)

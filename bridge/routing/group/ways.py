@@ -154,6 +154,8 @@ def _envelope_of(call: Call) -> Fields:
     client = call.client
     revision, capabilities = client.revision, client.capabilities
     meta = dict(call.meta)
+    if client.relayed:
+        meta[CLIENT_REVISION] = raw(client.relayed.name)
     if client.era == "legacy":
         meta[CLIENT_REVISION], revision = raw(revision.name), NEWEST_MODERN
         capabilities = raw(tasks.with_extension(as_object(capabilities) or {}, False))

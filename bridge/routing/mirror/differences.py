@@ -3,29 +3,36 @@
 import re
 from collections.abc import Iterator, Sequence
 
+import trio
+
 from bridge.core import limits
 from bridge.core.interface import Outcome
 from bridge.protocol import strictness, to_legacy
-from bridge.protocol.raw_json import value_of
+from bridge.protocol.raw_json import encode, value_of
 from bridge.protocol.revisions import NEWEST_LEGACY, RELATED_TASK, REQUIRED_ARRAY, SERVER_INFO
 
 _Path = tuple[str | int, ...]
 
 _ANY = "*"
 _DEEPEST = 16  # below this, values are compared whole
+_STEPS_AT_A_TIME = 100  # before other tasks get a turn
 _MISSING = object()
 # A key that is not like this may be data, such as an address or an id, so it is not shown.
 _is_field_name = re.compile(r"[A-Za-z_$][A-Za-z_-]{0,39}\d{0,3}").fullmatch
 
 
-def differences(method: str, current: Outcome, copy: Outcome, ignored: Sequence[str]) -> list[str]:
+async def differences(method: str, current: Outcome, copy: Outcome, ignored: Sequence[str]) -> list[str]:
     """The paths at which two successful results differ, such as `content.*.text`. At most a few."""
     one, other = _plain(method, current), _plain(method, copy)
     if not min(current.server.revision, copy.server.revision).structured_content:
         for result in one, other:
             result.pop("structuredContent", None)
     paths: dict[str, None] = {}
-    for path in _Comparison(ignored).walk(one, other, ()):
+    for count, (path, differs) in enumerate(_Comparison(ignored).walk(one, other, ())):
+        if not count % _STEPS_AT_A_TIME:
+            await trio.lowlevel.checkpoint()
+        if not differs:
+            continue
         paths[".".join(part if isinstance(part, str) and _is_field_name(part) else _ANY for part in path)] = (
             None
         )
@@ -66,16 +73,23 @@ def _as_json(text: object) -> object:
     return value_of(str(text).encode(errors="replace")) if is_json else None
 
 
+def _are_equal(one: object, other: object) -> bool:
+    """A quick test, which may miss that they are. Python's own would take true for 1."""
+    return one == other and encode(one) == encode(other)
+
+
 class _Comparison:
     """Walks two values side by side, and leaves out the paths that the operator ignores."""
 
     def __init__(self, ignored: Sequence[str]) -> None:
         self._ignored = list(map(_parts_of, ignored))
 
-    def walk(self, one: object, other: object, path: _Path) -> Iterator[_Path]:
-        if self._is_ignored(path):
+    def walk(self, one: object, other: object, path: _Path) -> Iterator[tuple[_Path, bool]]:
+        """Yield each path that is looked at, and whether it is one at which the values differ."""
+        yield path, False
+        if _are_equal(one, other) or self._is_ignored(path):
             return
-        if len(path) == 3 and _is_text_of_block(path) and one != other:
+        if len(path) == 3 and _is_text_of_block(path):
             # SDKs space their JSON differently, and an operator wants to ignore one field of it.
             parsed = _as_json(one), _as_json(other)
             one, other = (one, other) if None in parsed else parsed
@@ -86,11 +100,11 @@ class _Comparison:
                 yield from self.walk(one.get(key, _MISSING), other.get(key, _MISSING), (*path, key))
         elif len(path) < _DEEPEST and isinstance(one, list) and isinstance(other, list):
             if len(one) != len(other):
-                yield path
+                yield path, True
             for index, pair in enumerate(zip(one, other, strict=False)):
                 yield from self.walk(*pair, (*path, index))
         elif one != other or isinstance(one, bool) != isinstance(other, bool):  # in Python, True == 1
-            yield path
+            yield path, True
 
     def _is_ignored(self, path: _Path) -> bool:
         if not (self._ignored and path):

@@ -8,11 +8,14 @@ a *stand-in*, a modern client of the same caller that has no session and can ans
 that next sends can reach the client. A real call that asked a question is not copied, since its result
 depends on the answer.
 
-A copy is dropped, and counted so, when too many wait, or when it could take what real calls need.
+A stand-in's upstream sessions are its own, and are closed when a real call needs their place. So a copy that
+hangs, asks or crashes harms no real call on next. A copy is *dropped* if that happens, or if too many wait.
 """
 
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 
 import structlog
 import trio
@@ -34,12 +37,14 @@ from bridge.routing.mirror.differences import differences
 from bridge.routing.mirror.read_only import ReadOnlyTools
 from bridge.routing.relaying_peer import RelayingPeer
 from bridge.routing.rollout import Rollout
+from bridge.routing.tool_filter import LiveFilters
 from bridge.routing.trial.fallback import is_movable
 from bridge.telemetry.evidence import Mirrored
 from bridge.telemetry.recorder import counted_as
+from bridge.telemetry.usage_store import UsageStore
 
 _HEAD_START = 0.005  # seconds for the real response to be written
-_NOT_NEXTS_FAULT = ("interrupted", "sign_in_required", "directory")
+_NOT_NEXTS_FAULT = ("interrupted", "busy", "sign_in_required", "directory")
 _DROPPED = Mirrored(dropped=1)
 
 
@@ -71,12 +76,32 @@ class _WatchedPeer(RelayingPeer):
         return await super().ask(question)
 
 
+class _CopysPeer(RelayingPeer):
+    """Answers nothing, and stops a copy that is no longer wanted when it has got its session."""
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        super().__init__(SILENT)
+        self._check = check
+
+    def before_sending(self) -> None:
+        self._check()
+
+
 class Mirror(Wrapper):
     """Does what `next.mirror` says. Without that key it only passes calls on."""
 
-    def __init__(self, inner: Upstream, rollout: Rollout, nursery: trio.Nursery) -> None:
+    def __init__(
+        self,
+        inner: Upstream,
+        rollout: Rollout,
+        filters: LiveFilters,
+        usage_store: UsageStore,
+        nursery: trio.Nursery,
+    ) -> None:
         super().__init__(inner)
         self._rollout = rollout
+        self._filters = filters
+        self._usage_store = usage_store
         self._nursery = nursery
         self._read_only = ReadOnlyTools()
         self._running = trio.CapacityLimiter(limits.RUNNING_COPIES)
@@ -84,7 +109,7 @@ class Mirror(Wrapper):
 
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         rollout = self._rollout
-        if not (rollout.share and rollout.share.mirror and _is_chosen(call, rollout.share.mirror)):
+        if not (rollout.share and _is_chosen(call, rollout.share.mirror)):
             return await self.inner.call(call, peer)
         needs_marks = rollout.share.mirror is True and call.method == "tools/call"
         outcome = await self.inner.call(call, watched := _WatchedPeer(peer))
@@ -96,12 +121,19 @@ class Mirror(Wrapper):
     def _enqueue(self, copy: _Copy) -> None:
         size = copy.size
         has_room = self._waiting < limits.WAITING_COPIES and size <= limits.COPY_BYTES
-        if has_room and self._waiting_bytes + size <= limits.WAITING_COPY_BYTES:
+        if has_room and self._waiting_bytes + size <= limits.WAITING_COPY_BYTES and self._can_be_made(copy):
             self._waiting += 1
             self._waiting_bytes += size
             self._nursery.start_soon(self._run, copy, size)
         else:
-            self._count(copy, self._dropping(copy))
+            self._drop(copy)
+
+    def _can_be_made(self, copy: _Copy) -> bool:
+        """A `single` side has no session to spare once it has real calls, and a stand-in has no roots."""
+        if copy.next.settings.sessions == "single" and copy.next in self._rollout.serving:
+            return False
+        gives_roots = ROOTS in copy.call.client.profile.abilities & copy.current.context.offers.allowed
+        return not (gives_roots and "roots" in self._usage_store.usage.features)
 
     async def _run(self, copy: _Copy, size: int) -> None:
         with log_exceptions("mirroring a call"):
@@ -110,31 +142,33 @@ class Mirror(Wrapper):
             with trio.move_on_after(copy.next.settings.queue_timeout) as wait:
                 async with self._running:
                     wait.deadline = math.inf
-                    result = self._dropping(copy) if self._is_unwelcome(copy) else await self._try(copy)
-            self._count(copy, self._dropping(copy) if wait.cancelled_caught else result)
+                    if self._is_wanted(copy) and (result := await self._try(copy)):
+                        self._count(copy, result)
+            if wait.cancelled_caught:
+                self._drop(copy)
         self._waiting -= 1
         self._waiting_bytes -= size
 
-    def _is_unwelcome(self, copy: _Copy) -> bool:
-        """Whether the rollout has moved on, or real calls need what the copy would take."""
-        rollout, side, settings = self._rollout, copy.next, copy.next.settings
-        if not (self._is_still_wanted(copy) and rollout.share and rollout.share.mirror):
+    def _is_wanted(self, copy: _Copy) -> bool:
+        """Whether the copy would still be made, whatever a reload has changed since the call."""
+        share, call = self._rollout.share, copy.call
+        if not (
+            share and self._rollout.sides == [copy.current, copy.next] and _is_chosen(call, share.mirror)
+        ):
+            return False
+        if call.method != "tools/call":
             return True
-        stats = side.upstream.stats()
-        is_narrow = settings.sessions == "single" or settings.max_concurrent_calls is not None
-        if side.work.count and (stats.queued or is_narrow):
-            return True
-        # A session that keeps state is not taken back, so copies must leave some for the real calls to come.
-        leaves_room = settings.keeps_state or side in rollout.serving
-        return leaves_room and len(stats.sessions) > settings.max_sessions // 2
+        return (copy.needs_marks or share.mirror is not True) and not self._filters.withholds(call)
 
-    def _is_still_wanted(self, copy: _Copy) -> bool:
-        return self._rollout.sides == [copy.current, copy.next]
+    def _check_is_wanted(self, copy: _Copy) -> None:
+        if not self._is_wanted(copy):
+            raise copy.next.settings.error("interrupted", "The mirror was changed.", may_have_run=False)
 
-    def _dropping(self, copy: _Copy) -> Mirrored | None:
+    def _drop(self, copy: _Copy) -> None:
         """A call counts as dropped only if it is known to be one that is copied."""
         marks = (self._read_only.last_known(side, copy.call.client) for side in (copy.current, copy.next))
-        return None if copy.needs_marks and not all(copy.tool in each for each in marks) else _DROPPED
+        if not copy.needs_marks or all(copy.tool in each for each in marks):
+            self._count(copy, _DROPPED)
 
     async def _try(self, copy: _Copy) -> Mirrored | None:
         """Send the copy, and return what became of it. None if its tool is not to be copied."""
@@ -145,7 +179,8 @@ class Mirror(Wrapper):
             await self._rollout.until_ready(side, stand_in)
             if copy.needs_marks and copy.tool not in await self._read_only.of(side, stand_in):
                 return None
-            outcome = await side.upstream.call(Call(stand_in, call.method, call.params, call.meta), SILENT)
+            peer = _CopysPeer(partial(self._check_is_wanted, copy))
+            outcome = await side.upstream.call(Call(stand_in, call.method, call.params, call.meta), peer)
         except BridgeError as cause:
             return _DROPPED if cause.reason in _NOT_NEXTS_FAULT else Mirrored(failed=1, failure=cause.reason)
         except ProtocolError:
@@ -153,28 +188,28 @@ class Mirror(Wrapper):
         if is_input_required(outcome.reply):
             side.upstream.abandon(outcome.origin)
         share = self._rollout.share
-        return _compared(call.method, copy.answer, outcome, share.mirror_ignore if share else ())
+        return await _compared(call.method, copy.answer, outcome, share.mirror_ignore if share else ())
 
     async def _is_read_only_on_current(self, copy: _Copy) -> bool:
         """This asks as the real client if it can, since the stand-in would need a session of its own."""
         client, side = copy.call.client, copy.current
-        if client.client_session and client.client_session.ended:
-            if side.settings.keeps_state:
-                return copy.tool in self._read_only.last_known(side, client)
+        if client.client_session and client.client_session.ended and side.settings.sessions != "single":
             client = _stand_in(client)
         try:
             return copy.tool in await self._read_only.of(side, client)
         except ProtocolError:
             return False
 
-    def _count(self, copy: _Copy, result: Mirrored | None) -> None:
-        if result is None or not self._is_still_wanted(copy):
+    def _count(self, copy: _Copy, result: Mirrored) -> None:
+        if not self._is_wanted(copy):
             return
         total = self._rollout.trial.evidence.mirrored(tool := counted_as(copy.call))
         paths, is_first_failure = total.paths, result.failed and not total.failed
         total.include(result)
         if result.different or result.failed:
             total.last_wrong = time.time()
+        elif result.same:
+            total.last_same = time.time()
         log = structlog.get_logger().bind(server=copy.next.settings.name, tool=tool)
         if total.paths != paths:
             log.warning("next gave another result than current", paths=total.paths)
@@ -183,7 +218,7 @@ class Mirror(Wrapper):
 
 
 def _is_chosen(call: Call, mirror: bool | tuple[str, ...]) -> bool:
-    if call.method not in ASKING or not is_movable(call):
+    if not mirror or call.method not in ASKING or not is_movable(call):
         return False
     return isinstance(mirror, bool) or (
         call.method == "tools/call" and read(call.params, "name", str) in mirror
@@ -191,12 +226,13 @@ def _is_chosen(call: Call, mirror: bool | tuple[str, ...]) -> bool:
 
 
 def _stand_in(client: Client) -> Client:
-    declared = without(as_object(client.capabilities) or {}, "elicitation", "sampling", ROOTS, "tasks")
+    declared = without(as_object(client.capabilities) or {}, "elicitation", "sampling", ROOTS)
     profile = Profile(extensions=client.profile.extensions)
-    return Client(client.caller, profile, NEWEST_MODERN, raw(with_extension(declared, False)), client.info)
+    capabilities = raw(with_extension(declared, False))
+    return Client(client.caller, profile, NEWEST_MODERN, capabilities, client.info, is_stand_in=True)
 
 
-def _compared(method: str, real: Outcome, copy: Outcome, ignored: tuple[str, ...]) -> Mirrored:
+async def _compared(method: str, real: Outcome, copy: Outcome, ignored: tuple[str, ...]) -> Mirrored:
     if is_input_required(copy.reply) or is_task(copy.reply):
         return Mirrored(failed=1, failure="task" if is_task(copy.reply) else "input_required")
     if is_failure(copy.reply):
@@ -208,5 +244,5 @@ def _compared(method: str, real: Outcome, copy: Outcome, ignored: tuple[str, ...
     elif size_of(copy.reply.body) > 2 * limits.COPY_BYTES:  # too costly to take apart
         return _DROPPED
     else:
-        paths = differences(method, real, copy, ignored)
+        paths = await differences(method, real, copy, ignored)
     return Mirrored(different=1, paths=paths) if paths else Mirrored(same=1)

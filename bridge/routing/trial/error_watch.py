@@ -7,9 +7,9 @@ Each tool is judged, and so are all calls together. Only next's latest calls cou
 cannot hide a fault. They are set against current's calls of the same period, so that a fault which hits both
 sides, such as in their database, is not blamed on next.
 
-Next has failed if it has had enough calls, and its share of errors is over current's by more than
-`max_error_percent`. Where current has errors too, the gap must also be too wide for chance. Otherwise a tool
-that often fails on any server would sooner or later have a bad run on next.
+Next is *allowed* current's share of errors plus `max_error_percent`. It has failed if it has had enough
+calls, and more errors than chance would give a server with just that share. Without this margin, one of many
+tools would soon have a bad run on any server, since each is looked at after every call.
 """
 
 import math
@@ -22,6 +22,7 @@ from bridge.core.cache import BoundedDict
 from bridge.telemetry.evidence import Compared, Evidence, Rollback
 
 ENOUGH_CALLS = 20
+_FEWEST = 5  # of current's calls, from which a share of errors is taken
 _STEP, _STEPS = 50, 10  # a window moves by 50 of next's calls at a time, and holds up to 500
 _DEVIATIONS = 3  # standard deviations, beyond which a gap is not put down to chance
 
@@ -29,10 +30,6 @@ _DEVIATIONS = 3  # standard deviations, beyond which a gap is not put down to ch
 class _Count(NamedTuple):
     calls: int
     errors: int
-
-    @property
-    def rate(self) -> float:
-        return self.errors / self.calls if self.calls else 0
 
     def since(self, earlier: "_Count") -> "_Count":
         return _Count(self.calls - earlier.calls, self.errors - earlier.errors)
@@ -64,6 +61,15 @@ class _Window:
         recent = self._now[0].since(self._marks[0][0])
         return recent if recent.calls >= ENOUGH_CALLS else self._now[0]
 
+    @property
+    def usual_rate(self) -> float:
+        """Current's share of errors. One error in one call does not show that a tool always fails."""
+        return self.current.errors / max(self.current.calls, _FEWEST)
+
+    @property
+    def excess(self) -> float:
+        return self.next.errors - self.next.calls * self.usual_rate
+
 
 class ErrorWatch:
     """Judges next by the calls that it takes from now on."""
@@ -83,37 +89,35 @@ class ErrorWatch:
     def judge(self, tool: str, outcome: str | None) -> Rollback | None:
         """Call this after. `outcome` says how the call failed, if it did."""
         own, whole = self._tools[tool], self._whole
-        if self._is_too_bad(own, own.current.rate):
-            return self._rollback(tool, _failures(f"calls of {tool}", own), outcome)
+        if self._is_too_bad(own, own.usual_rate):
+            return _rollback(tool, _failures(f"calls of {tool}", own), outcome)
         # Only an error, or the first chance to judge, can tip the whole.
-        if (outcome or whole.next.calls == ENOUGH_CALLS) and self._is_too_bad(whole, self._usual_rate):
-            worst, window = max(self._tools.items(), key=lambda each: _excess(each[1]))
+        if (outcome or whole.next.calls == ENOUGH_CALLS) and self._is_too_bad(whole, self._usual_rate_of_all):
+            worst, window = max(self._tools.items(), key=lambda each: each[1].excess)
             most = f"; {worst} failed {window.next.errors} of {window.next.calls}"
-            return self._rollback(worst, _failures("calls", whole) + most, outcome)
+            return _rollback(worst, _failures("calls", whole) + most, outcome)
         return None
 
     @property
-    def _usual_rate(self) -> float:
-        """Current's share of errors, or what that would be for the tools that next's callers use."""
+    def _usual_rate_of_all(self) -> float:
+        """Next's callers may use other tools than current's do, and so meet more errors."""
         windows = self._tools.values()
-        expected = sum(each.next.calls * each.current.rate for each in windows)
-        return max(self._whole.current.rate, expected / max(sum(each.next.calls for each in windows), 1))
+        expected = sum(each.next.calls * each.usual_rate for each in windows)
+        return max(self._whole.usual_rate, expected / max(sum(each.next.calls for each in windows), 1))
 
     def _is_too_bad(self, window: _Window, usual: float) -> bool:
-        calls, errors = window.next
-        excess = errors - calls * usual
-        if calls < ENOUGH_CALLS or 100 * excess <= calls * self._most:
-            return False
-        variance = calls * usual * (1 - usual) * (1 + calls / max(window.current.calls, 1))
-        return excess > _DEVIATIONS * math.sqrt(max(variance, 0))
-
-    def _rollback(self, tool: str, figures: str, outcome: str | None) -> Rollback:
-        latest = f" The last ended with {outcome}." if outcome else ""
-        return Rollback(tool, f"{figures}.{latest}", round(time.time(), 3))
+        (calls, errors), allowed = window.next, min(usual + self._most / 100, 1)
+        # The variance of the errors comes from next's luck and from current's. A tool that has had no error
+        # on current may just have been lucky, if other tools have had some.
+        spread = max(rate * (1 - rate) for rate in (usual, self._whole.usual_rate))
+        variance = calls * max(allowed * (1 - allowed), spread)
+        variance += calls**2 * spread / max(window.current.calls, ENOUGH_CALLS)
+        return calls >= ENOUGH_CALLS and errors > calls * allowed + _DEVIATIONS * math.sqrt(max(variance, 0))
 
 
-def _excess(window: _Window) -> float:
-    return window.next.errors - window.next.calls * window.current.rate
+def _rollback(tool: str, figures: str, outcome: str | None) -> Rollback:
+    latest = f" The last ended with {outcome}." if outcome else ""
+    return Rollback(tool, f"{figures}.{latest}", round(time.time(), 3))
 
 
 def _failures(what: str, window: _Window) -> str:

@@ -1,24 +1,20 @@
 """One server's rollout on trial: its evidence is gathered here, and here it is rolled back."""
 
-import hashlib
 import time
 from collections.abc import Callable
 
 import structlog
 from msgspec import structs
 
+from bridge.config.validate_server import is_secret_name
 from bridge.core.errors import CLIENT_FAULTS
-from bridge.core.settings import RolloutSettings, ServerSettings
-from bridge.protocol.raw_json import canonical
+from bridge.core.settings import RolloutSettings, ServerSettings, short_digest
 from bridge.routing.trial.error_watch import ErrorWatch
 from bridge.routing.trial.file import EvidenceFile
 from bridge.telemetry.evidence import Evidence, Rollback, SideName, Terms
 
 # These outcomes say nothing of a side: the call goes on, or the client or the operator ended it.
-_NO_EVIDENCE = ("input_required", "interrupted", "draining", "sign_in_required", *CLIENT_FAULTS)
-# Seconds after which a cancelled call counts as failed. Clients give up on a hung server long before
-# `call_timeout` does.
-_GIVEN_UP_AFTER = 30
+_NO_EVIDENCE = ("input_required", "cancelled", "interrupted", "draining", "sign_in_required", *CLIENT_FAULTS)
 
 
 class Trial:
@@ -27,7 +23,7 @@ class Trial:
     def __init__(self, name: str, file: EvidenceFile) -> None:
         self.evidence = file.load() or Evidence(time.time())
         self.wanted: RolloutSettings | None = None  # as it is configured
-        self.on_rollback: Callable[[], None] = lambda: None
+        self.on_share_changed: Callable[[], None] = lambda: None
         self._file = file
         self._watch: ErrorWatch | None = None
         self._log = structlog.get_logger().bind(server=name)
@@ -57,13 +53,13 @@ class Trial:
 
     def count_call(self, side: SideName, tool: str, outcome: str, seconds: float) -> None:
         """Count a call whose client got this side's outcome."""
-        if outcome not in _NO_EVIDENCE and (outcome != "cancelled" or seconds >= _GIVEN_UP_AFTER):
+        if outcome not in _NO_EVIDENCE:
             self.evidence.taken[side] = self.evidence.taken.get(side, 0) + 1
             self._compare(side, tool, outcome, seconds)
 
     def count_fallback(self, tool: str, reason: str, seconds: float) -> None:
         """Count a call that next did not run, and that is about to go to current."""
-        self.evidence.fallbacks += 1
+        self.evidence.fallbacks.add(1, time.time())
         if reason not in _NO_EVIDENCE:
             self._compare("next", tool, reason, seconds)
 
@@ -78,7 +74,7 @@ class Trial:
         if watch and (rollback := watch.judge(tool, outcome if failed else None)):
             evidence.rollback, evidence.taken = rollback, {}
             self._log_rollback("rolled back", rollback)
-            self.on_rollback()
+            self.on_share_changed()
 
     def _log_rollback(self, event: str, rollback: Rollback) -> None:
         advice = "All calls go to current until you change the next table and reload."
@@ -103,26 +99,21 @@ class Trial:
         """Take all of a predecessor's evidence, in place of what the file held."""
         self.evidence = other.under(self.evidence.terms, time.time())
         self._watch_anew()
-        if self.evidence.rollback:
-            self.on_rollback()
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(canonical(value)).hexdigest()[:12]
+        self.on_share_changed()
 
 
 def _what_it_is(side: ServerSettings) -> object:
     """The settings that can make it another server. A new secret does not."""
-    plain = [{name: side.redact(value) for name, value in each.items()} for each in (side.env, side.headers)]
-    return side.command, list(map(side.redact, side.args)), side.cwd, side.redact(side.url or ""), plain
+    plain = {name: value for name, value in (side.env | side.headers).items() if not is_secret_name(name)}
+    return side.command, side.args, side.cwd, side.url, plain
 
 
 def _terms_of(settings: ServerSettings) -> Terms:
     if (rollout := settings.next) is None:
         return Terms()
     return Terms(
-        _digest(list(map(_what_it_is, settings.sides))),
+        short_digest(list(map(_what_it_is, settings.sides))),
         rollout.digest,
-        _digest([rollout.percent, sorted(rollout.callers)]),
-        _digest(sorted(rollout.mirror_ignore)),
+        short_digest([rollout.percent, sorted(rollout.callers)]),
+        short_digest(sorted(rollout.mirror_ignore)),
     )

@@ -41,8 +41,8 @@ def request_meta(
     """The `_meta` with which a request on behalf of `client` introduces that client to a modern server."""
     capabilities = context.offers.declared_to_modern(client, takes_tasks)
     meta = {PROTOCOL_VERSION: raw(server.revision.name), CLIENT_CAPABILITIES: raw(capabilities)}
-    if client.era == "legacy" and not context.connector.runs_server:
-        meta[CLIENT_REVISION] = raw(client.revision.name)
+    if (revision := client.relayed or client.revision).era == "legacy" and not context.connector.runs_server:
+        meta[CLIENT_REVISION] = raw(revision.name)
     if client.info is not None:
         meta[CLIENT_INFO] = client.info
     return meta

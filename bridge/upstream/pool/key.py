@@ -22,6 +22,7 @@ class PoolKey(Struct, frozen=True):
     client_session: bytes = b""  # the legacy client that has the session to itself
     modern: bool = False  # a modern server is told the capabilities with each request
     handle: bytes = b""
+    for_copies: bool = False  # a mirror's copies share no session with real calls
 
     @property
     def era(self) -> Era:
@@ -29,7 +30,9 @@ class PoolKey(Struct, frozen=True):
 
     def in_era(self, era: Era) -> "PoolKey":
         """The pool that serves this legacy pool's clients in `era`."""
-        return PoolKey(self.caller, modern=True, handle=self.handle) if era == "modern" else self
+        if era == "legacy":
+            return self
+        return PoolKey(self.caller, modern=True, handle=self.handle, for_copies=self.for_copies)
 
 
 class Offers:
@@ -72,7 +75,8 @@ class Offers:
         if self.configured_roots or self.asks_upfront(client):
             abilities |= {ROOTS}
         extensions = b"" if self._single else client.profile.extensions
-        return PoolKey(caller, Profile(abilities, extensions, self.configured_roots or upfront_roots))
+        profile = Profile(abilities, extensions, self.configured_roots or upfront_roots)
+        return PoolKey(caller, profile, for_copies=client.is_stand_in)
 
     def declared(self, client: Client) -> Fields:
         """The client's own capabilities, less those that the settings withhold."""

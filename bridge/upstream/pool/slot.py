@@ -71,10 +71,21 @@ class Slot:
 
 def reclaim(slots: Collection[Slot], needy: Pool, context: UpstreamContext) -> bool:
     """Close a session to make room for the calls that wait in `needy`. False if none can be spared."""
-    if victim := _session_to_reclaim(slots, needy, context.settings):
+    if victim := _session_of_copies(slots, needy):
+        victim.close("The session was needed.")
+    elif not needy.key.for_copies and (victim := _session_to_reclaim(slots, needy, context.settings)):
         context.log.info("reclaimed a session at max_sessions", parked=victim.parked_since is not None)
         victim.close("The call waited over a minute for an answer, and its session was needed.", "reclaimed")
     return victim is not None
+
+
+def _session_of_copies(slots: Collection[Slot], needy: Pool) -> UpstreamSession | None:
+    """A mirror's session gives way to a real call at any time, and to other copies when it is idle."""
+    sessions = [slot.session for slot in slots if slot.session and not slot.is_closed]
+    spare = [
+        each for each in sessions if each.key.for_copies and not (needy.key.for_copies and each.leases.live)
+    ]
+    return min(spare, key=lambda each: (bool(each.leases.live), each.last_used), default=None)
 
 
 def _session_to_reclaim(

@@ -194,8 +194,8 @@ class PoolSupervisor:
 
     def _tend_all(self) -> None:
         self._none_to_spare = False
-        # The pool with the fewest sessions has first call on any room.
-        for pool in sorted(self._queues, key=lambda pool: len(pool.sessions)):
+        # The pool with the fewest sessions has first call on any room, and a mirror's copies come last.
+        for pool in sorted(self._queues, key=lambda pool: (pool.key.for_copies, len(pool.sessions))):
             self._tend(pool)
 
     def _tend(self, pool: Pool) -> None:
@@ -305,7 +305,9 @@ class PoolSupervisor:
         ):
             return
         # No other pool has a better claim than this, so those that follow in this tick need not look.
-        is_newcomer = all(slot.pool.key.caller != pool.key.caller for slot in self._places)
+        is_newcomer = not pool.key.for_copies and all(
+            slot.pool.key.caller != pool.key.caller for slot in self._places
+        )
         self._none_to_spare = is_newcomer and next(iter(pool.waiting)).lease.purpose is not Purpose.SUBSCRIBE
 
     def _is_full(self, pool: Pool) -> bool:

@@ -1,5 +1,7 @@
 """What the report and the metrics say of a rollout's two sides."""
 
+import pytest
+
 from tests.support.rollouts import FAILURE, answering, calls_and_errors, change_next, report_of, roll_out
 from tests.support.waiting import advance
 
@@ -71,3 +73,12 @@ async def test_tools_are_bounded_no_call_is_lost_and_an_odd_name_is_no_label(sit
     series = {name: n for name, n in (await site.metrics()).items() if name.startswith("rollout_calls_total")}
     assert (len(series), sum(series.values())) == (200, 132)
     assert not any("<b>" in name for name in series)
+
+
+@pytest.mark.parametrize(("name", "calls"), [("IMAGE", 0), ("API_TOKEN", 1)])
+async def test_a_value_from_a_variable_makes_another_server_unless_it_is_a_secret(site, name, calls):
+    roll_out(site, percent=100, env={name: "${VALUE}"})
+    await site.start(env={"VALUE": "tickets:2.0.0"}, state_dir="state").client("a").call()
+    await site.daemon.stop()
+    site.start(env={"VALUE": "tickets:2.0.1"})
+    assert (await report_of(site))["comparison"]["whole"]["next"]["count"] == calls

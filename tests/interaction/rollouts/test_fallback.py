@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.clients.modern import accept, elicit
 from tests.support.clients.tasks import offering
-from tests.support.rollouts import FAILURE, calls_and_errors, report_of, roll_out
+from tests.support.rollouts import FAILURE, calls_and_errors, change_next, report_of, roll_out
 from tests.support.waiting import advance, background
 
 NEXT = {"percent": 100, "fallback": True}
@@ -20,7 +20,7 @@ async def test_current_serves_everything_while_next_is_down(site, client_era, er
     assert (await client.send("prompts/list", {"cursor": page.result["nextCursor"]})).result
     assert old.runs == (2 if era == "modern" else 1)  # a modern server is sent the retry
     report = await report_of(site)
-    assert report["comparison"]["fallbacks"] == len(site.daemon.events("fell back to current")) >= 2
+    assert report["comparison"]["fallbacks"]["count"] == len(site.daemon.events("fell back to current")) >= 2
     assert [side["real_percent"] for side in report["sides"]] == [100, 0]
     assert (await calls_and_errors(site))["run"] == (1, 0, 1, 1)
     assert (await site.get("/servers/a/healthz")).status_code == 200
@@ -94,7 +94,10 @@ async def test_a_legacy_client_that_fell_back_keeps_its_session_when_next_return
     new.open("start")
     await advance(60)
     assert (await site.client("a").call()).report["session"] == str(new.pids[-1])
+    await change_next(site, call_timeout=77)
+    await client.tell("notifications/roots/list_changed")
     assert (await client.call()).report["session"] == first == str(old.pids[0])
+    assert old.received("notifications/roots/list_changed")
 
 
 async def test_a_legacy_clients_task_is_not_moved(site):
@@ -110,4 +113,4 @@ async def test_fallbacks_count_as_nexts_errors_and_so_lead_to_a_rollback(site):
     for _ in range(25):
         assert (await client.call(name="a__run")).report
     report = await report_of(site)
-    assert (report["rollback"]["tool"], report["comparison"]["fallbacks"]) == ("run", 20)
+    assert (report["rollback"]["tool"], report["comparison"]["fallbacks"]["count"]) == ("run", 20)

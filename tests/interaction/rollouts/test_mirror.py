@@ -5,12 +5,14 @@ import json
 import pytest
 import trio
 
-from tests.support.clients.modern import accept, elicit
+from tests.support.clients.modern import LIST_ROOTS, ROOTS, accept, elicit
+from tests.support.observe import state_losses
 from tests.support.rollouts import FAILURE, answering, change_next, report_of, roll_out, text, tool
 from tests.support.waiting import advance, background, gather
 
 TOOLS = {"tools": [tool("search"), tool("get"), tool("run"), tool("close", read_only=False)]}
 MODERN = {"era": "modern"}
+TOKENS = {"tokens": {"ada": "ada", "bob": "bob"}}
 
 
 async def mirrored(site, seconds=1):
@@ -19,6 +21,7 @@ async def mirrored(site, seconds=1):
     found = (await report_of(site))["mirror"]
     for each in found.values():
         assert bool(each.pop("last_wrong")) == bool(each["different"] or each["failed"])
+        assert bool(each.pop("last_same")) == bool(each["same"])
     return {name: {key: value for key, value in each.items() if value} for name, each in found.items()}
 
 
@@ -185,22 +188,85 @@ async def test_a_next_that_is_down_fails_its_copies_and_harms_nothing_else(site)
     assert (await site.get("/servers/a/healthz")).status_code == 200
 
 
-async def test_a_copy_is_dropped_where_it_would_hold_up_nexts_real_calls(site):
-    _, new = roll_out(site, TOOLS, TOOLS, mirror=["get"], callers=["ada"], sessions="single")
-    site.start(auth={"tokens": {"ada": "ada", "bob": "bob"}})
-    async with background(site.client("a", "ada").call(["gate", "end"])):
-        await new.reached("end")
-        await site.client("a", "bob").call(name="get")
-        assert (await mirrored(site), new.runs) == ({"get": {"dropped": 1}}, 1)
+@pytest.mark.parametrize("mode", ["pooled", "sticky", "single"])
+async def test_a_hung_copy_gives_way_to_a_real_call_and_takes_none_of_its_questions(site, era, mode):
+    hangs = {"on": {"tools/call": [["gate", "never"]]}, "era": era}
+    _, new = roll_out(site, answering(), hangs, mirror=["get"], sessions=mode, max_sessions=1)
+    await site.start(auth=TOKENS).client("a", "bob").call(name="get")
+    await new.reached("never")
+    await change_next(site, callers=["ada"])
+    began = trio.current_time()
+    reply = await site.client("a", "ada").converse(elicit(), answers=[accept()])
+    assert reply.report["answers"] == [accept()]
+    assert trio.current_time() - began < 5
+    assert (await mirrored(site), await state_losses(site.daemon)) == ({"get": {"dropped": 1}}, {})
 
 
-async def test_copies_leave_half_of_a_sticky_sides_sessions_for_real_calls(site):
-    _, new = roll_out(site, answering(), answering(), mirror=["get"], sessions="sticky", max_sessions=4)
+@pytest.mark.parametrize("mode", ["pooled", "sticky", "single"])
+async def test_a_copy_never_takes_a_real_callers_session(site, mode):
+    _, new = roll_out(site, answering(), mirror=["get"], callers=["ada"], sessions=mode, max_sessions=1)
+    ada = site.start(auth=TOKENS).client("a", "ada")
+    session = (await ada.call()).report["session"]
+    await site.client("a", "bob").call(name="get")
+    assert (await mirrored(site, 31), new.runs) == ({"get": {"dropped": 1}}, 1)
+    assert (await ada.call()).report["session"] == session
+
+
+async def test_copies_of_many_callers_take_turns_on_a_few_sessions(site):
+    roll_out(site, answering(), answering(), mirror=["get"], sessions="sticky", max_sessions=2)
     site.start(auth={"tokens": {name: name for name in "abcdef"}})
     for name in "abcdef":
         await site.client("a", name).call(name="get")
-        await advance(1)
-    assert (await mirrored(site), len(new.pids)) == ({"get": {"same": 3, "dropped": 3}}, 3)
+    assert await mirrored(site, 10) == {"get": {"same": 6}}
+
+
+async def test_copies_that_crash_next_harm_neither_its_real_calls_nor_its_health(site):
+    crashes = {"on": {"tools/call": [["exit"]]}} | MODERN
+    _, new = roll_out(site, answering(), crashes, {"isolate_callers": False}, mirror=["get"], callers=["ada"])
+    site.start(auth=TOKENS)
+    async with background(site.client("a", "ada").call(["gate", "end"])) as replies:
+        await new.reached("end")
+        for _ in range(4):
+            await site.client("a", "bob").call(name="get")
+            await advance(10)
+        assert (await site.status("a"))["next_health"] == "ok"
+        new.open("end")
+        assert await mirrored(site) == {"get": {"failed": 4, "failure": "server_exited"}}
+    assert replies[0].report
+
+
+@pytest.mark.parametrize("change", ["mirror off", "only reads", "tool denied", "promoted"])
+async def test_a_waiting_copy_of_a_write_is_not_sent_after_a_reload(site, change):
+    _, new = roll_out(site, answering(), {"at_start": [["gate", "start"]]} | MODERN, mirror=["close"])
+    await site.start().client("a").call(name="close")
+    await new.reached("start")
+    table = site.config["servers"]["a"]
+    site.config["servers"]["a"] = {
+        "mirror off": table | {"next": new.table},
+        "only reads": table | {"next": new.table | {"mirror": True}},
+        "tool denied": table | {"tools": {"deny": ["close"]}},
+        "promoted": new.table,
+    }[change]
+    await site.reload()
+    new.open("start")
+    await advance(10)
+    assert (bool(new.received("server/discover")), new.runs) == (True, 0)
+
+
+async def test_the_log_warns_if_named_tools_would_run_twice_at_one_url(site):
+    puppet = site.add("a", over="http")
+    site.config["servers"]["a"]["next"] = puppet.table | {"mirror": ["close"]}
+    await site.start().client("a").send("tools/list")
+    assert site.daemon.events("both sides have one url, so the mirror runs its tools twice there")
+
+
+async def test_a_call_that_may_depend_on_its_clients_roots_is_dropped(site):
+    _, new = roll_out(site, server_keys={"roots": "client"}, mirror=["get"])
+    client = await site.start().legacy_client("a")
+    await client.converse(LIST_ROOTS, answers=[ROOTS])
+    await client.call(name="get")
+    await site.client("a", capabilities={}).call(name="get")
+    assert ((await mirrored(site))["get"]["dropped"], new.runs) == (1, 1)
 
 
 async def test_a_large_result_is_not_kept_for_comparison(site):

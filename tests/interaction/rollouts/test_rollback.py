@@ -83,13 +83,51 @@ async def test_errors_that_are_spread_over_many_tools_count_together_and_the_wor
     )
 
 
-@pytest.mark.parametrize(("errors", "is_rolled_back"), [(2, False), (3, True)])
-async def test_the_limit_itself_is_allowed(site, errors, is_rolled_back):
-    roll_out(site, percent=100, max_error_percent=10)
+@pytest.mark.parametrize(
+    ("calls", "one_in", "is_rolled_back"), [(20, 7, False), (20, 5, True), (500, 20, False), (200, 10, True)]
+)
+async def test_the_fewer_the_calls_the_further_over_the_limit_their_errors_must_be(
+    site, calls, one_in, is_rolled_back
+):
+    roll_out(site, percent=100, max_error_percent=5)
     client = site.start().client("a")
-    await repeat(client, errors, FAIL)
-    await repeat(client, 20 - errors)
+    for number in range(calls):
+        await client.call(*[FAIL] * (number % one_in == 0))
     assert bool(await rollback(site)) == is_rolled_back
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_two_equal_servers_with_a_few_errors_are_not_rolled_back(site, seed):
+    roll_out(site, callers=["ada"], max_error_percent=5)
+    site.start(auth=TOKENS)
+    clients, draw = [site.client("a", name) for name in ("ada", "bob")], random.Random(seed)
+    for _ in range(600):
+        await draw.choice(clients).call(*[FAIL] * (draw.random() < 0.02), name=f"tool{draw.randrange(10)}")
+    assert await rollback(site) is None
+
+
+@pytest.mark.parametrize(
+    ("calls", "errors", "is_rolled_back"), [(1, 1, True), (3, 1, True), (5, 2, True), (6, 6, False)]
+)
+async def test_a_few_errors_on_current_do_not_excuse_a_tool_that_always_fails(
+    site, calls, errors, is_rolled_back
+):
+    roll_out(site, next_side=answering(close=FAILURE), max_error_percent=5)
+    client = site.start().client("a")
+    for number in range(calls):
+        await client.call(*[FAIL] * (number < errors), name="close")
+    await change_next(site, percent=100)
+    await repeat(client, 30, name="close")
+    assert bool(await rollback(site)) == is_rolled_back
+
+
+async def test_asking_for_a_list_that_the_server_lacks_is_no_error(site):
+    roll_out(site, percent=100, max_error_percent=5)
+    client = site.start().client("a")
+    for _ in range(20):
+        assert (await client.send("resources/templates/list")).error["code"] == -32601
+    report = await report_of(site)
+    assert (report["rollback"], report["usage"]["errors"]) == (None, {})
 
 
 async def test_without_the_key_nothing_is_rolled_back(site):
@@ -126,7 +164,7 @@ async def test_a_long_good_run_does_not_hide_a_fault(site):
     roll_out(site, percent=100, max_error_percent=5)
     client = site.start().client("a")
     await repeat(client, 1000)
-    await repeat(client, 26, FAIL)
+    await repeat(client, 41, FAIL)
     assert await rollback(site)
 
 
@@ -194,7 +232,7 @@ async def test_it_holds_through_other_changes_and_a_restart_until_next_changes(s
     assert (stored["version"], stored["rollback"]) == (1, before)  # at once, in case of a crash
 
     table |= {"list_ttl": 5, "env": {"OTHER": "1"}, "interactive": True}
-    await site.reload()
+    await change_next(site, mirror=["search"], mirror_ignore=["content"])
     assert (await works(site), await rollback(site)) == (True, before)
     await site.daemon.stop()
     site.start()

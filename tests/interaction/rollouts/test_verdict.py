@@ -6,10 +6,12 @@ import time
 import pytest
 
 from tests.support.clients.legacy import LegacyClient
-from tests.support.rollouts import FAILURE, answering, report_of, roll_out
-from tests.support.waiting import advance
+from tests.support.puppet.intercept import intercept
+from tests.support.rollouts import FAILURE, answering, change_next, report_of, roll_out, text, tool
+from tests.support.waiting import advance, background
 
 DIRECT = "no translation for 40 days: clients can connect directly"
+MODERN = {"era": "modern"}
 TOKENS = {"tokens": {name: name for name in ("ada", "bob", "cy")}}
 
 
@@ -72,6 +74,49 @@ async def test_nor_does_one_whose_tool_keeps_failing(site):
     assert await verdict(site) == DIRECT
 
 
+async def test_nor_does_one_whose_calls_mostly_fail_or_hang_until_their_clients_give_up(site):
+    site.add("a", era="modern")
+    client = start_long_ago(site).client("a")
+    for number in range(30):
+        await client.call(*[["finish", FAILURE]] * (number % 10 != 9), name="close")
+    for _ in range(5):
+        async with background(client.call(["hang"], name="search")):
+            await advance(60)
+    await advance(1)
+    assert await verdict(site) == "undecided: calls keep failing for close, search"
+
+
+async def test_nor_does_a_next_whose_refusals_fall_back(site):
+    _, new = roll_out(site, MODERN, MODERN | {"over": "http"}, percent=100, fallback=True)
+    client = start_long_ago(site).client("a")
+    await client.call()
+    intercept(new, lambda request: request.message.get("params", {}).get("name") == "close", 403, "")
+    assert (await client.call(name="close")).report
+    assert (await client.call()).report
+    assert (await verdict(site)).startswith("undecided: calls have fallen back to current, the last ")
+
+
+async def test_nor_does_a_rollback(site):
+    roll_out(site, MODERN, answering(close=FAILURE) | MODERN, percent=100, max_error_percent=5)
+    client = start_long_ago(site).client("a")
+    for _ in range(25):
+        await client.call(name="close")
+    assert await verdict(site) == "undecided: next was rolled back, for errors of close"
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+async def test_nor_does_a_next_whose_latest_copy_was_wrong(site, is_mended):
+    roll_out(site, answering(get=text("two")) | MODERN, answering(get=text("")) | MODERN, mirror=["get"])
+    client = start_long_ago(site).client("a")
+    for script in [[], *[[["finish", text("the same")]]] * is_mended]:
+        await client.call(*script, name="get")
+        await advance(1)
+    await change_next(site, percent=100)
+    assert await verdict(site) == (
+        DIRECT if is_mended else "undecided: next's latest copy of get differed or failed"
+    )
+
+
 async def test_the_clients_and_callers_in_the_way_are_named_most_recent_first(site):
     site.add("a", era="modern")
     start_long_ago(site, auth=TOKENS)
@@ -128,9 +173,10 @@ async def test_only_the_same_clients_modern_calls_excuse_it(site, legacy, modern
     assert (await verdict(site) == DIRECT) == is_the_same
 
 
-async def test_another_bridges_probe_is_no_modern_client_and_no_translation(site, serve):
-    site.add("a", {"era": "legacy"})
-    shim = serve("--url", site.start().url("a"))
+@pytest.mark.parametrize("where", ["a", "team"])
+async def test_another_bridges_probe_is_no_modern_client_and_no_translation(site, serve, where):
+    site.add("a", {"era": "legacy"}, tools=[tool("run")])
+    shim = serve("--url", site.group().start().url(where))
     await (await LegacyClient(shim.url, name="desktop").initialize()).call()
     usage = (await report_of(site))["usage"]
     assert [each["program"]["name"] for each in usage["clients"]] == ["desktop"]
