@@ -118,7 +118,8 @@ def test_check_names_patterns_that_match_nothing_and_names_that_a_group_would_sp
     keys = {
         "tools": {"allow": ["read_*", "raed_*", "x*"], "deny": ["xx" + "y" * 70]},
         "per_caller": {"bob": {"tools": {"deny": ["write"]}}},
-        "next": site.puppet(tools=[tool("read_file"), tool("xx" + "y" * 70), tool("write")]).table,
+        "next": site.puppet(tools=[tool("read_file"), tool("xx" + "y" * 70), tool("write")]).table
+        | {"mirror": ["read_file", "raed_file"]},
     }
     page = [{"uri": "ui://page", "name": "page"}]
     site.add(
@@ -131,13 +132,17 @@ def test_check_names_patterns_that_match_nothing_and_names_that_a_group_would_sp
     warnings = {row["name"]: row["warnings"] for row in json.loads(done.stdout)["servers"]}
     expected = {
         "a": [
+            "next.mirror: it has no tool named 'raed_file'.",
             "allow: the pattern 'raed_*'",
             "deny: the pattern 'xxy",
             "bob.tools.deny: the",
             "65 characters",
             "b.c lists",
         ],
-        "a.next": ["tools.allow: the pattern 'raed_*' matches none of its tools."],
+        "a.next": [
+            "no tool named 'raed_file'",
+            "tools.allow: the pattern 'raed_*' matches none of its tools.",
+        ],
         "b.c": ["get a dot", "a lists 'ui://page' too"],
         "alone.too": [],
     }

@@ -12,6 +12,7 @@ from bridge.core.errors import ConfigError
 
 COMMAND = f'[servers.a]\ncommand = "{sys.executable}"\n'
 URL = '[servers.a]\nurl = "http://127.0.0.1:1/mcp"\n'
+NEXT = COMMAND + '[servers.a.next]\ncommand = "b"\n'
 GROUP = "[groups.g]\nservers = "
 OAUTH = 'oauth = { token_url = "http://127.0.0.1:1", client_id = "a", client_secret = "hush" }\n'
 
@@ -40,6 +41,14 @@ MISTAKES = [
         "servers.a.tools.alow: there is no such key here. The nearest is allow.",
     ),
     (COMMAND + "per_caller.b.tools.allow = []", "servers.a.per_caller: no caller has a name"),
+    (COMMAND + "fallback = true", "fallback: there is no such key here. Put it under [servers.NAME.next]."),
+    (NEXT + "mirrors = true", "next.mirrors: there is no such key here. The nearest is mirror."),
+    (NEXT + 'mirror = "search"', "next.mirror: this must be true or false, or a list of strings"),
+    (NEXT + 'mirror = ["get_*"]', "next.mirror: name each tool in full"),
+    (NEXT + 'mirror_ignore = ["$.time"]', "next.mirror_ignore: write each path with dots"),
+    (NEXT + 'mirror_ignore = [""]', "next.mirror_ignore: write each path with dots"),
+    (NEXT + 'max_error_percent = "5%"', "next.max_error_percent: this must be a number from 0 up to 100"),
+    (NEXT + "max_error_percent = 100", "next.max_error_percent: no side can have more errors than that"),
     (COMMAND + 'next = { command = "b", tools = {} }', "servers.a.next.tools: both sides have the same"),
     (
         COMMAND + 'next = { command = "b", per_caller.c.tools = {} }',

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.clients.legacy import connect
 from tests.support.clients.modern import ROOTS, accept, elicit
 from tests.support.puppet.intercept import intercept, own_error
 from tests.support.waiting import advance, gather
@@ -305,3 +306,10 @@ async def test_under_client_a_stored_dialect_alone_rules_out_no_era(rig, serve, 
     file.write_text(json.dumps({"version": 1, "target": target, "dialect": "legacy"}))
     it.attach(serve("--era", "client", "--state-dir", tmp_path / "state", *it.target))
     assert await era_of(it.client) == "modern"
+
+
+async def test_behind_a_second_bridge_a_tool_still_works_at_the_second_try(site, serve):
+    site.add("a", both="first")
+    client = await connect("modern", serve("--url", site.start().url("a")).url)
+    assert (await use(client, "legacy")).why == WRONG_ERA
+    assert (await use(client, "legacy")).report["answers"] == [accept()]
