@@ -20,18 +20,17 @@ async def restart_server(daemon: DaemonContext, name: str) -> CommandVerdict:
     if (server := daemon.servers.named.get(name)) is None:
         return refusal(daemon.servers.why_unknown(name))
     log, done, troubles = structlog.get_logger().bind(server=name), Restarted(), []
-    sides, in_rollout = server.sides, len(server.sides) > 1
 
     def add(sessions: int, interrupted: int) -> None:
         done.sessions += sessions
         done.interrupted += interrupted
 
     async def restart(generation: Generation) -> None:
-        was_down = generation.upstream.start_failure is not None
+        was_bad = generation.monitor.health.is_bad
         add(*await generation.upstream.restart())
-        if was_down and generation in sides and (cause := await generation.upstream.try_start()):
-            which = f"Its {generation.side} side" if in_rollout else "It"
-            troubles.append(f"{which} still fails to start. {generation.settings.redact(str(cause))}")
+        if generation in server.sides and (cause := await generation.monitor.start_afresh(was_bad)):
+            which = f"Its {generation.side} side" if len(server.sides) > 1 else "It"
+            troubles.append(f"{which} still fails to start. {cause}")
 
     async def ask(predecessor: Predecessor) -> None:
         verdict = None

@@ -37,6 +37,7 @@ _URL_PAUSES = (1, 15)  # the first and the longest, between checks of a server i
 _COMMAND_PAUSES = (2, 60)
 _ASKED_COMMAND_PAUSE = 15  # the longest while the health route is being asked
 _ASKER_WAITS = 1  # a longer check goes on, and a later request reports it
+_RESTART_WAITS = 5  # for the check that follows a restart
 
 _NO_CONNECTION = "The server's URL takes no connection."
 _REPLACING = "The server is being replaced, and new calls wait for its old process to finish."
@@ -159,6 +160,15 @@ class HealthMonitor:
             self._check_within(0)
             with trio.move_on_after(_ASKER_WAITS):
                 await self._checked.wait()
+
+    async def start_afresh(self, was_bad: bool) -> str | None:
+        """After a restart, forget the failed calls and try a server that `was_bad`. Say why it is down."""
+        self._streak.end()
+        if was_bad and not self._is_held_up() and not self._context.connector.why_unusable():
+            with trio.move_on_after(_RESTART_WAITS):
+                await self._check_session()
+        health = self.health
+        return health.detail if health.status == "down" and health.reason != "replacing" else None
 
     async def run(self) -> None:
         """Make checks from `begin` until `stop`."""

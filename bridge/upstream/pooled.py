@@ -52,7 +52,6 @@ from bridge.upstream.transports.base import SessionGone
 # In seconds
 _CLOSING_WAIT = 2
 _RESTART_GRACE = 5  # for the calls in flight to finish
-_TRIAL_START = 5
 LONGEST_RESTART = 15  # the grace, and then as long as any transport takes to end
 
 _RESTARTED = "The operator restarted the server."
@@ -141,22 +140,13 @@ class PooledUpstream(Upstream):
             for slot in old:
                 await slot.ended.wait()
         busy = [slot.session for slot in old if slot.session and not slot.is_closed]
-        interrupted = sum(len(session.leases.live) for session in busy)
+        interrupted = sum(len(session.leases.live) for session in busy if not session.key.for_copies)
         for session in busy:
             session.close(_RESTARTED, "restarted")
         with trio.move_on_after(LONGEST_RESTART - _RESTART_GRACE):
             for slot in old:
                 await slot.ended.wait()
         return count, interrupted
-
-    async def try_start(self) -> BridgeError | None:
-        """Why the server fails to start, if that shows within a few seconds."""
-        with trio.move_on_after(_TRIAL_START):
-            try:
-                await self.checks.works()
-            except BridgeError as cause:
-                return cause
-        return None
 
     def drop_lists(self) -> None:
         self._lists.drop()

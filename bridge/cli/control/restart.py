@@ -7,8 +7,8 @@ examples:
   mcp-bridge restart files
   mcp-bridge restart files --json --control-socket state/control
 
-The exit status is 1 if there is no such server, a server that was down still fails to start, a process from
-before an upgrade keeps its sessions, or the bridge cannot be reached.
+The exit status is 1 if there is no such server, a server that was down or failing does not start, a process
+from before an upgrade keeps its sessions, or the bridge cannot be reached.
 """
 
 import argparse

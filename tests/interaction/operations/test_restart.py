@@ -7,7 +7,9 @@ from tests.support.clients.modern import accept, elicit
 from tests.support.groups import TOOLS_CHANGED, changes, having, names, tool
 from tests.support.memory.control import restart
 from tests.support.observe import state_losses
+from tests.support.puppet.intercept import intercept
 from tests.support.real.daemon import alive
+from tests.support.rollouts import answering, roll_out
 from tests.support.waiting import advance, background, eventually, settle
 
 
@@ -162,3 +164,57 @@ async def test_only_a_server_can_be_restarted(site):
     site.group().start()
     assert (await restart(site.daemon, "b")).why == "There is no server named 'b'. The bridge has: a."
     assert (await restart(site.daemon, "team")).why.endswith("Name one of its servers: a.")
+
+
+async def test_a_failing_command_gets_a_clean_slate_and_can_fail_again(site, era):
+    site.add("a", era=era)
+    client = site.start().client("a")
+    for _ in range(2):
+        for _ in range(3):
+            assert (await site.status("a"))["health"] == "idle"
+            await client.call(["exit"])
+        assert (await site.status("a"))["health"] == "failing"
+        assert ended(await restart(site.daemon, "a")) == (0, 0)
+        assert (await site.get("/servers/a/healthz")).status_code == 200
+
+
+async def test_a_failing_url_is_well_after_a_restart_only_if_it_answers(site, era):
+    puppet = site.add("a", over="http", era=era)
+    client = site.start().client("a")
+    await client.call()
+    intercept(puppet, "POST", 500)
+    for _ in range(3):
+        await client.call()
+    verdict = await restart(site.daemon, "a")
+    assert not verdict.ok and "HTTP 500" in verdict.why
+    assert (await site.status("a"))["health"] == "down"
+    puppet.http.intercept = lambda request: False
+    assert (await restart(site.daemon, "a")).ok
+    assert (await site.status("a"))["health"] == "idle"
+
+
+async def test_a_url_that_has_gone_is_not_called_restarted(site):
+    puppet = site.add("a", over="http")
+    await site.start().client("a").call()
+    puppet.http.close()
+    await advance(30)
+    assert (await site.status("a"))["health"] == "down"
+    assert not (await restart(site.daemon, "a")).ok
+
+
+async def test_a_command_that_is_missing_is_not_called_restarted(site, tmp_path):
+    (program := tmp_path / "program").touch(0o755)
+    site.add("a", {"command": str(program)})
+    await site.start().status("a")
+    program.unlink()
+    verdict = await restart(site.daemon, "a")
+    assert not verdict.ok and str(program) in verdict.why
+
+
+async def test_a_mirrors_copy_is_not_counted_as_an_interrupted_call(site):
+    tools = {"tools": [{"name": "run", "inputSchema": {}, "annotations": {"readOnlyHint": True}}]}
+    _, new = roll_out(site, tools, tools | answering(run=[["gate", "never"]]), percent=0, mirror=True)
+    assert (await site.start().client("a").call()).report
+    await new.reached("never")
+    assert ended(await restart(site.daemon, "a"))[1] == 0
+    assert not any(map(alive, new.pids))
