@@ -3,6 +3,7 @@
 import json
 import re
 from datetime import datetime
+from itertools import accumulate
 from typing import Literal
 
 import msgspec
@@ -15,8 +16,10 @@ from bridge.protocol.jsonrpc import Id
 from bridge.protocol.raw_json import NULL, UNREADABLE, as_object, encode, read
 
 _OPEN_REQUESTS = 16_384  # whose methods are kept, to name their responses by
+_DEEPEST = 200  # levels of a message that is shown as JSON. Python's readers give up near 1,000
 _LEAST_PAYLOAD = 60  # characters that are shown however narrow the terminal is
 _NOT_PRINTABLE_ASCII = re.compile("[^ -~]")
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
 # These read the start of a message that has been cut short.
 _ID = re.compile(r'"id"\s*:\s*("[^"\\]*"|-?\d{1,18})')
 _METHOD = re.compile(r'"method"\s*:\s*"([^"\\]*)"')
@@ -103,6 +106,8 @@ class TapLines:
             batch = msgspec.json.decode(found, type=list[Raw]) if seen.text.lstrip()[0] == "[" else []
         except UNREADABLE:
             return [self._record(seen, None)]
+        if _is_too_deep(seen.text):
+            return [self._record(seen, None)]
         return [self._record(seen, each) for each in batch or [found]]
 
     def _record(self, seen: SeenMessage, message: Raw | None) -> TapRecord:
@@ -132,6 +137,13 @@ class TapLines:
             message=message,
             text=None if message else seen.text,
         )
+
+
+def _is_too_deep(text: str) -> bool:
+    if text.count("[") + text.count("{") <= _DEEPEST:
+        return False
+    steps = ((each in "[{") - (each in "]}") for each in _STRING_OR_BRACKET.findall(text))
+    return max(accumulate(steps)) > _DEEPEST
 
 
 def _identify(message: Raw) -> tuple[Kind, str | None, Id | None]:
