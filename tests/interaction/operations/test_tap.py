@@ -163,6 +163,19 @@ async def shown(site, *values):
         {"X-Api-Key": "Zq7", "clientSecret": "Xy9"},
         {"credentials": {"user": ["Zq7", "}"], "pin": "Xy9"}},
         json.dumps({"refresh_token": "Zq7Xy9"}, indent=1),
+        {"password (again)": "Zq7", "db.password.new": "Xy9"},
+        {"passwords": 777, "secret": {"type": "string", "value": "Zq7"}},
+        {"token": {"type": "string", "default": "Zq7"}},
+        [{"name": "X-Api-Key", "value": "Zq7"}, {"key": "DB_PASSWORD", "value": "Xy9"}],
+        "SECRET_KEY_BASE=Zq7\nGITHUB_TOKEN_RO=Xy9",
+        "password    = Zq7\nsecret:\tXy9",
+        'config = {"password" = "Zq7"}',
+        "Authorization: Token Zq7Xy9",
+        "Cookie: theme=Zq7; sid=Xy9",
+        "postgres://app:Zq7@Xy9@db/main",
+        "mysql --password Zq7Xy9",
+        "-----BEGIN RSA PRIVATE KEY-----\nZq7\nXy9\n-----END RSA PRIVATE KEY-----",
+        f"ghp_{'Zq7' * 12} sk-{'Xy9' * 12}",
     ],
 )
 async def test_credentials_are_masked_and_the_message_stays_json(site, value):
@@ -172,9 +185,38 @@ async def test_credentials_are_masked_and_the_message_stays_json(site, value):
         assert not any(part in text for part in ("Zq7", "Xy9", "bob-token"))
 
 
-async def test_what_only_sounds_like_a_credential_is_left(site):
-    value = {"progressToken": "p1", "maxTokens": 5, "message": "Password:", "secret": False, "n": "1"}
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"progressToken": "p1", "maxTokens": 5, "message": "Password:", "secret": False, "n": "1"},
+        {"token_count": 5, "tokenLimit": 9, "token_type": "Bearer", "tokenizer": "bpe", "secretary": "Ada"},
+        {"properties": {"api_key": {"type": "string", "description": "Yours"}, "a": {}}},
+        {"pageToken": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None, "title": "Page"}},
+        "It is ready.\nhttp://localhost:8080",
+        "http://localhost:8080?to=ada@example.com",
+        "Pay\nthe bearer of",
+        "-----END PRIVATE KEY-----\nis its last line",
+        json.dumps({"secret": False, "properties": {"token": {"type": "string"}}}),
+        "if token == other or secrets.length > 0: task-runner-for-the-nightly-build-of-all",
+    ],
+)
+async def test_what_only_sounds_like_a_credential_is_left(site, value):
     assert (await shown(site, value))[-1]["message"]["result"]["x"] == value
+
+
+async def test_a_secret_within_a_number_is_masked_and_the_message_stays_json(site):
+    site.add("bank", {"env": {"ACCOUNT_KEY": "12345678"}})
+    records = await shown(site, [12345678, -9123456789.5, "no. 12345678", 5])
+    assert records[-1]["message"]["result"]["x"] == ["[secret]", "[secret]", "no. [secret]", 5]
+
+
+async def test_a_message_that_is_nested_too_deeply_is_shown_as_text(rig):
+    it, depths = rig(), range(800, 1000)
+    async with tap(it.daemon) as reader:
+        for depth in depths:
+            await it.client.post({}, content='{"params":{"_meta":{},"a":' + "[" * depth + "]" * depth + "}}")
+        asked = [each for each in await reader.read() if each["from"] == "client"]
+    assert len(asked) == len(depths) and all(each["text"] for each in asked)
 
 
 async def test_a_secret_that_is_cut_anywhere_is_masked(site):
