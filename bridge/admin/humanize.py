@@ -2,6 +2,8 @@
 
 import time
 
+from bridge.core.errors import listed as listed
+
 _UNITS = ((86400, "day"), (3600, "hour"), (60, "minute"))
 
 
@@ -14,10 +16,6 @@ def plain(text: object) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: list[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def duration(seconds: float) -> str:

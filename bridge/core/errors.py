@@ -44,6 +44,7 @@ class BridgeError(ProtocolError):
     """
 
     http_status: int | None = None  # of the server's response, if that held no reply
+    broke_off = False  # it is `interrupted`, by the server's doing and not the bridge's
 
     def __init__(
         self,
@@ -97,6 +98,11 @@ def was_not_run(reply: Reply) -> bool:
 def one_line(text: str) -> str:
     """Another party's words for a message, with a single space for whatever is not printable."""
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def listed(names: list[str], most: int) -> str:
+    """Names for a message, such as "a, b and 3 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def spelt(key: Key) -> str:

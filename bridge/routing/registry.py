@@ -6,6 +6,7 @@ import structlog
 import trio
 
 from bridge.config.validate_server import missing_root
+from bridge.core.errors import listed
 from bridge.core.settings import ServerSettings, Settings
 from bridge.routing.group.group import Group, mount_name
 from bridge.routing.group.member import Placement
@@ -15,6 +16,8 @@ from bridge.routing.server import Server
 from bridge.telemetry.metrics import ServerSnapshot
 from bridge.telemetry.recorder import Telemetry
 from bridge.upstream.transports import TRANSPORTS, TransportRow, transports_for
+
+_NAMED = 20  # servers, in a message
 
 
 class Registry:
@@ -111,10 +114,10 @@ class Registry:
     def why_unknown(self, name: str, or_group: bool = False) -> str:
         """What to tell an operator who has named a server that is not here."""
         if group := self.groups.get(name) or self.groups.get(mount_name(name)):
-            members = _listed([each.name for each in group.servers])
+            members = listed([each.name for each in group.servers], _NAMED)
             return f"{name} is a group, and has no sessions of its own. Name one of its servers: {members}."
         kind, names = ("server or group", self.mounts) if or_group else ("server", self.named)
-        return f"There is no {kind} named {name[:128]!r}. The bridge has: {_listed(list(names))}."
+        return f"There is no {kind} named {name[:128]!r}. The bridge has: {listed(list(names), _NAMED)}."
 
     def is_leaving(self, name: str) -> bool:
         return name in self._leaving
@@ -131,10 +134,6 @@ class Registry:
         async with trio.open_nursery() as nursery:
             for mount in self.mounts.values():
                 nursery.start_soon(mount.stop, why)
-
-
-def _listed(names: list[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _why_removed(mount: Mount) -> str:

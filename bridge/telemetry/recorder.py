@@ -48,6 +48,7 @@ _SERVERS_ERRORS = (
     "error",
     "tool_error",
     "given_up",
+    "broke_off",
     "bad_response",
     "server_exited",
     "timeout",
@@ -212,7 +213,8 @@ class CallRecorder(CallPeer):
         code = ended.reply.code if ended else None
         # Another bridge, such as `stdio --url`, probes on its own behalf, whatever its client's era is.
         if not (program.name == _OWN_NAME and self._method == "server/discover"):
-            self._count_use(program, outcome, code, seconds)
+            broke_off = isinstance(cause, BridgeError) and cause.broke_off
+            self._count_use(program, "broke_off" if broke_off else outcome, code, seconds)
         line: dict[str, object] = {"server": server, "method": self.call.method[:_SHOWN]}
         if self._name:
             line["name"] = self._name

@@ -139,7 +139,7 @@ class SideUse(Seen):
 class Errors(Seen):
     """The calls of one tool that have failed, in whatever way."""
 
-    outcome: str = ""  # of the latest: "tool_error", "error", "given_up", or the reason of the bridge's error
+    outcome: str = ""  # of the latest: as in the log, or else "given_up" or "broke_off"
     in_a_row: int = 0  # that have reached the server and failed since one last worked
     # Each such failure adds one, up to 10, and each success takes off three. So it stays high while more
     # than three calls in four fail.

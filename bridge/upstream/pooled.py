@@ -372,6 +372,8 @@ class PooledUpstream(Upstream):
         except BridgeError as cause:
             # If a session is closed or lost, or refuses a call itself, that says nothing of the server.
             has_broken = lease.pending and not (session.connection.closed or isinstance(cause, SessionGone))
+            if has_broken and cause.reason == "interrupted":
+                cause.broke_off = True
             if has_broken or not (cause.reason == "interrupted" or isinstance(cause, SessionGone)):
                 self.observer.on_failure(call.client, lease.does_work, cause)
             raise

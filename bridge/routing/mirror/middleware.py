@@ -152,9 +152,8 @@ class Mirror(Wrapper):
     def _is_wanted(self, copy: _Copy) -> bool:
         """Whether the copy would still be made, whatever a reload has changed since the call."""
         share, call = self._rollout.share, copy.call
-        if not (
-            share and self._rollout.sides == [copy.current, copy.next] and _is_chosen(call, share.mirror)
-        ):
+        has_same_sides = self._rollout.sides == [copy.current, copy.next]
+        if not (share and has_same_sides and _is_chosen(call, share.mirror)):
             return False
         if call.method != "tools/call":
             return True
@@ -182,7 +181,8 @@ class Mirror(Wrapper):
             peer = _CopysPeer(partial(self._check_is_wanted, copy))
             outcome = await side.upstream.call(Call(stand_in, call.method, call.params, call.meta), peer)
         except BridgeError as cause:
-            return _DROPPED if cause.reason in _NOT_NEXTS_FAULT else Mirrored(failed=1, failure=cause.reason)
+            is_excused = cause.reason in _NOT_NEXTS_FAULT and not cause.broke_off
+            return _DROPPED if is_excused else Mirrored(failed=1, failure=cause.reason)
         except ProtocolError:
             return Mirrored(failed=1, failure="error")
         if is_input_required(outcome.reply):
@@ -220,9 +220,9 @@ class Mirror(Wrapper):
 def _is_chosen(call: Call, mirror: bool | tuple[str, ...]) -> bool:
     if not mirror or call.method not in ASKING or not is_movable(call):
         return False
-    return isinstance(mirror, bool) or (
-        call.method == "tools/call" and read(call.params, "name", str) in mirror
-    )
+    if isinstance(mirror, bool):
+        return True
+    return call.method == "tools/call" and read(call.params, "name", str) in mirror
 
 
 def _stand_in(client: Client) -> Client:

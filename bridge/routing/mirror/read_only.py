@@ -10,6 +10,7 @@ from bridge.core import limits
 from bridge.core.cache import BoundedDict
 from bridge.core.concurrency import SingleFlight
 from bridge.core.interface import SILENT, Call, Client
+from bridge.protocol.jsonrpc import INTERNAL_ERROR, ProtocolError
 from bridge.protocol.raw_json import Fields, fields, member, read
 from bridge.routing.generation import Generation
 
@@ -49,7 +50,9 @@ class ReadOnlyTools:
         changes, names, cursors = side.context.list_changes["tools"], set[str](), list[str]()
         while len(cursors) < limits.CATALOG_PAGES and len(names) < limits.CATALOG_TOOLS:
             call = Call(client, "tools/list", fields(cursor=cursors[-1]) if cursors else {})
-            page = (await side.upstream.call(call, SILENT)).reply.body
+            if (reply := (await side.upstream.call(call, SILENT)).reply).failed:
+                raise ProtocolError(INTERNAL_ERROR, "The server did not list its tools.")
+            page = reply.body
             for tool in read(page, "tools", list[Fields]) or ():
                 if read(member(tool, "annotations"), "readOnlyHint", bool):
                     names.add(read(tool, "name", str) or "")

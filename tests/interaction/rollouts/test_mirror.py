@@ -180,6 +180,19 @@ async def test_a_hung_next_delays_no_call_and_holds_only_a_few_copies(site):
     assert new.runs == 5
 
 
+@pytest.mark.parametrize(
+    ("method", "script", "failure"),
+    [
+        ("tools/list", [["finish", {"error": {"code": 1, "message": ""}}]], "error"),
+        ("tools/call", [["hang_up"], ["hang"]], "interrupted"),
+    ],
+)
+async def test_a_copy_fails_if_next_cannot_list_its_tools_or_breaks_off(site, method, script, failure):
+    roll_out(site, TOOLS, TOOLS | {"on": {method: script}, "over": "http"}, mirror=True)
+    await site.start().client("a").call(name="get")
+    assert await mirrored(site) == {"get": {"failed": 1, "failure": failure}}
+
+
 async def test_a_next_that_is_down_fails_its_copies_and_harms_nothing_else(site):
     site.add("a", {"next": {"command": "no-such-command", "mirror": True}}, **TOOLS)
     client = site.start().client("a")

@@ -197,6 +197,17 @@ async def test_calls_that_clients_give_up_on_count_as_failed(site):
     assert await calls_and_errors(site) == {"run": (0, 0, 1, 1)}
 
 
+async def test_a_response_that_breaks_off_counts_and_a_call_that_a_stop_interrupts_does_not(site):
+    _, new = roll_out(site, next_side={"over": "http"}, percent=100)
+    client = site.start(state_dir="state").client("a")
+    assert (await client.call(["hang_up"], ["hang"], name="broken")).why[0] == "interrupted"
+    async with background(client.call(["gate", "never"])) as replies:
+        await new.reached("never")
+        await site.daemon.stop()
+    assert replies[0].why[0] == "interrupted"
+    assert await calls_and_errors(site.start()) == {"broken": (0, 0, 1, 1)}
+
+
 async def test_made_up_names_do_not_crowd_out_a_real_tool(site):
     roll_out(site, callers=["ada"], max_error_percent=60)
     site.start(auth=TOKENS)
