@@ -190,6 +190,7 @@ async def test_a_hung_next_delays_no_call_and_holds_only_a_few_copies(site):
 async def test_a_copy_fails_if_next_cannot_list_its_tools_or_breaks_off(site, method, script, failure):
     roll_out(site, TOOLS, TOOLS | {"on": {method: script}, "over": "http"}, mirror=True)
     await site.start().client("a").call(name="get")
+    await advance(2)  # for which a result may yet come on the GET stream
     assert await mirrored(site) == {"get": {"failed": 1, "failure": failure}}
 
 
