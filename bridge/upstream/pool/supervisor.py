@@ -51,7 +51,6 @@ class PoolSupervisor:
         self.choice = EraChoice(context, self._pools)
         self._slots: dict[Slot, None] = {}  # oldest first
         self._places: dict[Slot, None] = {}  # those that count against `max_sessions`
-        self._by_nonce: dict[bytes, UpstreamSession] = {}
         self._sessionless = Sessionless(context)
         self._unproven: set[Slot] = set()  # those that are starting, or have failed and not yet ended
         self._restarted: set[Slot] = set()  # the processes from before a restart
@@ -133,9 +132,6 @@ class PoolSupervisor:
 
     def open_sessions(self, key: PoolKey) -> list[UpstreamSession]:
         return list(self._pools[key].sessions) if key in self._pools else []
-
-    def session_named(self, nonce: bytes) -> UpstreamSession | None:
-        return self._by_nonce.get(nonce)
 
     def _has_session_in(self, era: Era) -> bool:
         return any(pool.sessions for pool in self._in_era[era])
@@ -362,7 +358,6 @@ class PoolSupervisor:
         slot.ended.set()
         if slot.session:
             self.handles.pop(pool.key.handle, None)
-            self._by_nonce.pop(slot.session.nonce, None)
             self._sessionless.remove(slot.session)
         self._unproven.discard(slot)
         self._drop_if_unused(slot.pool)
@@ -419,7 +414,6 @@ class PoolSupervisor:
         if not is_borrowed:
             self._unproven.remove(slot)
             self.failures.note_success(self._keyed_as(slot.pool))
-        self._by_nonce[session.nonce] = session
         if self._sessionless.covers(session.key):
             self._places.pop(slot, None)
             self._sessionless.add(session, is_borrowed)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.rollouts import FAILURE, answering, calls_and_errors, change_next, report_of, roll_out
-from tests.support.waiting import advance
+from tests.support.waiting import advance, background
 
 CALLERS = [f"user{number}" for number in range(12)]
 
@@ -82,3 +82,15 @@ async def test_a_value_from_a_variable_makes_another_server_unless_it_is_a_secre
     await site.daemon.stop()
     site.start(env={"VALUE": "tickets:2.0.1"})
     assert (await report_of(site))["comparison"]["whole"]["next"]["count"] == calls
+
+
+async def test_a_call_that_ends_on_a_replaced_next_is_not_held_against_the_new_one(site):
+    _, new = roll_out(site, percent=100)
+    client = site.start().client("a")
+    async with background(client.call(["gate", "end"], ["finish", FAILURE])) as replies:
+        await new.reached("end")
+        await change_next(site, env={"VERSION": "2"})
+        new.open("end")
+        await advance(1)
+    assert replies[0].result["isError"]
+    assert await calls_and_errors(site) == {}
