@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from bridge.admin.humanize import listed
-from bridge.telemetry.usage import Usage, modern_since
+from bridge.telemetry.usage import ClientUse, Usage, modern_since
 
 _NAMED_CLIENTS, _NAMED_CALLERS = 5, 3
 
@@ -27,11 +27,12 @@ class LegacyClients:
     def __init__(self, usage: Usage, start: float) -> None:
         self.holdouts: list[LegacyUse] = []  # the most recent first
         self.fallen_back: list[LegacyUse] = []  # likewise
-        modern = [each for each in usage.clients if each.program.era == "modern"]
+        by_name: dict[str, list[ClientUse]] = {}
+        for client in usage.clients:
+            by_name.setdefault(client.program.name, []).append(client)
         excused, others = [0.0], [0.0]  # when calls were last translated
         for client in usage.clients:
-            program = client.program
-            namesakes = [each for each in modern if each.program.name == program.name]
+            program, namesakes = client.program, by_name[client.program.name]
             for caller, use in client.callers.items():
                 fell_back = False
                 if program.era == "legacy" and use.last > start:

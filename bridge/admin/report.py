@@ -6,9 +6,10 @@ from msgspec import Struct
 
 from bridge.admin.sides import Side, merged_sides, oldest_era, sides_of
 from bridge.admin.verdict import Judge, Verdict
+from bridge.core.interface import SideName
 from bridge.core.settings import Settings
 from bridge.routing.server import Server
-from bridge.telemetry.evidence import Compared, Evidence, Mirrored, Rollback, SideName
+from bridge.telemetry.evidence import Compared, Evidence, Mirrored, Rollback
 from bridge.telemetry.usage import ClientUse, Seen, SideUse, Usage, merged
 
 QUIET_DAYS = 14.0

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from bridge.core.interface import Caller
+from bridge.core.interface import Caller, SideName
 from bridge.routing.generation import Generation
 from bridge.routing.server import Server
-from bridge.telemetry.evidence import SideName
 from bridge.telemetry.usage import OTHERS
 
 

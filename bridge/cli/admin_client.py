@@ -55,7 +55,7 @@ def read_all(
             )
         except FetchError as cause:
             advice = ("HTTP 404" in str(cause) and if_absent) or _advice(str(cause), bool(headers))
-            terminal.progress(terminal.plain(f"mcp-bridge: {address} {cause}. {advice}"))
+            terminal.remark(f"{address} {cause}. {advice}")
 
     async def read_each(urls: list[str]) -> None:
         async with trio.open_nursery() as nursery:

@@ -35,7 +35,7 @@ def run(
     if arguments.json:
         print(json.dumps(printed, indent=2))
     if isinstance(verdict, str) or not verdict.ok:
-        terminal.progress(terminal.plain(f"mcp-bridge: {complaint}"))
+        terminal.remark(complaint)
         return 1
     if not arguments.json:
         # As a unit's ExecReload, an unmarked line would be logged as an error.

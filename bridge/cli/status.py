@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
                 )
     refused = {at: each.refused_reload for at, each in found.items() if each.refused_reload}
     for at, why in refused.items():
-        terminal.progress(terminal.plain(f"mcp-bridge: {at} refused its latest reload: {why}"))
+        terminal.remark(f"{at} refused its latest reload: {why}")
     down = any(server.fails_calls or server.rollback for each in found.values() for server in each.servers)
     return 1 if missing or down or refused else 0
 

@@ -45,5 +45,10 @@ def notice(text: str) -> None:
     STDERR.msg(text)
 
 
+def remark(text: str) -> None:
+    """Say something on stderr in the command's name."""
+    progress(plain(f"mcp-bridge: {text}"))
+
+
 def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)

@@ -19,6 +19,7 @@ from bridge.protocol.revisions import Era, Revision
 from bridge.protocol.tasks import TaskState
 
 Sink = Callable[[Notification], None]
+SideName = Literal["current", "next"]  # of a rollout
 # The features that the specification is retiring. Their use is counted, since a migration must end it.
 Feature = Literal["sampling", "roots", "logging", "experimental tasks", "HTTP+SSE"]
 # Why an upstream session ended while it held state that its client had not given up.
@@ -65,7 +66,7 @@ class Peer(Protocol):
 class GenerationLabels(Struct, frozen=True):
     """Which generation took a call, as the logs, metrics and usage counts name it."""
 
-    side: Literal["current", "next"]
+    side: SideName
     key: str  # a digest of its settings
     era: Era | None  # None until the server has been reached
     over_sse: bool  # it is reached by HTTP+SSE
@@ -107,6 +108,31 @@ class _Silent(CallPeer):
 
 
 SILENT: CallPeer = _Silent()
+
+
+class RelayingPeer(CallPeer):
+    """What a middleware puts in a peer's place. It passes everything on, unless a subclass overrides that."""
+
+    has_asked = False  # whether the server has had a question for the client
+
+    def __init__(self, peer: CallPeer) -> None:
+        self._peer = peer
+
+    def before_sending(self) -> None:
+        self._peer.before_sending()
+
+    async def ask(self, question: Question) -> Reply:
+        self.has_asked = True
+        return await self._peer.ask(question)
+
+    def notify(self, notification: Notification) -> None:
+        self._peer.notify(notification)
+
+    def show_task(self, state: TaskState) -> None:
+        self._peer.show_task(state)
+
+    def served_by(self, generation: GenerationLabels) -> None:
+        self._peer.served_by(generation)
 
 
 class ClientSessionPeer(Peer, Protocol):

@@ -19,7 +19,6 @@ follow_ups.py       the follow-ups that keep an old generation running
 loss_notices.py     the middleware that tells a client when its state has been lost
 tool_filter.py      the middleware that withholds tools
 access_guard.py     stops a waiting call whose caller has lost access
-relaying_peer.py    the base for what a middleware puts between a call and its client
 caller_share.py     the middleware that refuses calls to a caller who does not read its responses
 resubscribe.py      keeps a subscription going when its generation fails or changes
 process_context.py  what all the servers of a process share

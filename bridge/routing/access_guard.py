@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 from bridge.core.errors import BridgeError
-from bridge.core.interface import CallPeer
+from bridge.core.interface import CallPeer, RelayingPeer
 from bridge.protocol.jsonrpc import Reply
 from bridge.protocol.questions import Question, unanswered
-from bridge.routing.relaying_peer import RelayingPeer
 
 
 class AccessGuard(RelayingPeer):
@@ -16,7 +15,6 @@ class AccessGuard(RelayingPeer):
         self, peer: CallPeer, is_withdrawn: Callable[[], bool], error: Callable[[], BridgeError]
     ) -> None:
         super().__init__(peer)
-        self.has_asked = False
         self.has_kept_answer = False  # if so, the call's outcome is not what its client asked for
         self._is_withdrawn = is_withdrawn
         self._error = error

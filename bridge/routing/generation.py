@@ -3,14 +3,14 @@
 import hashlib
 import secrets
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import msgspec
 import trio
 from msgspec import structs
 
 from bridge.core.concurrency import WaitGroup
-from bridge.core.interface import Call, Client, GenerationLabels, Origin, Outcome
+from bridge.core.interface import Call, Client, GenerationLabels, Origin, Outcome, SideName
 from bridge.core.settings import ServerSettings
 from bridge.protocol.raw_json import canonical, encode
 from bridge.protocol.revisions import Era
@@ -75,7 +75,7 @@ class Generation:
     """
 
     def __init__(self, settings: ServerSettings, process: ProcessContext, usage_store: UsageStore) -> None:
-        self.side: Literal["current", "next"] = "current"
+        self.side: SideName = "current"
         self.settings = settings = structs.replace(settings)  # a copy, for `adjust` to write to
         self.digest, self.identity = digest_of(settings), identity_of(settings)
         self.origin = Origin(target_of(settings)[:4], self.digest[:3], secrets.token_bytes(3))

@@ -115,18 +115,15 @@ class Rollout:
         return True
 
     def _warn(self) -> None:
-        share, log = self.share, self.current.context.log
-        if share and share.fallback and not self.falls_back:
+        if (share := self.share) is None:
+            return
+        log, url = self.current.context.log, self.current.settings.url
+        if share.fallback and not self.falls_back:
             advice = 'Only calls to a server with sessions = "pooled" on both sides can be moved.'
             log.warning("fallback has no effect, since a side keeps state", advice=advice)
-        if (
-            share
-            and isinstance(share.mirror, tuple)
-            and share.server.url == (self.current.settings.url or "")
-        ):
-            log.warning(
-                "both sides have one url, so the mirror runs its tools twice there", tools=share.mirror
-            )
+        if isinstance(share.mirror, tuple) and url and share.server.url == url:
+            text = "both sides have one url, so the mirror runs its tools twice there"
+            log.warning(text, tools=share.mirror)
 
     def _take_share_from_trial(self) -> None:
         self.share = self.trial.share

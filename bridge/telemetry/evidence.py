@@ -4,14 +4,12 @@ It holds names, counts and paths, and never a value. It is bounded, and replicas
 """
 
 from collections.abc import Collection
-from typing import Literal
 
 from msgspec import Struct, field, structs
 
 from bridge.core import limits
+from bridge.core.interface import SideName
 from bridge.telemetry.usage import OTHERS, Seen, SideUse
-
-SideName = Literal["current", "next"]
 
 
 class Compared(Struct):

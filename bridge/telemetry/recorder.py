@@ -20,6 +20,7 @@ from bridge.core.interface import (
     GenerationLabels,
     Origin,
     Outcome,
+    RelayingPeer,
     Run,
     Upstream,
     Wrapper,
@@ -27,11 +28,11 @@ from bridge.core.interface import (
 )
 from bridge.protocol.capabilities import ServerDescription
 from bridge.protocol.envelope import BRIDGE_INFO
-from bridge.protocol.jsonrpc import INTERNAL_ERROR, METHOD_NOT_FOUND, Notification, ProtocolError, Reply
+from bridge.protocol.jsonrpc import INTERNAL_ERROR, METHOD_NOT_FOUND, ProtocolError, Reply
 from bridge.protocol.questions import Question, is_input_required
 from bridge.protocol.raw_json import as_object, member, read
 from bridge.protocol.revisions import ASKING, KNOWN_REQUESTS, opening_method
-from bridge.protocol.tasks import TaskState, is_task
+from bridge.protocol.tasks import is_task
 from bridge.telemetry.metrics import Metrics
 from bridge.telemetry.usage import EndedCall, Program
 from bridge.telemetry.usage_store import UsageStore
@@ -140,19 +141,19 @@ class Recorder(Wrapper):
         return outcome
 
 
-class CallRecorder(CallPeer):
+class CallRecorder(RelayingPeer):
     """Records one call when its `with` block ends.
 
     Meanwhile it stands in for the call's peer, so that time spent waiting for the client is left out.
     """
 
     def __init__(self, recorder: Recorder, call: Call, peer: CallPeer) -> None:
+        super().__init__(peer)
         self.call = call  # as it should go upstream
         self.outcome: Outcome | None = None
         self._recorder = recorder
         self._telemetry = telemetry = recorder.telemetry
         self._generation: GenerationLabels | None = None  # stays None if no generation takes the call
-        self._peer = peer
         self._open_questions = 0
         self._waited = 0.0  # seconds spent waiting for the client
         self._method = call.method if call.method in KNOWN_REQUESTS else "other"
@@ -172,7 +173,7 @@ class CallRecorder(CallPeer):
                 self._recorder.waiting.note_question(self, self.call)
         self._open_questions += 1
         try:
-            return await self._peer.ask(question)
+            return await super().ask(question)
         finally:
             self._answered(1)
 
@@ -182,15 +183,6 @@ class CallRecorder(CallPeer):
             if not self._open_questions:
                 self._waited += time.monotonic()
                 self._recorder.waiting.in_call.pop(self, None)
-
-    def notify(self, notification: Notification) -> None:
-        self._peer.notify(notification)
-
-    def show_task(self, state: TaskState) -> None:
-        self._peer.show_task(state)
-
-    def before_sending(self) -> None:
-        self._peer.before_sending()
 
     def served_by(self, generation: GenerationLabels) -> None:
         self._generation = generation
@@ -232,11 +224,8 @@ class CallRecorder(CallPeer):
             self._span.end(server, outcome, failed, code)
 
     def _count_use(self, program: Program, outcome: str, code: int | None, seconds: float) -> None:
-        usage, generation, tool = (
-            self._recorder.usage,
-            self._generation,
-            _counted_as(self._method, self._name),
-        )
+        usage, generation = self._recorder.usage, self._generation
+        tool = _counted_as(self._method, self._name)
         if outcome == "cancelled" and seconds >= _GIVEN_UP_AFTER:
             outcome = "given_up"
         # Many clients ask for every list, whatever the server offers.

@@ -6,7 +6,8 @@ from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from bridge.telemetry.evidence import Evidence, SideName
+from bridge.core.interface import SideName
+from bridge.telemetry.evidence import Evidence
 from bridge.telemetry.usage import OTHERS
 
 _PREFIX = "mcp_bridge_rollout"

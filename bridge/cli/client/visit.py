@@ -100,7 +100,7 @@ class Visit:
         return self.settings.filters.admits(ANONYMOUS.name, tool)
 
     def remark(self, text: str) -> None:
-        terminal.progress(terminal.plain(f"mcp-bridge: {self.settings.redact(text)}"))
+        terminal.remark(self.settings.redact(text))
 
     def report(self, error: Reply) -> None:
         """Show a JSON-RPC error, be it the server's or the bridge's."""

@@ -22,8 +22,9 @@ from contextlib import suppress
 import trio
 
 from bridge.admin.humanize import plural
-from bridge.cli import control_client, terminal
+from bridge.cli import control_client
 from bridge.cli.control.tap_lines import TapLines
+from bridge.cli.terminal import remark
 from bridge.core.json_lines import Disconnected, JsonLines
 from bridge.daemon.control import Command
 from bridge.daemon.tapping import Ending, TapEvent
@@ -63,25 +64,25 @@ async def _tap(path: str, name: str, as_json: bool) -> int:
     while True:
         answer = await control_client.begin(path, Command("tap", server=name), _ATTACH_TIMEOUT)
         if isinstance(answer, str):
-            _say(f"the tap has lost the bridge: {answer}" if pid else answer)
+            remark(f"the tap has lost the bridge: {answer}" if pid else answer)
             return 1
         verdict, lines = answer
         with lines:
             if not verdict.ok:
-                _say(f"the tap was refused: {verdict.why}")
+                remark(f"the tap was refused: {verdict.why}")
                 return 1
             where = f"{name or 'all servers'} (pid {verdict.pid}, {verdict.version})"
             if pid:
-                _say(f"attached to {where}, which has taken over. Messages in between are not shown.")
+                remark(f"attached to {where}, which has taken over. Messages in between are not shown.")
             else:
-                _say(f"attached to {where}. Ctrl-C ends the tap.")
+                remark(f"attached to {where}. Ctrl-C ends the tap.")
             pid = verdict.pid
             ending = await _print_events(lines, printer, as_json)
         if ending == "stopped":
-            _say("the bridge has stopped.")
+            remark("the bridge has stopped.")
             return 0
         if ending == "upgraded":
-            _say("the bridge was upgraded.")
+            remark("the bridge was upgraded.")
         else:
             await trio.sleep(0.2)  # a reader that lags is cut off at an upgrade, before it hears of that
 
@@ -93,14 +94,12 @@ async def _print_events(lines: JsonLines, printer: TapLines, as_json: bool) -> E
             for record in printer.records(event.message) if event.message else ():
                 print(record.as_json() if as_json else record.as_text(width), flush=True)
             if event.lost:
-                _say(f"lost {plural(event.lost, 'message')}, which came faster than the tap could take them.")
+                remark(
+                    f"lost {plural(event.lost, 'message')}, which came faster than the tap could take them."
+                )
                 if as_json:
                     print(f'{{"lost":{event.lost}}}', flush=True)
             if event.notice:
-                _say(event.notice)
+                remark(event.notice)
         return event.ending
     return None
-
-
-def _say(text: str) -> None:
-    terminal.progress(terminal.plain(f"mcp-bridge: {text}"))

@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace, act: Callable[[TakeStep], Awaitable[StepR
     try:
         result = trio.run(act, take)
     except OAuthError as cause:
-        terminal.progress(terminal.plain(f"mcp-bridge: {cause}"))
+        terminal.remark(str(cause))
         return 1
     if not result.is_stored and target == "url":
         where = "--state-dir, or $XDG_STATE_HOME (by default ~/.local/state)"

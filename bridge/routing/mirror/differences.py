@@ -31,14 +31,15 @@ async def differences(method: str, current: Outcome, copy: Outcome, ignored: Seq
     for count, (path, differs) in enumerate(_Comparison(ignored).walk(one, other, ())):
         if not count % _STEPS_AT_A_TIME:
             await trio.lowlevel.checkpoint()
-        if not differs:
-            continue
-        paths[".".join(part if isinstance(part, str) and _is_field_name(part) else _ANY for part in path)] = (
-            None
-        )
+        if differs:
+            paths[_shown(path)] = None
         if len(paths) == limits.MIRRORED_PATHS:
             break
     return list(paths)
+
+
+def _shown(path: _Path) -> str:
+    return ".".join(part if isinstance(part, str) and _is_field_name(part) else _ANY for part in path)
 
 
 def _plain(method: str, outcome: Outcome) -> dict[str, object]:

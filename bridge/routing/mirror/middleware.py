@@ -17,17 +17,16 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import structlog
 import trio
 from msgspec import Struct
 
 from bridge.core import limits
 from bridge.core.concurrency import log_exceptions
 from bridge.core.errors import BridgeError
-from bridge.core.interface import SILENT, Call, CallPeer, Client, Outcome, Upstream, Wrapper
+from bridge.core.interface import SILENT, Call, CallPeer, Client, Outcome, RelayingPeer, Upstream, Wrapper
 from bridge.protocol.capabilities import ROOTS, Profile
-from bridge.protocol.jsonrpc import ProtocolError, Reply
-from bridge.protocol.questions import Question, is_input_required
+from bridge.protocol.jsonrpc import ProtocolError
+from bridge.protocol.questions import is_input_required
 from bridge.protocol.raw_json import as_object, raw, read, size_of, without
 from bridge.protocol.revisions import ASKING, NEWEST_MODERN
 from bridge.protocol.tasks import is_task, with_extension
@@ -35,7 +34,6 @@ from bridge.protocol.to_modern import is_failure
 from bridge.routing.generation import Generation
 from bridge.routing.mirror.differences import differences
 from bridge.routing.mirror.read_only import ReadOnlyTools
-from bridge.routing.relaying_peer import RelayingPeer
 from bridge.routing.rollout import Rollout
 from bridge.routing.tool_filter import LiveFilters
 from bridge.routing.trial.fallback import is_movable
@@ -64,16 +62,6 @@ class _Copy(Struct, frozen=True):
     @property
     def size(self) -> int:
         return sum(map(size_of, (self.call.params, self.call.meta, self.answer.reply.body)))
-
-
-class _WatchedPeer(RelayingPeer):
-    """Notes whether a call has asked its client anything."""
-
-    has_asked = False
-
-    async def ask(self, question: Question) -> Reply:
-        self.has_asked = True
-        return await super().ask(question)
 
 
 class _CopysPeer(RelayingPeer):
@@ -112,7 +100,7 @@ class Mirror(Wrapper):
         if not (rollout.share and _is_chosen(call, rollout.share.mirror)):
             return await self.inner.call(call, peer)
         needs_marks = rollout.share.mirror is True and call.method == "tools/call"
-        outcome = await self.inner.call(call, watched := _WatchedPeer(peer))
+        outcome = await self.inner.call(call, watched := RelayingPeer(peer))
         is_whole = not (watched.has_asked or is_input_required(outcome.reply) or is_task(outcome.reply))
         if is_whole and rollout.next and outcome.origin.generation == rollout.current.origin.generation:
             self._enqueue(_Copy(call, outcome, rollout.current, rollout.next, needs_marks))
@@ -210,11 +198,11 @@ class Mirror(Wrapper):
             total.last_wrong = time.time()
         elif result.same:
             total.last_same = time.time()
-        log = structlog.get_logger().bind(server=copy.next.settings.name, tool=tool)
+        log = copy.next.context.log
         if total.paths != paths:
-            log.warning("next gave another result than current", paths=total.paths)
+            log.warning("next gave another result than current", tool=tool, paths=total.paths)
         if is_first_failure:
-            log.warning("next failed a mirrored call", outcome=result.failure)
+            log.warning("next failed a mirrored call", tool=tool, outcome=result.failure)
 
 
 def _is_chosen(call: Call, mirror: bool | tuple[str, ...]) -> bool:

@@ -44,8 +44,10 @@ class EvidenceFile:
 
     async def save(self, evidence: Evidence) -> None:
         async with self._saving:
+            if self._path is None or not self._succession.is_main:
+                return
             data = msgspec.json.encode(evidence) if evidence.terms.sides else b""
-            if self._path is None or not self._succession.is_main or data == self._saved:
+            if data == self._saved:
                 return
             write = partial(write_file, self._path, data) if data else partial(self._path.unlink, True)
             try:

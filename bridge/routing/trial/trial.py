@@ -8,10 +8,11 @@ from msgspec import structs
 
 from bridge.config.validate_server import is_secret_name
 from bridge.core.errors import CLIENT_FAULTS
+from bridge.core.interface import SideName
 from bridge.core.settings import RolloutSettings, ServerSettings, short_digest
 from bridge.routing.trial.error_watch import ErrorWatch
 from bridge.routing.trial.file import EvidenceFile
-from bridge.telemetry.evidence import Evidence, Rollback, SideName, Terms
+from bridge.telemetry.evidence import Evidence, Rollback, Terms
 
 # These outcomes say nothing of a side: the call goes on, or the client or the operator ended it.
 _NO_EVIDENCE = ("input_required", "cancelled", "interrupted", "draining", "sign_in_required", *CLIENT_FAULTS)
