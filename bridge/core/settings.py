@@ -1,4 +1,4 @@
-"""Settings, with their defaults. docs/configuration.md describes each."""
+"""Settings, with their defaults. docs/reference/configuration.md describes each."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""What the bridge keeps between runs. docs/configuration.md gives the formats."""
+"""What the bridge keeps between runs. docs/reference/configuration.md gives the formats."""
 
 import fcntl
 import os

@@ -13,9 +13,9 @@ from bridge.core.errors import Reason
 from tests.support.real.daemon import run
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 EXAMPLES = [
-    pytest.param(example, id=f"{path.stem}-{number}")
+    pytest.param(example, id=f"{path.parent.name}-{path.stem}-{number}")
     for path, text in PAGES.items()
     for number, example in enumerate(re.findall(r"```toml\n(.*?)```", text, re.DOTALL))
 ]
@@ -44,7 +44,9 @@ def test_every_key_is_documented(table):
 
 def test_every_error_reason_has_its_row():
     assert [
-        reason for reason in get_args(Reason) if f"| `{reason}` |" not in PAGES[ROOT / "docs/errors.md"]
+        reason
+        for reason in get_args(Reason)
+        if f"| `{reason}` |" not in PAGES[ROOT / "docs/reference/errors.md"]
     ] == []
 
 
@@ -58,28 +60,26 @@ async def test_every_metric_of_the_bridges_own_is_documented(site):
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     for path, text in PAGES.items():
         for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
-            page = path.parent / target if target else path
+            page = (path.parent / target).resolve() if target else path
             assert page.exists(), (path, target)
             headings = re.findall(r"^#+ (.*)", PAGES.get(page, ""), re.MULTILINE)
             assert anchor in [
                 "",
                 *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings),
             ], (path, anchor)
-    assert [path.name for path in PAGES if f"(docs/{path.name})" not in PAGES[ROOT / "README.md"]] == [
-        "README.md"
-    ]
+    pages = [str(path.relative_to(ROOT)) for path in PAGES]
+    assert [page for page in pages if f"({page})" not in PAGES[ROOT / "README.md"]] == ["README.md"]
 
 
 @pytest.mark.parametrize(
     "words", [("1.9.0", "--era legacy"), ("TypeScript SDK", "60 s")], ids=["probe", "question"]
 )
 def test_the_manual_names_what_the_bridge_cannot_cure(words):
-    pages = (ROOT / "docs").glob("*.md")
-    paragraphs = [paragraph for page in pages for paragraph in page.read_text("utf-8").split("\n\n")]
+    paragraphs = [paragraph for text in PAGES.values() for paragraph in text.split("\n\n")]
     assert any(all(word in paragraph for word in words) for paragraph in paragraphs)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/configuration.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/reference/configuration.md"])
 def test_the_manual_says_that_the_command_is_the_interface_and_the_modules_are_not(page):
     text = " ".join(PAGES[ROOT / page].split())
     assert "command is the interface" in text
