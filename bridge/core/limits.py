@@ -1,6 +1,6 @@
 """Every fixed bound on what the bridge holds, and the budgets that share a count among callers.
 
-docs/reference/errors.md says what a client sees past each one. A bound that the operator sets is in `settings`,
+docs/reference/limits.md says what a client sees past each. A bound that the operator sets is in `settings`,
 and one that belongs to a message's syntax is in `protocol`.
 """
 

@@ -27,7 +27,7 @@ from bridge.daemon.policy import Policy
 from bridge.daemon.tapping import TapService
 from bridge.daemon.upgrader import Upgrader
 from bridge.fleet import locks
-from bridge.fleet.forwarder import Forwarder, ReplicaConnection
+from bridge.fleet.forwarder import Forwarder, open_replica
 from bridge.fleet.router import Router
 from bridge.http.acceptor import Acceptor, Tls
 from bridge.http.listeners import Listeners, base_url, host_of, is_local
@@ -122,7 +122,7 @@ class Daemon:
             from bridge.fleet.directory import Directory  # it needs an extra
 
             directory = Directory(fleet.directory, fleet.ca_file, self._process.node, self._process.sealer)
-        connect = partial(ReplicaConnection.open, tls=ssl.create_default_context(cafile=fleet.ca_file))
+        connect = partial(open_replica, tls=ssl.create_default_context(cafile=fleet.ca_file))
         return Router(Forwarder(connect), directory, self.telemetry.metrics)
 
     def _advise_sign_in(self, settings: ServerSettings, caller: Caller) -> str:

@@ -1,6 +1,10 @@
-"""HTTP/1.1 on hypercorn. This is the only file that touches hypercorn's internals.
+"""One client's HTTP/1.1 connection.
 
-It replaces the stock connection handling, which under Trio:
+Hypercorn speaks the protocol, with one shortcut. A plain request (see `plain_request`) goes straight to the
+application, and a small response to it straight to the socket. If such an exchange turns out to need more,
+such as a stream, hypercorn is given the request's bytes after all, and carries on from there.
+
+This file replaces hypercorn's own connection handling, which under Trio:
 
 - lets an error on one connection end the process, and has no back-pressure on HTTP/2;
 - shields writes, so a client that stops reading holds up shutdown;
@@ -11,31 +15,28 @@ It replaces the stock connection handling, which under Trio:
 An application is cancelled when its client goes away, so it need not watch `receive()`.
 """
 
-import functools
-import re
 import ssl
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from email.utils import formatdate
 from typing import Any, Protocol, cast
+from urllib.parse import unquote
 
 import h11
 import structlog
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData
-from hypercorn.protocol import events as stream_events
-from hypercorn.protocol.h11 import H11Protocol
-from hypercorn.protocol.http_stream import HTTPStream
-from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.utils import parse_socket_addr
 
 from bridge.core import net
 from bridge.core.concurrency import CoarseTimers, Wakeup, log_exceptions
 from bridge.core.memory import Memory
 from bridge.http.exchange import WHOLE_RESPONSE, App, Scope, raw_refusal
+from bridge.http.header_lines import header_lines
+from bridge.http.hypercorn_protocol import HypercornProtocol, http_date
+from bridge.http.plain_request import plain_request_in
 
 IDLE_TIMEOUT = 75  # seconds for a request's headers to arrive; above the 60 of most load balancers
 STALL_TIMEOUT = 30  # seconds for any progress in a body, in either direction
@@ -46,8 +47,15 @@ REUSE_WITHIN = 0.2  # a client that sends its next request this soon never finds
 CHUNK = 2**16
 _TLS_RECORD = 2**14
 _MAX_UNREAD = 4  # chunks of a body that may be read ahead of the application
-_SAFE_HEADER = re.compile(rb"[\w-]+: [\x20-\x7e]*").fullmatch
-_ABSOLUTE_FORM = re.compile(rb"https?://([^/?#]*)/?(.*)", re.IGNORECASE).fullmatch
+_BODY_WAIT = 0.005  # seconds for a plain request's body, which some clients write apart from the head
+_PLAIN_SCOPE = {
+    "type": "http",
+    "asgi": {"spec_version": "2.1", "version": "3.0"},
+    "http_version": "1.1",
+    "method": "POST",
+    "root_path": "",
+    "extensions": {},
+}
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, ssl.SSLError, OSError)
 
 
@@ -57,102 +65,6 @@ class ConnectionOwner(Protocol):
     timers: CoarseTimers
     closing: bool
     memory: Memory
-
-
-class _Config(Config):
-    """Hypercorn's settings, with no `Server` header, no error log and a cached `Date`."""
-
-    include_server_header = False
-    errorlog = None
-
-    def response_headers(self, protocol: str) -> list[tuple[bytes, bytes]]:
-        return _date_header(int(time.time()))
-
-
-@functools.lru_cache(maxsize=1)
-def _date_header(second: int) -> list[tuple[bytes, bytes]]:
-    return [(b"date", formatdate(second, usegmt=True).encode())]
-
-
-_CONFIG, _CONTEXT = _Config(), WorkerContext(None)
-
-
-class _Parser(h11.Connection):
-    """An h11 parser that ignores bytes after a connection's last request."""
-
-    def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
-        """Pause instead of raising, since an error would take the place of the last response."""
-        return h11.PAUSED if self.their_state is h11.MUST_CLOSE else super().next_event()
-
-
-class _Protocol(H11Protocol):
-    """Hypercorn's HTTP/1.1 protocol, without upgrades, and with a fast path for plain responses."""
-
-    connection: h11.Connection
-    task_group: Any  # the `HttpConnection`
-
-    async def _check_protocol(self, event: h11.Request) -> None:
-        """Never upgrade: an offer of h2c is served as HTTP/1.1."""
-
-    async def _create_stream(self, request: h11.Request) -> None:
-        """Treat every request as plain HTTP, even one that asks for a WebSocket."""
-        shared = self.app, self.config, self.context, self.task_group, self.ssl, self.client, self.server
-        self.stream = HTTPStream(*shared, self.stream_send, 1)
-        # This equals `list(request.headers)`, which takes ten times as long.
-        headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
-        version, method = request.http_version.decode(), request.method.decode().upper()
-        target = request.target
-        if absolute := _ABSOLUTE_FORM(target):  # its host takes the place of the header's (RFC 9112, 3.2.2)
-            headers = [(b"host", absolute[1]), *(pair for pair in headers if pair[0] != b"host")]
-            target = b"/" + absolute[2]
-        await self.stream.handle(
-            stream_events.Request(1, headers, version, method, target, self.connection_state)
-        )
-
-    async def stream_send(self, event: stream_events.Event) -> None:
-        if type(event) is stream_events.Response and (
-            self.connection.their_state is h11.SEND_BODY or self.task_group.acceptor.closing
-        ):
-            event.headers.append((b"connection", b"close"))
-        await super().stream_send(event)
-
-    async def _maybe_recycle(self) -> None:
-        await self.task_group.flush()  # first, so that pipelined requests feel back-pressure
-        await super()._maybe_recycle()
-        self.skip_blank_lines()
-
-    def skip_blank_lines(self) -> None:
-        """Some clients send a CRLF after a body, which h11 would refuse (RFC 9112, 2.2)."""
-        if self.connection.their_state is h11.IDLE and self.connection.trailing_data[0][:1] in (b"\r", b"\n"):
-            self.start_afresh()
-
-    def start_afresh(self) -> None:
-        rest = self.connection.trailing_data[0].lstrip(b"\r\n")
-        self.connection = _Parser(h11.SERVER, max_incomplete_event_size=CHUNK)
-        if rest:
-            self.connection.receive_data(rest)
-
-    async def respond_directly(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
-        """Answer a POST on a connection that stays open, as nearly every call is, or else return False.
-
-        Hypercorn would send four events through two state machines, which takes a sixth of a call's time.
-        """
-        stream, connection = self.stream, self.task_group
-        if (
-            not isinstance(stream, HTTPStream)
-            or stream.scope["method"] != "POST"
-            or self.connection.their_state is not h11.DONE
-            or connection.acceptor.closing
-            or not all(_SAFE_HEADER(name + b": " + value) for name, value in headers)
-        ):
-            return False
-        lines = [b"%s: %s\r\n" % pair for pair in headers + _date_header(int(time.time()))]
-        stream.closed = True
-        await connection.write(b"HTTP/1.1 %d \r\n%s\r\n" % (status, b"".join(lines)), body)
-        self.stream = None
-        self.start_afresh()
-        await self.can_read.set()
-        return True
 
 
 class _Pause:
@@ -184,7 +96,8 @@ class _Pause:
 class HttpConnection:
     """One client's connection. It reads in one task, and runs the application in another."""
 
-    protocol: _Protocol
+    protocol: HypercornProtocol
+    _scope: dict[str, Any]  # the part of ASGI's scope that all plain requests have in common
 
     def __init__(self, acceptor: ConnectionOwner, stream: trio.abc.Stream, app: App) -> None:
         self.acceptor = acceptor
@@ -200,6 +113,8 @@ class HttpConnection:
         self._waiting: deque[_Request] = deque()
         self._arrived = Wakeup()
         self._requests = 0
+        self._plain: tuple[_Request, bytes] | None = None  # an unanswered request that hypercorn has not seen
+        self._is_hypercorn_idle = True
         self._active_at = trio.current_time()
 
     @property
@@ -249,19 +164,19 @@ class HttpConnection:
         sock = cast(Any, self._stream).transport_stream.socket if tls else cast(Any, self._stream).socket
         remote = parse_socket_addr(sock.family, sock.getpeername())
         local = parse_socket_addr(sock.family, sock.getsockname())
-        this: Any = self  # it stands in for hypercorn's application wrapper and task group
-        state: Any = {}
-        self.protocol = _Protocol(this, _CONFIG, _CONTEXT, this, state, tls, remote, local, self._on_event)
+        self.protocol = HypercornProtocol(self, tls, remote, local, self._on_event)
+        self._scope = _PLAIN_SCOPE | {"scheme": "https" if tls else "http", "client": remote, "server": local}
         self.acceptor.timers.set(self._time_out, IDLE_TIMEOUT)
-        self.protocol.start_afresh()
         self.protocol.can_read = cast(Any, _Pause(self))
         with self._reading:
             while True:
                 data = await self.read()
-                parser = self.protocol.connection
-                parser.receive_data(data)
-                self.protocol.skip_blank_lines()
-                await self.protocol._handle_events()
+                if not self._requests and (self._is_hypercorn_idle or self.protocol.is_between_requests):
+                    self._is_hypercorn_idle = True
+                    if not (data := await self._take_plain(data)):
+                        continue
+                await self.involve_hypercorn()
+                await self.protocol.feed(data)
                 if self._reading.cancel_called:
                     break  # before the flush, which would lose a last response to the cancellation
                 await self.flush()
@@ -274,6 +189,50 @@ class HttpConnection:
             await self._stream.aclose()
         while True:
             await self.read()
+
+    async def _take_plain(self, data: bytes) -> bytes:
+        """Queue the request that `data` begins, if it is plain. Otherwise return all that has been read."""
+        if (head := plain_request_in(data)) is None:
+            return data
+        if len(data) < head.size:
+            self._active_at = trio.current_time()
+            with trio.move_on_after(_BODY_WAIT):
+                while len(data) < head.size:
+                    data += await self.read()
+            if len(data) != head.size:
+                return data
+        path, _, query = head.target.partition(b"?")
+        own = {
+            "path": unquote(path.decode()),
+            "raw_path": path,
+            "query_string": query,
+            "headers": head.headers,
+        }
+        request = self._queue(self._scope | own)
+        request.events.append({"type": "http.request", "body": data[head.head_size :]})
+        self._plain = request, data
+        self.acceptor.timers.clear(self._time_out)
+        return b""
+
+    async def respond_directly(self, request: "_Request", event: dict[str, Any]) -> bool:
+        """Write a whole response to a plain request. Returns False if hypercorn must do it."""
+        if self._plain is None or self.acceptor.closing:
+            return False
+        if (headers := header_lines(event["headers"])) is None:
+            return False
+        self._plain, request.is_answered, date = None, True, http_date(int(time.time()))
+        self._output += (
+            b"HTTP/1.1 %d \r\n%sdate: %s\r\n\r\n" % (event["status"], headers, date),
+            event["body"],
+        )
+        await self.flush()
+        return True
+
+    async def involve_hypercorn(self) -> None:
+        """Have hypercorn read the plain request that is being served, if any. This never waits."""
+        self._is_hypercorn_idle = False
+        if self._plain:
+            await self.protocol.feed(self._plain[1])  # which calls `spawn_app`
 
     def update_deadline(self, received: int = 0) -> None:
         """Time a request's body while it arrives. Once it is in, the request may take any time."""
@@ -296,10 +255,6 @@ class HttpConnection:
                 self._output.append(event.data)
         elif isinstance(event, Closed):
             self._reading.cancel()
-
-    async def write(self, *pieces: bytes) -> None:
-        self._output += pieces
-        await self.flush()
 
     async def flush(self) -> None:
         if not self._output:
@@ -356,11 +311,19 @@ class HttpConnection:
         self, app: object, config: Config, scope: Scope, send: Callable[[Any], Awaitable[None]]
     ) -> Callable[[dict[str, Any]], Awaitable[None]]:
         """Queue a request for the application. Hypercorn calls this, as on its own task group."""
-        self._waiting.append(request := _Request(self, scope, send))
-        self._requests += 1
+        if self._plain:
+            request, self._plain = self._plain[0], None
+            request.send_to_protocol = send
+            return request.put_unless_body
+        (request := self._queue(scope)).send_to_protocol = send
         self._body_due = trio.current_time() + STALL_TIMEOUT
-        self._arrived.wake()
         return request.put
+
+    def _queue(self, scope: Scope) -> "_Request":
+        self._waiting.append(request := _Request(self, scope))
+        self._requests += 1
+        self._arrived.wake()
+        return request
 
     async def _handle_requests(self) -> None:
         while True:
@@ -374,7 +337,9 @@ class HttpConnection:
         try:
             with log_exceptions("an HTTP request"):
                 await self._app(request.scope, request.receive, request.send)
-            await request.send_to_protocol(None)
+            if not request.is_answered:
+                await self.involve_hypercorn()
+                await request.send_to_protocol(None)
         finally:
             self._requests -= 1
             self._active_at = trio.current_time()
@@ -383,34 +348,41 @@ class HttpConnection:
 class _Request:
     """The ASGI channels of one request."""
 
-    def __init__(
-        self, connection: HttpConnection, scope: Scope, send: Callable[[Any], Awaitable[None]]
-    ) -> None:
+    send_to_protocol: Callable[[Any], Awaitable[None]]  # once hypercorn has seen the request
+
+    def __init__(self, connection: HttpConnection, scope: Scope) -> None:
         self.scope = scope
-        self.send_to_protocol = send
+        self.events: list[dict[str, Any]] = []  # for the application
+        self.is_answered = False  # without hypercorn
         self._connection = connection
-        self._events: deque[dict[str, Any]] = deque()
         self._arrived, self._taken = Wakeup(), Wakeup()
 
     async def put(self, event: dict[str, Any]) -> None:
-        self._events.append(event)
+        self.events.append(event)
         self._arrived.wake()
-        while len(self._events) > _MAX_UNREAD and event.get("more_body"):
+        while len(self.events) > _MAX_UNREAD and event.get("more_body"):
             await self._connection.wait_for_application(self._taken)
 
+    async def put_unless_body(self, event: dict[str, Any]) -> None:
+        """For a plain request, whose body the application has had already."""
+        if event["type"] != "http.request":
+            await self.put(event)
+
     async def receive(self) -> dict[str, Any]:
-        while not self._events:
+        while not self.events:
             await self._arrived.wait()
         self._taken.wake()
-        return self._events.popleft()
+        return self.events.pop(0)
 
     async def send(self, event: dict[str, Any]) -> None:
-        if event["type"] != WHOLE_RESPONSE:
+        is_whole = event["type"] == WHOLE_RESPONSE
+        if is_whole and await self._connection.respond_directly(self, event):
+            return
+        await self._connection.involve_hypercorn()
+        if is_whole:
+            await self.send_to_protocol(event | {"type": "http.response.start"})
+            await self.send_to_protocol(event | {"type": "http.response.body"})
+        else:
             await self.send_to_protocol(event)
             if event.get("more_body"):
                 await self._connection.flush()
-            return
-        protocol = self._connection.protocol
-        if not await protocol.respond_directly(event["status"], event["headers"], event["body"]):
-            await self.send_to_protocol(event | {"type": "http.response.start"})
-            await self.send_to_protocol(event | {"type": "http.response.body"})

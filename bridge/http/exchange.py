@@ -12,6 +12,7 @@ from bridge.core.errors import Reason
 from bridge.core.memory import Account, Reservation
 from bridge.core.settings import FrontSettings
 from bridge.core.taps import Taps
+from bridge.http.header_lines import Header
 from bridge.http.request_body import BodyReader, NoRoom
 from bridge.protocol import framing, jsonrpc
 from bridge.protocol.jsonrpc import Body, HttpResponse, ProtocolError, Response
@@ -20,7 +21,6 @@ Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
-Header = tuple[bytes, bytes]
 
 # An addition to ASGI: one event for both the start and the body, which a connection can write faster.
 WHOLE_RESPONSE = "http.response.whole"

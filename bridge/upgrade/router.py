@@ -9,10 +9,11 @@ import trio
 
 from bridge.core.succession import Succession
 from bridge.fleet.attempt import Attempts, Delivery
-from bridge.fleet.forwarder import Forwarder, ReplicaConnection
+from bridge.fleet.forwarder import Forwarder
 from bridge.fleet.router import Serve
 from bridge.front.endpoint import ClassifiedRequest, RequestKind
 from bridge.front.legacy.session_store import SESSION_GONE
+from bridge.http.client_connection import ClientConnection
 from bridge.http.exchange import Exchange, HttpError, Send
 from bridge.routing.mount import Mount
 from bridge.upgrade.formats import LocalHop
@@ -49,9 +50,9 @@ class UpgradeRouter:
         self._links: dict[str, ProcessLink] = {}  # by the address that the forwarder knows them by
         self._forwarder = Forwarder(self._connect)
 
-    async def _connect(self, address: str) -> ReplicaConnection:
+    async def _connect(self, address: str) -> ClientConnection:
         stream = await self._links[address].connect(Topic.HTTP)
-        return ReplicaConnection(stream, stream)
+        return ClientConnection(stream)
 
     def route(self, request: ClassifiedRequest, server: Mount, send: Send, onward: Serve) -> Awaitable[None]:
         """Forward a request, or leave it to `onward`, which ends in `serve_here` or at another replica."""

@@ -65,7 +65,7 @@ class Bench:
         return proxy
 
     def rivals(self):
-        node, script = cache.node(), cache.node_modules({"mcp-proxy": "6.7.19"}) / ".bin/mcp-proxy"
+        node, script = cache.node(), cache.node_modules({"mcp-proxy": "6.11.8"}) / ".bin/mcp-proxy"
         python = cache.python_with("fastmcp", "4.2.10")
         return {
             "mcp-proxy": self.start(

@@ -1,6 +1,7 @@
 """HTTP exchanges with one server's URL."""
 
 import copy
+import re
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
@@ -22,10 +23,10 @@ from bridge.oauth.client_credentials import ClientCredentialsGrant
 from bridge.protocol import jsonrpc
 from bridge.protocol.framing import Accumulator, Event, EventReader
 from bridge.protocol.jsonrpc import HttpResponse, Message, Request
-from bridge.upstream.transports import tcp_keep_alive
 from bridge.upstream.transports.base import TransportContext
 from bridge.upstream.transports.http_cookies import SessionCookies
 from bridge.upstream.transports.http_credentials import TokenSource, UserAccounts
+from bridge.upstream.transports.http_link import connect, new_link
 from bridge.upstream.transports.http_redirects import is_respelling, next_step
 from bridge.upstream.transports.http_refusal import (
     ABOUT_CREDENTIALS,
@@ -48,10 +49,6 @@ _DEFAULT_HEADERS = {"user-agent": f"mcp-bridge/{__version__}", "accept": "*/*", 
 _MAX_REDIRECTS = 20
 _LINES_PER_SECOND = 15_000  # for each upstream session. An event has about three
 _SKIP_WAIT = 0.25  # seconds for the end of an unwanted body, which lets its connection be used again
-# A POST on a connection that the server is just closing cannot be repeated. Most close after 5 s.
-_LIMITS = httpx2.Limits(max_connections=1, keepalive_expiry=4)
-# There is no timeout for reading, since a stream may be silent for hours.
-_EXTENSIONS = {"timeout": {"connect": 15.0}, "trace": tcp_keep_alive.turn_on}
 _NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, socksio.SOCKSError)
 
 
@@ -73,17 +70,23 @@ def _take_each(events: list[Event], take: Callable[[Event], None]) -> None:
         take(event)
 
 
+def _host_of(url: httpx2.URL) -> str:
+    """A URL's `Host` header, which has no IPv6 zone (RFC 6874, 4)."""
+    host = url.netloc.decode()
+    return re.sub(r"%[^]]*]", "]", host) if host.startswith("[") else host
+
+
 def is_event_stream(response: httpx2.Response) -> bool:
     has_content = response.is_success and response.status_code != 204
     return has_content and media_type(response) == "text/event-stream"
 
 
-class _Upload:
+class _Upload(httpx2.AsyncByteStream):
     """An encoded message, which is let go as soon as it has been sent. Its call may run for long after."""
 
-    def __init__(self, message: Message, room: Reservation) -> None:
-        self._unsent = [jsonrpc.dump(message)]
-        self.size = len(self._unsent[0])
+    def __init__(self, message: Message | None, room: Reservation) -> None:
+        self._unsent = [jsonrpc.dump(message)] if message else []
+        self.size = len(self._unsent[0]) if message else 0
         self._room = room.set(self.size)
 
     def __aiter__(self) -> "_Upload":
@@ -99,8 +102,8 @@ class _Upload:
 class HttpClient:
     """Makes HTTP requests to one server, for all the upstream sessions of a generation.
 
-    It keeps idle connections on a stack. httpx2's pool scans all of its connections for every request, which
-    is slow beside thousands of open streams, so each connection has a pool to itself.
+    It keeps idle connections on a stack. httpx2's own pool scans all of its connections for every request,
+    which is slow beside thousands of open streams.
 
     Each upstream session works with a copy, which has the same connections and cookies of its own.
     """
@@ -122,7 +125,7 @@ class HttpClient:
         self.shared = self  # in a session's copy, the original
         self.cookies = SessionCookies(keeps_new=False)  # the original serves all callers
         self._headers = _DEFAULT_HEADERS | settings.headers_for(ANONYMOUS.name)
-        self._idle: list[httpx2.AsyncHTTPTransport] = []
+        self._idle: list[httpx2.AsyncBaseTransport] = []
         try:
             self._tls = trusting(settings.ca_file)
         except OSError as cause:
@@ -177,13 +180,8 @@ class HttpClient:
         """Whether a connection can be made, as far as that can be told without a request."""
         if self._proxy:
             return True
-        port = self.url.port or (443 if self.url.scheme == "https" else 80)
         with suppress(OSError), trio.move_on_after(2):
-            if self._socket:
-                stream = await trio.open_unix_socket(self._socket)
-            else:
-                stream = await trio.open_tcp_stream(self.url.host, port)
-            async with stream:
+            async with await connect(self.url, self._socket):
                 return True
         return False
 
@@ -200,15 +198,14 @@ class HttpClient:
 
         With `renews`, a 401 to a token that the bridge can renew gets one more try, with a new token.
         """
-        link = self._idle.pop() if self._idle else self._new_link()
+        link = self._idle.pop() if self._idle else new_link(self._tls, self._proxy, self._socket)
         response = None
         url = first_url = to or self.url
         room = self._account.request()
         has_run = False  # a 303 has shown that the POST ran, so nothing that follows is a refusal of it
         try:
             for redirects_left in range(_MAX_REDIRECTS, -1, -1):
-                body = _Upload(message, room) if message else None
-                request = await self._request(method, url, headers, body)
+                request = await self._request(method, url, headers, _Upload(message, room))
                 response = await link.handle_async_request(request)
                 response.request = request
                 self.cookies.take_from(response)
@@ -246,27 +243,28 @@ class HttpClient:
             raise self._settings.error("interrupted", text, may_have_run=True) from None
         finally:
             room.release()
-            with trio.move_on_after(1, shield=True):
-                if response is not None:
+            if response is not None and not response.is_closed:
+                with trio.move_on_after(1, shield=True):
                     await response.aclose()
-                if len(self._idle) < limits.IDLE_SERVER_CONNECTIONS:
-                    self._idle.append(link)
-                else:
+            if len(self._idle) < limits.IDLE_SERVER_CONNECTIONS:
+                self._idle.append(link)
+            else:
+                with trio.move_on_after(1, shield=True):
                     await link.aclose()
 
     async def _request(
-        self, method: str, url: httpx2.URL, headers: dict[str, str], body: _Upload | None
+        self, method: str, url: httpx2.URL, headers: dict[str, str], body: _Upload
     ) -> httpx2.Request:
-        sent = self._headers | headers
-        if body is None:
-            sent.pop("content-type", None)
-        else:
+        sent = {"host": _host_of(url), **self._headers, **headers}
+        if body.size:
             sent["content-length"] = str(body.size)
+        else:
+            sent.pop("content-type", None)
         if self._tokens and (authorization := await self._tokens.header()):
             sent["authorization"] = authorization
         if "authorization" in sent:
             self._note_token(sent["authorization"])
-        request = httpx2.Request(method, url, headers=sent, content=body, extensions=_EXTENSIONS)
+        request = httpx2.Request(method, url, headers=sent, stream=body)
         self.cookies.add_to(request)
         return request
 
@@ -277,10 +275,6 @@ class HttpClient:
         if isinstance(account, UserAccount) and (tokens := account.tokens) and tokens.refresh:
             self._masked[tokens.refresh] = None
         self._masked[token] = None
-
-    def _new_link(self) -> httpx2.AsyncHTTPTransport:
-        proxy = self._proxy.url if self._proxy else None
-        return httpx2.AsyncHTTPTransport(verify=self._tls, limits=_LIMITS, proxy=proxy, uds=self._socket)
 
     def post(
         self, message: Message, headers: dict[str, str], to: httpx2.URL | None = None, renews: bool = True

@@ -8,6 +8,8 @@ import socket
 from contextlib import suppress
 from typing import Any
 
+import trio
+
 # macOS has another name for the idle time.
 _TIMES = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 _OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
@@ -17,10 +19,13 @@ _OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 ]
 
 
-async def turn_on(event: str, info: dict[str, Any]) -> None:
+def turn_on(connection: trio.socket.SocketType) -> None:
+    with suppress(OSError):  # it has been reset already, which the request will find
+        for option in _OPTIONS:
+            connection.setsockopt(*option)
+
+
+async def on_trace(event: str, info: dict[str, Any]) -> None:
     """A `trace` hook for httpx2, whose `socket_options` do not reach a connection to a SOCKS proxy."""
     if event.endswith(".connect_tcp.complete"):
-        connection = info["return_value"].get_extra_info("socket")
-        with suppress(OSError):  # it has been reset already, which the request will find
-            for option in _OPTIONS:
-                connection.setsockopt(*option)
+        turn_on(info["return_value"].get_extra_info("socket"))

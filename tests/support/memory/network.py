@@ -1,4 +1,4 @@
-"""Ports and HTTP exchanges in memory. Every httpx2 request of a test, or of a bridge, comes here."""
+"""Ports and HTTP exchanges in memory. Every request of a test, or of a bridge, comes here."""
 
 import itertools
 import math
@@ -72,9 +72,16 @@ class MemoryExchange(httpx2.AsyncByteStream):
             raise httpx2.RemoteProtocolError("The connection closed before the response was complete.")
         raise StopAsyncIteration
 
-    async def aclose(self):
+    @property
+    def is_read(self):
+        return self.is_complete and not self._unread
+
+    def abandon(self):
         self.is_abandoned = True
         self.changed.notify()
+
+    async def aclose(self):
+        self.abandon()
 
 
 class Port:
@@ -162,8 +169,68 @@ class Network:
         return await exchange.until_response()
 
     async def connect(self, host, number):
-        """Stands in for `trio.open_tcp_stream`, with which the bridge asks whether a server is there."""
+        """Stands in for `trio.open_tcp_stream`."""
         await trio.lowlevel.checkpoint()
-        if not self._find(host, number):
-            raise ConnectionRefusedError
-        return trio.testing.MemorySendStream()
+        if not (port := self._find(host, number)):
+            raise OSError(f"all attempts to connect to {host}:{number} failed")
+        return _Connection(port)
+
+
+class _Connection(trio.abc.Stream):
+    """A client's end of a connection to a port. It turns bytes into exchanges, and responses into bytes."""
+
+    def __init__(self, port):
+        self.socket = self
+        self._port, self._parser = port, h11.Connection(h11.SERVER)
+        self._head, self._body, self._exchange = None, bytearray(), None
+
+    async def send_all(self, data):
+        await trio.lowlevel.checkpoint()
+        if not self._port.is_open:
+            raise trio.BrokenResourceError
+        if self._parser.our_state is h11.DONE:
+            self._parser.start_next_cycle()
+        self._parser.receive_data(data)
+        while (event := self._parser.next_event()) is not h11.NEED_DATA:
+            if isinstance(event, h11.Request):
+                self._head = event
+            elif isinstance(event, h11.Data):
+                self._body += event.data
+            else:
+                self._exchange, self._body = MemoryExchange(self._head, bytes(self._body)), bytearray()
+                self._port.accept(self._exchange)
+
+    async def receive_some(self, max_bytes=None):
+        send, exchange = self._parser.send, self._exchange
+        try:
+            if exchange is None:
+                return b""
+            if self._parser.our_state is h11.SEND_RESPONSE:
+                response = await exchange.until_response()
+                data = send(h11.Response(status_code=response.status_code, headers=response.headers.raw))
+            else:
+                data = send(h11.Data(piece)) if (piece := await anext(exchange, b"")) else b""
+            if exchange.is_read:
+                data += send(h11.EndOfMessage())
+                self._exchange = None
+        except (httpx2.RemoteProtocolError, h11.LocalProtocolError):  # the server has stopped short
+            return b""
+        return data
+
+    async def wait_send_all_might_not_block(self):
+        await trio.lowlevel.checkpoint()
+
+    async def aclose(self):
+        self.close()
+
+    # As a socket
+
+    def is_readable(self):
+        return not self._port.is_open or self._exchange is not None
+
+    def setsockopt(self, *_):
+        pass
+
+    def close(self):
+        if self._exchange:
+            self._exchange.abandon()

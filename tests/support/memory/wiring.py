@@ -9,6 +9,7 @@ import trio
 from bridge.cli import process
 from bridge.cli.main import main
 from bridge.http.acceptor import Acceptor
+from bridge.http.client_connection import ClientConnection
 from bridge.http.exchange import WHOLE_RESPONSE
 from bridge.http.listeners import Listener, Listeners
 from bridge.upstream.transports.reaper import Reaper
@@ -37,6 +38,7 @@ def installed():
         (process, "collect_less_often", _do_nothing),
         (Acceptor, "serve", _serve),
         (Acceptor, "close", _close),
+        (ClientConnection, "start_tls", _stay_plain),
         # The reaper is a shell that signals real process groups.
         (Reaper, "watch", _do_nothing),
         (Reaper, "release", _do_nothing),
@@ -49,6 +51,10 @@ def installed():
 
 def _do_nothing(*_):
     pass
+
+
+async def _stay_plain(*_):
+    """In memory, an https URL is served as any other."""
 
 
 def _bind(settings):
