@@ -276,8 +276,12 @@ class Upstream(Protocol):
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
         """What the server says of itself to this client, for `initialize` or `server/discover`."""
 
-    async def call(self, call: Call, peer: CallPeer) -> Outcome:
-        """Run a call, at most once. Cancel this to cancel the call."""
+    def call(self, call: Call, peer: CallPeer) -> Awaitable[Outcome]:
+        """Run a call, at most once. Cancel this to cancel the call.
+
+        It may be an `async def`. One that has nothing to do after the call returns the inner awaitable
+        instead, since each coroutine that a call waits in adds half a percent to its cost.
+        """
 
     async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
         """Open an upstream session for `call.client.handle`. The call itself is not sent to the server."""
@@ -324,8 +328,8 @@ class Wrapper(Upstream):
     async def describe(self, client: Client, peer: CallPeer = SILENT) -> ServerDescription:
         return await self.inner.describe(client, peer)
 
-    async def call(self, call: Call, peer: CallPeer) -> Outcome:
-        return await self.inner.call(call, peer)
+    def call(self, call: Call, peer: CallPeer) -> Awaitable[Outcome]:
+        return self.inner.call(call, peer)
 
     async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
         return await self.inner.open_handle(call, peer)

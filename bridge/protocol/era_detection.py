@@ -68,12 +68,17 @@ def is_same_refusal(request: Request, body: bytes, checked: bytes) -> bool:
     return general(body) == general(checked)
 
 
+def _error_that_may_refuse(status: int, body: bytes) -> Response | None:
+    """With status 200, only a short body that may be an error is worth decoding."""
+    return error_in(body) if status != 200 or (len(body) < 1024 and b"error" in body) else None
+
+
 def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
     """Whether an HTTP response shows that a legacy request did not run because its upstream session is over.
 
     The server may have forgotten the session, or have been replaced by a modern server.
     """
-    error = error_in(body) if status != 200 or len(body) < 1024 else None
+    error = _error_that_may_refuse(status, body)
     code, body = error.reply.code if error else None, body[:_SEARCHED]
     if status == 400 and code in (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION):
         return True
@@ -88,7 +93,7 @@ def refuses_legacy_session(status: int, body: bytes, has_id: bool) -> bool:
 
 def refuses_modern_request(revision: str, status: int, body: bytes) -> bool:
     """Whether an HTTP response shows that a request did not run because the server lacks `revision`."""
-    error = error_in(body) if status != 200 or len(body) < 1024 else None
+    error = _error_that_may_refuse(status, body)
     body = body[:_SEARCHED]
     if status == 200:
         return error is not None and error.id is None and bool(_LOST_SESSION.search(body))

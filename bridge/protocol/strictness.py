@@ -55,7 +55,10 @@ def without_nulls(result: Fields) -> Fields:
 
     One with too many values to take apart is left as it is, which a lenient client still takes.
     """
-    if any(has_many_values(result[key], _MOST_MENDED) for key in result.keys() & _CONTAINERS):
+    containers = [result[key] for key in result.keys() & _CONTAINERS]
+    if not any(map(_has_null_member, containers)):
+        return result
+    if any(has_many_values(each, _MOST_MENDED) for each in containers):
         return result
     with suppress(TooManyValues):
         return _without_nulls(result, _DEPTH)

@@ -1,5 +1,7 @@
 """The middleware that refuses new calls to a caller who is far behind in reading its responses."""
 
+from collections.abc import Awaitable
+
 from bridge.core.errors import BridgeError
 from bridge.core.interface import Call, CallPeer, Outcome, Upstream, Wrapper
 from bridge.core.memory import Account, Memory
@@ -16,7 +18,7 @@ class CallerShare(Wrapper):
         self._server = server
         self._memory = memory
 
-    async def call(self, call: Call, peer: CallPeer) -> Outcome:
+    def call(self, call: Call, peer: CallPeer) -> Awaitable[Outcome]:
         responses, goes_on = self._memory.responses, call.resumes or call.method.startswith("tasks/")
         if (
             responses.used
@@ -25,4 +27,4 @@ class CallerShare(Wrapper):
         ):
             text = "This caller has its share of max_memory_bytes in responses that it has not read."
             raise BridgeError(self._server, "busy", text, may_have_run=False)
-        return await self.inner.call(call, peer)
+        return self.inner.call(call, peer)

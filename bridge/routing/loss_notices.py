@@ -1,5 +1,6 @@
 """Tells a client that the upstream session which ran its last call has ended, and taken its state with it."""
 
+import functools
 import hashlib
 
 from msgspec import structs
@@ -9,6 +10,7 @@ from bridge.core.cache import BoundedDict
 from bridge.core.errors import BridgeError
 from bridge.core.interface import (
     Call,
+    Caller,
     CallPeer,
     Client,
     HeldState,
@@ -18,12 +20,14 @@ from bridge.core.interface import (
     Wrapper,
     tells_of_loss,
 )
+from bridge.protocol.capabilities import Profile
 from bridge.protocol.jsonrpc import Notification, Reply
 from bridge.protocol.questions import is_input_required
 from bridge.protocol.raw_json import encode, fields, member, with_meta
 from bridge.protocol.revisions import is_logged
 
 _META_KEY = "mcp-bridge/stateLost"
+_CACHED_BYTES = 1024  # of what a client says of itself
 
 
 class LatestStates(BoundedDict[bytes, HeldState]):
@@ -76,9 +80,17 @@ def _key(client: Client) -> bytes:
     """Tells clients apart. A modern one has no id, so this goes by what it says of itself."""
     if client.client_session:
         return client.client_session.nonce
-    profile = client.profile
+    info = bytes(client.info or b"")
+    is_small = len(info) + len(client.profile.extensions) <= _CACHED_BYTES
+    return (_known_digest if is_small else _digest)(client.caller, client.profile, info)
+
+
+def _digest(caller: Caller, profile: Profile, info: bytes) -> bytes:
     traits = sorted(profile.abilities), profile.extensions, profile.roots, profile.tasks
-    return hashlib.sha256(encode([client.caller, traits, bytes(client.info or b"")])).digest()[:16]
+    return hashlib.sha256(encode([caller, traits, info])).digest()[:16]
+
+
+_known_digest = functools.lru_cache(maxsize=256)(_digest)
 
 
 def _with_notice(call: Call, peer: CallPeer, outcome: Outcome, loss: Loss) -> Outcome:

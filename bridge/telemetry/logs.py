@@ -4,14 +4,18 @@ import json
 import logging
 import os
 import sys
+from contextlib import suppress
+from datetime import UTC, datetime
 
+import msgspec
 import structlog
 from structlog.typing import EventDict, Processor
 
 from bridge.telemetry.log_writer import STDERR
 
 LEVELS = ("debug", "info", "warning", "error")
-_encode = json.JSONEncoder(default=repr).encode
+_encode_quickly = msgspec.json.Encoder(enc_hook=repr).encode
+_encode_as_ascii = json.JSONEncoder(default=repr).encode
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}  # sd-daemon(3)
 
 
@@ -22,12 +26,22 @@ class _Libraries(logging.Handler):
         structlog.get_logger().warning("a library reports", library=record.name, text=record.getMessage())
 
 
-def _as_json(_: object, __: str, event: EventDict) -> str:
-    return _encode(event)
+def _as_json(_: object, level: str, event: EventDict) -> str:
+    """Add the level and the time, and encode. As structlog's processors this took three times as long."""
+    event["level"] = "error" if level == "exception" else level
+    event["timestamp"] = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    if "exc_info" in event:
+        event = structlog.processors.format_exc_info(_, level, event)
+    with suppress(UnicodeEncodeError):  # half of a surrogate pair
+        line = msgspec.json.format(_encode_quickly(event), indent=0)
+        if line.isascii() and b"\x7f" not in line:
+            return line.decode()
+    return _encode_as_ascii(event)  # so that a server's text can neither end the line nor drive a terminal
 
 
 def _for_journal(logger: object, method: str, event: EventDict) -> str:
-    return f"<{_PRIORITIES[event['level']]}>{_as_json(logger, method, event)}"
+    line = _as_json(logger, method, event)
+    return f"<{_PRIORITIES[event['level']]}>{line}"
 
 
 def _is_journal(descriptor: int) -> bool:
@@ -42,9 +56,10 @@ def with_priority(line: str, level: str, descriptor: int) -> str:
 
 def configure(level: str = "info") -> None:
     STDERR.attach()
-    processors: list[Processor] = [structlog.processors.add_log_level]
+    processors: list[Processor] = [_for_journal if _is_journal(2) else _as_json]
     if sys.stderr.isatty():
-        processors += [
+        processors = [
+            structlog.processors.add_log_level,
             structlog.processors.TimeStamper("%H:%M:%S", utc=False),
             # Values are shown by repr, so that a server's text cannot drive the terminal. Tracebacks
             # are plain, since the rich ones print local variables, and so arguments and secrets.
@@ -54,12 +69,6 @@ def configure(level: str = "info") -> None:
                 sort_keys=False,
                 exception_formatter=structlog.dev.plain_traceback,
             ),
-        ]
-    else:
-        processors += [
-            structlog.processors.TimeStamper("iso"),
-            structlog.processors.format_exc_info,
-            _for_journal if _is_journal(2) else _as_json,
         ]
     structlog.configure(
         processors,

@@ -119,7 +119,8 @@ class Recorder(Wrapper):
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         if call.resumes and call.origin:
             self.waiting.between_rounds.pop(call.origin, None)
-        outcome = await self._record(self.inner.call, call, peer)
+        with CallRecorder(self, call, peer) as record:
+            record.outcome = outcome = await self.inner.call(record.call, record)
         is_round = call.client.era == "legacy" and outcome.server.era == "modern"
         if is_round and is_input_required(outcome.reply) and member(outcome.reply.body, "inputRequests"):
             self.waiting.note_round(outcome.origin, call)

@@ -64,7 +64,7 @@ class UpstreamContext:
     def way_to(self, client: Client) -> tuple[Era | None, bool]:
         """The era in which the server is spoken to for `client`, and whether that is by HTTP+SSE."""
         era = self.eras.reached_in(client.era)
-        return era, era == "legacy" and self.eras.dialects(era)[0] == "sse"
+        return era, era == "legacy" and self.eras.is_over_sse
 
     def list_audiences(self, client: Client, era: Era) -> tuple[Hashable, Hashable]:
         """Two keys for the clients that get the same list as `client`: if it is private, and if public."""

@@ -109,6 +109,11 @@ class KnownEras:
         return other_era(usual) if spoken else None
 
     @property
+    def is_over_sse(self) -> bool:
+        """Whether a legacy session would first be tried by HTTP+SSE."""
+        return "sse" in self._allowed and self.dialects("legacy")[0] == "sse"
+
+    @property
     def both(self) -> bool:
         """Whether the server is known to speak both eras."""
         spoken = self._spoken

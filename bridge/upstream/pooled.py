@@ -1,7 +1,7 @@
 """The upstream of one server of either era. It places each call on an upstream session, and runs it there."""
 
 import math
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Awaitable, Collection
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Protocol
@@ -242,12 +242,16 @@ class PooledUpstream(Upstream):
             for session in self._pools.open_sessions(self._offers.legacy_key(client)):
                 session.close("The client ended its session.")
 
-    async def call(self, call: Call, peer: CallPeer) -> Outcome:
+    def call(self, call: Call, peer: CallPeer) -> Awaitable[Outcome]:
         if self._lists.applies(call):
-            return await self._lists.serve(call, partial(self._call, call, peer))
+            return self._lists.serve(call, partial(self._call, call, peer))
         # A handle's session was given its roots when it opened.
-        roots = b"" if call.client.handle else await self._upfront_roots(call, peer)
-        return await self._call(call, peer, roots)
+        if self._offers.asks_upfront(call.client) and not call.client.handle:
+            return self._call_with_roots(call, peer)
+        return self._call(call, peer)
+
+    async def _call_with_roots(self, call: Call, peer: CallPeer) -> Outcome:
+        return await self._call(call, peer, await self._upfront_roots(call, peer))
 
     async def open_handle(self, call: Call, peer: CallPeer) -> Outcome:
         roots = await self._upfront_roots(call, peer)

@@ -21,7 +21,7 @@ One task, in `run_deadlines`, applies every deadline. All else is done at once, 
 import itertools
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from enum import Enum, auto
 from typing import Protocol
 
@@ -386,10 +386,10 @@ class UpstreamSession(ABC):
         self.has_served = True
         return reply
 
-    async def request(
+    def request(
         self, lease: Lease, method: str, params: Fields, headers: Mapping[str, str] = {}
-    ) -> Reply:
-        return await self.reply_to(self.send(lease, method, params, headers))
+    ) -> Awaitable[Reply]:
+        return self.reply_to(self.send(lease, method, params, headers))
 
     def unsubscribe(self, subscriber: Subscriber) -> None:
         self.subscriptions.remove(subscriber)

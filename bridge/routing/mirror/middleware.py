@@ -14,7 +14,7 @@ hangs, asks or crashes harms no real call on next. A copy is *dropped* if that h
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
@@ -95,11 +95,16 @@ class Mirror(Wrapper):
         self._running = trio.CapacityLimiter(limits.RUNNING_COPIES)
         self._waiting = self._waiting_bytes = 0
 
-    async def call(self, call: Call, peer: CallPeer) -> Outcome:
+    def call(self, call: Call, peer: CallPeer) -> Awaitable[Outcome]:
+        share = self._rollout.share
+        if not (share and _is_chosen(call, share.mirror)):
+            return self.inner.call(call, peer)
+        return self._call_and_copy(
+            call, peer, needs_marks=share.mirror is True and call.method == "tools/call"
+        )
+
+    async def _call_and_copy(self, call: Call, peer: CallPeer, needs_marks: bool) -> Outcome:
         rollout = self._rollout
-        if not (rollout.share and _is_chosen(call, rollout.share.mirror)):
-            return await self.inner.call(call, peer)
-        needs_marks = rollout.share.mirror is True and call.method == "tools/call"
         outcome = await self.inner.call(call, watched := RelayingPeer(peer))
         is_whole = not (watched.has_asked or is_input_required(outcome.reply) or is_task(outcome.reply))
         if is_whole and rollout.next and outcome.origin.generation == rollout.current.origin.generation:

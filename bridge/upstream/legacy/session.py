@@ -55,7 +55,13 @@ class _LegacySession(UpstreamSession):
     @abstractmethod
     def _on_notification(self, message: Notification, via_request: int | None) -> None: ...
 
+    def _own_outcome(self, call: Call) -> Outcome | None:
+        """The outcome of a call that is not for the server to see, if this is one."""
+        return None
+
     async def run(self, lease: Lease, call: Call) -> Outcome:
+        if own := self._own_outcome(call):
+            return own
         if call.resumes:
             text = "The server went back to the legacy era while the call waited for this answer."
             raise self._settings.error("interrupted", text, may_have_run=True)
@@ -238,12 +244,10 @@ class SharedSession(_LegacySession):
         elif (id := read(message.params, "elicitationId", str)) in self._completions:
             self._completions[id].set()
 
-    async def run(self, lease: Lease, call: Call) -> Outcome:
+    def _own_outcome(self, call: Call) -> Outcome | None:
         if call.method.startswith("tasks/"):
             return self._multiplexer.no_such_task(call)
-        if call.method in SESSION_REQUESTS:
-            return self._multiplexer.acknowledge(call)
-        return await super().run(lease, call)
+        return self._multiplexer.acknowledge(call) if call.method in SESSION_REQUESTS else None
 
     async def _send_call(self, lease: Lease, call: Call) -> Reply:
         traits = PLAIN
@@ -255,6 +259,7 @@ class SharedSession(_LegacySession):
             await self._lower_log_level(call.log_level)
         meta = call.meta if call.progress_token is None else call.meta | fields(progressToken=lease.number)
         params = with_meta(without(call.params, "task") if lease.may_ask else call.params, meta)
+        send: Callable[[], Awaitable[Reply]]
         support = traits.task_support
         wants_task = support == "required" or (support == "optional" and call.takes_task)
         if wants_task and tasks.runs_tasks(self.description):

@@ -2,8 +2,8 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import Collection
+from contextlib import AbstractAsyncContextManager
 
 import trio
 
@@ -34,6 +34,35 @@ _WAIT_OUT_BACKOFF = 2.0  # a call waits this long for the next attempt, and fail
 def _identity(client: Client) -> tuple[Caller, str | None]:
     """What shows that requests of two eras come from one program."""
     return client.caller, read(as_object(client.info) or {}, "name", str)
+
+
+class _Leasing:
+    """The `async with` block of one lease. As a generator it would cost a call twice as much."""
+
+    def __init__(self, waiter: Waiter, sessionless: Sessionless) -> None:
+        self._waiter = waiter
+        self._sessionless = sessionless
+
+    async def __aenter__(self) -> tuple[UpstreamSession, Lease]:
+        waiter = self._waiter
+        try:
+            if waiter.outcome is None:
+                await waiter.decided.wait()
+            if isinstance(waiter.outcome, BridgeError):
+                raise waiter.outcome
+        except BaseException:
+            await self.__aexit__()
+            raise
+        assert waiter.outcome
+        return waiter.outcome, waiter.lease
+
+    async def __aexit__(self, *_: object) -> None:
+        waiter = self._waiter
+        if waiter.outcome and not isinstance(waiter.outcome, BridgeError):
+            waiter.outcome.release(waiter.lease)
+            self._sessionless.note_use(waiter.outcome)
+        elif waiter.pool:
+            waiter.pool.waiting.pop(waiter, None)
 
 
 class PoolSupervisor:
@@ -146,10 +175,9 @@ class PoolSupervisor:
         if not pool.is_in_use and self._pools.get(pool.key) is pool:
             del self._pools[pool.key], self._in_era[pool.key.era][pool]
 
-    @asynccontextmanager
-    async def lease(
+    def lease(
         self, legacy_key: PoolKey, call: Call, peer: CallPeer | None, purpose: Purpose, era: Era | None = None
-    ) -> AsyncIterator[tuple[UpstreamSession, Lease]]:
+    ) -> AbstractAsyncContextManager[tuple[UpstreamSession, Lease]]:
         """Wait for an upstream session, and hold a lease on it while inside. Raises `BridgeError`.
 
         With `era`, the session is of that era unless the server proves not to speak it.
@@ -157,23 +185,10 @@ class PoolSupervisor:
         """
         if self.stopped:
             raise self.stopped.as_not_run()
-        lease = Lease(call, peer, self._settings.call_timeout, purpose)
-        waiter = Waiter(legacy_key, call, lease)
+        waiter = Waiter(legacy_key, call, Lease(call, peer, self._settings.call_timeout, purpose))
         waiter.era = era
         self._enqueue(waiter)
-        try:
-            if waiter.outcome is None:
-                await waiter.decided.wait()
-            if isinstance(waiter.outcome, BridgeError):
-                raise waiter.outcome
-            assert waiter.outcome
-            yield waiter.outcome, lease
-        finally:
-            if isinstance(waiter.outcome, UpstreamSession):
-                waiter.outcome.release(lease)
-                self._sessionless.note_use(waiter.outcome)
-            elif waiter.pool:
-                waiter.pool.waiting.pop(waiter, None)
+        return _Leasing(waiter, self._sessionless)
 
     def _enqueue(self, waiter: Waiter) -> None:
         key = waiter.legacy_key
