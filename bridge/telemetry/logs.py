@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import sys
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
@@ -14,8 +13,7 @@ from structlog.typing import EventDict, Processor
 from bridge.telemetry.log_writer import STDERR
 
 LEVELS = ("debug", "info", "warning", "error")
-_encode_quickly = msgspec.json.Encoder(enc_hook=repr).encode
-_encode_as_ascii = json.JSONEncoder(default=repr).encode
+_encode = msgspec.json.Encoder(enc_hook=repr).encode
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}  # sd-daemon(3)
 
 
@@ -26,17 +24,18 @@ class _Libraries(logging.Handler):
         structlog.get_logger().warning("a library reports", library=record.name, text=record.getMessage())
 
 
-def _as_json(_: object, level: str, event: EventDict) -> str:
-    """Add the level and the time, and encode. As structlog's processors this took three times as long."""
+def _as_json(logger: object, level: str, event: EventDict) -> str:
+    """Add the level and the time, and encode. Structlog's processors for that take three times as long."""
     event["level"] = "error" if level == "exception" else level
-    event["timestamp"] = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    event["timestamp"] = datetime.now(UTC)
     if "exc_info" in event:
-        event = structlog.processors.format_exc_info(_, level, event)
-    with suppress(UnicodeEncodeError):  # half of a surrogate pair
-        line = msgspec.json.format(_encode_quickly(event), indent=0)
-        if line.isascii() and b"\x7f" not in line:
-            return line.decode()
-    return _encode_as_ascii(event)  # so that a server's text can neither end the line nor drive a terminal
+        event = structlog.processors.format_exc_info(logger, level, event)
+    try:
+        line = msgspec.json.format(_encode(event), indent=0).decode("ascii")
+    except UnicodeError:
+        # All but ASCII is escaped, so that a server's text can neither end the line nor drive a terminal.
+        line = json.dumps(msgspec.to_builtins(event, enc_hook=repr))
+    return line.replace("\x7f", "\\u007f")
 
 
 def _for_journal(logger: object, method: str, event: EventDict) -> str:

@@ -1,7 +1,8 @@
 """The least that a legacy server can be: on stdio, or with a port as its argument over Streamable HTTP.
 
 `echo` returns its text, `big` returns so many bytes, `ask` elicits first, and `flood` writes a line again and
-again for so many seconds. `modern` changes its era, and $TOOLS pads its list to so many tools.
+again for so many seconds. `modern` changes its era, `streams` has it answer a POST with an event stream,
+as the official SDKs do by default, and $TOOLS pads its list to so many tools.
 """
 
 import asyncio
@@ -20,6 +21,8 @@ TOOLS += [
 INFO = {"capabilities": {"tools": {"listChanged": True}}, "serverInfo": {"name": "echo", "version": "1"}}
 QUESTION = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
 MODERN = "modern" in sys.argv
+WHOLE = b"HTTP/1.1 %d \r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
+STREAM = b"HTTP/1.1 200 \r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n"
 
 
 def text(value):
@@ -68,10 +71,11 @@ async def converse(reader, writer):
         body = await reader.readexactly(int(head.partition(b"content-length:")[2].partition(b"\r")[0] or 0))
         reply = answer(body) if body else b""
         status = 200 if reply else 202 if line.startswith(b"POST") else 405
-        writer.write(
-            b"HTTP/1.1 %d \r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
-            % (status, len(reply), reply)
-        )
+        if reply and "streams" in sys.argv:
+            event = b"event: message\ndata: %s\n\n" % reply
+            writer.write(STREAM % (len(event), event))
+        else:
+            writer.write(WHOLE % (status, len(reply), reply))
 
 
 async def serve(port):

@@ -1,6 +1,6 @@
 """The bridge beside npm's mcp-proxy and the FastMCP proxy: `python -m tests.benchmarks.speed [PART...]`.
 
-The parts are rivals, directions, sizes, eliciting, listeners and scale. It needs wrk.
+The parts are rivals, sizes, eliciting, listeners and scale. It needs wrk.
 """
 
 import json
@@ -47,6 +47,17 @@ class Bench:
 
     def bridge(self, *flags):
         return self.start(lambda port: [*COMMAND, "serve", "--listen", port, *(flags or ["--", *ECHO])])
+
+    def before_url(self, *manners):
+        server = self.start(lambda port: [*ECHO, port, *manners])
+        return self.bridge("--url", f"{server.root}/mcp")
+
+    def with_legacy_client(self, *flags):
+        proxy = self.bridge(*flags)
+        proxy.clients = [client := LegacyClient(f"{proxy.root}/mcp", ELICITS)]
+        (wire := Wire(client)).post(client.greeting())
+        client.session = wire.response.headers["mcp-session-id"]
+        return proxy
 
     def configured(self, servers, callers, **keys):
         """Its load goes round every caller of every server."""
@@ -98,25 +109,20 @@ def _with_range(values, unit):
 
 
 def rivals(bench):
-    proxies = {
-        "bridge": bench.bridge(),
+    """The bridge beside its rivals, and beside itself with other kinds of server and client."""
+    same_job = {"bridge": bench.bridge()} | bench.rivals()
+    others = {
         "interactive": bench.bridge("--interactive", "true", "--", *ECHO),
-    } | bench.rivals()
-    compare(proxies)
-    del proxies["interactive"]
-    times = [[proxy.time_big(5_000_000) for proxy in proxies.values()] for _ in range(9)]
-    for name, each in zip(proxies, zip(*times, strict=True), strict=True):
+        "legacy client, modern command": bench.with_legacy_client("--", *ECHO, "modern"),
+        "legacy URL": bench.before_url(),
+        "modern URL": bench.before_url("modern"),
+        "legacy URL that streams": bench.before_url("streams"),
+        "modern URL that streams": bench.before_url("modern", "streams"),
+    }
+    compare(same_job | others)
+    times = [[proxy.time_big(5_000_000) for proxy in same_job.values()] for _ in range(9)]
+    for name, each in zip(same_job, zip(*times, strict=True), strict=True):
         print(f"  {name}: {statistics.median(each):.0f} ms for a result of 5 MB")
-
-
-def directions(bench):
-    proxies = {"legacy client, modern server": bench.bridge("--", *ECHO, "modern")}
-    [reverse] = proxies.values()
-    reverse.clients = [client := LegacyClient(f"{reverse.root}/mcp", ELICITS)]
-    (wire := Wire(client)).post(client.greeting())
-    client.session = wire.response.headers["mcp-session-id"]
-    server = bench.start(lambda port: [*ECHO, port])
-    compare(proxies | {"modern client, legacy server at a URL": bench.bridge("--url", f"{server.root}/mcp")})
 
 
 def sizes(bench):
@@ -232,7 +238,7 @@ def arrive_together(proxy):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    parts = {part.__name__: part for part in (rivals, directions, sizes, eliciting, listeners, scale)}
+    parts = {part.__name__: part for part in (rivals, sizes, eliciting, listeners, scale)}
     for name in sys.argv[1:] or parts:
         print(name, flush=True)
         with ExitStack() as stack:
