@@ -54,7 +54,7 @@ async def test_every_metric_of_the_bridges_own_is_documented(site):
     site.add("a")
     await site.start().client("a").call()
     names = {re.sub(r"(_bucket|_count|_sum)?\{.*", "", name) for name in await site.metrics() if "{" in name}
-    assert [name for name in names if f"`{name}`" not in PAGES[ROOT / "docs/operations.md"]] == []
+    assert [name for name in names if f"`{name}`" not in PAGES[ROOT / "docs/reference/telemetry.md"]] == []
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
