@@ -178,7 +178,7 @@ class KnownEras:
             is_found = era_of_dialect(found.dialect) == era or not self.is_possible(other_era(era))
         else:
             is_found = era == "modern" or not self.is_possible("modern")
-        if is_found and found.dialect != opened and len(self._allowed) > 1:
+        if is_found and found.dialect != opened and len(self._eras) > 1:
             self._log.info("found the server's era", dialect=opened, was=found.dialect)
             found.dialect = opened
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from bridge.core.errors import NOT_LET_IN, BridgeError
+from bridge.core.errors import NOT_LET_IN, BridgeError, reason_in
 from bridge.core.settings import ServerSettings
 from bridge.protocol import jsonrpc
 from bridge.protocol.capabilities import plainer
@@ -78,6 +78,11 @@ class FailedAttempt(Struct, frozen=True):
         return self.reply.failed and self.reply.code not in (jsonrpc.METHOD_NOT_FOUND, *MODERN_CODES)
 
     @property
+    def is_from_bridge(self) -> bool:
+        """Whether the server is another bridge, which says why it cannot reach its own server."""
+        return self.reply is not None and reason_in(self.reply) in ("start_failed", *NOT_LET_IN)
+
+    @property
     def summary(self) -> str:
         if self.reply:
             return f"error {self.reply.code}" if self.reply.failed else "no usable revision"
@@ -120,7 +125,7 @@ class Ladder:
         if self._is_out_of_reach(last):
             return True
         if last.attempt.dialect != "modern":
-            return last.cause.reply.challenge is not None  # the client must sign in
+            return last.is_from_bridge or last.cause.reply.challenge is not None  # the client must sign in
         # The specification forbids falling back after a modern error. A legacy client would not have probed.
         is_modern_error = last.reply is not None and last.reply.code in _ONLY_FROM_MODERN_SERVERS
         return self.client_era == "modern" and (is_modern_error or _lists_only_unknown(last))
@@ -152,7 +157,8 @@ class Ladder:
         cause = failure.cause
         if self._is_out_of_reach(failure) or cause.reason in NOT_LET_IN:
             return cause  # its own text says what to change
-        text = " ".join(filter(None, [_sentence(str(cause)), self.tried, self._advice(failure)]))
+        more = [] if failure.is_from_bridge else [self.tried, self._advice(failure)]
+        text = " ".join(filter(None, [_sentence(str(cause)), *more]))
         kind = InitializeRefused if failure.reply and failure.dislikes_offer else BridgeError
         error = kind(cause.server, cause.reason, text, may_have_run=False)
         error.http_status = cause.http_status

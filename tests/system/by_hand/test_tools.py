@@ -143,3 +143,17 @@ def test_a_401_opens_the_browser_once(site, browser, era):
 def test_bad_usage_is_status_2(words, advice):
     done = run(*words)
     assert (done.returncode, advice in done.stderr) == (2, True), done.stderr
+
+
+def test_an_era_that_was_forced_once_is_not_remembered(site):
+    site.add("a")
+    url = site.start().url("a")
+    assert " speaks 2025-11-25" in run("tools", "--era", "legacy", "--url", url).stdout
+    assert " speaks 2026-07-28" in run("tools", "--url", url).stdout
+
+
+def test_a_running_bridges_reason_is_given_without_trying_each_revision(site):
+    site.add("down", at_start=[["exit"]])
+    done = run("tools", "--url", site.start().url("down"))
+    assert (done.returncode, "exited" in done.stderr, "set revision" in done.stderr) == (1, True, False)
+    assert [event["method"] for event in site.daemon.events("call")] == ["server/discover", "initialize"]
