@@ -22,7 +22,8 @@ INFO = {"capabilities": {"tools": {"listChanged": True}}, "serverInfo": {"name":
 QUESTION = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
 MODERN = "modern" in sys.argv
 WHOLE = b"HTTP/1.1 %d \r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
-STREAM = b"HTTP/1.1 200 \r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n"
+STREAM = b"HTTP/1.1 200 \r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+STREAM += b"%x\r\n%s\r\n0\r\n\r\n"
 
 
 def text(value):

@@ -220,3 +220,41 @@ async def test_an_inherited_socket_gets_a_long_backlog_and_stays_from_children(r
             socket.create_connection(("127.0.0.1", port), timeout=10).close()
     finally:
         bridge.resume()
+
+
+@pytest.mark.parametrize("pause", [0, 0.001, 0.1])
+async def test_a_body_may_come_apart_from_its_head_on_a_connection_of_mixed_responses(rig, pause):
+    it = rig()
+    async with await connect(it) as stream:
+        for step in ["sleep", 0], ["progress", 1], ["sleep", 0]:
+            request = it.client.call_request(step)
+            request["params"]["_meta"]["progressToken"] = 7
+            data = wire(it, request)
+            for piece in data[:-30], data[-30:-10], data[-10:]:
+                await stream.send_all(piece)
+                await trio.sleep(pause)
+            streams = step[0] == "progress"
+            response = await read_until(stream, b"\r\n0\r\n\r\n" if streams else b"serverInfo")
+            assert response.startswith(b"HTTP/1.1 200")
+            assert b'"id":%d,"result"' % request["id"] in response
+            assert (b"notifications/progress" in response) == streams
+
+
+async def test_a_request_that_arrives_while_another_runs_is_answered_after_it(rig):
+    it = rig()
+    async with await connect(it) as stream:
+        await stream.send_all(wire(it, it.client.call_request(["gate", "first"])))
+        await it.reached("first")
+        await stream.send_all(wire(it, it.client.call_request()))
+        it.open("first")
+        data = await read_until(stream, b"serverInfo", 2)
+    assert 0 < data.index(b'"id":1,') < data.index(b'"id":2,')
+    assert len(it.received("tools/call")) == 2
+
+
+async def test_a_post_to_a_health_route_is_refused_and_leaves_its_connection_usable(rig):
+    async with await connect(rig()) as stream:
+        await stream.send_all(b"POST /healthz HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}")
+        assert (await read_until(stream, b"</p>")).startswith(b"HTTP/1.1 405")
+        await stream.send_all(HEALTH + b"\r\n")
+        assert b"HTTP/1.1 200" in await read_until(stream, b"}")
