@@ -19,8 +19,47 @@ SERVER = ["--", sys.executable]
 SECRET, OTHER = "s" * 32, "o" * 32
 
 
-def test_the_demo_shows_both_wires_and_exits():
+def test_the_demo_tells_its_story_in_two_screens():
     done = run("demo", "--once")
+    assert (done.returncode, done.stderr) == (0, "")
+    lines = done.stdout.splitlines()
+    assert len(lines) <= 45
+    assert max(map(len, lines)) <= 100
+    [state] = set(re.findall(r"requestState \S+\.\.\.", done.stdout))  # the retry has the one that was given
+    assert [" ".join(line.split()) for line in lines if re.match(r" |\d\.", line)] == [
+        "1. A modern client (2026-07-28) calls a tool of a legacy server (2025-06-18)",
+        "client -> bridge tools/call greet",
+        "bridge <> server initialize, and its reply",
+        "bridge -> server tools/call greet",
+        'bridge <- server elicitation/create "What is your name?"',
+        f'client <- bridge input_required "What is your name?", {state}',
+        f'client -> bridge tools/call greet, answer {{"name": "world"}}, {state}',
+        'bridge -> server answer {"name": "world"}',
+        'bridge <- server result "Hello, world!"',
+        'client <- bridge result "Hello, world!"',
+        "2. The reverse: a legacy client (2025-06-18) calls a tool of a modern server (2026-07-28)",
+        "client <> bridge initialize, and its reply",
+        "bridge <> server server/discover, and its reply",
+        "client -> bridge tools/call greet",
+        "bridge -> server tools/call greet",
+        'bridge <- server input_required "What is your name?"',
+        'client <- bridge elicitation/create "What is your name?"',
+        'client -> bridge answer {"name": "world"}',
+        'bridge -> server tools/call greet, answer {"name": "world"}',
+        'bridge <- server result "Hello, world!"',
+        'client <- bridge result "Hello, world!"',
+    ]
+
+
+def test_a_demo_whose_server_fails_shows_the_error():
+    script = "import sys, bridge.__main__ as command; sys.executable = 'false'; sys.exit(command.run())"
+    done = subprocess.run([sys.executable, "-c", script, "demo", "--once"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.search(r'client <- bridge +error "', done.stdout)
+
+
+def test_the_demo_shows_both_wires_and_exits():
+    done = run("demo", "--once", "--wire")
     assert (done.returncode, done.stderr) == (0, "")
     in_order = [
         "client -> bridge",
