@@ -8,6 +8,7 @@ import trio
 
 from bridge.cli import terminal
 from bridge.config import validate
+from bridge.core.fetch import FetchError, fetch_json, trusting
 
 T = TypeVar("T")
 
@@ -18,7 +19,8 @@ _MAX_BYTES = 256 * 2**20
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     text = (
-        f"a bridge's admin_listen, as a URL or unix:PATH; repeatable ({_DEFAULT}). ${_TOKEN} is sent if set"
+        f"the bridge's admin address, as a URL or unix:PATH; repeatable (default: {_DEFAULT}). "
+        f"If ${_TOKEN} is set, it is sent as the bearer token"
     )
     parser.add_argument("--admin", action="append", metavar="URL", help=text)
     parser.add_argument("--ca-file", metavar="FILE", help="certificates to trust, in place of the system's")
@@ -39,9 +41,6 @@ def read_all(
 
     Each failure is also reported on stderr. `if_absent` is the advice for a bridge that lacks the route.
     """
-    # Imported here, so that `serve` starts without httpx2.
-    from bridge.core.fetch import FetchError, fetch_json, trusting
-
     addresses = list(dict.fromkeys(arguments.admin or [_DEFAULT]))
     headers = own_authorization()
     validate.ca_file("--ca-file", arguments.ca_file)

@@ -1,4 +1,6 @@
-"""Validate a configuration, then start or reach each server and say what it is. No tool is called.
+"""Check a configuration, and try each server in it.
+
+Starts or connects to each server, and reports which era it speaks and what it offers. No tool is called.
 
 examples:
   mcp-bridge check --config bridge.toml
@@ -53,7 +55,9 @@ class _Row(Struct):
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.usage = "mcp-bridge check (--config FILE | -- COMMAND [ARG...] | --url URL) [--offline] [--json]"
     options.add_config_option(parser)
-    parser.add_argument("--offline", action="store_true", help="start and reach no server")
+    parser.add_argument(
+        "--offline", action="store_true", help="only check the configuration, and try no server"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     options.add_server_options(parser)
 

@@ -17,7 +17,7 @@ _TIMEOUT = 180  # seconds, which is enough for an upgrade that must wait for ano
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    text = f"the bridge's control_socket, or `control` in its state_dir ({SHIPPED_PATH})"
+    text = f"the bridge's control socket, usually `control` in its --state-dir (default: {SHIPPED_PATH})"
     parser.add_argument("--control-socket", default=SHIPPED_PATH, metavar="PATH", help=text)
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -19,12 +19,12 @@ from bridge.telemetry import logs
 
 _DEFAULTS = ServerSettings()
 _TIMES = {
-    "start_timeout": "for the server to start and answer its first request",
-    "queue_timeout": "for a call to get a session",
-    "call_timeout": "for a call to run, not counting waits for the client",
-    "answer_timeout": "for a client to answer a question",
+    "start_timeout": "that the server has to start and answer its first request",
+    "queue_timeout": "that a call may wait for a free session",
+    "call_timeout": "that a call may run, not counting waits for the client",
+    "answer_timeout": "that a client has to answer a server's question",
     "idle_timeout": "before an unused session is closed",
-    "list_ttl": "for which clients may cache a list",
+    "list_ttl": "for which clients may cache a list, such as that of the tools",
 }
 _BOOLEANS = {"true": True, "false": False}
 _CLIENT_SECRET = "MCP_BRIDGE_CLIENT_SECRET"
@@ -62,16 +62,16 @@ def add_header_option(parser: "argparse._ActionsContainer") -> None:
 
 
 def add_client_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("signing in to --url, if its issuer needs more than the defaults")
+    group = parser.add_argument_group("signing in to --url with OAuth (most servers need none of these)")
 
     def add(key: str, metavar: str, text: str, action: str = "store") -> None:
         group.add_argument(CLIENT_FLAGS[key], dest=key, metavar=metavar, help=text, action=action)
 
-    add("client_id", "ID", "a client that you have registered with the issuer")
-    add("client_secret", "SECRET", f"its secret, which is safer in ${_CLIENT_SECRET}")
+    add("client_id", "ID", "the id of a client that you have registered with the authorization server")
+    add("client_secret", "SECRET", f"that client's secret; it is safer to set ${_CLIENT_SECRET}")
     add("metadata_url", "URL", "a client metadata document that you host")
-    add("issuer", "URL", "the only issuer to accept")
-    add("redirect_uri", "URL", "the client's registered redirect (http://127.0.0.1:ANY/callback)")
+    add("issuer", "URL", "accept only this authorization server")
+    add("redirect_uri", "URL", "the client's registered redirect (default: http://127.0.0.1:ANY/callback)")
     add("scopes", "SCOPE", "a scope to ask for, in place of the server's; repeatable", "append")
 
 
@@ -93,73 +93,98 @@ def add_reach_options(group: "argparse._ActionsContainer", era_help: str, env_he
 
 
 def add_time_option(group: "argparse._ActionsContainer", key: str) -> None:
-    text = f"seconds {_TIMES[key]} ({getattr(_DEFAULTS, key)})"
+    text = f"seconds {_TIMES[key]} (default: {getattr(_DEFAULTS, key)})"
     group.add_argument("--" + key.replace("_", "-"), type=float, metavar="S", help=text)
+
+
+def add_size_option(group: "argparse._ActionsContainer") -> None:
+    text = f"the largest message, in either direction (default: {_DEFAULTS.max_message_bytes})"
+    group.add_argument("--max-message-bytes", type=int, metavar="N", help=text)
 
 
 def add_server_options(parser: argparse.ArgumentParser) -> None:
     add = (group := parser.add_argument_group("the server")).add_argument
     add_reach_options(
         group,
-        "auto (the default) asks the server; client uses each client's own era where the server has it",
-        "a variable for the command, which inherits only PATH, HOME and the like; "
-        "without a value, the bridge's own is passed on; repeatable",
+        "the era to speak to the server. auto (the default) finds out which it has; "
+        "client uses each client's own era, if the server has both",
+        "an environment variable for the command; K alone passes on the bridge's own value; repeatable. "
+        "Except under stdio, the command inherits only PATH, HOME and the like",
     )
     add(
         "--forward-auth",
         action="store_true",
         default=None,
-        help="pass each client's Authorization to --url, and its 401s back: only for a bridge that takes "
-        "over a protected server's public URL",
+        help="pass each client's Authorization header to --url, and the server's 401s back. Use it only if "
+        "the bridge takes over a protected server's public URL",
     )
     add(
         "--sign-in",
         choices=("shared",),
-        help="have serve use the account that `login --server default` gives",
+        help="make all calls to --url with one account, which `mcp-bridge login --server default` signs in",
     )
     add_client_options(parser)
 
-    add = parser.add_argument_group("sessions").add_argument
+    add = parser.add_argument_group(
+        "sessions with the server (for a command, each is a process)"
+    ).add_argument
     add(
         "--sessions",
         choices=("pooled", "sticky", "handles", "single"),
-        help="pooled: open more as needed; sticky: one per caller, for state between calls; "
-        "handles: one per handle, which the model asks for; "
-        "single: one in all, for a server that cannot run twice",
+        help="pooled opens as many as the calls need; sticky keeps one for each caller, for a server that "
+        "remembers things between calls; handles lets the model open and close them with tools; "
+        "single keeps just one, for a server that cannot run twice",
     )
     add(
         "--lease",
         choices=("call", "turn"),
-        help="turn lets other calls use a session while one waits for an answer; see the manual (call)",
+        help="call (the default) keeps a session for a call that waits for the client's answer; turn lets "
+        "other calls use it meanwhile, which is not safe with every server: see the manual",
     )
     add(
         "--interactive",
         choices=("auto", *_BOOLEANS),
-        help="whether the server asks questions; auto (the default) finds out, false refuses them",
+        help="whether the server asks its clients questions, such as elicitations; auto (the default) "
+        "finds out, and false refuses them",
     )
     add(
         "--roots",
         action="append",
         metavar="MODE|DIR",
-        help="who answers roots/list: none, client, upfront (the client, asked before the call), "
-        "or the bridge with these directories (repeatable)",
+        help="what to do when the server asks for roots: offer this directory (repeatable), offer `none`, "
+        "ask the `client`, or ask the client `upfront`, before the call",
     )
-    add("--max-sessions", type=int, metavar="N", help="the most sessions at once (32; 256 for --url)")
+    add(
+        "--max-sessions", type=int, metavar="N", help="the most sessions at once (default: 32; 256 for --url)"
+    )
     add("--max-concurrent-calls", type=int, metavar="N", help="the most calls at once on one session")
-    add("--isolate-callers", choices=tuple(_BOOLEANS), help="false lets callers share sessions (true)")
+    add(
+        "--isolate-callers",
+        choices=tuple(_BOOLEANS),
+        help="false lets different callers share a session (default: true)",
+    )
 
-    add = (group := parser.add_argument_group("limits")).add_argument
+    group = parser.add_argument_group("limits")
     for key in _TIMES:
         add_time_option(group, key)
-    add("--max-message-bytes", type=int, metavar="N", help=f"either way ({_DEFAULTS.max_message_bytes})")
+    add_size_option(group)
 
 
 def add_process_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the bridge").add_argument
-    add("--state-dir", metavar="DIR", help="where to keep what outlasts a restart ($STATE_DIRECTORY)")
-    add("--secret-file", metavar="FILE", help="secrets that seal tokens, one a line (made in --state-dir)")
-    add("--max-memory-bytes", type=int, metavar="N", help=f"for all messages together ({MAX_MEMORY_BYTES})")
-    add("--log-level", choices=logs.LEVELS, help="the least that is logged (info)")
+    add("--state-dir", metavar="DIR", help="where to keep state across restarts (default: $STATE_DIRECTORY)")
+    add(
+        "--secret-file",
+        metavar="FILE",
+        help="secrets, one a line, that encrypt session ids and requestState (default: made in --state-dir)",
+    )
+    add(
+        "--max-memory-bytes",
+        type=int,
+        metavar="N",
+        help=f"the most memory for all messages together (default: {MAX_MEMORY_BYTES})",
+    )
+    add("--log-level", choices=logs.LEVELS, help="how much to log on stderr (default: info)")
 
 
 def add_config_option(parser: "argparse._ActionsContainer") -> None:

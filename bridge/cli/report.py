@@ -1,6 +1,13 @@
-"""Say who uses each server of a running bridge, and whether it still needs the bridge.
+"""Show who uses each server, and whether it still needs the bridge.
 
-Give --admin for every replica: their counts are added up. The exit status is 1 if one does not answer.
+The bridge must be running, with --admin-listen or with admin_listen in its file. If you run several replicas,
+give --admin once for each, and their counts are added up.
+
+examples:
+  mcp-bridge report
+  mcp-bridge report --admin 10.0.0.1:8751 --admin 10.0.0.2:8751 --json
+
+The exit status is 1 if a bridge does not answer.
 """
 
 import argparse
@@ -21,7 +28,7 @@ _LISTED_ERRORS = 10
 
 def describe(parser: argparse.ArgumentParser) -> None:
     admin_client.add_options(parser)
-    text = f"how long a server must go without translation before it is said to need none ({QUIET_DAYS:g})"
+    text = f"days without translation before a server is said to need none (default: {QUIET_DAYS:g})"
     parser.add_argument("--quiet-days", type=float, default=QUIET_DAYS, metavar="N", help=text)
 
 

@@ -1,4 +1,7 @@
-"""Serve MCP servers over HTTP to clients of either era: one at /mcp, or many from a file.
+"""Serve MCP servers over HTTP, to clients of either era.
+
+Give one server as a command or a URL, and clients reach it at http://127.0.0.1:8750/mcp. Or list many in a
+file, and clients reach each at /servers/NAME/mcp.
 
 examples:
   mcp-bridge serve -- npx -y @modelcontextprotocol/server-everything stdio
@@ -6,8 +9,8 @@ examples:
   mcp-bridge serve --url http://127.0.0.1:9000/mcp --header "Authorization: Bearer $TOKEN"
   mcp-bridge serve --config bridge.toml
 
-SIGHUP reloads the file, SIGUSR2 upgrades in place, SIGTERM lets the calls in flight finish, and Ctrl-C
-stops at once.
+Ctrl-C stops the bridge at once, and SIGTERM lets running calls finish first. SIGHUP makes it read its
+configuration again, and SIGUSR2 switches it to the version that is now installed.
 """
 
 import argparse
@@ -31,30 +34,45 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.usage = "mcp-bridge serve [OPTIONS] (-- COMMAND [ARG...] | --url URL | --config FILE)"
     options.add_config_option(parser)
     add = parser.add_argument_group("clients").add_argument
-    add("--listen", action="append", metavar="ADDRESS", help=f"HOST:PORT or unix:PATH ({DEFAULT_LISTEN})")
-    add("--admin-listen", metavar="ADDRESS", help="where to serve the admin page and the metrics (off)")
+    add(
+        "--listen",
+        action="append",
+        metavar="ADDRESS",
+        help=f"HOST:PORT or unix:PATH; repeatable (default: {DEFAULT_LISTEN})",
+    )
+    add(
+        "--admin-listen",
+        metavar="ADDRESS",
+        help="where to serve the admin page and the metrics (default: nowhere)",
+    )
     for key, text in (
-        ("host", "a Host to accept besides loopback names"),
-        ("origin", "a web page's Origin to accept"),
+        ("host", "a host name by which clients may reach the bridge, besides localhost; repeatable"),
+        ("origin", "the origin of a web page that may call the bridge; repeatable"),
     ):
         add(f"--allowed-{key}", dest=f"allowed_{key}s", action="append", metavar=key.upper(), help=text)
     add(
         "--anonymous",
         action="store_true",
         default=None,
-        help="allow a listener off loopback without authentication",
+        help="let other machines connect without authentication, if --listen reaches them",
     )
-    add("--drain-timeout", type=float, metavar="S", help="seconds for calls to finish after SIGTERM (30)")
+    add(
+        "--drain-timeout",
+        type=float,
+        metavar="S",
+        help="seconds for calls to finish after SIGTERM (default: 30)",
+    )
     add(
         "--upgrade-timeout",
         type=float,
         metavar="S",
-        help="seconds for which the old process may stay after an upgrade (3600)",
+        help="seconds for which the old process may stay after an upgrade (default: 3600)",
     )
     add(
         "--control-socket",
         metavar="PATH",
-        help="where to take reload, upgrade, restart and tap (in $RUNTIME_DIRECTORY or --state-dir)",
+        help="the socket for the reload, upgrade, restart and tap commands "
+        "(default: `control` in $RUNTIME_DIRECTORY or --state-dir)",
     )
     options.add_server_options(parser)
     options.add_process_options(parser)

@@ -1,14 +1,16 @@
-"""Show each server of a running bridge: its health, sessions, and queued and parked calls.
+"""Show how the servers of a running bridge are doing.
 
-With a NAME, list that server's upstream sessions, and what each is doing.
+For each server it shows the health, the open sessions, the calls that are queued, and those that are parked,
+which means waiting for a client's answer. With a NAME, it lists that server's sessions and what each is
+doing. The bridge must have been started with --admin-listen, or have admin_listen in its file.
 
 examples:
   mcp-bridge status
   mcp-bridge status files --admin 127.0.0.1:8751
 
-The exit status is 1 if a side that takes calls is down or failing, a rollout was rolled back, the latest
-reload was refused, or a bridge does not answer. With a NAME, it is 1 if that server is down, failing or
-unknown, or a bridge does not answer.
+The exit status is 1 if a server (or a replacement that takes some of its calls) is down or failing, a rollout
+was rolled back, the latest reload was refused, or a bridge does not answer. With a NAME, it is 1 if that
+server is down, failing or unknown, or a bridge does not answer.
 """
 
 import argparse

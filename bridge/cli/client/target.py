@@ -14,7 +14,7 @@ from bridge.config.client_files.convert import ClientFile
 from bridge.config.load import read_document, settings_in
 from bridge.config.variables import NAME, literal
 from bridge.core.errors import ConfigError, spelt
-from bridge.core.settings import MAX_MESSAGE_BYTES, ServerSettings
+from bridge.core.settings import ServerSettings
 
 USAGE = "(-- COMMAND [ARG...] | --url URL | --config FILE --server NAME)"
 _NEXT = ".next"
@@ -30,17 +30,17 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help=text)
     add = (group := parser.add_argument_group("the server")).add_argument
     options.add_config_option(group)
-    add("--server", metavar="NAME", help="one server of that file; NAME.next is its rollout's next side")
+    add("--server", metavar="NAME", help="one server of that file, or NAME.next for its replacement")
     options.add_reach_options(
         group,
         "the era to speak. By default a command is tried in the legacy era first, and a URL in the modern",
-        "a variable for the command, besides those that it inherits; repeatable",
+        "an environment variable for the command, besides those that it inherits; repeatable",
     )
-    text = "the answer to roots/list, so that you are not asked (repeatable); none offers no roots"
+    text = "a directory to offer if the server asks for roots, or `none`; repeatable (default: ask you)"
     add("--roots", action="append", metavar="DIR", help=text)
     options.add_time_option(group, "start_timeout")
     options.add_time_option(group, "call_timeout")
-    add("--max-message-bytes", type=int, metavar="N", help=f"either way ({MAX_MESSAGE_BYTES})")
+    options.add_size_option(group)
     add("--state-dir", metavar="DIR", help="where your sign-ins are, if login was given one")
     options.add_client_options(parser)
 

@@ -3,7 +3,7 @@
 examples:
   mcp-bridge tools -- npx -y @modelcontextprotocol/server-memory
   mcp-bridge tools --url http://127.0.0.1:8750/servers/files/mcp
-  mcp-bridge tools --config bridge.toml --server files.next --json
+  mcp-bridge tools --config bridge.toml --server files --json
 
 The exit status is 0 if the server gave its list, 1 if it did not, and 2 for a mistake in the command.
 """
@@ -11,7 +11,7 @@ The exit status is 0 if the server gave its list, 1 if it did not, and 2 for a m
 import argparse
 from functools import partial
 
-from bridge.cli.client import target
+from bridge.cli.client import listing, target, visit
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,4 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # These are imported here so that `stdio` starts no more slowly.
-    from bridge.cli.client import listing, visit
-
     return visit.run(arguments, partial(listing.show_tools, arguments.json))

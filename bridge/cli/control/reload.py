@@ -1,4 +1,11 @@
-"""Have the running bridge read its configuration again, and wait for its verdict.
+"""Make a running bridge read its configuration again.
+
+Running calls are not interrupted. If the new configuration has a mistake, the bridge keeps the old one, and
+this command tells you what is wrong.
+
+examples:
+  sudo mcp-bridge reload    # a bridge that runs as the systemd service
+  mcp-bridge reload --control-socket state/control    # one with --state-dir state
 
 The exit status is 1 if the bridge refuses the configuration, or cannot be reached.
 """

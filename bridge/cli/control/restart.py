@@ -1,10 +1,10 @@
-"""Replace one server's processes or sessions in a running bridge, and leave the other servers alone.
+"""Restart one server of a running bridge, and leave the others alone.
 
-Calls in flight get 5 s to finish, and then fail as interrupted. New calls go to new sessions, and cached
-lists are forgotten. Whatever the old sessions held, such as a handle's state, is lost.
+The server gets new processes, or new sessions if it is at a URL. Running calls have 5 seconds to finish, and
+then fail as interrupted. Cached lists are forgotten, and any state that the old sessions held is lost.
 
 examples:
-  mcp-bridge restart files
+  sudo mcp-bridge restart files
   mcp-bridge restart files --json --control-socket state/control
 
 The exit status is 1 if there is no such server, a server that was down or failing does not start, a process

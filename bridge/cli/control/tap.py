@@ -1,15 +1,16 @@
-"""Show the messages that pass through a running bridge, on both its sides, with credentials masked.
+"""Watch the messages that pass through a running bridge.
 
-Arguments and results are shown, so treat the output as you would your users' data. A tap never holds up a
-call: if its reader is slow, it leaves messages out and says how many. It goes on through an upgrade.
+You see both sides: between clients and the bridge, and between the bridge and servers. Credentials are
+masked, but arguments and results are not, so treat the output as you would your users' data. No call ever
+waits for a tap. If the tap falls behind, it skips messages and says how many. It continues after an upgrade.
 
 examples:
-  mcp-bridge tap
+  sudo mcp-bridge tap
   mcp-bridge tap files --control-socket state/control
   mcp-bridge tap files --json | jq 'select(.kind == "error")'
 
-It runs until Ctrl-C, or until the bridge stops. The exit status is 1 if there is no such server or group, or
-the bridge cannot be reached or goes away without a word.
+It runs until Ctrl-C, or until the bridge stops. The exit status is 1 if there is no such server or group,
+the bridge cannot be reached, or the connection to it is lost.
 """
 
 import argparse
@@ -34,7 +35,9 @@ _WIDTH = 400  # of a line, unless a terminal shows it
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", default="", metavar="NAME", help="a server or a group (all)")
+    parser.add_argument(
+        "name", nargs="?", default="", metavar="NAME", help="the server or group to watch (default: all)"
+    )
     control_client.add_options(parser)
 
 

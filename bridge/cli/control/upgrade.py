@@ -1,8 +1,14 @@
-"""Move the running bridge to the code that is now installed, without losing a call.
+"""Switch a running bridge to the version that is now installed.
 
-The bridge starts a new process, and hands it its sockets once that is ready. The old process stays until its
-calls and sessions have ended, for at most upgrade_timeout. The exit status is 1 if the new process fails, in
-which case nothing has changed, or if the bridge cannot be reached.
+Install the new version first. The bridge then starts a new process, which takes over once it is ready, so no
+call is lost. The old process stays until its calls and sessions have ended, for at most upgrade_timeout.
+
+examples:
+  sudo mcp-bridge upgrade    # a bridge that runs as the systemd service
+  mcp-bridge upgrade --control-socket state/control    # one with --state-dir state
+
+The exit status is 1 if the new process fails, in which case nothing has changed, or if the bridge cannot be
+reached.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Compare a server with its `next`: tools, prompts, resources, schemas and capabilities. No tool is called.
+"""Compare a server with the version that is to replace it.
+
+The replacement is the server's [servers.NAME.next] table in the configuration. Both are started, and their
+tools, prompts, resources, schemas and capabilities are compared. No tool is called.
 
 examples:
   mcp-bridge diff --config bridge.toml files
@@ -20,7 +23,7 @@ from bridge.core.errors import ConfigError
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", required=True)
+    parser.add_argument("--config", type=Path, metavar="FILE", required=True, help="the bridge's TOML file")
     parser.add_argument("name", metavar="NAME", help="a server that has a [servers.NAME.next] table")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--breaking", action="store_true", help="exit 1 only for changes that break callers")

@@ -1,7 +1,11 @@
-"""Turn a client's file of servers into the bridge's TOML, on stdout. Variables stay variables.
+"""Convert a client's list of servers into a bridge.toml.
 
-What is not carried over is named on stderr, with the entries that point that client at the bridge.
-Each URL without an Authorization header is asked, with no headers, whether it wants a sign-in.
+Reads the MCP configuration of a client such as Claude Desktop, Cursor or VS Code, and prints the same servers
+as a configuration for the bridge. References to environment variables are kept, not filled in.
+
+On stderr, it lists what it could not convert, and the entries to paste into the client so that it uses the
+bridge. To find out which servers need a sign-in, it contacts each URL that has no Authorization header. It
+sends none of the file's headers.
 
 examples:
   mcp-bridge import ~/.cursor/mcp.json > bridge.toml
@@ -34,16 +38,18 @@ _ASKING_TIME = 5  # seconds for all the servers together
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="of any client that --client lists")
-    parser.add_argument("--offline", action="store_true", help="reach no server")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="the configuration file of a client that --client lists"
+    )
+    parser.add_argument("--offline", action="store_true", help="do not contact any server")
     text = "also serve all the servers as one group, and print one entry for it"
     parser.add_argument("--group", metavar="NAME", help=text)
     entries = parser.add_argument_group("the entries for the client")
     text = "where clients reach the bridge (default: %(default)s)"
     entries.add_argument("--address", metavar="URL", default=f"http://{DEFAULT_LISTEN}", help=text)
-    text = "send the token that is in this environment variable of the client"
+    text = "have the client send the token in this environment variable"
     entries.add_argument("--token-env", metavar="NAME", help=text)
-    text = f"whose format to print (default: that of FILE): {', '.join(FORMATS)}"
+    text = f"the client to write them for (default: that of FILE): {', '.join(FORMATS)}"
     entries.add_argument("--client", choices=FORMATS, metavar="CLIENT", help=text)
 
 

@@ -1,12 +1,15 @@
-"""Sign in to a protected server, in the browser.
-
-Over SSH, open the printed URL on your own machine. Its browser ends on a page that cannot be reached: paste
-that page's address here.
+"""Sign in to a server that uses OAuth, in your browser.
 
 examples:
-  mcp-bridge login --url https://mcp.example.com/mcp          for your own `stdio --url`
+  # for your own use, with stdio, tools and call
+  mcp-bridge login --url https://mcp.example.com/mcp
+  # for your own calls through a running bridge
   mcp-bridge login --bridge https://bridge.example.com/servers/crm/mcp
-  sudo mcp-bridge login --server crm                          for all the callers of the running bridge
+  # for everyone who uses the bridge on this machine
+  sudo mcp-bridge login --server crm
+
+Over SSH, open the printed URL in a browser on your own machine. After you sign in, the browser lands on a
+page that does not load. Paste that page's address into the terminal.
 """
 
 import argparse
@@ -17,7 +20,9 @@ from bridge.oauth.steps import StepResult, TakeStep
 
 def describe(parser: argparse.ArgumentParser) -> None:
     targets.add_options(parser)
-    parser.add_argument("--no-browser", action="store_true", help="only print the URL")
+    parser.add_argument(
+        "--no-browser", action="store_true", help="print the sign-in URL, and open no browser"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

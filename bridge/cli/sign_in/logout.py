@@ -1,4 +1,12 @@
-"""Forget a sign-in, and revoke its tokens if the issuer allows that."""
+"""Sign out of a server.
+
+Deletes the tokens that `login` stored, and asks the authorization server to revoke them if it can. Name the
+server in the same way as you did for `login`.
+
+examples:
+  mcp-bridge logout --url https://mcp.example.com/mcp
+  sudo mcp-bridge logout --server crm
+"""
 
 import argparse
 

@@ -31,13 +31,20 @@ _ONLY_FOR = {
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("--url", help="a server's URL, for your own stdio --url")
-    text = 'a server\'s URL at a running bridge, where it has sign_in = "caller". $MCP_BRIDGE_TOKEN is sent'
+    add("--url", help="a server's URL, for your own use with stdio, tools and call")
+    text = (
+        'the URL, at a running bridge, of a server with sign_in = "caller". '
+        "$MCP_BRIDGE_TOKEN tells the bridge who you are"
+    )
     add("--bridge", metavar="URL", help=text)
-    add("--server", metavar="NAME", help='a server of the running bridge, which has sign_in = "shared"')
+    add("--server", metavar="NAME", help='a server with sign_in = "shared", in the bridge on this machine')
     add = parser.add_argument
-    add("--control-socket", metavar="PATH", help=f"for --server ({SHIPPED_PATH})")
-    add("--state-dir", metavar="DIR", help="for --url, if stdio is given one")
+    add(
+        "--control-socket",
+        metavar="PATH",
+        help=f"with --server: the bridge's socket (default: {SHIPPED_PATH})",
+    )
+    add("--state-dir", metavar="DIR", help="with --url: where to keep the tokens; give stdio the same")
     add("--ca-file", metavar="FILE", help="certificates to trust, in place of the system's")
     options.add_header_option(parser)
     options.add_client_options(parser)
