@@ -6,8 +6,9 @@ import sys
 
 def run() -> int:
     gc.disable()  # importing makes no garbage, and looking for it takes a tenth of the start-up
-    from bridge.cli.main import main
+    from bridge.cli.main import import_commands, main
 
+    import_commands(sys.argv[1:])
     gc.freeze()
     gc.enable()
     return main()

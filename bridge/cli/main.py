@@ -1,41 +1,55 @@
-"""Chooses the subcommand, and turns a `ConfigError` or a closed pipe into an exit status."""
+"""Chooses the subcommand, and turns a `ConfigError` or a failed write into an exit status."""
 
 import argparse
 import difflib
+import importlib
 import os
 import re
+import shutil
 import signal
 import sys
+import textwrap
+from contextlib import suppress
+from types import ModuleType
 from typing import TextIO
 
 from bridge import __version__
-from bridge.cli import check, demo, diff, import_, report, serve, status, stdio, terminal
-from bridge.cli.client import call, tools
-from bridge.cli.control import reload, restart, tap, upgrade
-from bridge.cli.sign_in import login, logout
+from bridge.cli import terminal
+from bridge.cli.output import OutputFailed, discard, guard_stdout
 from bridge.config.decode import keys_of
 from bridge.core.errors import ConfigError
 from bridge.core.settings import ServerSettings, Settings
 from bridge.telemetry.log_writer import STDERR
 
+# Each subcommand's module, under bridge.cli
 _COMMANDS = {
-    "serve": serve,
-    "stdio": stdio,
-    "check": check,
-    "tools": tools,
-    "call": call,
-    "import": import_,
-    "login": login,
-    "logout": logout,
-    "diff": diff,
-    "status": status,
-    "report": report,
-    "reload": reload,
-    "upgrade": upgrade,
-    "restart": restart,
-    "tap": tap,
-    "demo": demo,
+    "serve": "serve",
+    "stdio": "stdio",
+    "check": "check",
+    "tools": "client.tools",
+    "call": "client.call",
+    "import": "import_",
+    "login": "sign_in.login",
+    "logout": "sign_in.logout",
+    "diff": "diff",
+    "status": "status",
+    "report": "report",
+    "reload": "control.reload",
+    "upgrade": "control.upgrade",
+    "restart": "control.restart",
+    "tap": "control.tap",
+    "demo": "demo",
 }
+_DESCRIPTION = """Lets MCP clients and servers work together, whichever era of the protocol each one speaks.
+
+Legacy means the revisions with `initialize` and sessions. Modern means 2026-07-28 and later, which have
+neither. The bridge translates between the two, so neither side has to change.
+"""
+_EPILOG = """examples:
+  mcp-bridge demo --once    # new here? Start with this
+  mcp-bridge serve -- npx -y @modelcontextprotocol/server-memory
+  mcp-bridge serve --help    # each command has its own help, with examples
+"""
 # What a shell reports for a command that SIGPIPE ended. The signal itself stays ignored, since it would also
 # end the process when a client or a server closes its end.
 _PIPE_CLOSED = 128 + signal.SIGPIPE
@@ -45,6 +59,7 @@ def main(argv: list[str] | None = None) -> int:
     for name in "stdin", "stdout", "stderr":
         if getattr(sys, name) is None:  # it was closed at the start, as by `>&-`
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r" if name == "stdin" else "w"))
+    guard_stdout()
     try:
         try:
             exit_status = _run(sys.argv[1:] if argv is None else argv)
@@ -54,51 +69,83 @@ def main(argv: list[str] | None = None) -> int:
                 raise BrokenPipeError
     except* BrokenPipeError:
         exit_status = _PIPE_CLOSED
+    except* OutputFailed as group:
+        exit_status = os.EX_IOERR  # the other statuses each say something about the server or the arguments
+        with suppress(OSError):
+            terminal.remark(str(_first_in(group)))
     return exit_status
 
 
+def _first_in(error: BaseException) -> BaseException:
+    return _first_in(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def _flush(stream: TextIO) -> bool:
-    """Return False if nobody reads the stream. The rest is discarded, or Python would complain at exit."""
+    """Return False if nobody reads the stream."""
     try:
         stream.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        discard(stream.fileno())
         return False
     except OSError:
-        pass  # such as a full disk, which Python reports at exit
+        pass  # stderr is on a full disk, so there is nowhere to say so
     return True
 
 
-def _run(argv: list[str]) -> int:
+def import_commands(argv: list[str]) -> dict[str, ModuleType]:
+    """The subcommand that `argv` names, or else all. Importing only one lets `stdio` start sooner."""
+    names = argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS
+    return {name: importlib.import_module(f"bridge.cli.{_COMMANDS[name]}") for name in names}
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """The arguments, with the subcommand's function as `run`. Exits after --help, or at a mistake."""
     parser = argparse.ArgumentParser(
         prog="mcp-bridge",
-        description="Lets MCP clients and servers of different protocol eras work together, unchanged.",
-        epilog="New here? Try: mcp-bridge demo",
+        description=_fitted(_DESCRIPTION),
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"mcp-bridge {__version__}")
-    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        summary = (module.__doc__ or "").partition("\n")[0]
+    commands = parser.add_subparsers(title="commands", dest="subcommand", metavar="COMMAND", required=True)
+    modules = import_commands(argv)
+    for name, module in modules.items():
+        text = module.__doc__ or ""
         subparser = commands.add_parser(
             name,
-            help=summary,
-            description=module.__doc__,
+            help=text.partition("\n")[0],
+            description=_fitted(text),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+        subparser.set_defaults(run=module.run)
         module.describe(subparser)
     # Everything after `--` is the server's own, however much it looks like one of our flags.
     split = argv.index("--") if "--" in argv else len(argv)
     arguments, extra = parser.parse_known_args(argv[:split] or ["--help"])
     if arguments.subcommand == "call":
-        extra = call.take_late_words(arguments, extra)
+        extra = modules["call"].take_late_words(arguments, extra)
     if extra:
         subparser = commands.choices[arguments.subcommand]
         subparser.error(f"unrecognized argument: {extra[0]}{_hint(extra[0], subparser)}")
     arguments.server_command = argv[split + 1 :]
+    return arguments
+
+
+def _fitted(text: str) -> str:
+    """Wrap prose to the width that argparse gives the options. Examples stay whole, so they can be copied."""
+    width = max(shutil.get_terminal_size().columns - 2, 40)
+    return "\n\n".join(
+        each if each.startswith("examples:") else textwrap.fill(each, width, break_on_hyphens=False)
+        for each in text.split("\n\n")
+    )
+
+
+def _run(argv: list[str]) -> int:
+    arguments = parse(argv)
     try:
         try:
-            exit_status: int = _COMMANDS[arguments.subcommand].run(arguments)
+            exit_status: int = arguments.run(arguments)
         finally:
             STDERR.flush()
     except ConfigError as error:

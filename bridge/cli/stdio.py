@@ -1,14 +1,16 @@
-"""Stand in for a server, for a client of either era that launches its servers.
+"""Run as a stdio server, for a client that launches its own servers.
 
-Put this in front of the server's command in the client's configuration, or give it a URL, such as that
-of a running `mcp-bridge serve`. Here --sessions defaults to sticky and --roots to client, and the command
-inherits the whole environment. If a URL wants a sign-in, the browser opens once.
+In the client's configuration, put `mcp-bridge stdio --` in front of the server's command. The client and
+the server can then be of different eras. The server inherits the whole environment, --sessions defaults to
+sticky, and --roots defaults to client.
 
-With --config, all the file's servers are served as one, and each tool is named SERVER__TOOL.
+With --url, the client gets a remote server. If that needs a sign-in, your browser opens the first time.
+
+With --config, the client gets all the file's servers as one, and each tool is named SERVER__TOOL.
 
 examples:
   mcp-bridge stdio -- npx -y @modelcontextprotocol/server-memory
-  mcp-bridge stdio --url http://127.0.0.1:8750/mcp
+  mcp-bridge stdio --url https://mcp.example.com/mcp
   mcp-bridge stdio --config servers.json
 """
 
@@ -23,6 +25,7 @@ from msgspec import structs
 
 from bridge.cli import options
 from bridge.cli.client.own_server import as_users_own, findings_dir, signing_in
+from bridge.cli.output import OutputFailed
 from bridge.cli.sign_in.own import own_sign_ins
 from bridge.config.validate_groups import ALL, members_of
 from bridge.core.errors import ConfigError
@@ -44,12 +47,33 @@ from bridge.upstream.transports.reaper import Reaper
 _STOPPING = "The bridge is shutting down."
 
 
+class _ToClient(trio.abc.SendStream):
+    """Stdout. The front takes any broken stream for a client that has gone, which a full disk is not."""
+
+    def __init__(self, stream: trio.abc.SendStream) -> None:
+        self._stream = stream
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        try:
+            await self._stream.send_all(data)
+        except trio.BrokenResourceError as error:
+            if isinstance(cause := error.__cause__, OSError) and not isinstance(cause, ConnectionError):
+                raise OutputFailed(cause) from None
+            raise
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "mcp-bridge stdio [OPTIONS] (-- COMMAND [ARG...] | --url URL | --config FILE [--group NAME])"
     )
     options.add_config_option(parser)
-    parser.add_argument("--group", metavar="NAME", help="serve only this group of the file")
+    parser.add_argument("--group", metavar="NAME", help="with --config: serve only the servers of this group")
     options.add_server_options(parser)
     options.add_process_options(parser)
 
@@ -142,7 +166,7 @@ async def _serve(
                 await nursery.start(mount.run)
             front = StdioFront(mounts[-1].fronts, mounts[-1].modern)
             nursery.start_soon(stop_at_signal, signals)
-            await front.run(stdin, stdout)
+            await front.run(stdin, _ToClient(stdout))
             async with trio.open_nursery() as stopping:
                 for mount in mounts:
                     stopping.start_soon(mount.stop, _STOPPING)

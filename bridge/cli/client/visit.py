@@ -1,7 +1,6 @@
 """One command's visit to a server: start or reach it, let the command act, and leave nothing running."""
 
 import argparse
-import io
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -127,8 +126,6 @@ def run(arguments: argparse.Namespace, act: Act) -> int:
     """Have `act` use the server that the flags name, and return the exit status. Raises `ConfigError`."""
     settings = server_from(arguments)
     logs.configure("info" if arguments.verbose else "critical")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     # It has no state directory, so that it neither uses nor changes what a daemon has learned.
     process = ProcessContext(
         None,

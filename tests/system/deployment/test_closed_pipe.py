@@ -1,8 +1,9 @@
-"""A command whose reader has gone, as in `mcp-bridge report | head`."""
+"""A command whose reader has gone, as in `mcp-bridge report | head`, or whose output cannot be written."""
 
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -47,7 +48,44 @@ def test_a_closed_stdout_ends_a_command_quietly_as_sigpipe_would(site, closed, c
     assert "Broken" not in done.stderr
 
 
-def test_so_does_a_closed_stderr(closed):
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="only Linux has /dev/full")
+@pytest.mark.parametrize(
+    ("command", "unbuffered"),
+    [
+        ("call run {{}} --config {config} --server a", ""),
+        ("check --offline --config {config}", ""),
+        ("import {client_file}", "1"),
+        ("stdio --log-level error --config {config}", ""),
+        ("stdio --help", "1"),
+    ],
+)
+def test_a_full_disk_ends_a_command_with_one_line(site, command, unbuffered):
+    table = site.add("a").table
+    (client_file := site.directory / "mcp.json").write_text(json.dumps({"mcpServers": {"a": table}}))
+    args = command.format(config=site.write(), client_file=client_file).split()
+    env, ping = os.environ | {"PYTHONUNBUFFERED": unbuffered}, b'{"jsonrpc":"2.0","id":1,"method":"ping"}\n'
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [*COMMAND, *args], input=ping, stdout=full, stderr=subprocess.PIPE, env=env, timeout=60
+        )
+    assert done.stderr == b"mcp-bridge: cannot write to stdout: No space left on device.\n"
+    assert done.returncode == 74
+
+
+def test_a_full_pipe_that_is_not_blocking_is_waited_for(tmp_path):
+    value = "x" * 2**20
+    (path := tmp_path / "mcp.json").write_text(
+        json.dumps({"mcpServers": {"a": {"command": "a", "args": [value]}}})
+    )
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    with subprocess.Popen([*COMMAND, "import", path], stdout=writer) as process, os.fdopen(reader) as output:
+        os.close(writer)
+        assert value in output.read()
+    assert process.returncode == 0
+
+
+def test_a_closed_stderr_ends_a_command_as_sigpipe_would(closed):
     assert subprocess.run([*COMMAND, "import", os.devnull], stderr=closed, timeout=60).returncode == 141
 
 
