@@ -11,6 +11,7 @@ preload.py         imports all that a daemon may need, before it serves
 probe.py           starts servers to see what they offer, for `check` and `diff`
 admin_client.py    reads running bridges, for `status` and `report`
 control_client.py  gives commands to a running bridge, for those in control/
+signals.py         the signals that stop a command
 output.py          notices a failed write to stdout
 terminal.py        tables, and text that is safe to print
 """

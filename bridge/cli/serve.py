@@ -20,12 +20,13 @@ import trio
 
 from bridge.cli import options, process
 from bridge.cli.preload import preload, with_libraries
+from bridge.cli.signals import STOP_SIGNALS
 from bridge.core.errors import ConfigError
 from bridge.core.json_lines import Disconnected
 from bridge.core.settings import DEFAULT_LISTEN, Settings
 from bridge.daemon import systemd
 from bridge.daemon.lifecycle import Daemon
-from bridge.daemon.service import COMMAND_SIGNALS, SIGNALS, Service
+from bridge.daemon.service import COMMAND_SIGNALS, Service
 from bridge.telemetry import logs
 from bridge.upgrade.takeover import Takeover
 
@@ -124,7 +125,7 @@ def _daemon(arguments: argparse.Namespace, settings: Settings, takeover: Takeove
 
 
 async def _serve(service: Service) -> None:
-    numbers = {*SIGNALS, *COMMAND_SIGNALS}
+    numbers = {*STOP_SIGNALS, *COMMAND_SIGNALS}
     for number in numbers:
         # The receiver puts this back at its end, so that a signal cannot spoil an exit that has begun.
         signal.signal(number, signal.SIG_IGN)

@@ -27,6 +27,7 @@ from bridge.cli import options
 from bridge.cli.client.own_server import as_users_own, findings_dir, signing_in
 from bridge.cli.output import OutputFailed
 from bridge.cli.sign_in.own import own_sign_ins
+from bridge.cli.signals import STOP_SIGNALS
 from bridge.config.validate_groups import ALL, members_of
 from bridge.core.errors import ConfigError
 from bridge.core.interface import Upstream
@@ -34,7 +35,6 @@ from bridge.core.memory import Memory
 from bridge.core.settings import ServerSettings, Settings
 from bridge.core.state_dir import load_secrets
 from bridge.core.tokens import Sealer
-from bridge.daemon.service import SIGNALS
 from bridge.front.stdio import StdioFront
 from bridge.routing.group.group import Group
 from bridge.routing.mount import Mount
@@ -153,7 +153,7 @@ async def _serve(
         for server in servers:
             nursery.start_soon(server.rollout.stop, _STOPPING)
 
-    with trio.open_signal_receiver(*SIGNALS) as signals:
+    with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
         async with (
             trio.lowlevel.FdStream(input_fd) as stdin,
             trio.lowlevel.FdStream(output_fd) as stdout,

@@ -27,7 +27,6 @@ from bridge.upgrade.retirement import Retirement
 from bridge.upgrade.successor import UpgradeRefused
 from bridge.upgrade.takeover import Takeover
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 COMMAND_SIGNALS = {signal.SIGHUP.value: "reload", signal.SIGUSR2.value: "upgrade"}
 _STATUS_INTERVAL = 5
 _AFTER_DRAIN = 15  # seconds that systemd is asked to allow for stopping the children

@@ -20,12 +20,12 @@ import trio
 from bridge.cli import process
 from bridge.cli.demo.acts import TO_LEGACY, TO_MODERN, Act
 from bridge.cli.demo.story import Passage, Storyteller, revision_of
+from bridge.cli.signals import STOP_SIGNALS
 from bridge.config.validate import daemon_settings
 from bridge.core.errors import ConfigError
 from bridge.core.settings import DEFAULT_LISTEN, ServerSettings
 from bridge.core.taps import SeenMessage
 from bridge.daemon.lifecycle import Daemon
-from bridge.daemon.service import SIGNALS
 from bridge.telemetry import logs
 
 _ANY_PORT = "127.0.0.1:0"
@@ -54,7 +54,7 @@ def _bridge(era: Literal["legacy", "modern"], listen: str) -> Daemon:
 
 
 async def _demo(listen: str, once: bool, teller: Storyteller) -> int:
-    with trio.open_signal_receiver(*SIGNALS) as signals:
+    with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
         legacy, modern = _bridge("legacy", listen), _bridge("modern", _ANY_PORT)
         async with legacy.serving():
             teller.say(
