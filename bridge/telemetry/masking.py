@@ -29,11 +29,12 @@ _SCALAR = re.compile(_OPEN_STRING + r"|-?\d[\d.eE+-]*+", re.DOTALL)
 _HALF_ESCAPE = re.compile(r"(?:\\u[dD][89abAB]\w\w)?(?:\\(?:u\w{0,3})?)?\Z")
 
 _WORDS = (
-    r"pass(?:word|wd|phrase)|secret(?!ar[iy])|(?:api|access|private)[-_ ]?key|authorization|credential|cookie"
+    r"pass(?:word|wd|phrase)|pwd|secret(?!ar[iy])|(?:api|access|private)[-_ ]?key"
+    r"|authorization|credential|cookie"
     r"""|(?<!progress)(?<!progress_)token(?!i[sz]|s?[-_]?(?:count|limit|type|usage)|s['"]?\s*+[:=]\s*+\d)"""
 )
 # The patterns that ignore case are slow, and cannot match a text that has none of these.
-_HINTS = ("pass", "secret", "key", "authorization", "credential", "cookie", "token", "bearer")
+_HINTS = ("pass", "pwd", "secret", "key", "authorization", "credential", "cookie", "token", "bearer")
 # The second form is that of a list of headers or variables: {"name": "X-Api-Key", "value": ...}
 _MEMBER = re.compile(rf'(?:{_WORDS})[^"\\]{{0,32}}+"\s*+(?:,\s*+"value"\s*+)?:\s*+', re.IGNORECASE)
 # The schema of an argument such as `api_key` holds no secret, unless it gives a value.
@@ -53,6 +54,13 @@ _ASSIGNMENT = re.compile(_ASSIGNED % ("'?", ""), re.IGNORECASE)
 _ASSIGNMENT_IN_STRING = re.compile(
     _ASSIGNED % ("""(?:'|"(?= ?=))?""", r'|"[^"\s,:}\]][^"]*+"?'), re.IGNORECASE
 )
+# In a list of arguments, as JSON or as Python's repr: ["--token", "abc"]. What follows the flag is left if it
+# is another flag, or an object's next key.
+_FLAG = rf"--?[\w-]{{0,32}}?(?:{_WORDS})(?:[-_]?key)?"
+_ARGUMENT = re.compile(
+    rf'("{_FLAG}"\s*+,\s*+)(?!"--)(?:{_SCALAR.pattern})(?!\s*+:)', re.IGNORECASE | re.DOTALL
+)
+_ARGUMENT_IN_REPR = re.compile(rf"""('{_FLAG}', ?')(?!--)[^'"\\]++""", re.IGNORECASE)
 _COOKIES = re.compile(r'(cookie: ?)[\w.-]++=[^\r\n"\\]*+', re.IGNORECASE)
 # In these, `\Z` is the end of a text that is cut.
 _BEARER = re.compile(r"(bearer )(?:[\w.~+/=-]{8,}+|[\w.~+/=-]++\Z)", re.IGNORECASE)
@@ -112,6 +120,7 @@ class Masker:
         if any(hint in lower for hint in _HINTS):
             text = _BEARER.sub(_AFTER_GROUP, _mask_members(text) + end).removesuffix(end)
             text = _COOKIES.sub(_AFTER_GROUP, _PRIVATE_KEY.sub(_AFTER_GROUP, text))
+            text = _ARGUMENT_IN_REPR.sub(_AFTER_GROUP, _ARGUMENT.sub(rf'\1"{_MASK}"', text))
             text = (_ASSIGNMENT_IN_STRING if depth else _ASSIGNMENT).sub(_AFTER_GROUP, text)
         return text
 
