@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 
 Challenge = Mapping[str, str]  # its parameters, such as `error`, `scope` and `resource_metadata`
 
-_PARAMETER = re.compile(r'([\w-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,"]+))')
+# A name is tried only from its start, or one long word would hold up the event loop for a tenth of a second.
+_PARAMETER = re.compile(r'(?<![\w-])([\w-]++)\s*+=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,"]+))')
 _SCOPE = re.compile(r"[\x21\x23-\x5b\x5d-\x7e]{1,500}")  # RFC 6749, 3.3
 _READ = 4096  # characters of a header
 _MAX_SCOPES = 200

@@ -36,6 +36,12 @@ def test_a_challenge_gives_back_its_parameters_whatever_they_quote(parameters, c
     assert challenge_in({"www-authenticate": header}) == parameters
 
 
+def test_a_long_word_in_a_challenge_is_read_in_one_pass(monkeypatch):
+    """At this length, trying each of its letters as a name's start would take hours."""
+    monkeypatch.setattr("bridge.oauth.challenge._READ", 2**21)
+    assert challenge_in({"www-authenticate": f"Bearer {'a' * 2**20}, scope=b"}) == {"scope": "b"}
+
+
 @given(st.text())
 def test_scopes_and_quotations_are_safe_to_show(text):
     assert all(
