@@ -76,7 +76,7 @@ class SignInStore:
             if found := self._sealer.open(key, file.sealed, kind):
                 return found
             why = "it was altered, or sealed under a secret that the bridge no longer has"
-        except ValueError:
+        except (ValueError, RecursionError):
             why = "it is damaged, or from a later release"
         self._warn_unreadable(key, why)
         return None
@@ -200,7 +200,7 @@ def _read_keys(path: Path) -> list[str] | None:
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=_KeyFile).sealed
     except FileNotFoundError:
         return []
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
 
 

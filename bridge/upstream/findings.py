@@ -50,7 +50,7 @@ class FindingsFile:
                 stored = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=Findings)
             except FileNotFoundError:
                 return
-            except (OSError, ValueError) as cause:
+            except (OSError, ValueError, RecursionError) as cause:
                 self._log.warning("ignored an unreadable state file", path=str(self._path), why=str(cause))
                 return
             if (stored.version, stored.target) == (1, target):

@@ -34,7 +34,7 @@ class EvidenceFile:
                 raise ValueError("this release does not know its format")
         except FileNotFoundError:
             return None
-        except (OSError, ValueError) as cause:
+        except (OSError, ValueError, RecursionError) as cause:
             text = "left an unreadable rollout file alone; remove it to keep a rollback through restarts"
             self._log.error(text, why=str(cause))
             self._path = None

@@ -273,7 +273,13 @@ async def test_a_change_of_next_while_the_bridge_is_stopped_lifts_it_and_its_end
 
 
 @pytest.mark.parametrize(
-    "content", ['{"version": 2, "since": 0}', "{", '{"since": 0, "whole": {"next": {"latencies": []}}}']
+    "content",
+    [
+        '{"version": 2, "since": 0}',
+        "{",
+        '{"since": 0, "whole": {"next": {"latencies": []}}}',
+        pytest.param('{"a":' + "[" * 100_000, id="deep"),
+    ],
 )
 async def test_a_file_that_cannot_be_read_is_named_and_left_alone(site, content):
     (path := site.directory / "state/servers/a.rollout").parent.mkdir(parents=True)
