@@ -50,6 +50,20 @@ def stretched(data):
     return re.sub(rb"\^(.)", lambda found: found[1] * 4090, data, count=3)
 
 
+def texts_in(data, count):
+    """The first lines of an input, as text. Those that it lacks are empty."""
+    return [*data.decode(errors="replace").split("\n"), *[""] * count][:count]
+
+
+def finish(coroutine):
+    """Run a coroutine that never has to wait, which is far quicker than to start Trio."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value
+    raise AssertionError("it waits")
+
+
 _META = (
     '"_meta":{"io.modelcontextprotocol/protocolVersion":"2026-07-28","progressToken":1,'
     '"io.modelcontextprotocol/clientCapabilities":{},"io.modelcontextprotocol/clientInfo":{},'
@@ -243,17 +257,17 @@ def tokens(data):
 
 
 @functools.cache
-def _scratch():
-    scratch = tempfile.TemporaryDirectory(prefix="fuzz-config-")
-    Path(scratch.name, ".vscode").mkdir()
-    Path(scratch.name, "secret").write_text("0123456789\n")
-    Path(scratch.name, ".env").write_text("A=1\n")
-    return scratch
+def scratch():
+    folder = tempfile.TemporaryDirectory(prefix="fuzz-config-")
+    Path(folder.name, ".vscode").mkdir()
+    Path(folder.name, "secret").write_text("0123456789\n")
+    Path(folder.name, ".env").write_text("A=1\n")
+    return folder
 
 
 def _load(name, data):
     """Only `ConfigError` comes out. To the loader, no file exists outside a scratch directory."""
-    home, read_text = Path(_scratch().name), Path.read_text
+    home, read_text = Path(scratch().name), Path.read_text
 
     def confined(path):
         if not Path(os.path.normpath(path)).is_relative_to(home):
@@ -279,6 +293,12 @@ def _load(name, data):
     '[servers.a]\nurl="unix:/s:/mcp"\nheaders={A="${B:-b}"}\nmax_sessions="2"\n'
     'oauth={token_url="https://a.example",client_id="a",client_secret="b",scopes=["a"]}',
     'servers.a={url="https://a.example:1/mcp",ca_file="secret"}',
+    'servers={a={command="a"},"a_b"={command="b"},"c.d"={command="c"}}\ngroups={g={servers=["*","a"]}}',
+    '[servers.a]\nurl="https://a.example"\nsign_in="shared"\nrevision="2025-06-18"\nlease="turn"\n'
+    'sign_in_client={client_id="a",issuer="https://b",redirect_uri="http://127.0.0.1:1/",scopes=["a"]}\n'
+    'tools={allow=["a*"],deny=["[b]"]}\nnext={url="http://b",mirror=["a"],mirror_ignore=["a[0].b"]}',
+    'auth.tokens.a="b"\ncontrol_socket="c"\nupgrade_timeout=1\n[servers.a]\ncommand="a"\n'
+    'per_caller.a={env={B="${A}"},tools={deny=["a"]}}\nnext={command="b",fallback=true,max_error_percent=5}',
     'listen=["[::1]:1","fd://3","unix:s"]\nadmin_listen="a:1"\npublic_url="https://a.example"\n'
     'allowed_origins=["http://a"]\nallowed_hosts=["a"]\nversion=1\nservers.a.command="a"',
     'secret_file="secret"\nfleet={advertise="http://a:1",directory="redis://a:1"}\n'

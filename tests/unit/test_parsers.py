@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fuzz import targets
+from tests.fuzz import commands, operations, sign_in, targets  # noqa: F401 (they add to TARGETS)
 
 
 @pytest.mark.parametrize("name", targets.TARGETS)
