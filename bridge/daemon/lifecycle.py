@@ -37,7 +37,7 @@ from bridge.routing.mount import LAST_RESPONSES
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.registry import Registry
 from bridge.telemetry.memory_metrics import MemoryCollector
-from bridge.telemetry.metrics import SnapshotCollector
+from bridge.telemetry.metrics import Metrics, SnapshotCollector
 from bridge.telemetry.recorder import Telemetry
 from bridge.upgrade.formats import HandoverOffer
 from bridge.upgrade.link import Handler
@@ -107,7 +107,8 @@ class Daemon:
             may_open=self._may_open,
         )
         self._former_secrets = offer.secrets if offer else []
-        self.telemetry = Telemetry()
+        self.metrics = Metrics()
+        self.telemetry = Telemetry(self.metrics)
         if settings.tracing:
             from bridge.telemetry.tracing import Tracer
 
@@ -123,7 +124,7 @@ class Daemon:
 
             directory = Directory(fleet.directory, fleet.ca_file, self._process.node, self._process.sealer)
         connect = partial(open_replica, tls=ssl.create_default_context(cafile=fleet.ca_file))
-        return Router(Forwarder(connect), directory, self.telemetry.metrics)
+        return Router(Forwarder(connect), directory, self.metrics)
 
     def _advise_sign_in(self, settings: ServerSettings, caller: Caller) -> str:
         return sign_in.advice(self.context, self._control_path, settings, caller)
@@ -157,7 +158,7 @@ class Daemon:
         A successor first takes over, and raises `Disconnected` if it may not. `serve_command` then gets the
         commands that its predecessors pass on.
         """
-        metrics, directory = self.telemetry.metrics, self._router.directory if self._router else None
+        metrics, directory = self.metrics, self._router.directory if self._router else None
         try:
             async with trio.open_nursery() as nursery:
                 self.servers = Registry(self._process, self.telemetry, nursery)

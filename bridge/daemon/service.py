@@ -160,7 +160,7 @@ class Service:
         self._begin_health_checks()
         self._daemon.context.refused_reload = verdict.why
         self._daemon.context.refused_reload_at = None if verdict.ok else round(time.time(), 3)
-        self._daemon.telemetry.metrics.reloads.labels("ok" if verdict.ok else "refused").inc()
+        self._daemon.metrics.reloads.labels("ok" if verdict.ok else "refused").inc()
         systemd.notify(READY=1, STATUS=self._status())
         return verdict
 
@@ -179,7 +179,7 @@ class Service:
                 why = str(cause)
         why = _STOPPING if self._upgrading.cancelled_caught else why
         self._log.error("refused the upgrade", why=why)
-        self._daemon.telemetry.metrics.upgrades.labels("refused").inc()
+        self._daemon.metrics.upgrades.labels("refused").inc()
         return refusal(why)
 
     def _on_handed_over(self, pid: int) -> None:

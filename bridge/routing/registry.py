@@ -13,8 +13,8 @@ from bridge.routing.group.member import Placement
 from bridge.routing.mount import Mount
 from bridge.routing.process_context import ProcessContext
 from bridge.routing.server import Server
-from bridge.telemetry.metrics import ServerSnapshot
 from bridge.telemetry.recorder import Telemetry
+from bridge.telemetry.snapshot import ServerSnapshot
 from bridge.upstream.transports import TRANSPORTS, TransportRow, transports_for
 
 _NAMED = 20  # servers, in a message

@@ -20,8 +20,8 @@ from bridge.routing.rollout import Rollout
 from bridge.routing.tool_filter import LiveFilters, ToolFilter
 from bridge.routing.trial.file import EvidenceFile
 from bridge.routing.trial.trial import Trial
-from bridge.telemetry.metrics import ServerSnapshot
 from bridge.telemetry.recorder import Recorder, Telemetry
+from bridge.telemetry.snapshot import ServerSnapshot
 from bridge.telemetry.usage_store import UsageStore
 
 

@@ -25,8 +25,7 @@ class _Libraries(logging.Handler):
 
 
 def _as_json(logger: object, level: str, event: EventDict) -> str:
-    """Add the level and the time, and encode. Structlog's processors for that take three times as long."""
-    event["level"] = "error" if level == "exception" else level
+    """Add the time, and encode. Structlog's processors for that take three times as long."""
     event["timestamp"] = datetime.now(UTC)
     if "exc_info" in event:
         event = structlog.processors.format_exc_info(logger, level, event)
@@ -39,8 +38,7 @@ def _as_json(logger: object, level: str, event: EventDict) -> str:
 
 
 def _for_journal(logger: object, method: str, event: EventDict) -> str:
-    line = _as_json(logger, method, event)
-    return f"<{_PRIORITIES[event['level']]}>{line}"
+    return f"<{_PRIORITIES[event['level']]}>{_as_json(logger, method, event)}"
 
 
 def _is_journal(descriptor: int) -> bool:
@@ -55,10 +53,9 @@ def with_priority(line: str, level: str, descriptor: int) -> str:
 
 def configure(level: str = "info") -> None:
     STDERR.attach()
-    processors: list[Processor] = [_for_journal if _is_journal(2) else _as_json]
+    processors: list[Processor] = [structlog.processors.add_log_level]
     if sys.stderr.isatty():
-        processors = [
-            structlog.processors.add_log_level,
+        processors += [
             structlog.processors.TimeStamper("%H:%M:%S", utc=False),
             # Values are shown by repr, so that a server's text cannot drive the terminal. Tracebacks
             # are plain, since the rich ones print local variables, and so arguments and secrets.
@@ -69,6 +66,8 @@ def configure(level: str = "info") -> None:
                 exception_formatter=structlog.dev.plain_traceback,
             ),
         ]
+    else:
+        processors.append(_for_journal if _is_journal(2) else _as_json)
     structlog.configure(
         processors,
         wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),

@@ -1,18 +1,17 @@
 """Prometheus metrics. No label takes its value from a client or a server, except a rollout's `tool`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import get_args
 
-from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from bridge.core.interface import Failure, Loss
+from bridge.core.interface import Loss
 from bridge.telemetry.carried_metrics import CarriedMetrics
-from bridge.telemetry.evidence import Evidence
 from bridge.telemetry.log_writer import STDERR
 from bridge.telemetry.rollout_metrics import rollout_metrics
+from bridge.telemetry.snapshot import ServerSnapshot
 
 _PREFIX = "mcp_bridge"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
@@ -60,19 +59,6 @@ class Metrics:
         calls, latency = self._series[key]
         calls.inc()
         latency.observe(seconds)
-
-
-class ServerSnapshot(Struct, frozen=True):
-    """What the metrics show of one server at one moment."""
-
-    name: str
-    up: Mapping[str, bool]  # by side
-    rollout_percent: float
-    sessions: int
-    queued: int
-    parked: int
-    failure_counts: Mapping[Failure, int]
-    evidence: Evidence | None  # during a rollout
 
 
 class SnapshotCollector(Collector):

@@ -33,12 +33,12 @@ from bridge.protocol.questions import Question, is_input_required
 from bridge.protocol.raw_json import as_object, member, read
 from bridge.protocol.revisions import ASKING, KNOWN_REQUESTS, opening_method
 from bridge.protocol.tasks import is_task
-from bridge.telemetry.metrics import Metrics
 from bridge.telemetry.usage import EndedCall, Program
 from bridge.telemetry.usage_store import UsageStore
 from bridge.telemetry.waiting_calls import WaitingCalls
 
 if TYPE_CHECKING:
+    from bridge.telemetry.metrics import Metrics
     from bridge.telemetry.tracing import Tracer
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -88,8 +88,8 @@ def _counted_as(method: str, name: str | None) -> str:
 class Telemetry:
     """Where all the servers of a process record their calls."""
 
-    def __init__(self) -> None:
-        self.metrics = Metrics()
+    def __init__(self, metrics: "Metrics | None" = None) -> None:
+        self.metrics = metrics  # only a daemon has any
         self.tracer: Tracer | None = None
         self.waiting_calls: defaultdict[str, WaitingCalls] = defaultdict(WaitingCalls)  # by server
         self._known_program = functools.lru_cache(maxsize=256)(_program)
@@ -200,7 +200,8 @@ class CallRecorder(RelayingPeer):
         revision = client.relayed or client.revision
         side = generation.side if generation else "current"
         server, era, failed = self._recorder.server, revision.era, outcome not in _NOT_ERRORS
-        self._telemetry.metrics.count_call(server, side, self._method, era, outcome, seconds)
+        if metrics := self._telemetry.metrics:
+            metrics.count_call(server, side, self._method, era, outcome, seconds)
         program = self._telemetry.program_of(bytes(client.info or b""), revision.name)
         ended = cause if isinstance(cause, ProtocolError) else self.outcome
         code = ended.reply.code if ended else None

@@ -51,7 +51,7 @@ class UsageStore:
                 raise ValueError("this release does not know its format")
         except FileNotFoundError:
             return None
-        except (OSError, ValueError) as cause:
+        except (OSError, ValueError, RecursionError) as cause:
             self._log.error(
                 "left an unreadable usage file alone; remove it to keep counts again", why=str(cause)
             )

@@ -13,7 +13,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["bridge"]):
-    from tests.fuzz import commands, operations, sign_in  # noqa: F401 (they add to TARGETS)
+    from tests.fuzz import commands, http_targets, operations, sign_in  # noqa: F401 (they add to TARGETS)
     from tests.fuzz.targets import TARGETS, WORDS
 
 _VALUE = re.compile(rb'"(?:[^"\\\n]|\\.)*"|-?\d+|true|false|null|\[[^\[\]\n]*\]|\{[^{}\n]*\}')

@@ -4,9 +4,11 @@ import h11
 
 from bridge.http.plain_request import plain_request_in
 from bridge.http.response_reader import BadResponse, ResponseReader
+from tests.fuzz.targets import target
 
 
-def check_plain_request(data):
+@target("POST /mcp?a=1 HTTP/1.1\r\nHost: a\r\nConnection: keep-alive\r\nContent-Length: 2\r\n\r\n{}")
+def plain_request(data):
     """Hypercorn may be given a plain request later, and must then see the same one."""
     if (found := plain_request_in(data)) is None:
         return
@@ -56,7 +58,12 @@ def read_with_h11(data):
     return status, body
 
 
-def check_response(data):
+@target(
+    "HTTP/1.1 100 \r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: close\r\n\r\nhi",
+    "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1;a=b\r\nh\r\n0\r\nX: y\r\n\r\n",
+    "HTTP/1.0 204\nX: a\n b\n\n",
+)
+def http_response(data):
     """However it is cut, a response reads the same. Where h11 can read it too, they agree."""
     whole, bytewise = read_response([data]), read_response(data[n : n + 1] for n in range(len(data)))
     assert (whole and whole[:2]) == (bytewise and bytewise[:2])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fuzz import commands, operations, sign_in, targets  # noqa: F401 (they add to TARGETS)
+from tests.fuzz import commands, http_targets, operations, sign_in, targets  # noqa: F401 (they add targets)
 
 
 @pytest.mark.parametrize("name", targets.TARGETS)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bridge.http.header_lines import header_lines
 from bridge.http.plain_request import plain_request_in
-from tests.fuzz.http_targets import check_plain_request, check_response, read_response, read_with_h11
+from tests.fuzz.http_targets import http_response, plain_request, read_response, read_with_h11
 
 POST = b"POST /mcp?a=1 HTTP/1.1\r\nHost: localhost\r\n%sContent-Length: 2\r\n\r\n{}"
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -18,7 +18,7 @@ CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
 def test_an_ordinary_post_is_plain(line):
     assert plain_request_in(POST % line).size == len(POST % line)
     assert plain_request_in((POST % line)[:-2]).size == len(POST % line)
-    check_plain_request(POST % line)
+    plain_request(POST % line)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_anything_unusual_is_left_to_hypercorn(data):
 def test_every_response_that_the_python_sdk_can_read_is_read(data, is_reusable):
     assert read_with_h11(data) == (200, b"hi")
     assert read_response([data]) == (200, b"hi", is_reusable)
-    check_response(data)
+    http_response(data)
 
 
 @pytest.mark.parametrize("status", [204, 304])
@@ -113,6 +113,6 @@ _HEADERS = st.lists(st.tuples(_LINES, st.sampled_from([b"\r\n"] * 5 + [b"\n"])).
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(_HEADERS, st.sampled_from([b"", b"hi", b"2\r\nhi\r\n0\r\n\r\n"]))
 def test_any_headers_are_read_as_h11_reads_them(lines, body):
-    check_plain_request(POST % b"".join(lines))
-    check_response(data := OK + b"".join(lines) + b"\r\n" + body)
+    plain_request(POST % b"".join(lines))
+    http_response(data := OK + b"".join(lines) + b"\r\n" + body)
     assert read_response([data]) or not read_with_h11(data)
