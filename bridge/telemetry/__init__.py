@@ -4,6 +4,7 @@ recorder.py         the middleware that records each call in all of the ways bel
 logs.py             the formats of the log
 log_writer.py       writes the log without waiting for its reader
 metrics.py          Prometheus metrics
+snapshot.py         what each server gives them at a scrape
 memory_metrics.py   the metrics of the memory bound
 tracing.py          OpenTelemetry spans
 usage.py            the counts that `report` shows

@@ -8,7 +8,8 @@ modern_http.py         Streamable HTTP of the modern era
 legacy_http.py         Streamable HTTP of the legacy era
 sse.py                 HTTP+SSE
 http_base.py           what those three share
-http_client.py         HTTP connections
+http_client.py         HTTP exchanges, and the idle connections for them
+http_link.py           one connection: direct, or through a proxy
 http_redirects.py      which redirects are followed
 http_cookies.py        one upstream session's cookies
 http_refusal.py        the error for an HTTP response that holds no reply
