@@ -1,7 +1,7 @@
 """What a simulated legacy server does with one call.
 
-It keeps to the limits in docs/reference/sessions.md: it never asks after it has answered the call, nor
-later after a cancel than the bridge remembers the call. Under `lease = "turn"` it asks nothing more while it waits.
+It keeps to the limits in docs/reference/sessions.md: it never asks after it has answered the call, nor later
+after a cancel than the bridge remembers the call. Under `lease = "turn"` it asks nothing more while it waits.
 """
 
 import trio
