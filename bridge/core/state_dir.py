@@ -4,16 +4,35 @@ import fcntl
 import os
 import secrets
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 from urllib.parse import quote
 
+import msgspec
 import structlog
 
 from bridge.core.errors import ConfigError
 
+T = TypeVar("T")
+
 _MIN_SECRET = 32
+
+
+def read_file(path: Path | None, kind: type[T], is_known: Callable[[T], bool] = lambda _: True) -> T | None:
+    """What a JSON file holds, or None if there is no file. Raises `ValueError` if it cannot be read."""
+    if path is None:
+        return None
+    try:
+        stored = msgspec.json.decode(path.read_text("utf-8-sig"), type=kind)
+    except FileNotFoundError:
+        return None
+    except (OSError, RecursionError) as cause:
+        raise ValueError(str(cause)) from None
+    if not is_known(stored):
+        raise ValueError("this release does not know its format")
+    return stored
 
 
 def write_file(path: Path, data: bytes, *, replace: bool = True) -> None:

@@ -9,7 +9,7 @@ import structlog
 import trio
 
 from bridge.core.interface import Failure, Feature
-from bridge.core.state_dir import write_file
+from bridge.core.state_dir import read_file, write_file
 from bridge.core.succession import Succession
 from bridge.telemetry.usage import Counting, EndedCall, Program, Seen, SideUse, Usage, merged
 
@@ -46,12 +46,8 @@ class UsageStore:
 
     def _load(self) -> Usage | None:
         try:
-            usage = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=Usage) if self._path else None
-            if usage and not _is_known_format(usage):
-                raise ValueError("this release does not know its format")
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, RecursionError) as cause:
+            usage = read_file(self._path, Usage, _is_known_format)
+        except ValueError as cause:
             self._log.error(
                 "left an unreadable usage file alone; remove it to keep counts again", why=str(cause)
             )

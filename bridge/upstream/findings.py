@@ -7,7 +7,7 @@ import msgspec
 import structlog
 
 from bridge.core.settings import ServerSettings
-from bridge.core.state_dir import server_file, write_file
+from bridge.core.state_dir import read_file, server_file, write_file
 from bridge.protocol.revisions import Era
 from bridge.upstream.transports.base import Dialect
 
@@ -47,13 +47,11 @@ class FindingsFile:
         self._saved = b""
         if self._path:
             try:
-                stored = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=Findings)
-            except FileNotFoundError:
-                return
-            except (OSError, ValueError, RecursionError) as cause:
+                stored = read_file(self._path, Findings)
+            except ValueError as cause:
                 self._log.warning("ignored an unreadable state file", path=str(self._path), why=str(cause))
                 return
-            if (stored.version, stored.target) == (1, target):
+            if stored and (stored.version, stored.target) == (1, target):
                 self.findings = _completed(stored, server)
                 self._saved = msgspec.json.encode(self.findings)
         elif self.key in inherited:

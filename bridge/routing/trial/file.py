@@ -7,9 +7,14 @@ import msgspec
 import structlog
 import trio
 
-from bridge.core.state_dir import write_file
+from bridge.core.state_dir import read_file, write_file
 from bridge.core.succession import Succession
 from bridge.telemetry.evidence import Evidence
+
+
+def _is_known_format(evidence: Evidence) -> bool:
+    counts = [evidence.whole, *evidence.tools.values()]
+    return evidence.version == 1 and all(each.current.is_whole and each.next.is_whole for each in counts)
 
 
 class EvidenceFile:
@@ -23,23 +28,14 @@ class EvidenceFile:
         self._saved = b""  # what the file holds; empty if there is none
 
     def load(self) -> Evidence | None:
-        if self._path is None:
-            return None
         try:
-            evidence = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=Evidence)
-            counts = [evidence.whole, *evidence.tools.values()]
-            if evidence.version != 1 or not all(
-                each.current.is_whole and each.next.is_whole for each in counts
-            ):
-                raise ValueError("this release does not know its format")
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, RecursionError) as cause:
+            evidence = read_file(self._path, Evidence, _is_known_format)
+        except ValueError as cause:
             text = "left an unreadable rollout file alone; remove it to keep a rollback through restarts"
             self._log.error(text, why=str(cause))
             self._path = None
             return None
-        self._saved = msgspec.json.encode(evidence)
+        self._saved = msgspec.json.encode(evidence) if evidence else b""
         return evidence
 
     async def save(self, evidence: Evidence) -> None:
