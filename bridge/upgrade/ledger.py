@@ -34,7 +34,7 @@ class Ledger:
         """Give up the counts since the last time. If the block raises, they are this process's again."""
         servers, given, now = dict(self._servers), self._given or {}, self._metrics.counts()
         mounts = dict(self._mounts)
-        losses = {name: _readable(server.latest_states.losses) for name, server in servers.items()}
+        losses = {name: server.latest_states.losses for name, server in servers.items()}
         settings = {name: dict(mount.legacy.sessions.moving) for name, mount in mounts.items()}
         counts = Counts(
             {name: server.usage_store.take() for name, server in servers.items()},
@@ -73,11 +73,6 @@ class Ledger:
             if ended := counts.ended.get(name):
                 mount.revoked.add_all(ended)
             mount.legacy.sessions.add_moving(counts.settings.get(name, {}))
-
-
-def _readable(losses: dict[bytes, Loss]) -> dict[bytes, Loss]:
-    """A successor may be of an earlier release, which would refuse a cause that it does not know."""
-    return {key: "retired" if loss == "restarted" else loss for key, loss in losses.items()}
 
 
 def _news(now: Notes[T], earlier: Notes[T]) -> Notes[T]:
