@@ -1,5 +1,7 @@
 """The cookies of one upstream session, by which a load balancer may keep it on one backend."""
 
+import warnings
+
 import httpx2
 
 from bridge.core import limits
@@ -30,8 +32,12 @@ class SessionCookies:
             return
         if self._cookies is None:
             self._cookies = httpx2.Cookies()
-        headers = [(b"set-cookie", line) for line in lines]
-        self._cookies.extract_cookies(httpx2.Response(200, headers=headers, request=response.request))
+        # At an expiry that it cannot read, http.cookiejar warns with a traceback and drops every cookie that
+        # it was given. So it is given one at a time.
+        with warnings.catch_warnings(action="ignore"):
+            for line in lines:
+                alone = httpx2.Response(200, headers=[(b"set-cookie", line)], request=response.request)
+                self._cookies.extract_cookies(alone)
         room = limits.SESSION_COOKIE_BYTES
         for cookie in list(self._cookies.jar):
             text = f"{cookie.name}={cookie.value or ''}; "

@@ -1,6 +1,7 @@
 """Whatever a server puts in a refusal, the client gets a short error of one line."""
 
 import httpx2
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -33,3 +34,14 @@ def test_any_headers_and_body_give_a_short_error_and_lead_to_no_other_host(statu
     (cookies := SessionCookies()).take_from(response)
     cookies.add_to(request)
     assert request.headers.get("cookie", "").isascii()
+
+
+@pytest.mark.parametrize(
+    "expiry", ["Max-Age=" + "9" * 400, "Expires=Wed, 09 Fxx 2030 22:23:32 GMT"], ids=["age", "month"]
+)
+def test_a_cookie_with_an_unreadable_expiry_is_dropped_alone_and_quietly(expiry, recwarn):
+    request = httpx2.Request("POST", "http://127.0.0.1/mcp")
+    headers = [("set-cookie", f"odd=1; {expiry}"), ("set-cookie", "node=2")]
+    (cookies := SessionCookies()).take_from(httpx2.Response(200, headers=headers, request=request))
+    cookies.add_to(request)
+    assert (request.headers.get("cookie"), recwarn.list) == ("node=2", [])
