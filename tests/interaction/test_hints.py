@@ -22,14 +22,18 @@ async def error_for(site, client_era, status, keys=()):
 @pytest.mark.parametrize("status", [401, 403])
 async def test_a_server_that_wants_credentials_names_the_settings_that_give_them(site, client_era, status):
     error = await error_for(site, client_era, status)
-    assert error["message"].endswith(f"wants credentials (HTTP {status}). Set its headers or oauth.")
+    assert error["message"].endswith(
+        f"wants credentials (HTTP {status}). Set its headers or oauth, or give --header."
+    )
     assert error["data"]["reason"] == "upstream_auth"
 
 
 @pytest.mark.parametrize("status", [401, 403])
 async def test_refused_headers_are_named_and_not_shown(site, client_era, status):
     error = await error_for(site, client_era, status, HEADERS)
-    assert error["message"].endswith(f"bridge's credentials (HTTP {status}). Check its headers setting.")
+    assert error["message"].endswith(
+        f"bridge's credentials (HTTP {status}). Check its headers setting or --header."
+    )
     assert "hush" not in str(error)
 
 

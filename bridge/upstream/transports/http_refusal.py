@@ -106,8 +106,9 @@ def _about_credentials(settings: ServerSettings, status: int, challenge: Challen
         return f"The server refused the client's credentials (HTTP {status})."
     if settings.oauth or settings.headers or settings.per_caller:
         key = "oauth" if settings.oauth else "per_caller" if settings.per_caller else "headers"
-        return f"The server refused the bridge's credentials (HTTP {status}). Check its {key} setting."
-    text = f"The server wants credentials (HTTP {status}). Set its headers or oauth."
+        where = "setting or --header" if key == "headers" else "setting"
+        return f"The server refused the bridge's credentials (HTTP {status}). Check its {key} {where}."
+    text = f"The server wants credentials (HTTP {status}). Set its headers or oauth, or give --header."
     if settings.sign_in or "resource_metadata" not in challenge:
         return text
     url = urlsplit(settings.url or "")

@@ -230,7 +230,7 @@ async def test_a_server_that_wants_a_key_opens_no_browser(site, browser):
     async with stdio("--url", puppet.http.url) as process:
         reply = await call(process)
     assert (why(reply), browser.urls) == (("upstream_auth", "not_run"), [])
-    assert 'Set its headers or oauth. It said: "send X-Key"' in reply["error"]["message"]
+    assert 'Set its headers or oauth, or give --header. It said: "send X-Key"' in reply["error"]["message"]
 
 
 async def test_a_crash_in_mid_write_loses_no_sign_in_and_leaves_no_lock(guard, site, browser, state_home):
