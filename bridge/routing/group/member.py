@@ -68,7 +68,9 @@ class Member:
 
     @property
     def has_failed_to_start(self) -> bool:
-        return all(side.upstream.start_failure for side in self.server.rollout.serving)
+        rollout = self.server.rollout
+        sides = [*rollout.serving, rollout.current] if rollout.falls_back else rollout.serving
+        return all(side.upstream.start_failure for side in sides)
 
     def abandon(self, origin: Origin) -> None:
         """Release what is kept for a round of questions, whichever way that came."""

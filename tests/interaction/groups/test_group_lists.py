@@ -312,3 +312,11 @@ async def test_a_member_that_lost_one_list_request_comes_back(site, era, client_
     assert await names(client) == []
     await advance(31)
     assert await names(client) == ["a__run"]
+
+
+async def test_a_list_waits_for_the_current_side_that_covers_for_a_members_next(site, client_era):
+    broken = site.puppet(at_start=[["exit"]]).table | {"percent": 100, "fallback": True}
+    site.add("a", {"next": broken}, at_start=[["sleep", 3]], **having("run"))
+    site.add("b", **having("run"))
+    client = await site.group().start().connect(client_era, "team")
+    assert await names(client) == ["a__run", "b__run"]
