@@ -51,12 +51,14 @@ class ReadOnlyTools:
         while len(cursors) < limits.CATALOG_PAGES and len(names) < limits.CATALOG_TOOLS:
             call = Call(client, "tools/list", fields(cursor=cursors[-1]) if cursors else {})
             if (reply := (await side.upstream.call(call, SILENT)).reply).failed:
+                if cursors[-1:] == [""]:
+                    break  # some servers end a list with an empty cursor, and refuse it
                 raise ProtocolError(INTERNAL_ERROR, "The server did not list its tools.")
             page = reply.body
             for tool in read(page, "tools", list[Fields]) or ():
                 if read(member(tool, "annotations"), "readOnlyHint", bool):
                     names.add(read(tool, "name", str) or "")
-            if not (cursor := read(page, "nextCursor", str)) or cursor in cursors:
+            if (cursor := read(page, "nextCursor", str)) is None or cursor in cursors:
                 break
             cursors.append(cursor)
         until = trio.current_time() + max(side.settings.list_ttl, _LEAST_TTL)

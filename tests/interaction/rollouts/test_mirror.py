@@ -297,3 +297,22 @@ async def test_a_hung_copy_holds_up_neither_the_end_of_the_rollout_nor_a_stop(si
     await site.drain()
     assert await site.exited() == 0
     assert trio.current_time() - began < 10
+
+
+@pytest.mark.parametrize(
+    ("last", "copied"),
+    [
+        ({"result": {"tools": [tool("get")]}}, ["get", "search"]),
+        ({"error": {"code": -32602, "message": "Bad cursor"}}, ["search"]),
+    ],
+    ids=["a page", "refused"],
+)
+async def test_an_empty_cursor_is_followed_to_find_the_read_only_tools(site, last, copied):
+    pages = {"first": [{"result": {"tools": [tool("search")], "nextCursor": ""}}], "": [last]}
+    paged = MODERN | {"on": answering()["on"] | {"tools/list": [["page", pages]]}}
+    _, new = roll_out(site, TOOLS | answering(), paged, mirror=True)
+    client = site.start().client("a")
+    for name in "search", "get":
+        await client.call(name=name)
+    await advance(1)
+    assert names_called(new) == copied
