@@ -8,6 +8,7 @@ upgrader.py   joins an upgrade to the listeners and routes
 service.py    what each signal and command does
 control.py    the control socket, by which commands come
 tapping.py    serves `tap`
+sign_in.py    serves `login` and `logout`
 server_restart.py  serves `restart`, which replaces one server's upstream sessions
 systemd.py    inherited sockets, notifications and the watchdog
 app.py        the ASGI applications, which admit each request and hand it on

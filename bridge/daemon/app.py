@@ -119,7 +119,8 @@ class Application:
             return
         exchange.path = exchange.path.removesuffix("/").removesuffix(steps.ROUTE) + "mcp"  # a JWT's audience
         with self.requests:
-            await sign_in.serve_caller(exchange, server, (await self._admit(exchange, server)).caller)
+            caller = (await self._admit(exchange, server)).caller
+            await sign_in.serve_caller(self._daemon, exchange, server, caller)
 
     async def _refuse(self, exchange: Exchange, error: HttpError, server: Mount | None) -> None:
         if server:

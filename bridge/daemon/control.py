@@ -37,8 +37,11 @@ class Command(Struct):
 
     command: str
     version: int = VERSION
-    server: str = ""  # for "sign-in", "restart" and "tap"
+    server: str = ""  # for the commands that concern one
     sign_in: SignInStep | None = None
+    # For "retire-account", which the main process sends to a predecessor: the account's key, and its caller
+    account: str = ""
+    caller: str = ""
 
 
 class Restarted(Struct):

@@ -111,6 +111,9 @@ class Service:
         """Do this process's part of a command. The main process asks that of each predecessor too."""
         if command.command == "tap":
             await self._daemon.tapping.serve(command.server, lines)
+        elif command.command == sign_in.RETIRE_ACCOUNT:
+            await sign_in.retire_account(self._daemon.context, command)
+            await lines.send(acceptance())
         elif command.command != "restart":
             await lines.send(refusal(_UNKNOWN))
         elif self._is_stopping:

@@ -5,15 +5,18 @@ under that caller's credentials. So a link that is passed to someone else signs 
 """
 
 import shlex
+from contextlib import suppress
 
 import msgspec
+import trio
 
 from bridge.core.errors import BridgeError
 from bridge.core.interface import ANONYMOUS, Caller
+from bridge.core.json_lines import Disconnected
 from bridge.core.memory import Account
 from bridge.core.settings import ServerSettings
 from bridge.daemon.context import DaemonContext
-from bridge.daemon.control import SHIPPED_PATH
+from bridge.daemon.control import SHIPPED_PATH, Command, send_command
 from bridge.http.exchange import Exchange, HttpError
 from bridge.oauth.errors import OAuthError
 from bridge.oauth.steps import METHOD, NO_SIGN_IN, SignInStep, StepResult
@@ -22,8 +25,13 @@ from bridge.protocol.jsonrpc import Request, Response
 from bridge.protocol.raw_json import encode
 from bridge.routing.generation import Generation
 from bridge.routing.server import Server
+from bridge.upgrade.link import Topic
+from bridge.upgrade.predecessors import Predecessor
+
+RETIRE_ACCOUNT = "retire-account"
 
 _NEXT = ".next"
+_PREDECESSOR_WAIT = 3  # seconds
 
 
 def advice(
@@ -74,10 +82,10 @@ async def for_operator(daemon: DaemonContext, name: str, step: SignInStep) -> St
         raise OAuthError("Each caller of this server signs in for itself, with --bridge URL.")
     if side.settings.sign_in is None:
         raise OAuthError('This server has no sign-in. Give it sign_in = "shared", and reload.')
-    return await _take(side, ANONYMOUS, step)
+    return await _take(daemon, side, ANONYMOUS, step)
 
 
-async def serve_caller(exchange: Exchange, server: Server, caller: Caller) -> None:
+async def serve_caller(daemon: DaemonContext, exchange: Exchange, server: Server, caller: Caller) -> None:
     """Answer a request to a server's `sign-in` route, from a caller who may use that server."""
     if exchange.method != "POST":
         raise HttpError(405, "Use mcp-bridge login --bridge.", [(b"allow", b"POST")])
@@ -94,7 +102,8 @@ async def serve_caller(exchange: Exchange, server: Server, caller: Caller) -> No
         own = server.rollout.side_of_caller(caller)
         sides.sort(key=lambda side: side is own)
         results = [
-            await _take(side, caller, step) for side in (sides if step.step == "logout" else sides[-1:])
+            await _take(daemon, side, caller, step)
+            for side in (sides if step.step == "logout" else sides[-1:])
         ]
         result = min(reversed(results), key=lambda each: each.message == NO_SIGN_IN)
         await exchange.respond(200, Response(request.id, jsonrpc.result(**msgspec.to_builtins(result))))
@@ -106,32 +115,51 @@ async def serve_caller(exchange: Exchange, server: Server, caller: Caller) -> No
         exchange.release()
 
 
-async def _take(side: Generation, caller: Caller, step: SignInStep) -> StepResult:
+async def _take(daemon: DaemonContext, side: Generation, caller: Caller, step: SignInStep) -> StepResult:
     from bridge.oauth.login import take_step  # imported here, since other commands use this package too
 
     assert side.accounts
     account = side.accounts.of(caller)
     earlier = account.sign_in
+    retire = Command(RETIRE_ACCOUNT, server=side.settings.name, account=account.key, caller=caller.name)
     if step.step == "logout":  # it takes the token to end a session at the server
-        _retire_sessions(side, caller)
-        await side.upstream.close_outdated()
+        await retire_account(daemon, retire)
     try:
         result = await take_step(account, step)
     except OAuthError as cause:
         account.log.warning("a sign-in failed", why=side.settings.redact(str(cause)))
         raise
     if step.step != "begin":
-        side.upstream.drop_lists()
-        side.upstream.checks.forget_start_failure()
+        for each in _users_of_account(daemon, retire):
+            each.upstream.drop_lists()
+            each.upstream.checks.forget_start_failure()
     # Nothing tells the bridge who has signed in. One who replaces a sign-in that works may be someone else.
     if step.step == "logout" or (step.step == "finish" and earlier and not earlier.needs_renewal):
-        _retire_sessions(side, caller)
+        await retire_account(daemon, retire)
     return result
 
 
-def _retire_sessions(side: Generation, caller: Caller) -> None:
-    """Whoever signs in next must not inherit this account's sessions."""
-    sessions = side.upstream.stats().sessions
-    side.upstream.forget_credentials(
-        {caller.name} if caller.name else {each.caller.name for each in sessions}
-    )
+def _users_of_account(daemon: DaemonContext, command: Command) -> list[Generation]:
+    """Generations with one URL share an account, as the sides of a rollout may."""
+    server, caller = daemon.servers.named.get(command.server), Caller(command.caller)
+    generations = server.generations if server else []
+    return [each for each in generations if each.accounts and each.accounts.of(caller).key == command.account]
+
+
+async def retire_account(daemon: DaemonContext, command: Command) -> None:
+    """End an account's sessions here and in the predecessors. Whoever signs in next must not inherit them."""
+
+    async def ask(predecessor: Predecessor) -> None:
+        with trio.move_on_after(_PREDECESSOR_WAIT), suppress(OSError, Disconnected):
+            await send_command(command, await predecessor.link.connect(Topic.COMMAND))
+
+    async with trio.open_nursery() as nursery:
+        for generation in _users_of_account(daemon, command):
+            upstream = generation.upstream
+            everyone = {each.caller.name for each in upstream.stats().sessions}
+            upstream.forget_credentials({command.caller} if command.caller else everyone)
+            upstream.drop_lists()
+            nursery.start_soon(upstream.close_outdated)
+        for predecessor in daemon.predecessors.living.values():
+            if predecessor.holdings(command.server).has_sessions:
+                nursery.start_soon(ask, predecessor)

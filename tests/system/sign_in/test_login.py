@@ -16,7 +16,7 @@ from tests.support.clients.modern import accept, elicit
 from tests.support.puppet.intercept import intercept
 from tests.support.real.daemon import COMMAND, run
 from tests.support.sign_in.issuer import add_protected
-from tests.support.sign_in.steps import TOKENS, consent, token
+from tests.support.sign_in.steps import TOKENS, consent, sign_in, step, token
 from tests.support.waiting import gather
 
 REQUIRED = "sign_in_required", "not_run"
@@ -267,3 +267,22 @@ async def test_the_library_is_loaded_only_to_get_a_token(guard, site):
     assert await loads_it("login", "--url", guard.url)
     assert not await loads_it("check", "--url", guard.url)
     assert not await loads_it("stdio", "--url", guard.url)
+
+
+@pytest.mark.parametrize("first", ["logout", "login"])
+async def test_a_new_sign_in_inherits_no_session_that_a_predecessor_holds(guard, site, operator, first):
+    site.config["servers"]["a"] |= {"sign_in": "caller", "sessions": "sticky"}
+    operator.start(site, auth=TOKENS, state_dir="state")
+
+    async def session_of(caller):
+        return (await site.client("a", token(caller)).call()).report["session"]
+
+    await gather(sign_in(site, "ada"), sign_in(site, "bob"))
+    adas, bobs = await session_of("ada"), await session_of("bob")
+    await operator.upgrade()
+    if first == "logout":
+        await step(site, "ada", "logout")
+        assert list(guard.puppet.http.sessions) == [bobs]
+    await sign_in(site, "ada")
+    assert await session_of("ada") != adas
+    assert await session_of("bob") == bobs
