@@ -113,6 +113,8 @@ class Dispatcher(Upstream):
                 if has_state or not fallback.allows_another_try(cause) or side is rollout.current:
                     raise
                 if side is rollout.next:  # or else a reload has replaced it meanwhile
+                    if fallback.cannot_sign_in(client, rollout.current, side):
+                        raise
                     rollout.note_fallback(client, counted_as(call), cause.reason, trio.current_time() - began)
                 side.context.log.info("fell back to current", name=counted_as(call), reason=cause.reason)
         await rollout.until_ready(side := rollout.current, client)

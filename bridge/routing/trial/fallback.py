@@ -19,6 +19,13 @@ def allows_another_try(cause: BridgeError) -> bool:
     return not cause.may_have_run and cause.reason not in CLIENT_FAULTS
 
 
+def cannot_sign_in(client: Client, current: Generation, following: Generation) -> bool:
+    """Whether current would only tell a caller on next to run `login`, which signs them in to next."""
+    if not (current.accounts and current.settings.sign_in == following.settings.sign_in == "caller"):
+        return False
+    return current.accounts.of(client.caller).tokens is None
+
+
 def holds_state_of(side: Generation, client: Client) -> bool:
     """Whether a legacy client has an upstream session of its own there, on which its calls have run."""
     own = client.client_session
