@@ -77,7 +77,7 @@ async def _finish(account: UserAccount, response: str) -> StepResult:
     async with account.store.lock(account.key):
         is_stored = await account.store.write(account.key, sign_in)
     account.log.info("signed in", issuer=sign_in.issuer, scopes=sign_in.scopes)
-    scopes = f", for {' '.join(sign_in.scopes)}" if sign_in.scopes else ""
+    scopes = f", with the scope {' '.join(sign_in.scopes)}" if sign_in.scopes else ""
     return StepResult(message=f"Signed in at {sign_in.issuer}{scopes}.", is_stored=is_stored)
 
 

@@ -31,6 +31,8 @@ def test_each_example_loads(tmp_path, example):
         "NODE": "a",
     }
     server = "" if "servers" in tomllib.loads(example) else '[servers.a]\ncommand = "sh"'
+    if rollout := re.match(r"\[(servers\.\w+)\.next\]", example):  # it is to be added to a server's table
+        example = f'[{rollout[1]}]\ncommand = "sh"\n{example}'
     (path := tmp_path / "bridge.toml").write_text(example + server)
     done = run("check", "--offline", "--config", path, env=env)
     assert done.stdout.startswith("The configuration is valid."), done.stderr

@@ -78,3 +78,16 @@ def test_with_breaking_only_a_change_that_breaks_callers_or_a_failure_is_status_
     assert (grows.returncode, shrinks.returncode, fails.returncode) == (0, 1, 1)
     assert "tool a: is new" in grows.stdout
     assert run("diff", "--config", site.path, "grows").returncode == 1
+
+
+def test_hints_about_writes_do_not_count_for_a_tool_that_only_reads(site):
+    def tools(**hints):
+        return [
+            {"name": name, "inputSchema": holding(), "annotations": {"readOnlyHint": name == "read", **hints}}
+            for name in ("read", "write")
+        ]
+
+    following = site.puppet(prompts=[], tools=tools())
+    site.add("a", {"next": following.table}, prompts=[], tools=tools(destructiveHint=False))
+    lines = run("diff", "--config", site.write(), "a").stdout.splitlines()
+    assert [line for line in lines if "Hint" in line] == ["  tool write: destructiveHint is now true"]

@@ -13,7 +13,8 @@ reached.
 
 import argparse
 
-from bridge.cli import control_client
+from bridge import __version__
+from bridge.cli import control_client, terminal
 from bridge.daemon.control import CommandVerdict
 
 
@@ -26,4 +27,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _summary(verdict: CommandVerdict) -> str:
+    if verdict.version != __version__:  # most likely, pip was run in another environment than the bridge's
+        terminal.remark(f"the bridge does not run from this installation, of version {__version__}.")
     return f"Upgraded. mcp-bridge {verdict.version} is serving, with pid {verdict.pid}."

@@ -17,6 +17,7 @@ KINDS = {
 }
 # The less safe value of each tool annotation, which is also its default.
 _HINTS = {"readOnlyHint": False, "destructiveHint": True, "idempotentHint": False, "openWorldHint": True}
+_ABOUT_WRITES = ("destructiveHint", "idempotentHint")  # which mean nothing for a read-only tool
 
 
 class Offer(NamedTuple):
@@ -105,7 +106,7 @@ def _hint_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
     """
     for hint, unsafe in _HINTS.items():
         before, after = (bool(unsafe if each.get(hint) is None else each[hint]) for each in (old, new))
-        if before != after:
+        if before != after and not (hint in _ABOUT_WRITES and new.get("readOnlyHint")):
             yield Change(after == unsafe, f"{hint} is now {str(after).lower()}")
     if old.get("title") != new.get("title"):
         yield Change(False, "annotations.title changed")

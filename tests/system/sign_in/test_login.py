@@ -41,7 +41,7 @@ async def test_over_ssh_the_redirected_address_is_pasted(guard, site, browser):
             login.stdin.write(pasted)
             login.stdin.flush()  # and it stays open, as a terminal does
             assert await trio.to_thread.run_sync(login.wait, 30) == 0
-            assert login.stdout.read() == f"Signed in at {guard.issuer.url}, for read.\n"
+            assert login.stdout.read() == f"Signed in at {guard.issuer.url}, with the scope read.\n"
             assert (said := login.stderr.read()).count("That is not it") == 2
         finally:
             login.kill()

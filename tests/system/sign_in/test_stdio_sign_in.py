@@ -252,7 +252,7 @@ async def test_the_command_in_an_error_signs_in_for_those_very_flags(guard, site
     flags = "--state-dir", site.directory / "my state", "--scope", "own"
     command = shlex.split((await one_call(guard, *flags))["error"]["message"].partition("Run: ")[2])
     guard.issuer.response = {}
-    assert (await site.run(*command[1:])).stdout == f"Signed in at {guard.issuer.url}, for own.\n"
+    assert (await site.run(*command[1:])).stdout == f"Signed in at {guard.issuer.url}, with the scope own.\n"
     assert report(await one_call(guard, *flags))
     assert len(browser.urls) == 2
 

@@ -38,6 +38,7 @@ async def test_the_successor_runs_the_code_that_is_installed_now(site, operator,
     done = await operator.command("upgrade")
     status = (await fetch(f"{site.admin}/status")).json()
     assert done.stdout == f"Upgraded. mcp-bridge 2 is serving, with pid {status['pid']}.\n"
+    assert "does not run from this installation" in done.stderr
     assert [status["version"], status["predecessors"][0]["version"]] == ["2", "1"]
     assert (await client.answer(asked, accept())).report["answers"] == [accept()]
     assert await site.exited() == 0
