@@ -37,7 +37,8 @@ class ClientConnection:
         self._read_at = 0.0
 
     async def start_tls(self, context: ssl.SSLContext, host: str | None) -> None:
-        self._stream = trio.SSLStream(self._stream, context, server_hostname=host, https_compatible=True)
+        name = host and host.removesuffix(".")  # a name in TLS has no last dot (RFC 6066, 3)
+        self._stream = trio.SSLStream(self._stream, context, server_hostname=name, https_compatible=True)
         try:
             await self._stream.do_handshake()
         except BaseException:

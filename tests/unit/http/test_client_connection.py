@@ -1,0 +1,47 @@
+"""The bridge's own client connection, on a pair of sockets."""
+
+import ssl
+from contextlib import asynccontextmanager
+
+import trio
+import trustme
+
+from bridge.http.client_connection import ClientConnection
+
+HOST = [(b"host", b"mcp.example")]
+OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
+
+
+@asynccontextmanager
+async def connected(tls_name=None):
+    """A connection, and the server's end of it. With `tls_name`, the client asks for that host over TLS."""
+    ours, theirs = trio.socket.socketpair()
+    with ours, theirs:
+        connection, server = ClientConnection(trio.SocketStream(ours)), trio.SocketStream(theirs)
+        if tls_name:
+            authority = trustme.CA()
+            serving, trusting = (
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            )
+            authority.issue_cert("mcp.example").configure_cert(serving)
+            authority.configure_trust(trusting)
+            server = trio.SSLStream(server, serving, server_side=True, https_compatible=True)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(server.do_handshake)
+                await connection.start_tls(trusting, tls_name)
+        yield connection, server
+
+
+async def read_response(connection):
+    status, body = (await connection.receive_head()).status, b""
+    while piece := await connection.receive_piece():
+        body += piece
+    return status, body
+
+
+async def test_a_host_with_a_last_dot_matches_its_certificate():
+    async with connected("mcp.example.") as (connection, server):
+        await connection.send("GET", b"/", HOST, b"")
+        await server.send_all(OK)
+        assert await read_response(connection) == (200, b"hi")
