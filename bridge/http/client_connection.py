@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import trio
 
 from bridge.core import net
-from bridge.http.header_lines import Header, header_lines
+from bridge.http.header_lines import Header, header_lines, says_close
 from bridge.http.response_reader import ResponseHead, ResponseReader
 
 _SLICE = 2**18  # bytes of a large request that are copied and written at a time
@@ -34,6 +34,7 @@ class ClientConnection:
         self._stream: trio.abc.Stream = stream
         self._response = ResponseReader()
         self._unsent = 0  # bytes of the request
+        self._is_last = False  # the request has said so, which its response need not repeat (RFC 9112, 9.6)
         self._read_at = 0.0
 
     async def start_tls(self, context: ssl.SSLContext, host: str | None) -> None:
@@ -55,6 +56,7 @@ class ClientConnection:
         first = b"" if holds_body else body[:_SLICE]
         start = b"%s %s HTTP/1.1\r\n%s\r\n%s" % (method.encode(), target, lines, first)
         self._response, self._unsent = ResponseReader(), len(start) + len(body) - len(first)
+        self._is_last = says_close(headers)
         await self._write(start)
         if self._unsent and not holds_body:
             await self.send_body(body)
@@ -98,7 +100,7 @@ class ClientConnection:
     @property
     def is_reusable(self) -> bool:
         """Whether the last exchange has ended in such a way that another may follow."""
-        return self._response.allows_reuse and not self._unsent
+        return self._response.allows_reuse and not (self._unsent or self._is_last)
 
     def is_fresh(self, seconds: float) -> bool:
         """Whether the last response came within `seconds`, and the other end has not closed since."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import h11
 import httptools
 
-from bridge.http.header_lines import Header
+from bridge.http.header_lines import Header, says_close
 
 _MAX_HEAD = 100 * 1024  # bytes of a head, and of what may lie between two pieces of a body
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
@@ -133,9 +133,7 @@ class ResponseReader:
         named = dict(head.headers)
         is_chunked = named.get(b"transfer-encoding", b"").lower().endswith(b"chunked")
         self._ends_at_close = not (is_chunked or b"content-length" in named)
-        self._keeps_connection = is_current and not any(
-            b"close" in value.lower() for name, value in head.headers if name == b"connection"
-        )
+        self._keeps_connection = is_current and not says_close(head.headers)
         self._found = found
         if rest := self._unparsed:
             self._unparsed = bytearray()

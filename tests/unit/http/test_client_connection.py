@@ -3,6 +3,7 @@
 import ssl
 from contextlib import asynccontextmanager
 
+import pytest
 import trio
 import trustme
 
@@ -45,3 +46,12 @@ async def test_a_host_with_a_last_dot_matches_its_certificate():
         await connection.send("GET", b"/", HOST, b"")
         await server.send_all(OK)
         assert await read_response(connection) == (200, b"hi")
+
+
+@pytest.mark.parametrize(("value", "is_reusable"), [(b"keep-alive", True), (b"Close", False)])
+async def test_a_request_that_says_close_is_the_last_though_its_response_does_not_say_so(value, is_reusable):
+    async with connected() as (connection, server):
+        await connection.send("GET", b"/", [*HOST, (b"connection", value)], b"")
+        await server.send_all(OK)
+        assert await read_response(connection) == (200, b"hi")
+        assert connection.is_reusable == is_reusable
