@@ -103,7 +103,9 @@ class ClientConnection:
         return self._response.allows_reuse and not (self._unsent or self._is_last)
 
     def is_fresh(self, seconds: float) -> bool:
-        """Whether the last response came within `seconds`, and the other end has not closed since."""
+        """Whether the last response came within `seconds`, and nothing has come since, not even a close."""
+        if isinstance(tls := self._stream, trio.SSLStream) and tls._incoming.pending:
+            return False  # Trio has read records beyond the response, and has no public way to say so
         return trio.current_time() < self._read_at + seconds and not self.socket.is_readable()
 
     def close(self) -> None:

@@ -55,3 +55,14 @@ async def test_a_request_that_says_close_is_the_last_though_its_response_does_no
         await server.send_all(OK)
         assert await read_response(connection) == (200, b"hi")
         assert connection.is_reusable == is_reusable
+
+
+@pytest.mark.parametrize("tls_name", [None, "mcp.example"])
+@pytest.mark.parametrize("stray", [b"", OK])
+async def test_a_connection_is_not_used_again_once_more_than_its_response_has_arrived(tls_name, stray):
+    async with connected(tls_name) as (connection, server):
+        await connection.send("GET", b"/", HOST, b"")
+        await server.send_all(OK)
+        await server.send_all(stray)  # under TLS, in a record of its own
+        assert await read_response(connection) == (200, b"hi")
+        assert (connection.is_reusable and connection.is_fresh(60)) == (not stray)
