@@ -64,6 +64,7 @@ class ClientConnection:
     async def send_body(self, body: bytes) -> None:
         """Send what is left of the request's body."""
         for start in range(len(body) - self._unsent, len(body), _SLICE):
+            await trio.lowlevel.checkpoint()  # or a fast server would get it all in one turn
             await self._write(body[start : start + _SLICE])
 
     async def _write(self, data: bytes) -> None:

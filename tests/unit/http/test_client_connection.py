@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trio
+import trio.testing
 import trustme
 
 from bridge.http.client_connection import ClientConnection
@@ -66,3 +67,10 @@ async def test_a_connection_is_not_used_again_once_more_than_its_response_has_ar
         await server.send_all(stray)  # under TLS, in a record of its own
         assert await read_response(connection) == (200, b"hi")
         assert (connection.is_reusable and connection.is_fresh(60)) == (not stray)
+
+
+async def test_a_large_request_gives_other_tasks_a_turn_however_fast_it_is_read(monkeypatch):
+    monkeypatch.setattr("bridge.core.net.write_at_once", lambda *_: None)
+    async with connected() as (connection, _):
+        with trio.testing.assert_checkpoints():
+            await connection.send("POST", b"/", HOST, bytes(10**6))
