@@ -74,3 +74,11 @@ async def test_a_large_request_gives_other_tasks_a_turn_however_fast_it_is_read(
     async with connected() as (connection, _):
         with trio.testing.assert_checkpoints():
             await connection.send("POST", b"/", HOST, bytes(10**6))
+
+
+async def test_a_connection_is_not_used_again_if_its_response_came_before_the_body_was_sent():
+    async with connected() as (connection, server):
+        await connection.send("POST", b"/", HOST, b"{}", holds_body=True)
+        await server.send_all(OK)
+        assert await read_response(connection) == (200, b"hi")
+        assert not connection.is_reusable
