@@ -82,7 +82,8 @@ def _key(client: Client) -> bytes:
         return client.client_session.nonce
     info = bytes(client.info or b"")
     is_small = len(info) + len(client.profile.extensions) <= _CACHED_BYTES
-    return (_known_digest if is_small else _digest)(client.caller, client.profile, info)
+    may_keep = is_small and client.caller.authorization is None  # a token should not outlive its calls
+    return (_known_digest if may_keep else _digest)(client.caller, client.profile, info)
 
 
 def _digest(caller: Caller, profile: Profile, info: bytes) -> bytes:
