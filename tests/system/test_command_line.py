@@ -20,7 +20,7 @@ SECRET, OTHER = "s" * 32, "o" * 32
 
 
 def test_the_demo_tells_its_story_in_two_screens():
-    done = run("demo", "--once")
+    done = run("demo", "--once", env={"COLUMNS": "100"})
     assert (done.returncode, done.stderr) == (0, "")
     lines = done.stdout.splitlines()
     assert len(lines) <= 45

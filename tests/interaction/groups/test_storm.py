@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 import trio
+import trio.testing
 
 from tests.support.clients.modern import accept, elicit
 from tests.support.groups import having
@@ -213,8 +214,10 @@ async def test_a_storm_breaks_no_promise_and_leaves_nothing(site, seed):
     for _ in range(20):
         await advance(30, at_once=True)
         await advance(0.5)
+    memory = await memory_in_use(site.daemon)
+    await trio.testing.wait_all_tasks_blocked()  # for the tasks of that very request to end
     left = {
-        "memory": await memory_in_use(site.daemon),
+        "memory": memory,
         "processes": [
             name
             for name, puppet in storm.puppets
