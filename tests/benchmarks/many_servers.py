@@ -1,4 +1,4 @@
-"""Start time and idle size with many servers: `python -m tests.benchmarks.many_servers [COUNT]`."""
+"""Start time, idle size and the page with many servers: `python -m tests.benchmarks.many_servers [COUNT]`."""
 
 import socket
 import statistics
@@ -47,12 +47,18 @@ def measure(count):
                 ):
                     with httpx2.Client(transport=httpx2.HTTPTransport(uds=f"{scratch}/{name}")) as http:
                         assert all(http.get(f"http://localhost/{route}").text for route in routes)
-                return ready, idle, memory().rss / 1e6
+                watched = memory().rss / 1e6
+                with httpx2.Client(transport=httpx2.HTTPTransport(uds=f"{scratch}/admin")) as http:
+                    pages = [http.get("http://localhost/").raise_for_status() for _ in range(20)]
+                return ready, idle, watched, statistics.median(page.elapsed.total_seconds() for page in pages)
             finally:
                 daemon.terminate()
 
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 50
-    ready, idle, watched = map(statistics.median, zip(*(measure(count) for _ in range(RUNS)), strict=True))
+    ready, idle, watched, page = map(
+        statistics.median, zip(*(measure(count) for _ in range(RUNS)), strict=True)
+    )
     print(f"{count} servers: ready in {ready:.2f} s; {idle:.0f} MB idle; {watched:.0f} MB once monitored")
+    print(f"the admin page: {page * 1000:.0f} ms")
