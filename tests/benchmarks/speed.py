@@ -1,6 +1,6 @@
 """The bridge beside npm's mcp-proxy and the FastMCP proxy: `python -m tests.benchmarks.speed [PART...]`.
 
-The parts are rivals, sizes, eliciting, listeners and scale. It needs wrk.
+The parts are rivals, directions, sizes, eliciting, listeners and scale. It needs wrk.
 """
 
 import json
@@ -92,16 +92,17 @@ def compare(proxies, latency=True):
         for client in proxy.clients:
             Wire(client).send(tool_call(client))
         proxy.load(32, SECONDS)
-    runs = {name: ([], []) for name in proxies}
+    runs, sizes = {name: ([], []) for name in proxies}, {name: [] for name in proxies}
     for _ in range(ROUNDS):
         for name, proxy in proxies.items():
             runs[name][0].append(proxy.load(32, SECONDS))
+            sizes[name].append(proxy.megabytes)  # at once, since Node.js gives memory back while it is idle
             runs[name][1].extend([proxy.load(1, 1)] if latency else [])
     for name, (many, one) in runs.items():
         alone = f"{median_of(one).median_ms:.2f} ms alone, " if one else ""
         spread = _with_range([run.per_second for run in many], "calls/s")
         cpu = _with_range([run.cpu_us for run in many], "µs of CPU each")
-        print(f"  {name}: {spread}, {cpu}, {alone}{proxies[name].megabytes:.0f} MB")
+        print(f"  {name}: {spread}, {cpu}, {alone}{statistics.median(sizes[name]):.0f} MB")
 
 
 def _with_range(values, unit):
@@ -109,20 +110,25 @@ def _with_range(values, unit):
 
 
 def rivals(bench):
-    """The bridge beside its rivals, and beside itself with other kinds of server and client."""
-    same_job = {"bridge": bench.bridge()} | bench.rivals()
-    others = {
-        "interactive": bench.bridge("--interactive", "true", "--", *ECHO),
-        "legacy client, modern command": bench.with_legacy_client("--", *ECHO, "modern"),
-        "legacy URL": bench.before_url(),
-        "modern URL": bench.before_url("modern"),
-        "legacy URL that streams": bench.before_url("streams"),
-        "modern URL that streams": bench.before_url("modern", "streams"),
-    }
-    compare(same_job | others)
-    times = [[proxy.time_big(5_000_000) for proxy in same_job.values()] for _ in range(9)]
-    for name, each in zip(same_job, zip(*times, strict=True), strict=True):
+    """Only three take turns here. After a longer pause, Node.js shrinks its heap and runs more slowly."""
+    compare(proxies := {"bridge": bench.bridge()} | bench.rivals())
+    times = [[proxy.time_big(5_000_000) for proxy in proxies.values()] for _ in range(9)]
+    for name, each in zip(proxies, zip(*times, strict=True), strict=True):
         print(f"  {name}: {statistics.median(each):.0f} ms for a result of 5 MB")
+
+
+def directions(bench):
+    compare(
+        {
+            "legacy command": bench.bridge(),
+            "interactive": bench.bridge("--interactive", "true", "--", *ECHO),
+            "legacy client, modern command": bench.with_legacy_client("--", *ECHO, "modern"),
+            "legacy URL": bench.before_url(),
+            "modern URL": bench.before_url("modern"),
+            "legacy URL that streams": bench.before_url("streams"),
+            "modern URL that streams": bench.before_url("modern", "streams"),
+        }
+    )
 
 
 def sizes(bench):
@@ -238,7 +244,7 @@ def arrive_together(proxy):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    parts = {part.__name__: part for part in (rivals, sizes, eliciting, listeners, scale)}
+    parts = {part.__name__: part for part in (rivals, directions, sizes, eliciting, listeners, scale)}
     for name in sys.argv[1:] or parts:
         print(name, flush=True)
         with ExitStack() as stack:

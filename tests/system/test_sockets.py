@@ -6,6 +6,7 @@ import ssl
 import trustme
 
 from tests.support.clients.modern import Client, accept, elicit
+from tests.support.observe import fetch
 from tests.support.puppet.intercept import intercept
 from tests.support.waiting import background, eventually, gather
 
@@ -76,10 +77,13 @@ async def test_a_stream_that_is_silent_for_ten_minutes_stays_open(rig, tmp_path)
     assert streams.count("session-1") == 1
 
 
-async def test_an_unforeseen_failure_to_start_is_answered(rig, tmp_path):
-    it = rig(over="http", env={"SSL_CERT_FILE": str(tmp_path / "missing.pem")})
-    assert (await it.call()).why == ("start_failed", "not_run")
-    assert (await it.get("/servers/default/healthz")).status_code == 503
+async def test_missing_certificates_fail_the_start_of_only_a_server_that_needs_them(site, tmp_path):
+    plain = site.add("plain", over="http")
+    site.config["servers"]["secure"] = {"url": plain.http.url.replace("http:", "https:")}
+    site.start(env={"SSL_CERT_FILE": str(tmp_path / "missing.pem")})
+    assert (await site.client("secure").call()).why == ("start_failed", "not_run")
+    assert (await fetch(site.url("secure").replace("/mcp", "/healthz"))).status_code == 503
+    assert (await site.client("plain").call()).report
 
 
 async def test_a_token_withdrawn_while_a_listen_request_arrives_opens_no_stream(site):

@@ -1,6 +1,7 @@
 """HTTP exchanges with one server's URL."""
 
 import copy
+import functools
 import re
 import ssl
 from collections.abc import AsyncIterator, Callable
@@ -127,17 +128,21 @@ class HttpClient:
         self._headers = _DEFAULT_HEADERS | settings.headers_for(ANONYMOUS.name)
         self._idle: list[httpx2.AsyncBaseTransport] = []
         try:
-            self._tls = trusting(settings.ca_file)
-        except OSError as cause:
-            text = f"Could not load ca_file or $SSL_CERT_FILE: {cause.strerror}."
-            raise settings.error("start_failed", text, may_have_run=False) from None
-        try:
             self._proxy = proxy_for(address)
         except UnusableProxy as cause:
             raise settings.error("start_failed", str(cause), may_have_run=False) from None
+        self._tls = functools.cache(functools.partial(trusting, settings.ca_file))
+        try:
+            # Loading the system's certificates takes a fifth of a launch, so a plain URL leaves it for later.
+            if url.scheme == "https" or settings.ca_file or settings.oauth or self._proxy:
+                self._tls()
+        except OSError as cause:
+            text = f"Could not load ca_file or $SSL_CERT_FILE: {cause.strerror}."
+            raise settings.error("start_failed", text, may_have_run=False) from None
         self._tokens: TokenSource | None = None
         if settings.oauth:
-            self._tokens = ClientCredentialsGrant(settings, settings.oauth, self._tls, context.sign_ins.store)
+            store = context.sign_ins.store
+            self._tokens = ClientCredentialsGrant(settings, settings.oauth, self._tls(), store)
         self._accounts = context.shared(UserAccounts) if settings.sign_in else None
 
     def for_session(self, account: Account) -> "HttpClient":

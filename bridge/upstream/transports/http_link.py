@@ -1,6 +1,7 @@
 """One connection to a server's URL, as an httpx2 transport. It connects again whenever it has to."""
 
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
@@ -16,12 +17,14 @@ from bridge.upstream.transports import tcp_keep_alive
 _CONNECT_TIMEOUT = 15.0
 _REUSE_WITHIN = 4  # a POST on a connection that the server is just closing cannot be repeated. Most wait 5
 
+Trust = Callable[[], ssl.SSLContext]  # gives the context for an https URL
+
 _FAILURES = (BadResponse, trio.BrokenResourceError)
 
 
-def new_link(tls: ssl.SSLContext, proxy: Proxy | None, socket: str | None) -> httpx2.AsyncBaseTransport:
+def new_link(tls: Trust, proxy: Proxy | None, socket: str | None) -> httpx2.AsyncBaseTransport:
     """`socket` is the path of a Unix socket, if the server is at one."""
-    return _ProxyLink(tls, proxy) if proxy else _DirectLink(tls, socket)
+    return _ProxyLink(tls(), proxy) if proxy else _DirectLink(tls, socket)
 
 
 async def connect(url: httpx2.URL, socket: str | None) -> trio.SocketStream:
@@ -73,7 +76,7 @@ class _Body(httpx2.AsyncByteStream):
 class _DirectLink(httpx2.AsyncBaseTransport):
     """Uses the bridge's own `ClientConnection`, and fails with the exceptions that httpx2 would raise."""
 
-    def __init__(self, tls: ssl.SSLContext, socket: str | None) -> None:
+    def __init__(self, tls: Trust, socket: str | None) -> None:
         self._tls = tls
         self._socket = socket
         self._connection: ClientConnection | None = None
@@ -105,13 +108,14 @@ class _DirectLink(httpx2.AsyncBaseTransport):
     async def _connect(self, url: httpx2.URL) -> ClientConnection:
         await self.aclose()
         try:
+            if tls := self._tls() if url.scheme == "https" else None:
+                tls.set_alpn_protocols(["http/1.1"])
             with trio.fail_after(_CONNECT_TIMEOUT):
                 connection = ClientConnection(await connect(url, self._socket))
                 if not self._socket:
                     tcp_keep_alive.turn_on(connection.socket)
-                if url.scheme == "https":
-                    self._tls.set_alpn_protocols(["http/1.1"])
-                    await connection.start_tls(self._tls, url.raw_host.decode())
+                if tls:
+                    await connection.start_tls(tls, url.raw_host.decode())
         except trio.TooSlowError:
             raise httpx2.ConnectTimeout("") from None
         except trio.BrokenResourceError as cause:  # in the TLS handshake
