@@ -78,7 +78,7 @@ async def test_configured_scopes_replace_earlier_ones_but_not_those_that_a_tool_
     site.config["servers"]["a"]["sign_in_client"]["scopes"] = ["right"]
     await site.reload()
     for _ in range(2):
-        assert (await sign_in(site, "ada"))["message"].endswith("for right files:write.")
+        assert (await sign_in(site, "ada"))["message"].endswith("with the scope right files:write.")
 
 
 async def test_a_500_for_a_token_that_has_never_worked_suggests_a_new_sign_in(protect, site):
