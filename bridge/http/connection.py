@@ -114,7 +114,6 @@ class HttpConnection:
         self._arrived = Wakeup()
         self._requests = 0
         self._plain: tuple[_Request, bytes] | None = None  # an unanswered request that hypercorn has not seen
-        self._is_hypercorn_idle = True
         self._active_at = trio.current_time()
 
     @property
@@ -171,10 +170,9 @@ class HttpConnection:
         with self._reading:
             while True:
                 data = await self.read()
-                if not self._requests and (self._is_hypercorn_idle or self.protocol.is_between_requests):
-                    self._is_hypercorn_idle = True
-                    if not (data := await self._take_plain(data)):
-                        continue
+                is_new_request = not self._requests and self.protocol.is_between_requests
+                if is_new_request and not (data := await self._take_plain(data)):
+                    continue
                 await self.involve_hypercorn()
                 await self.protocol.feed(data)
                 if self._reading.cancel_called:
@@ -230,7 +228,6 @@ class HttpConnection:
 
     async def involve_hypercorn(self) -> None:
         """Have hypercorn read the plain request that is being served, if any. This never waits."""
-        self._is_hypercorn_idle = False
         if self._plain:
             await self.protocol.feed(self._plain[1])  # which calls `spawn_app`
 

@@ -25,7 +25,7 @@ from msgspec import Raw, Struct
 
 from bridge.core import limits
 from bridge.core.cache import BoundedDict
-from bridge.core.state_dir import write_file
+from bridge.core.state_dir import read_file, write_file
 from bridge.core.tokens import Sealer
 from bridge.oauth.errors import OAuthError
 
@@ -197,11 +197,10 @@ def _replace(path: Path, data: bytes) -> None:
 def _read_keys(path: Path) -> list[str] | None:
     """The sealed keys, or None for a file that cannot be read, and so must not be replaced."""
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=_KeyFile).sealed
-    except FileNotFoundError:
-        return []
-    except (OSError, ValueError, RecursionError):
+        stored = read_file(path, _KeyFile)
+    except ValueError:
         return None
+    return stored.sealed if stored else []
 
 
 async def _lock_file(path: Path, held: ExitStack) -> None:

@@ -119,7 +119,7 @@ class Recorder(Wrapper):
     async def call(self, call: Call, peer: CallPeer) -> Outcome:
         if call.resumes and call.origin:
             self.waiting.between_rounds.pop(call.origin, None)
-        with CallRecorder(self, call, peer) as record:
+        with CallRecorder(self, call, peer) as record:  # as `_record` does, with one coroutine fewer
             record.outcome = outcome = await self.inner.call(record.call, record)
         is_round = call.client.era == "legacy" and outcome.server.era == "modern"
         if is_round and is_input_required(outcome.reply) and member(outcome.reply.body, "inputRequests"):

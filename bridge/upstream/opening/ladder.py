@@ -125,7 +125,8 @@ class Ladder:
         if self._is_out_of_reach(last):
             return True
         if last.attempt.dialect != "modern":
-            return last.is_from_bridge or last.cause.reply.challenge is not None  # the client must sign in
+            must_sign_in = last.cause.reply.challenge is not None
+            return must_sign_in or last.is_from_bridge
         # The specification forbids falling back after a modern error. A legacy client would not have probed.
         is_modern_error = last.reply is not None and last.reply.code in _ONLY_FROM_MODERN_SERVERS
         return self.client_era == "modern" and (is_modern_error or _lists_only_unknown(last))

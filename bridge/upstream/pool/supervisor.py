@@ -37,7 +37,7 @@ def _identity(client: Client) -> tuple[Caller, str | None]:
 
 
 class _Leasing:
-    """The `async with` block of one lease. As a generator it would cost a call twice as much."""
+    """The `async with` block of one lease. It is a class because an async generator is slower."""
 
     def __init__(self, waiter: Waiter, sessionless: Sessionless) -> None:
         self._waiter = waiter

@@ -108,7 +108,8 @@ class _DirectLink(httpx2.AsyncBaseTransport):
     async def _connect(self, url: httpx2.URL) -> ClientConnection:
         await self.aclose()
         try:
-            if tls := self._tls() if url.scheme == "https" else None:
+            tls = self._tls() if url.scheme == "https" else None
+            if tls:
                 tls.set_alpn_protocols(["http/1.1"])
             with trio.fail_after(_CONNECT_TIMEOUT):
                 connection = ClientConnection(await connect(url, self._socket))
